@@ -1,0 +1,1 @@
+"""Benchmarks, and the services they share with the tests."""
