@@ -1,0 +1,19 @@
+"""A saga and transaction coordinator for agent tool calls."""
+
+from ._coordinator import Coordinator
+from ._engine.model import Result
+from ._errors import Aborted, Busy, Conflict, Diverged, NotFound, Unsettled
+from ._receipt import Event, Receipt
+from ._saga import Saga
+from .effects.call import Call
+from .effects.contract import Retry
+from .effects.declare import Effect, effect
+from .effects.operation import Operation, Unresolved
+from .effects.outcomes import Absent, Denied, InvalidCall, NoSaga, NotSent, Partial, Pending, Rejected, SagaError
+from .stores.errors import StoreError
+
+__all__ = [
+    "Aborted", "Absent", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged", "Effect", "Event",
+    "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Receipt", "Rejected", "Result",
+    "Retry", "Saga", "SagaError", "StoreError", "Unresolved", "Unsettled", "effect",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Contracts and outcomes. Import the public names from `saga`."""

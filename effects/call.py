@@ -1,0 +1,26 @@
+"""What a tool, an undo or a probe is told about the operation it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Call:
+    key: str
+    """At most 64 ASCII characters. The same on every attempt and in every process, and no other operation's."""
+    args: Mapping[str, Any] = field(default_factory=dict)
+    attempt: int = 1
+    saga_id: str = ""
+    handle: Any = None
+    """What the tool gave to `Pending`."""
+    result: Any = None
+    """The reply under verification, or the result being undone or confirmed."""
+    before: Any = None
+    """What the snapshot read before the first attempt."""
+    connection: Any = field(default=None, repr=False)
+    """For a `transactional` effect: a connection to the store's database, inside its transaction."""
+    context: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    deps: Any = field(default=None, repr=False)

@@ -1,0 +1,155 @@
+"""A contract: everything that was declared about an effect."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .durations import Duration, seconds
+from .names import Name
+from .signatures import Function, Parameters
+
+DEFAULT_WAIT = 30.0
+
+
+@dataclass(frozen=True, init=False)
+class Retry:
+    """How often, and how far apart, an outside call is tried. Delays double, with jitter.
+
+    Without `attempts`: 5 for a call run at once, and 25 for a release, an undo or a confirm.
+    """
+
+    attempts: int | None
+    backoff: float
+    max_backoff: float
+
+    def __init__(self, attempts: int | None = None, backoff: Duration = 0.1, max_backoff: Duration = 300) -> None:
+        if attempts is not None and (type(attempts) is not int or attempts < 1):
+            raise ValueError(f"attempts must be a whole number, 1 or more, not {attempts!r}")
+        object.__setattr__(self, "attempts", attempts)
+        object.__setattr__(self, "backoff", seconds(backoff, "backoff"))
+        object.__setattr__(self, "max_backoff", seconds(max_backoff, "max_backoff"))
+
+
+@dataclass(frozen=True)
+class Probe:
+    function: Function
+    settles_within: float | None
+    every: float | None
+    give_up_after: float | None
+
+
+class Action:
+    """One kind of outside call: the effect itself, its undo, or its confirm."""
+
+    def __init__(
+        self,
+        function: Function,
+        *,
+        idempotent: bool | Duration = False,
+        timeout: Duration | None = None,
+        wait: Duration = DEFAULT_WAIT,
+        retry: Retry | None = None,
+        classify: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if not isinstance(retry, Retry | None):
+            raise TypeError(f"retry must be a Retry, such as Retry(attempts=3), not {retry!r}")
+        if classify is not None and Function(classify).is_async:
+            raise TypeError("classify only looks at a reply, so it must be a plain function, not an async one")
+        self.function = function
+        self.key_life = (
+            (math.inf if idempotent else 0.0) if type(idempotent) is bool else seconds(idempotent, "idempotent")
+        )
+        self.timeout = None if timeout is None else seconds(timeout, "timeout", positive=True)
+        self.wait = seconds(wait, "wait")
+        self.retry = retry or Retry()
+        self.classify = classify
+        self.probe: Probe | None = None
+
+
+@dataclass(eq=False)
+class Contract:
+    name: str
+    do: Action
+    read_only: bool
+    open_world: bool
+    stageable: bool | None
+    verify: bool
+    transactional: bool
+    key: tuple[Name, ...]
+    writes: tuple[Name, ...]
+    reads: tuple[Name, ...]
+    commutes: str | None
+    undo: Action | None = None
+    confirm: Action | None = None
+    expires_in: float | None = None
+    snapshot: Function | None = None
+    preview: Function | None = None
+    registered: bool = field(default=False, repr=False)
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.do.function)
+
+    @cached_property
+    def writes_known(self) -> list[Name]:
+        """The resources that can be named before the call."""
+        return [name for name in self.writes if name not in self.writes_new]
+
+    @cached_property
+    def writes_new(self) -> list[Name]:
+        return [name for name in self.writes if name.needs_result(self.parameters.shapes)]
+
+    @property
+    def irreversible(self) -> bool:
+        return not self.read_only and (self.undo is None or self.open_world)
+
+    @property
+    def waits_for_commit(self) -> bool:
+        return self.irreversible if self.stageable is None else self.stageable
+
+    @property
+    def traits(self) -> str:
+        """The facts that are journaled with each operation, so that a receipt needs no code."""
+        return (
+            "r" * self.read_only
+            + "u" * (self.undo is not None)
+            + "o" * self.open_world
+            + "h" * (self.confirm is not None)
+            + "t" * self.transactional
+        )
+
+    def action(self, kind: str) -> Action | None:
+        return self.do if kind == "do" else self.undo if kind == "undo" else self.confirm
+
+    def check(self) -> None:
+        """Refuse a contract that contradicts itself, or whose annotations cannot be read."""
+        actions = [action for action in (self.do, self.undo, self.confirm) if action]
+        probes = [action.probe.function for action in actions if action.probe]
+        for function in (*(a.function for a in actions), *probes, self.snapshot, self.preview):
+            if function:
+                _ = function.result
+        changes = self.undo or self.confirm or self.snapshot or self.writes or self.key or self.commutes
+        contradictions = {
+            "verify needs a probe to check the reply against; attach one": self.verify and not self.do.probe,
+            "a snapshot restores old state, which would erase the writers it commutes with; drop one of the two": (
+                self.commutes and self.snapshot
+            ),
+            "read_only cannot go with an undo, confirm, snapshot, writes, key, commutes, open_world or staging": (
+                self.read_only and (changes or self.open_world or self.stageable)
+            ),
+            "transactional SQL is settled by its transaction, so it takes no probe, verify, timeout or open_world": (
+                self.transactional and (probes or self.open_world or any(action.timeout for action in actions))
+            ),
+        }
+        problems = [text for text, found in contradictions.items() if found]
+        if self.parameters.extra is None:
+            for option, names in (("key", self.key), ("reads", self.reads), ("writes", self.writes)):
+                known = {*self.parameters.shapes, *(["result"] if option == "writes" else [])}
+                for unknown in sorted({used for name in names for used in name.fields} - known):
+                    problems.append(f"{option} uses {unknown!r}, which is not one of {', '.join(sorted(known))}")
+        if problems:
+            raise ValueError(f"effect {self.name!r}: {'; '.join(problems)}")

@@ -1,0 +1,272 @@
+"""The `@effect` decorator, and the functions that can be attached to an effect."""
+
+# An async function also fits the sync overloads; their order decides.
+# mypy: disable-error-code="overload-overlap"
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from . import names
+from .call import Call
+from .contract import Action, Contract, Probe, Retry
+from .durations import Duration, seconds
+from .operation import Operation, Runner, current
+from .outcomes import NoSaga, Partial, Pending
+from .signatures import Function
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class ActionOptions(TypedDict, total=False):
+    idempotent: bool | Duration
+    timeout: Duration | None
+    wait: Duration
+    retry: Retry | None
+    classify: Callable[[Any], Any] | None
+
+
+class EffectOptions(ActionOptions, total=False):
+    name: str
+    read_only: bool
+    open_world: bool
+    stageable: bool | None
+    key: str | Callable[..., str | None] | None
+    writes: names.NameSpec | None
+    reads: names.NameSpec | None
+    commutes: str | None
+    verify: bool
+    transactional: bool
+
+
+def _function(fn: Callable[..., Any]) -> Function:
+    """Wrap `fn` with the local names of the code that declares it, which string annotations may use."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    return Function(fn, dict(frame.f_locals) if frame and frame.f_locals is not frame.f_globals else None)
+
+
+def _optional(value: Duration | None, name: str) -> float | None:
+    return None if value is None else seconds(value, name)
+
+
+class _Probed:
+    """An outside call that can be given a probe."""
+
+    def __init__(self, contract: Contract, action: Action) -> None:
+        self._contract = contract
+        self._action = action
+        functools.update_wrapper(self, action.function.fn, updated=())  # type: ignore[arg-type]
+
+    def _attach(self, owner: object, slot: str, fn: Callable[..., Any], *arities: int) -> Function:
+        where = f"effect {self._contract.name!r}"
+        if self._contract.registered:
+            raise ValueError(f"{where} is already registered; attach its {slot} before making the Coordinator")
+        if getattr(owner, slot) is not None:
+            raise ValueError(f"{where} already has its {slot}")
+        function = _function(fn)
+        if not any(function.takes(count) for count in arities):
+            raise TypeError(f"{where}: its {slot} must take {'(call, result)' if 2 in arities else '(call)'}")
+        return function
+
+    @overload
+    def probe(self, fn: F, /) -> F: ...
+    @overload
+    def probe(
+        self,
+        /,
+        *,
+        settles_within: Duration | None = None,
+        every: Duration | None = None,
+        give_up_after: Duration | None = None,
+    ) -> Callable[[F], F]: ...
+    def probe(
+        self,
+        fn: Any = None,
+        /,
+        *,
+        settles_within: Duration | None = None,
+        every: Duration | None = None,
+        give_up_after: Duration | None = None,
+    ) -> Any:
+        """Attach `(call)`, which asks the system of record what happened.
+
+        `settles_within` is how long after an attempt ends its effect can still appear. Without it, `Absent()`
+        never counts.
+        """
+
+        def attach(fn: F) -> F:
+            self._action.probe = Probe(
+                self._attach(self._action, "probe", fn, 1),
+                _optional(settles_within, "settles_within"),
+                _optional(every, "every"),
+                _optional(give_up_after, "give_up_after"),
+            )
+            return fn
+
+        return attach if fn is None else attach(fn)
+
+
+class Attached(_Probed, Generic[P, T]):
+    """An undo or a confirm. Calling it calls the plain function."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._action.function.fn(*args, **kwargs)
+        return result
+
+
+class _Attach(Protocol):
+    def __call__(self, fn: Callable[P, T], /) -> Attached[P, T]: ...
+
+
+class Effect(_Probed, Generic[P, T]):
+    """A tool with a contract. Made by `@effect`."""
+
+    def __init__(self, contract: Contract) -> None:
+        super().__init__(contract, contract.do)
+        self.name = contract.name
+        self.fn = contract.do.function.fn
+
+    def __repr__(self) -> str:
+        return f"<effect {self.name}>"
+
+    def _runner(self) -> Runner:
+        runner = current.get()
+        if runner is None:
+            raise NoSaga(
+                f"effect {self.name!r} was called outside a saga, so nothing was sent. Call it inside"
+                " `with coordinator.saga() as s:`; from another thread, use s.call(effect, ...)"
+            )
+        return runner
+
+    def _follow_up(self, slot: str, fn: Any, options: ActionOptions, expires_in: float | None = None) -> Any:
+        def attach(fn: Callable[..., Any]) -> Attached[..., Any]:
+            action = Action(self._attach(self._contract, slot, fn, 2, 1), **options)
+            setattr(self._contract, slot, action)
+            if expires_in is not None:
+                self._contract.expires_in = expires_in
+            return Attached(self._contract, action)
+
+        return attach if fn is None else attach(fn)
+
+    def _reader(self, slot: str, fn: Any) -> Any:
+        def attach(fn: F) -> F:
+            setattr(self._contract, slot, self._attach(self._contract, slot, fn, 1))
+            return fn
+
+        return attach if fn is None else attach(fn)
+
+    @overload
+    def compensate(self, fn: Callable[..., Any], /) -> Attached[..., Any]: ...
+    @overload
+    def compensate(self, /, **options: Unpack[ActionOptions]) -> _Attach: ...
+    def compensate(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
+        """Attach the undo, `(call, result)`."""
+        return self._follow_up("undo", fn, options)
+
+    @overload
+    def confirm(self, fn: Callable[..., Any], /) -> Attached[..., Any]: ...
+    @overload
+    def confirm(self, /, *, expires_in: Duration | None = None, **options: Unpack[ActionOptions]) -> _Attach: ...
+    def confirm(
+        self, fn: Any = None, /, *, expires_in: Duration | None = None, **options: Unpack[ActionOptions]
+    ) -> Any:
+        """Make this effect a hold: it reserves, and `(call, result)` makes it final at commit."""
+        return self._follow_up("confirm", fn, options, _optional(expires_in, "expires_in"))
+
+    @overload
+    def snapshot(self, fn: F, /) -> F: ...
+    @overload
+    def snapshot(self, /) -> Callable[[F], F]: ...
+    def snapshot(self, fn: Any = None, /) -> Any:
+        """Attach `(call)`, which reads the old state. The undo gets it as `call.before`."""
+        return self._reader("snapshot", fn)
+
+    @overload
+    def preview(self, fn: F, /) -> F: ...
+    @overload
+    def preview(self, /) -> Callable[[F], F]: ...
+    def preview(self, fn: Any = None, /) -> Any:
+        """Attach `(call)`, a quote or dry run made at staging. Raising `Rejected` fails the call."""
+        return self._reader("preview", fn)
+
+
+class SyncEffect(Effect[P, T]):
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Operation[T]:
+        return self._runner().call(self, *args, **kwargs)
+
+
+class AsyncEffect(Effect[P, T]):
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
+        return self._runner().acall(self, *args, **kwargs)
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[Concatenate[Call, P], Coroutine[Any, Any, T | Pending | Partial[T]]], /
+    ) -> AsyncEffect[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, T | Pending | Partial[T]]], /) -> AsyncEffect[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[Concatenate[Call, P], T | Pending | Partial[T]], /) -> SyncEffect[P, T]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T | Pending | Partial[T]], /) -> SyncEffect[P, T]: ...
+
+
+@overload
+def effect(
+    fn: Callable[Concatenate[Call, P], Coroutine[Any, Any, T | Pending | Partial[T]]],
+    /,
+    **options: Unpack[EffectOptions],
+) -> AsyncEffect[P, T]: ...
+@overload
+def effect(
+    fn: Callable[P, Coroutine[Any, Any, T | Pending | Partial[T]]], /, **options: Unpack[EffectOptions]
+) -> AsyncEffect[P, T]: ...
+@overload
+def effect(
+    fn: Callable[Concatenate[Call, P], T | Pending | Partial[T]], /, **options: Unpack[EffectOptions]
+) -> SyncEffect[P, T]: ...
+@overload
+def effect(fn: Callable[P, T | Pending | Partial[T]], /, **options: Unpack[EffectOptions]) -> SyncEffect[P, T]: ...
+@overload
+def effect(**options: Unpack[EffectOptions]) -> _Decorator: ...
+def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
+    """Declare a tool as an effect. Works bare, with options, or as `effect(existing_tool, ...)`."""
+    if unknown := sorted(options.keys() - EffectOptions.__annotations__.keys()):
+        raise TypeError(f"@effect has no option {unknown[0]!r}; it has {', '.join(EffectOptions.__annotations__)}")
+    for flag in ("read_only", "open_world", "stageable", "verify", "transactional"):
+        if not isinstance(options.get(flag), bool | None):
+            raise TypeError(f"{flag} must be True or False, not {options.get(flag)!r}")
+    if not isinstance(options.get("commutes"), str | None):
+        raise TypeError('commutes names a group, such as commutes="increments"')
+
+    def declare(fn: Callable[..., Any]) -> Effect[..., Any]:
+        function = _function(fn)
+        name = options.get("name", function.name)
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
+            raise ValueError(f"an effect's name must be 1 to 200 printable characters, not {name!r}")
+        terms: dict[str, Any] = {k: v for k, v in options.items() if k in ActionOptions.__annotations__}
+        contract = Contract(
+            name,
+            Action(function, **terms),
+            read_only=bool(options.get("read_only")),
+            open_world=bool(options.get("open_world")),
+            stageable=options.get("stageable"),
+            verify=bool(options.get("verify")),
+            transactional=bool(options.get("transactional")),
+            key=names.parse(options.get("key")),
+            writes=names.parse(options.get("writes")),
+            reads=names.parse(options.get("reads")),
+            commutes=options.get("commutes"),
+        )
+        return AsyncEffect(contract) if function.is_async else SyncEffect(contract)
+
+    return declare if fn is None else declare(fn)

@@ -1,0 +1,97 @@
+"""What a tool or a probe can say, besides returning its result."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from .durations import Duration, seconds
+
+if TYPE_CHECKING:
+    from .operation import Operation
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    """The service accepted the request and has not done it yet. `handle` comes back as `call.handle`."""
+
+    handle: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Partial(Generic[T_co]):
+    """Some of it happened. It blocks the commit, and `value` is given to the undo."""
+
+    value: T_co
+
+
+@dataclass(frozen=True, slots=True)
+class Absent:
+    """A probe found no trace of the operation. That counts as proof only after `settles_within`."""
+
+
+class SagaError(Exception):
+    """The base of this library's errors."""
+
+
+class InvalidCall(SagaError, ValueError):
+    """An unknown tool, or arguments that do not fit. Nothing was sent."""
+
+
+class NoSaga(SagaError):
+    """An effect was called outside a saga's block."""
+
+
+class Failure(SagaError):
+    """An outcome without an effect. When it reaches a caller, `operation` is the one that failed."""
+
+    operation: Operation[Any] | None = None
+
+    def __init__(self, reason: object = "") -> None:
+        super().__init__(reason)
+        self.reason = str(reason)
+
+
+class Rejected(Failure):
+    """The service's final word: this operation has no effect."""
+
+
+class Denied(Failure):
+    """This attempt was not allowed. It says nothing of earlier attempts."""
+
+
+class NotSent(Failure):
+    """This attempt had no effect, and may be tried again, no sooner than `retry_after`."""
+
+    def __init__(self, reason: object = "", *, retry_after: Duration | None = None) -> None:
+        super().__init__(reason)
+        self.retry_after = None if retry_after is None else seconds(retry_after, "retry_after")
+
+
+_CREDENTIAL = re.compile(
+    r"""(?<=://)[^\s/:@]*:\S*(?=@)                                            # user:password in a URL
+      | (?<=bearer\ )[\w.~+/=-]{8,} | (?<=authorization:\ basic\ )\S+
+      | (?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=signature=))[^\s&]+
+      | \b[sr]k[_-](?:live|test|proj|ant)[_-][\w-]+""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_REASON_LIMIT = 2000
+
+
+def describe(cause: object) -> str:
+    """One bounded, printable line about an error, without the credentials that clients put in their messages."""
+    try:
+        text = cause.reason if isinstance(cause, Failure) else str(cause)
+    except Exception:
+        text = ""
+    if isinstance(cause, BaseException) and not (text and isinstance(cause, SagaError)):
+        text = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+    return printable(_CREDENTIAL.sub("***", text[: 2 * _REASON_LIMIT])[:_REASON_LIMIT])
+
+
+def printable(text: str) -> str:
+    """Escape control characters and lone surrogates, so that text stays text in a terminal or a log."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

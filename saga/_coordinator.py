@@ -1,0 +1,193 @@
+"""The coordinator: effects and a database, put together."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+from uuid import UUID
+
+from . import _worker
+from ._engine import lifecycle, verdicts
+from ._engine.inputs import DEPS_PARAMETERS
+from ._receipt import Event, Receipt, receipt_of
+from ._runtime import Runtime
+from ._saga import Saga
+from .effects.contract import Contract
+from .effects.declare import Effect
+from .effects.durations import Duration, seconds
+from .effects.outcomes import InvalidCall, SagaError
+from .effects.signatures import Function
+from .effects.values import ANY
+from .stores.connect import open_store
+
+_MAX_ID = 255
+
+
+class Coordinator:
+    """Runs sagas, and finishes those that others left. Safe to share between threads and event loops.
+
+    `lease` is how long a saga stays its owner's after the last heartbeat. `deps` builds `call.deps` from any of
+    `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
+    """
+
+    def __init__(
+        self,
+        database: str = "sqlite:///saga.db",
+        effects: Iterable[Effect[..., Any]] = (),
+        *,
+        lease: Duration = 30,
+        background: bool = True,
+        deps: Callable[..., Any] | None = None,
+        on_event: Callable[[Event], Any] | None = None,
+    ) -> None:
+        self._closed = False
+        self._runtime = Runtime(
+            open_store(database),
+            _register(effects),
+            seconds(lease, "lease", positive=True),
+            _deps_factory(deps),
+            None if on_event is None else Function(on_event),
+        )
+        if background:
+            self._runtime.worker = _worker.Worker(self._runtime, self._runtime.drivers)
+        atexit.register(self._at_exit)
+
+    def __repr__(self) -> str:
+        return f"<Coordinator on {self._runtime.store.name}>"
+
+    def saga(
+        self,
+        id: str | None = None,
+        *,
+        scope: str | None = None,
+        actor: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        resume_within: Duration | None = None,
+    ) -> Saga:
+        """A new saga; or, if `id` exists, that one run from the top, with recorded calls given their outcomes.
+
+        If its owner dies while it is open, it is aborted after `resume_within` (60 s).
+        """
+        options = _options(scope, actor, context, resume_within)
+        return Saga(self._open, None if id is None else _id(id), options, from_the_top=True)
+
+    def resume(
+        self,
+        id: str,
+        *,
+        scope: str | None = None,
+        actor: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        resume_within: Duration | None = None,
+    ) -> Saga:
+        """Continue a saga with all that was done, or start it if the id is new."""
+        return Saga(self._open, _id(id), _options(scope, actor, context, resume_within), from_the_top=False)
+
+    def receipt(self, id: str) -> Receipt:
+        runtime, id = self._open, _id(id)
+        for run in [run for run in list(runtime.live.values()) if run.saga.id == id]:
+            runtime.writer.flush(run.journal)
+        return receipt_of(runtime.drivers.run(lifecycle.look(runtime, id)))
+
+    def commit(self, id: str) -> Receipt:
+        """Commit a suspended saga. The receipt says how far that got."""
+        return self._open.drivers.run(lifecycle.decide(self._runtime, _id(id), None))
+
+    def abort(self, id: str, reason: str = "it was aborted on request") -> Receipt:
+        """Abort a saga that is not past its point of no return. The receipt says how far that got."""
+        return self._open.drivers.run(lifecycle.decide(self._runtime, _id(id), str(reason) or "aborted"))
+
+    def recover(self) -> int:
+        """Do all the work that is due, then return the number of sagas that it was for."""
+        return _worker.recover(self._open, self._runtime.drivers)
+
+    def report(self, key: str, outcome: Any) -> None:
+        """Take a webhook's word on `call.key`: a result, `Pending()`, `Partial(value)` or `Rejected(reason)`."""
+        self._open.drivers.run(verdicts.report(self._runtime, key, outcome))
+
+    def resolve(self, key: str, outcome: Any, *, by: str, why: str = "") -> None:
+        """A person found out what happened: its result, `Partial(value)`, or `Rejected(reason)` for nothing."""
+        self._open.drivers.run(verdicts.judge(self._runtime, key, "resolve", by, why, outcome))
+
+    def retry(self, key: str, *, by: str, why: str = "") -> None:
+        """A person asks for another attempt. If the outcome is unknown, the risk of a duplicate is theirs."""
+        self._open.drivers.run(verdicts.judge(self._runtime, key, "retry", by, why))
+
+    def waive(self, key: str, *, by: str, why: str = "") -> None:
+        """A person lets the saga go on without this call, or dismisses conflicting evidence. The receipt says so."""
+        self._open.drivers.run(verdicts.judge(self._runtime, key, "waive", by, why))
+
+    def close(self, within: Duration = 10) -> None:
+        """Let work in the background finish, for at most `within`, and disconnect."""
+        if not self._closed:
+            self._closed = True
+            atexit.unregister(self._at_exit)
+            self._runtime.close(seconds(within, "within"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _at_exit(self) -> None:
+        self.close(2)
+
+    @property
+    def _open(self) -> Runtime:
+        if self._closed:
+            raise SagaError("this coordinator is closed; make another")
+        return self._runtime
+
+
+def _register(effects: Iterable[Effect[..., Any]]) -> dict[str, Contract]:
+    contracts: dict[str, Contract] = {}
+    for effect in effects:
+        if not isinstance(effect, Effect):
+            raise TypeError(f"{effect!r} is not an effect. Declare it with @effect; an undo comes with its effect")
+        contract = effect._contract
+        if contracts.setdefault(contract.name, contract) is not contract:
+            raise ValueError(f"two effects are named {contract.name!r}; give one of them name=")
+        contract.check()
+    for contract in contracts.values():
+        contract.registered = True
+    return contracts
+
+
+def _deps_factory(fn: Callable[..., Any] | None) -> Function | None:
+    if fn is None:
+        return None
+    factory = Function(fn)
+    required = {
+        p.name for p in factory.signature.parameters.values() if p.default is p.empty and p.kind < p.VAR_KEYWORD
+    }
+    if not (required <= set(DEPS_PARAMETERS) or factory.takes(3)):
+        raise TypeError("deps must take (scope, actor, context), or any of those three by name")
+    return factory
+
+
+def _id(id: object) -> str:
+    text = str(id) if isinstance(id, UUID) or type(id) is int else id
+    if not (isinstance(text, str) and text.strip() and len(text) <= _MAX_ID and text.isprintable()):
+        raise InvalidCall(f"a saga's id must be 1 to {_MAX_ID} printable characters, not {str(id)[:80]!r}")
+    return text
+
+
+def _options(scope: object, actor: object, context: object, resume_within: Duration | None) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for name, value in (("scope", scope), ("actor", actor)):
+        if value is not None:
+            if not isinstance(value, str):
+                raise InvalidCall(f"a saga's {name} must be text, not {type(value).__name__}")
+            options[name] = value
+    if context is not None:
+        if not isinstance(context, Mapping):
+            raise InvalidCall(f"a saga's context must be a mapping, not {type(context).__name__}")
+        try:
+            options["context"] = ANY.store(dict(context))
+        except ValueError as error:
+            raise InvalidCall(f"a saga's context cannot be journaled: {error}") from None
+    if resume_within is not None:
+        options["resume_within"] = seconds(resume_within, "resume_within")
+    return options

@@ -1,0 +1,106 @@
+"""The `Operation` that a caller holds: a live view of one operation, and the errors made from it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, cast
+
+from pydantic import BaseModel
+
+from .._receipt import reason_of
+from .._rules.state import Op
+from ..effects.operation import Operation, OperationState, Unresolved
+from ..effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError
+from ..effects.values import Ref, decode
+from . import inputs
+from .ownership import Run
+
+_FAILURES: dict[str, type[Failure]] = {"rejected": Rejected, "denied": Denied, "not_sent": NotSent}
+_NEXT_STEP = {
+    "staged": "It runs at commit. To give its result to a later call, pass the operation or its ref()",
+    "partial": "The saga cannot commit; aborting undoes that part",
+    "discarded": "It was never sent",
+    "compensated": "It was undone",
+}
+
+
+class Handle(Operation[Any]):
+    __slots__ = ("op", "run", "whole")
+
+    def __init__(self, run: Run, op: Op) -> None:
+        self.run, self.op = run, op
+        self.whole: tuple[Any, ...] = ()  # a result too large for the run to keep
+
+    def __repr__(self) -> str:
+        return f"<operation {self.op.effect}: {self.op.state}>"
+
+    @property
+    def effect(self) -> str:
+        return self.op.effect
+
+    @property
+    def key(self) -> str:
+        return self.op.key
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return inputs.arguments(self.run.host.contracts[self.op.effect], self.op)
+
+    @property
+    def state(self) -> OperationState:
+        return cast(OperationState, self.op.state)
+
+    @property
+    def reason(self) -> str | None:
+        return reason_of(self.run.saga, self.op)
+
+    @property
+    def value(self) -> Any:
+        op = self.op
+        if op.state != "confirmed":
+            raise self.error()
+        if self.whole or op.do in self.run.values:
+            return self.whole[0] if self.whole else self.run.values[op.do]
+        try:
+            return inputs.stored_result(self.run, op)
+        except ValueError as error:
+            raise SagaError(
+                f"saga {self.run.saga.id!r}: {op.effect} ({op.key}) is confirmed, but its result is not at hand:"
+                f" {error}. Read it from the service"
+            ) from None
+
+    @property
+    def preview(self) -> Any:
+        function = self.run.host.contracts[self.op.effect].preview
+        return (
+            function.result.load(self.op.preview)
+            if function and self.op.preview is not None
+            else decode(self.op.preview)
+        )
+
+    def ref(self, *path: str | int) -> Any:
+        steps = tuple(part for step in path for part in (step.split(".") if isinstance(step, str) else [step]))
+        kind = self.run.host.contracts[self.op.effect].do.function.result.annotation
+        if steps and isinstance(kind, type) and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)):
+            fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", {})
+            extra = getattr(kind, "model_config", {}).get("extra") == "allow"
+            if not (steps[0] in fields or extra or hasattr(kind, str(steps[0]))):
+                raise InvalidCall(
+                    f"saga {self.run.saga.id!r}: the result of {self.op.effect} has no {steps[0]!r};"
+                    f" it has {', '.join(fields)}"
+                )
+        return Ref(self.op.key, steps)
+
+    def error(self) -> SagaError:
+        """What to raise because the operation is not confirmed."""
+        op, reason = self.op, self.reason
+        subject = f"saga {self.run.saga.id!r}: {op.effect} ({op.key})"
+        error: SagaError
+        if op.state == "failed":
+            error = failure = _FAILURES[op.do.failure](f"{subject} failed, and had no effect: {reason}")
+            failure.reason, failure.operation = op.do.reason or "", self
+        else:
+            step = _NEXT_STEP.get(op.state, "It may have happened, so do not do it another way; the same call joins it")
+            error = Unresolved(f"{subject} is {op.state}{f' ({reason})' if reason else ''}. {step}", self)
+        error.__cause__ = self.run.causes.get(op.do)
+        return error

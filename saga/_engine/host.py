@@ -1,0 +1,76 @@
+"""What the sagas of one coordinator share, in one process."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from .._rules import fold
+from .._rules.state import Event, SagaState
+from ..effects.contract import Contract
+from ..effects.signatures import Function
+from ..stores.store import Store, Stored
+from .steps import Procedure, Query
+
+if TYPE_CHECKING:
+    from .ownership import Run
+
+
+class Host:
+    def __init__(
+        self,
+        store: Store,
+        contracts: Mapping[str, Contract],
+        lease: float,
+        deps: Function | None = None,
+        on_event: Function | None = None,
+    ) -> None:
+        self.store = store
+        self.contracts = contracts
+        self.lease = lease
+        self.deps = deps
+        self.on_event = on_event
+        self.live: dict[str, Run] = {}  # by uid: the sagas that this process owns
+        self.late: deque[tuple[str, list[Event]]] = deque()  # evidence for sagas that it no longer owns
+
+    def new_uid(self) -> str:
+        return f"{int(self.store.now() * 1000):012x}{os.urandom(10).hex()}"
+
+    def keep(self) -> None:
+        """There is a lease to renew, or late evidence to deliver."""
+
+    def nudge(self, due: float) -> None:
+        """A saga will need a worker then."""
+
+    def post(self, uid: str, events: list[Event]) -> Procedure[None]:
+        """Append to a saga's inbox, and tell whoever here can act on it."""
+        yield Query(partial(self.store.post, uid, events))
+        if run := self.live.get(uid):
+            run.ring()
+        self.nudge(0.0)
+
+    def deliver_late(self) -> Procedure[None]:
+        """Post the late evidence. What cannot be posted stays queued."""
+        while True:
+            try:
+                item = self.late.popleft()
+            except IndexError:
+                return
+            try:
+                yield from self.post(*item)
+            except BaseException:
+                self.late.appendleft(item)
+                self.keep()
+                raise
+
+
+def view(stored: Stored) -> SagaState:
+    """A saga as its next owner will find it: the history, and then the inbox."""
+    saga = fold.replay(stored.id, stored.uid, stored.events)
+    for events in stored.inbox[saga.read :]:
+        for event in events:
+            fold.apply(saga, event)
+    return saga

@@ -1,0 +1,92 @@
+"""Business keys: the first operation owns the key, and a repeat in any saga joins it."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import partial
+
+from .._errors import Busy, Conflict
+from .._rules.fold import about
+from .._rules.state import Event, Op, SagaState, uid_of
+from .._rules.transitions import OPEN, SETTLED
+from ..effects.values import canonical
+from .host import view
+from .ownership import Run
+from .steps import Procedure, Query, sleep
+
+
+def same_request(op: Op, effect: str, args: dict[str, object]) -> bool:
+    return op.effect == effect and canonical(op.filled or op.args) == canonical(args)
+
+
+def conflict(saga: SagaState, effect: str, owner: Op) -> Conflict:
+    return Conflict(
+        f"saga {saga.id!r}: {effect} was not sent. Its business key belongs to operation {owner.key}"
+        f" ({owner.effect}, {owner.state}), which has other arguments. Repeat those, or use another key"
+    )
+
+
+def frees_its_key(saga: SagaState, op: Op) -> bool:
+    """A release that failed past the point of no return keeps its key, since a person may retry it."""
+    return op.void and not (op.state == "failed" and op.staged and saga.state == "committing" and not op.do.waived)
+
+
+def _look_up(run: Run, key: str) -> Procedure[tuple[SagaState, Op] | None]:
+    stored = yield Query(partial(run.host.store.load, uid_of(key), by="uid"))
+    saga = view(stored) if stored else None
+    leg = saga.find(key) if saga else None
+    return (saga, leg.op) if saga and leg else None
+
+
+def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
+    """Take the operation's business key, or return the key of the operation to join."""
+    digest = hashlib.sha256(canonical([run.saga.scope, op.business_key]).encode()).hexdigest()
+    yield from run.flush()  # whoever finds the key taken must find its operation too
+    deadline, pause, former = run.now() + wait, 0.01, None
+    while (holder := (yield Query(partial(run.host.store.take_key, digest, run.saga.uid, op.key, former)))) != op.key:
+        found = yield from _look_up(run, holder)
+        if found is None or frees_its_key(*found):
+            former = holder
+            continue
+        saga, owner = found
+        leaving = saga.state == "aborting" and (owner.undoable or owner.state in OPEN)
+        if owner.admitted and not leaving:
+            if not same_request(owner, op.effect, op.filled or op.args):
+                raise conflict(run.saga, op.effect, owner)
+            return owner.key
+        if run.now() >= deadline:
+            raise Busy(
+                f"saga {run.saga.id!r}: {op.effect} was not sent. Its business key is held by saga {saga.id!r},"
+                f" which is {saga.state}. Try again once that has settled"
+            )
+        yield sleep(pause)
+        pause = min(2 * pause, 0.5)
+    return None
+
+
+def watch(run: Run, op: Op) -> Procedure[None]:
+    """Bring a joiner up to date with the operation that it joined."""
+    assert op.joined
+    found = yield from _look_up(run, op.joined)
+    with run.lock:
+        op.watched = run.now()
+        if op in run.saga.joins and (outcome := _mirror(op, found)):
+            run.record(about(op.do, "outcome", via="owner", **outcome), urgent=True)
+
+
+def _mirror(op: Op, found: tuple[SagaState, Op] | None) -> Event | None:
+    if found is None:
+        return {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
+    saga, owner = found
+    if frees_its_key(saga, owner):
+        why = f" ({owner.do.reason})" if owner.do.reason else ""
+        return {"is": "rejected", "reason": f"the operation that it joined, in saga {saga.id!r}, is {owner.state}{why}"}
+    if owner.state == "confirmed" and owner.do not in saga.doubted:
+        final = saga.state in SETTLED
+        if final or op.do.state != "confirmed":
+            return {"is": "done", "value": owner.do.value, "final": final} | (
+                {"cut": owner.do.cut} if owner.do.cut else {}
+            )
+    elif owner.state != "staged" and op.do.state == "staged":
+        return {"is": "pending", "reason": f"the operation that it joined, in saga {saga.id!r}, is {owner.state}"}
+    return None

@@ -1,0 +1,177 @@
+"""Entering and leaving a saga's block, and deciding a saga from outside one."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from .._errors import Busy, Conflict, Diverged, NotFound, not_committed
+from .._receipt import Receipt, receipt_of
+from .._rules.planner import moved
+from .._rules.state import Event, SagaState
+from .._rules.transitions import SETTLED
+from ..effects.outcomes import SagaError, describe
+from ..stores.errors import StoreError
+from . import settling
+from .host import Host, view
+from .ownership import Lost, Run
+from .session import Session
+from .steps import Procedure, Query, sleep
+
+T = TypeVar("T")
+log = logging.getLogger("saga")
+
+COMMIT_WITHIN = 24 * 3600.0  # unless `commit_later` says otherwise
+RESUME_WITHIN = 60.0
+
+
+def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> Procedure[Session]:
+    """Begin a saga, or take over the one that has this id. `options` holds those that the caller gave."""
+    if not host.store.ready:
+        yield Query(host.store.prepare)
+    run = Run.begin(host, id, {"e": "begun", "resume_within": RESUME_WITHIN, **options})
+    try:
+        if id is not None:  # an id that we made up cannot be taken, so its row can ride with the first write
+            yield from run.flush()
+        return Session(run, from_the_top=False)
+    except Lost:
+        assert id is not None
+    except GeneratorExit:
+        raise
+    except BaseException:
+        run.abandon()
+        raise
+
+    def check_scope(saga: SagaState) -> None:
+        if options.get("scope") != saga.scope and (from_the_top or "scope" in options):
+            raise Conflict(f"saga {id!r} exists in another scope. Ids are shared by all scopes, so put the scope in it")
+
+    check_scope((yield from look(host, id)))
+    run = yield from acquire(host, id)
+    if run.saga.backing_out:
+        if not run.closed:
+            yield from guarded(run, settling.conclude(run))
+        raise not_committed(run.receipt())
+    if not run.closed:
+        run.record({"e": "attended", **{key: options[key] for key in ("resume_within",) if key in options}})
+    return Session(run, from_the_top=from_the_top)
+
+
+def look(host: Host, id: str) -> Procedure[SagaState]:
+    stored = yield Query(partial(host.store.load, id))
+    if stored is None:
+        raise _no_such_saga(host, id)
+    return view(stored)
+
+
+def _no_such_saga(host: Host, id: str) -> NotFound:
+    return NotFound(f"the journal at {host.store.name} has no saga {id!r}. Check the id and the database")
+
+
+def acquire(host: Host, id: str) -> Procedure[Run]:
+    """Own a saga, waiting at most one lease for it. A settled one is only looked at."""
+    deadline, pause = None, 0.01
+    while True:
+        stored = yield Query(partial(host.store.load, id))
+        if stored is None:
+            raise _no_such_saga(host, id)
+        if stored.state in SETTLED:
+            return Run.onlooker(host, stored)
+        now = host.store.now()
+        deadline = deadline or now + host.lease
+        if claimed := (yield Query(partial(host.store.claim, id, host.lease))):
+            return Run.take_over(host, claimed)
+        if now >= deadline:
+            raise Busy(
+                f"saga {id!r} is {stored.state}, and has a live owner. Nothing was sent. Try again when that is done"
+            )
+        yield sleep(min(pause, deadline - now))
+        pause = min(2 * pause, 0.25)
+
+
+def guarded(run: Run, procedure: Procedure[T]) -> Procedure[T]:
+    """Turn the loss of a saga, or of its journal, into an error that says where the saga stands."""
+    try:
+        return (yield from procedure)
+    except Lost:
+        with suppress(StoreError):
+            yield from run.host.deliver_late()
+        receipt = receipt_of((yield from look(run.host, run.saga.id))) if run.lost else run.receipt()
+        raise not_committed(receipt, "this process no longer owns it") from None
+    except StoreError as error:
+        run.abandon(error)
+        raise StoreError(
+            f"saga {run.saga.id!r}: {error}. Nothing more was sent. Calls already sent may have happened: when the"
+            " database is back, run the saga again under the same id, or leave it to a worker",
+            error.transient,
+        ) from None
+
+
+def leave(session: Session, error: BaseException | None) -> Procedure[None]:
+    """End the block: commit, abort or suspend. The block's own exception is left to be raised as it was."""
+    run = session.run
+    session.ended = True
+    try:
+        yield from guarded(run, _leave(session, error))
+    except SagaError as trouble:
+        receipt = getattr(trouble, "receipt", None)
+        if error is None and not (receipt and receipt.state == "committed" and not session.unmatched):
+            raise
+        if error is not None and not receipt:
+            log.warning("%s", trouble)
+    except Exception:
+        run.abandon()
+        raise
+
+
+def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
+    run, saga = session.run, session.run.saga
+    onlooker = session.replaying and run.closed and not run.lost
+    suspending = session.suspend is not None and not saga.decided
+    diverged = error if isinstance(error, Diverged) else None
+    if error is None and not suspending and session.unmatched:
+        try:
+            session.check_not_diverged("its commit")
+        except Diverged as found:
+            diverged = found
+    if onlooker:
+        pass
+    elif suspending or diverged:
+        yield from run.release(session.suspend)
+    elif error is not None:
+        with run.lock:
+            if saga.can_abort and not session.replaying:
+                run.record(moved("aborting", f"its plan raised {describe(error)}"))
+        if saga.backing_out:
+            yield from settling.conclude(run, interrupted=not isinstance(error, Exception))
+        else:
+            yield from run.release()
+    else:
+        _request_commit(run, session.commit_within)
+        if session.commit_within is not None:
+            return (yield from run.release())
+        yield from settling.conclude(run)
+        if saga.state != "committed":
+            raise not_committed(run.receipt())
+    if diverged and error is None:
+        raise diverged
+
+
+def _request_commit(run: Run, within: float | None) -> None:
+    with run.lock:
+        if not run.saga.decided:
+            run.record({"e": "commit_requested", "deadline": run.now() + (COMMIT_WITHIN if within is None else within)})
+
+
+def decide(host: Host, id: str, abort_because: str | None) -> Procedure[Receipt]:
+    """Commit a saga that no block is in, or abort it. One that is already decided keeps its course."""
+    run = yield from acquire(host, id)
+    if not run.closed:
+        if abort_because is None:
+            _request_commit(run, None)
+        elif run.saga.can_abort:
+            run.record(moved("aborting", abort_because))
+        yield from guarded(run, settling.conclude(run))
+    return run.receipt()

@@ -1,0 +1,196 @@
+"""The entry for a model: calls by name, which answer in words that are true instead of raising."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from pydantic_core import to_json
+
+from .._errors import Busy, Conflict, NotFound
+from .._rules import order
+from .._rules.fold import about
+from .._rules.state import Op
+from .._rules.transitions import OPEN
+from ..effects.contract import Contract
+from ..effects.operation import Operation, OperationState, Unresolved
+from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
+from ..effects.values import canonical
+from . import calling
+from .calling import Request
+from .handles import Handle
+from .session import Session
+from .steps import Procedure
+
+_TEXT_LIMIT = 100_000
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `invoke` returns. Give `text` to the model."""
+
+    state: OperationState
+    text: str
+    value: Any = None
+    """The result, if `state` is `confirmed`."""
+    operation: Operation[Any] | None = field(default=None, repr=False)
+    """None if the call was refused before it became an operation."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def invoke(
+    session: Session, name: str, arguments: Mapping[str, Any] | str | None, call_id: str | None
+) -> Procedure[Result]:
+    run = session.run
+    contract = run.host.contracts.get(name) if isinstance(name, str) else None
+    if contract is None:
+        known = ", ".join(sorted(run.host.contracts))
+        return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
+    try:
+        request = yield from calling.prepare(session, contract, (), _parse(session, name, arguments))
+        with run.lock:
+            op = _replayed(session, request, call_id)
+            replay = op is not None
+            op = op or calling.identify(session, request, by_model=not contract.read_only)
+            fresh = op is None
+            doubtful = _reworded(session, request) if op is None else None
+            if doubtful is None:
+                op = op or calling.create(session, request, {"call_id": call_id})
+                if not (fresh or replay or session.replaying or contract.read_only):
+                    run.record(about(op.do, "repeated", call_id=call_id), urgent=True)
+                if not contract.read_only:
+                    session.offer(op)
+        if doubtful:
+            return (yield from _refuse_rewording(session, doubtful))
+        assert op
+        handle = yield from calling.conduct(session, op, fresh=fresh)
+    except (InvalidCall, Conflict, Busy, Failure, Unresolved) as error:
+        reason = describe(error).removeprefix(f"saga {run.saga.id!r}: ")
+        if not (contract.read_only or run.saga.decided):
+            run.record({"e": "refused", "effect": name, "reason": reason})
+            yield from run.flush()
+        return Result("failed", f"Not done: {reason}.")
+    return _result(session, handle, repeated=not fresh)
+
+
+def _parse(session: Session, name: str, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
+    try:
+        parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise calling.invalid(session, name, f"its arguments are not valid JSON ({error})") from None
+    if not isinstance(parsed, Mapping | None):
+        raise calling.invalid(session, name, "its arguments must be a JSON object")
+    return parsed or {}
+
+
+def _replayed(session: Session, request: Request, call_id: str | None) -> Op | None:
+    """Models reuse ids, so an id means a replay only with the same name and arguments."""
+    if call_id is None or request.contract.read_only:
+        return None
+    for op in session.run.saga.call_ids.get(call_id, ()):
+        if op.effect == request.contract.name and not op.void and canonical(op.args) == canonical(request.args):
+            return None if op in session.unmatched else op  # run from the top, it is matched in its turn
+    return None
+
+
+def _reworded(session: Session, request: Request) -> Op | None:
+    """A call of the same effect that may have happened, and whose outcome the model has not been told."""
+    if request.contract.read_only or session.replaying:
+        return None
+    unknown = [leg.op for leg in session.run.saga.open if leg.state == "unknown"]
+    for op in (*unknown, *(op for op in session.doubts if op.unresolved and op.state != "failed")):
+        elsewhere = request.writes and op.writes and set(request.writes).isdisjoint(op.writes)
+        if op.effect == request.contract.name and not elsewhere:
+            return op
+    return None
+
+
+def _refuse_rewording(session: Session, earlier: Op) -> Procedure[Result]:
+    handle = Handle(session.run, earlier)
+    if earlier.state not in OPEN:
+        handle = yield from calling.conduct(session, earlier, fresh=False)
+    news = _result(session, handle, repeated=False).text
+    return Result("failed", f"Not sent, as it may repeat your earlier call of {earlier.effect}. That one: {news}")
+
+
+def _result(session: Session, handle: Handle, *, repeated: bool) -> Result:
+    op, value = handle.op, None
+    state, name, reason = op.state, op.effect, op.do.reason
+    if state == "confirmed":
+        try:
+            value = handle.value
+            text = _show(value)
+        except SagaError:
+            text = "Done. Its result could not be kept."
+        if repeated and not op.read_only:
+            text = f"This repeats an earlier call, which is done; it was not done again. Its result: {text}"
+        elif op.is_hold:
+            text += "\nThis is reserved, and becomes final when the plan is committed."
+        if op.read_only and (unseen := order.staged_on(session.run.saga, op.reads) or _any_staged(session, op)):
+            text += f"\nThis does not show the staged call of {unseen.effect}, which is not done yet."
+    elif state == "staged":
+        again = "This repeats an earlier call. " if repeated else ""
+        text = f"{again}Staged, not done yet: {name} will run when the plan is committed. Do not say that it is done."
+        text += "" if op.preview is None else f" Preview: {_show(handle.preview)}"
+    elif state in ("running", "pending"):
+        text = f"Not confirmed: {name} is under way. Do not repeat it, and do not say that it is done."
+    elif state == "unknown":
+        session.doubts[op] = None
+        text = (
+            f"Outcome unknown: {name} may or may not have happened ({reason}). Do not repeat it, and do not say"
+            " that it is done."
+        )
+    elif state == "partial":
+        text = f"Only part of {name} happened, so the plan cannot be committed. Do not repeat it."
+    else:
+        text = f"Not done: {name} {'failed' if state == 'failed' else f'was {state}'}{f': {reason}' if reason else '.'}"
+    return Result(cast(OperationState, state), text, value, handle)
+
+
+def _any_staged(session: Session, read: Op) -> Op | None:
+    """A staged write that this read might have been about, because one of the two names no resource."""
+    return next(
+        (op for op in session.run.saga.deferred if op.state == "staged" and not (read.reads and op.writes)), None
+    )
+
+
+def _show(value: Any) -> str:
+    if value is None:
+        return "Done."
+    try:
+        text = value if isinstance(value, str) else to_json(value, bytes_mode="base64", fallback=repr).decode()
+    except ValueError:
+        text = printable(repr(value))
+    text = text if len(text) <= _TEXT_LIMIT else f"{text[:_TEXT_LIMIT]}\n[cut: {len(text):,} characters in all]"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def withdraw(session: Session, key: str) -> None:
+    """Discard a staged operation, and those that need its result."""
+    run = session.run
+    with run.lock:
+        leg = run.saga.find(key)
+        if leg is None:
+            raise NotFound(f"saga {run.saga.id!r} has no operation with the key {key[:80]!r}")
+        if leg.op.withdrawn:
+            return
+        if leg.op.state != "staged" or run.saga.decided:
+            raise InvalidCall(
+                f"saga {run.saga.id!r}: {leg.op.effect} ({key}) is {leg.op.state}, and only a staged call of an open"
+                " saga can be withdrawn"
+            )
+        gone = {leg.op.n}
+        for op in run.saga.ops[leg.op.n :]:
+            if op.state == "staged" and (op is leg.op or gone.intersection(op.uses)):
+                gone.add(op.n)
+                run.record(about(op.do, "discarded", reason="it was withdrawn", withdrawn=True), urgent=True)
+
+
+def proceed_without(session: Session, contract: Contract) -> None:
+    with session.run.lock:
+        if contract.name in session.run.saga.blocking and not session.run.saga.decided:
+            session.run.record({"e": "excused", "effect": contract.name}, urgent=True)

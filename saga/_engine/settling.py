@@ -1,0 +1,153 @@
+"""Drives a saga by its planner, for a caller who waits or for a worker who does not."""
+
+from __future__ import annotations
+
+import logging
+import math
+
+from .._receipt import Event
+from .._rules.planner import PARALLEL, Plan, moved
+from .._rules.resolution import Move
+from .._rules.state import Leg
+from .._rules.transitions import SETTLED
+from ..effects.outcomes import describe
+from ..stores.errors import StoreError
+from . import inputs
+from .ownership import Lost, Run
+from .sending import perform
+from .steps import Procedure, Spawn
+
+log = logging.getLogger("saga")
+
+LINGER = 0.05  # seconds for which a worker waits on a move, rather than let go and claim again
+
+
+def settle(run: Run, linger: float | None = None) -> Procedure[None]:
+    """Make moves until none is left to wait for. An open call is given its `wait`, or else `linger`."""
+    deadlines: dict[Leg, float] = {}
+    while True:
+        if run.has_mail:
+            yield from run.read_mail()
+        with run.lock:
+            plan = run.plan()
+            seen = run.changed.count
+            moves, until = _sort_out(run, plan, deadlines, linger)
+            # Undos go side by side. Other moves go in turn, so that they can stay on the caller's thread.
+            if run.saga.backing_out:
+                tasks = [[move] for move in moves[: max(PARALLEL - run.tasks, 0)]]
+            else:
+                tasks = [moves] if moves and not run.tasks else []
+            alone = len(tasks) == 1 and not run.tasks
+            run.busy.update(move.leg for task in tasks for move in task)
+            run.tasks += len(tasks)
+            waiting = run.tasks or run.saga.entering or until < math.inf
+        for task in tasks:
+            yield Spawn(_task(run, task), alone)
+        if not tasks:
+            if not waiting:
+                return
+            if run.saga.flags and run.host.on_event:
+                yield from announce(run)
+            yield from run.pause(seen, min([until, *plan.alarms]))
+
+
+def _sort_out(run: Run, plan: Plan, deadlines: dict[Leg, float], linger: float | None) -> tuple[list[Move], float]:
+    """The moves to make now, and until when it is worth waiting for another."""
+    now, moves, until = run.now(), list(plan.starts), math.inf
+    for leg, wait, advice in plan.open:
+        move = advice.move
+        if leg in run.busy and run.tasks:
+            continue
+        deadline = deadlines.setdefault(leg, now + (wait if linger is None else linger))
+        if move and move.at <= deadline:
+            if move.at <= now:
+                moves.append(move)
+            else:
+                until = min(until, move.at, advice.review_at or math.inf)
+        elif linger is None and now < deadline and (leg.in_flight or leg not in run.saga.flags):
+            until = min(until, deadline, advice.review_at or math.inf)
+    return moves, until
+
+
+def _task(run: Run, moves: list[Move]) -> Procedure[None]:
+    try:
+        for move in moves:
+            yield from perform(run, move)
+    except Exception as error:
+        if not run.closed:
+            run.abandon(None if isinstance(error, Lost) else error)
+    finally:
+        with run.lock:
+            run.tasks -= 1
+            run.busy.difference_update(move.leg for move in moves)
+            run.changed.fire()
+
+
+def announce(run: Run) -> Procedure[None]:
+    """Tell `on_event` the news. What it fails to hear stays due."""
+    saga, listener = run.saga, run.host.on_event
+    count = len(saga.news)
+    if listener is None or saga.announced >= count:
+        return
+    receipt = run.receipt()
+    yield from run.flush()
+    true_now = {"attention": receipt.needs_attention, "settled": receipt.state in SETTLED}
+    for kind in dict.fromkeys(saga.news[saga.announced : count]):
+        if true_now.get(kind, True):
+            try:
+                yield inputs.ask(listener, Event(kind, saga.id, receipt))
+            except Exception as error:
+                log.warning("saga %r: on_event failed, and will be told again: %s", saga.id, describe(error))
+                return
+    run.record({"e": "announced", "count": count})
+
+
+def work(run: Run, linger: float = LINGER) -> Procedure[None]:
+    """A worker's turn at a saga."""
+    try:
+        yield from settle(run, linger)
+        yield from announce(run)
+        yield from run.release()
+    except Lost:
+        log.info("saga %r: another owner took over", run.saga.id)
+    except BaseException as error:
+        if not isinstance(error, GeneratorExit):
+            run.abandon(error if isinstance(error, StoreError) else None)
+        raise
+
+
+def conclude(run: Run, *, interrupted: bool = False) -> Procedure[None]:
+    """A caller's wait for the commit or the abort, and then the release.
+
+    A first interruption aborts if it still can, and is raised once that is done. Otherwise it detaches the caller.
+    """
+    interruption: BaseException | None = None
+    while True:
+        try:
+            yield from settle(run)
+            yield from announce(run)
+            break
+        except (GeneratorExit, Exception) as error:
+            if interruption and isinstance(error, Exception):
+                raise interruption from None
+            raise
+        except BaseException as error:
+            interruption = error
+            with run.lock:
+                if run.closed or run.journal.fenced:
+                    raise
+                if run.saga.can_abort:
+                    run.record(moved("aborting", "its caller was interrupted"))
+                stay, interrupted = run.saga.backing_out and not interrupted, True
+            if run.tasks and not stay:
+                yield Spawn(work(run))
+                raise
+            if not stay:
+                break
+    try:
+        yield from run.release()
+    except (Lost, StoreError):
+        if interruption is None:
+            raise
+    if interruption:
+        raise interruption

@@ -1,0 +1,71 @@
+"""Word from outside a saga: a webhook's report, or a person's verdict. Both need only the database."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from .._errors import NotFound
+from .._rules.fold import about
+from .._rules.state import Event, Leg, SagaState, uid_of
+from ..effects.outcomes import Absent, InvalidCall, Rejected, describe
+from . import replies
+from .host import Host, view
+from .steps import Procedure, Query
+
+
+def _find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
+    key = str(key).strip()
+    stored = (yield Query(partial(host.store.load, uid_of(key), by="uid"))) if key.isprintable() else None
+    saga = view(stored) if stored else None
+    leg = saga.find(key) if saga else None
+    if saga is None or leg is None:
+        raise NotFound(f"the journal at {host.store.name} has no operation with the key {key[:80]!r}")
+    return saga, leg
+
+
+def _refusal(saga: SagaState, leg: Leg, problem: str) -> InvalidCall:
+    subject = leg.op.effect if leg.kind == "do" else f"the {leg.kind} of {leg.op.effect}"
+    return InvalidCall(f"saga {saga.id!r}: {subject} ({leg.key}) is {leg.state}; {problem}. Nothing was recorded")
+
+
+def _outcome(host: Host, saga: SagaState, leg: Leg, outcome: Any) -> Event:
+    if isinstance(outcome, Rejected):
+        return replies.of_error(outcome)
+    if isinstance(outcome, BaseException | Absent | type):
+        raise _refusal(saga, leg, "give its result, Pending(), Partial(value) or Rejected(reason)")
+    contract = host.contracts.get(leg.op.effect)
+    fields, _ = replies.of_value(contract.do.function if contract and leg.kind == "do" else None, outcome, "invalid")
+    if fields["is"] == "invalid":
+        raise _refusal(saga, leg, fields["reason"])
+    return fields
+
+
+def report(host: Host, key: str, outcome: Any) -> Procedure[None]:
+    saga, leg = yield from _find(host, key)
+    event = about(leg, "outcome", via="report", t=host.store.now(), **_outcome(host, saga, leg, outcome))
+    yield from host.post(saga.uid, [event])
+
+
+def judge(host: Host, key: str, verdict: str, by: str, why: str, outcome: Any = None) -> Procedure[None]:
+    """`verdict` is resolve, retry or waive. An operation's key stands for whichever of its calls is in trouble."""
+    if not (isinstance(by, str) and by.strip()):
+        raise ValueError("a verdict is recorded with who gave it: pass by=")
+    saga, leg = yield from _find(host, key)
+    if leg.kind == "do":
+        troubled = [it for it in leg.op.legs if it in saga.disputes or it in saga.flags or it.is_open]
+        leg = troubled[0] if troubled else leg
+    if not (leg in saga.flags or leg in saga.disputes or leg in saga.open):
+        raise _refusal(saga, leg, "it needs no verdict")
+    signed: Event = {"seen": leg.state, "by": by, "why": str(why), "t": host.store.now()}
+    if verdict == "resolve":
+        if outcome is Absent or isinstance(outcome, Absent):
+            outcome = Rejected(f"{describe(by)} found that it did not happen")
+        event = about(leg, "outcome", via="verdict", **_outcome(host, saga, leg, outcome), **signed)
+    elif verdict == "retry":
+        if leg.state == "confirmed" or (leg.state == "failed" and leg not in saga.flags):
+            raise _refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")
+        event = about(leg, "retried", **signed)
+    else:
+        event = about(leg, "waived", **signed)
+    yield from host.post(saga.uid, [event])

@@ -1,0 +1,59 @@
+"""Errors about a saga as a whole. Those about one call are in `effects`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._receipt import Receipt
+from .effects.outcomes import SagaError
+
+
+class _NotCommitted(SagaError):
+    def __init__(self, message: str, receipt: Receipt) -> None:
+        super().__init__(message)
+        self.receipt = receipt
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.receipt)
+
+
+class Aborted(_NotCommitted):
+    """The saga was aborted. Nothing of it is left, apart from what `receipt.residue` names."""
+
+
+class Unsettled(_NotCommitted):
+    """The saga is neither committed nor aborted yet. Workers carry on; do not start it again under another id."""
+
+
+class Busy(SagaError):
+    """Someone else holds the saga, or something that it needs."""
+
+
+class Conflict(SagaError):
+    """A business key or a saga's id is already in use for something else. Nothing was sent."""
+
+
+class Diverged(SagaError):
+    """Run from the top, the plan differs from the recorded one. Nothing was sent, and the saga is as it was."""
+
+
+class NotFound(SagaError, LookupError):
+    """The journal has no such saga or operation."""
+
+
+def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:
+    left = [f"{op.effect} ({op.key}) is {op.state}: {op.reason}" for op in receipt.operations if op.needs_attention]
+    left = left or [f"{op.effect} ({op.key}) is {op.state}" for op in receipt.operations if op.is_open]
+    if receipt.state == "aborted":
+        residue = ", ".join(op.effect for op in receipt.residue)
+        rest = f"It could not take back: {residue}" if residue else "Nothing of it is left"
+        return Aborted(
+            f"saga {receipt.id!r} was aborted: {receipt.reason}. {rest}. To try again, use a new id", receipt
+        )
+    step = (
+        "It needs a person: see coordinator.resolve, retry and waive"
+        if receipt.needs_attention
+        else "Workers carry on: follow it with coordinator.receipt(id), and do not start it again under another id"
+    )
+    known = "; ".join(filter(None, (why, receipt.reason, *left[:5])))
+    return Unsettled(f"saga {receipt.id!r} is {receipt.state}{f' ({known})' if known else ''}. {step}", receipt)

@@ -1,0 +1,171 @@
+"""The receipt: what a saga did, from the journal alone, with none of the application's code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from ._rules.state import Op, SagaState
+from ._rules.transitions import LANDED, OPEN
+from .effects.operation import OperationState
+from .effects.outcomes import printable
+from .effects.values import decode
+
+if TYPE_CHECKING:
+    import networkx
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One operation on a receipt. Values are plain data: a model or a dataclass appears as a dict."""
+
+    effect: str
+    key: str
+    args: dict[str, Any]
+    state: OperationState
+    reason: str | None
+    result: Any = field(repr=False)
+    cut: bool
+    """The result could not be stored whole."""
+    read_only: bool
+    needs_attention: bool
+    after: tuple[str, ...] = field(repr=False)
+    """The keys of the operations that it depends on."""
+    text: str = field(repr=False)
+    """Its state in plain words."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in OPEN
+
+
+@dataclass(frozen=True)
+class Receipt:
+    id: str
+    state: Literal["open", "committing", "committed", "aborting", "aborted"]
+    needs_attention: bool
+    reason: str | None
+    """Why it aborts, or what it is waiting for."""
+    operations: list[Entry]
+    residue: list[Entry]
+    """Effects that an abort could not take back."""
+    exposed: list[Entry]
+    """Open-world effects that were undone after outsiders could see them."""
+
+    @property
+    def dag(self) -> networkx.DiGraph[str]:
+        """Nodes are keys, each with its `operation`. An edge leads to what depends on it."""
+        import networkx
+
+        graph: networkx.DiGraph[str] = networkx.DiGraph()
+        graph.add_nodes_from((op.key, {"operation": op}) for op in self.operations)
+        graph.add_edges_from((earlier, op.key) for op in self.operations for earlier in op.after)
+        return graph
+
+    def __str__(self) -> str:
+        lines = [f"{self.id}: {self.state}. {_HEADLINES[self.state]}"]
+        lines += [f"- {op.effect}: {op.text}" for op in self.operations if not op.read_only]
+        if self.needs_attention:
+            lines.append("A person needs to look at this.")
+        return "\n".join(map(printable, lines))
+
+
+@dataclass(frozen=True)
+class Event:
+    """What `Coordinator(on_event=)` is told, at least once."""
+
+    kind: str
+    """`attention` or `settled`."""
+    saga_id: str
+    receipt: Receipt
+
+
+_HEADLINES = {
+    "open": "Nothing is final yet.",
+    "committing": "It is being completed, and is not finished yet.",
+    "committed": "It is complete.",
+    "aborting": "It did not go through, and is still being undone.",
+    "aborted": "It did not go through.",
+}
+_WORDS = {
+    "staged": "not done yet",
+    "running": "in progress",
+    "pending": "accepted, but not confirmed yet",
+    "unknown": "it is not known whether this happened",
+    "confirmed": "done",
+    "partial": "only partly done",
+    "failed": "not done",
+    "discarded": "not done",
+    "compensated": "undone",
+}
+
+
+def reason_of(saga: SagaState, op: Op) -> str | None:
+    """Everything that keeps an operation from being simply done."""
+    parts = [op.do.reason]
+    for leg in op.legs:
+        if leg.kind != "do" and leg.state not in ("staged", "confirmed"):
+            parts.append(f"its {leg.kind} is {leg.state}{f': {leg.reason}' if leg.reason else ''}")
+        parts += [saga.flags.get(leg), saga.disputes.get(leg), "a person waived it" if leg.waived else None]
+    if op.do.cut:
+        parts.append(f"its result is cut, as {op.do.cut}")
+    if op.joined:
+        parts.append(f"it shares the result of {op.joined}, which has the same business key")
+    return "; ".join(dict.fromkeys(filter(None, parts))) or None
+
+
+def _is_residue(saga: SagaState, op: Op) -> bool:
+    if not saga.backing_out or op.read_only or op.joined or op.void:
+        return False
+    return (op.do.state in LANDED and not op.undoable) or any(leg.waived for leg in op.legs)
+
+
+def _in_words(saga: SagaState, op: Op) -> str:
+    words = _WORDS[op.state]
+    if any(leg in saga.doubted for leg in op.legs):
+        return _WORDS["unknown"]
+    if op.state == "failed" and op.do.failure == "rejected":
+        return f"{words} ({op.do.reason})"
+    if op.state == "compensated" and op.open_world:
+        return "undone, but others may already have seen it"
+    if op.state not in LANDED:
+        return words
+    if op.joined:
+        return "done, by an earlier request"
+    if op.undo and op.undo.state in OPEN and op.undo.in_doubt:
+        return f"{words}, and its undo is not confirmed"
+    if saga.backing_out:
+        return f"{words}, and could not be undone" if _is_residue(saga, op) else f"{words}, and not undone yet"
+    if op.is_hold and not (op.confirm and op.confirm.state == "confirmed"):
+        return "reserved, but not final"
+    return words
+
+
+def entry_of(saga: SagaState, op: Op) -> Entry:
+    return Entry(
+        effect=op.effect,
+        key=op.key,
+        args={name: decode(value) for name, value in (op.filled or op.args).items()},
+        state=cast(OperationState, op.state),
+        reason=reason_of(saga, op),
+        result=decode(op.do.value) if op.do.state in LANDED else None,
+        cut=op.do.cut is not None,
+        read_only=op.read_only,
+        needs_attention=any(leg in saga.flags or leg in saga.disputes for leg in op.legs),
+        after=tuple(saga.ops[n].key for n in op.after),
+        text=_in_words(saga, op),
+    )
+
+
+def receipt_of(saga: SagaState) -> Receipt:
+    pairs = [(op, entry_of(saga, op)) for op in saga.ops]
+    waiting = saga.needs and f"it waits for a coordinator that has {saga.needs!r} registered"
+    return Receipt(
+        id=saga.id,
+        state=cast(Any, saga.state),
+        needs_attention=saga.needs_attention,
+        reason="; ".join(filter(None, (saga.reason, waiting))) or None,
+        operations=[entry for _, entry in pairs],
+        residue=[entry for op, entry in pairs if _is_residue(saga, op)],
+        exposed=[entry for op, entry in pairs if op.open_world and op.state == "compensated"],
+    )

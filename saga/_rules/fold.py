@@ -1,0 +1,271 @@
+"""A saga's state is its events, folded. Live events and replayed ones go through the same `apply`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from . import evidence, order
+from .state import Event, Leg, Op, SagaState
+from .transitions import OPEN, SAGA, SETTLED
+
+
+def apply(saga: SagaState, event: Event) -> None:
+    saga.updated = event["t"]
+    kind = event["e"]
+    if "mail" in event:
+        saga.read = event["mail"]
+    if kind in _OF_A_LEG:
+        if event["op"] < len(saga.ops):  # an owner that lost its lease may speak of what it never got to write
+            op = saga.ops[event["op"]]
+            _OF_A_LEG[kind](saga, op.leg(event["leg"]) if "leg" in event else op.do, event)
+    else:
+        _OF_THE_SAGA[kind](saga, event)
+
+
+def replay(id: str, uid: str, events: Iterable[Event]) -> SagaState:
+    saga = SagaState(id, uid)
+    for event in events:
+        apply(saga, event)
+    return saga
+
+
+def about(leg: Leg, kind: str, **fields: object) -> Event:
+    """An event about one leg."""
+    event: Event = {"e": kind, "op": leg.op.n, **fields}
+    if leg.kind != "do":
+        event["leg"] = leg.kind
+    return event
+
+
+def _begun(saga: SagaState, event: Event) -> None:
+    saga.scope, saga.actor, saga.context = event.get("scope"), event.get("actor"), event.get("context")
+    saga.resume_within = event["resume_within"]
+
+
+def _owner_left(saga: SagaState, when: float) -> None:
+    """Whatever the last owner had in flight ended with its lease, with no answer."""
+    for op in list(saga.entering):
+        _discard(saga, op, "its caller left before it was sent")
+    for leg in list(saga.open):
+        op = leg.op
+        op.unresolved = True
+        running = [attempt for attempt in leg.attempts if attempt.ended is None]
+        for attempt in running:
+            attempt.ended = leg.changed = leg.replied = when
+            # Transactional SQL leaves its outcome in the inbox, under the fencing token, or does not happen at all.
+            attempt.open = attempt.open and not op.transactional
+        if op.read_only and not leg.accepted:
+            _discard(saga, op, "its caller left before it answered")
+        elif running and leg.state in ("running", "unknown"):
+            leg.reason = "its owner stopped before a reply was recorded"
+            evidence.learn(saga, leg, "lost" if leg.in_doubt else "void")
+    if saga.state == "open" and saga.abandon_at is None:
+        saga.abandon_at = when + saga.resume_within
+
+
+def _claimed(saga: SagaState, event: Event) -> None:
+    _owner_left(saga, event.get("lapsed") or event["t"])
+    saga.epoch = event["epoch"]
+
+
+def _attended(saga: SagaState, event: Event) -> None:
+    saga.abandon_at, saga.suspended = None, False
+    saga.resume_within = event.get("resume_within", saga.resume_within)
+
+
+def _released(saga: SagaState, event: Event) -> None:
+    if "suspend" in event:
+        saga.suspended, saga.abandon_at = True, event["t"] + event["suspend"]
+    _owner_left(saga, event["t"])
+
+
+def _called(saga: SagaState, event: Event) -> None:
+    n = len(saga.ops)
+    op = Op(n, f"{saga.uid}-{saga.epoch}-{n}", event)
+    saga.ops.append(op)
+    saga.effects.add(op.effect)
+    if len(event) > 6:
+        _details(saga, op, event)
+    if op.is_hold:
+        saga.holds.append(op)
+    if op.staged or op.is_hold:
+        saga.deferred.append(op)
+    if op.admitted:
+        _admit(saga, op)
+    else:
+        saga.entering[op] = None
+
+
+def _details(saga: SagaState, op: Op, event: Event) -> None:
+    op.staged, op.admitted = event.get("staged", False), not event.get("gated")
+    op.uses, op.filled = tuple(event.get("uses", ())), event.get("filled")
+    op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
+    op.commutes, op.business_key = event.get("commutes"), event.get("business_key")
+    order.note_access(saga, op, op.writes, op.reads)
+    if op.business_key is not None:
+        saga.business_keys[op.business_key] = op
+    if "call_id" in event:
+        _repeated(saga, op.do, event)
+
+
+def _admit(saga: SagaState, op: Op) -> None:
+    if op.staged or op.joined:
+        evidence.unblock(saga, op.do)
+    else:
+        evidence.become(saga, op.do, "running")
+
+
+def _admitted(saga: SagaState, leg: Leg, event: Event) -> None:
+    op = leg.op
+    del saga.entering[op]
+    op.admitted, op.preview, op.joined = True, event.get("preview"), event.get("joined")
+    if op.joined:
+        saga.joins[op] = None
+    if leg.state == "staged":
+        _admit(saga, op)
+
+
+def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
+    evidence.outcome(saga, leg, event)
+    if "writes" in event:
+        new = [name for name in event["writes"] if name not in leg.op.writes]
+        leg.op.writes += tuple(new)
+        order.note_access(saga, leg.op, new, ())
+    if event.get("via") == "owner" and (event.get("final") or leg.state == "failed"):
+        saga.joins.pop(leg.op, None)
+
+
+def _discard(saga: SagaState, op: Op, reason: str) -> None:
+    op.discarded, op.do.reason = True, reason
+    op.do.revision += 1
+    for index in (saga.entering, saga.joins):
+        index.pop(op, None)
+    saga.open.pop(op.do, None)
+    saga.flags.pop(op.do, None)
+    for name in op.writes:
+        saga.resources[name].staged.pop(op, None)
+
+
+def _discarded(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.op.withdrawn = event.get("withdrawn", False)
+    _discard(saga, leg.op, event["reason"])
+
+
+def _given_up(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.reason, leg.failure = event.get("reason") or leg.reason, event.get("failure", leg.failure)
+    evidence.learn(saga, leg, "given_up")
+
+
+def _flagged(saga: SagaState, leg: Leg, event: Event) -> None:
+    if event["why"] is None:
+        saga.flags.pop(leg, None)
+        return
+    if leg not in saga.flags:
+        saga.news.append("attention")
+    saga.flags[leg] = event["why"]
+
+
+def _left(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.op.unresolved = True
+    if leg.state == "failed" and not leg.op.read_only:
+        leg.op.told, saga.spoilers[leg.op] = False, None
+
+
+def _told(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.op.unresolved, leg.op.told = False, leg.state == "failed"
+    saga.spoilers.pop(leg.op, None)
+
+
+def _repeated(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.op.by_model = True
+    if event["call_id"] is not None:
+        saga.call_ids.setdefault(event["call_id"], []).append(leg.op)
+
+
+def _retried(saga: SagaState, leg: Leg, event: Event) -> None:
+    if event["seen"] != leg.state or leg.waived:
+        return  # an answer came between the person's look and their verdict
+    leg.forgiven, leg.probes, leg.misses, leg.not_before = len(leg.attempts), 0, 0, 0.0
+    leg.forced = leg.state == "unknown" and not leg.accepted
+    if leg.state not in OPEN:
+        leg.accepted, leg.failure = None, "not_sent"
+        for attempt in leg.attempts:
+            attempt.open = False
+        saga.walk = None
+    saga.flags.pop(leg, None)
+    evidence.learn(saga, leg, "retried")
+
+
+def _waived(saga: SagaState, leg: Leg, event: Event) -> None:
+    if leg in saga.disputes:
+        evidence.settle_dispute(saga, leg)
+    elif event["seen"] == leg.state:
+        leg.waived, saga.walk = True, None
+        saga.spoilers.pop(leg.op, None)
+        evidence.become(saga, leg, leg.state)
+
+
+def _refused(saga: SagaState, event: Event) -> None:
+    saga.blocking[event["effect"]] = (len(saga.ops), event["reason"])
+
+
+def _excused(saga: SagaState, event: Event) -> None:
+    saga.blocking.pop(event["effect"], None)
+
+
+def _commit_requested(saga: SagaState, event: Event) -> None:
+    saga.deadline = event["deadline"]
+
+
+def _moved(saga: SagaState, event: Event) -> None:
+    state = event["to"]
+    if state not in SAGA[saga.state] or (state == "aborting" and saga.no_return):
+        raise ValueError(f"saga {saga.id!r} cannot go from {saga.state} to {state}")
+    saga.state, saga.walk = state, None
+    if state in SETTLED:
+        saga.news.append("settled")
+    if state == "aborting":
+        saga.reason = event["reason"]
+        saga.joins.clear()
+        for op in saga.ops:
+            not_ours = op.do.state in OPEN and (op.read_only or op.joined)
+            if not op.discarded and (op.do.state == "staged" or not_ours):
+                _discard(saga, op, "the saga was aborted")
+
+
+def _parked(saga: SagaState, event: Event) -> None:
+    saga.needs = event["needs"]
+    if saga.needs:
+        saga.news.append("attention")
+
+
+def _announced(saga: SagaState, event: Event) -> None:
+    saga.announced = event["count"]
+
+
+_OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
+    "admitted": _admitted,
+    "sent": evidence.sent,
+    "outcome": _outcome,
+    "given_up": _given_up,
+    "discarded": _discarded,
+    "flagged": _flagged,
+    "left": _left,
+    "told": _told,
+    "repeated": _repeated,
+    "retried": _retried,
+    "waived": _waived,
+}
+_OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
+    "begun": _begun,
+    "claimed": _claimed,
+    "attended": _attended,
+    "released": _released,
+    "called": _called,
+    "refused": _refused,
+    "excused": _excused,
+    "commit_requested": _commit_requested,
+    "moved": _moved,
+    "parked": _parked,
+    "announced": _announced,
+}

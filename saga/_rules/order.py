@@ -1,0 +1,176 @@
+"""The dependency DAG: its edges, and the order in which it is released or undone."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from graphlib import TopologicalSorter
+
+from .state import Leg, Op, Resource, SagaState
+from .transitions import LANDED, OPEN
+
+REVERSIBLE, IRREVERSIBLE, CONFIRMS, OPEN_WORLD = range(4)
+
+
+def _accesses(
+    writes: Sequence[str], reads: Sequence[str], commutes: str | None
+) -> list[tuple[str, tuple[str, str | None]]]:
+    written = [(name, ("write", commutes)) for name in writes]
+    return [*written, *((name, ("read", None)) for name in reads if name not in writes)]
+
+
+def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str], commutes: str | None) -> set[int]:
+    """The earlier calls on these resources that a new call comes after."""
+    after: set[int] = set()
+    for name, mode in _accesses(writes, reads, commutes):
+        if resource := saga.resources.get(name):
+            after.update(resource.previous if resource.shares(mode) else resource.current)
+    return after
+
+
+def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None) -> Op | None:
+    """A staged write to one of these resources, outside the group `commutes`."""
+    staged = (op for name in names if name in saga.resources for op in saga.resources[name].staged)
+    return next((op for op in staged if commutes is None or op.commutes != commutes), None)
+
+
+def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[str]) -> None:
+    for name, mode in _accesses(writes, reads, op.commutes):
+        resource = saga.resources.setdefault(name, Resource())
+        if mode[0] == "read" and resource.staged and not op.staged:
+            continue  # it sees the state before those writes, so it does not stand between them and later ones
+        if not resource.shares(mode):
+            resource.previous, resource.current, resource.mode = resource.current, [], mode
+        resource.current.append(op.n)
+        if mode[0] == "write" and op.staged and op.do.state == "staged":
+            resource.staged[op] = None
+
+
+def in_the_way(saga: SagaState, after: Sequence[int], op: Op) -> Op | None:
+    """An earlier operation that a call run at once must not be sent ahead of.
+
+    That is an unfinished write to the same resource; and for what cannot be taken back, anything it comes after
+    that is unfinished or has already spoiled the commit.
+    """
+    unfinished = [other for other in (*(leg.op for leg in saga.open), *saga.entering) if other.n < op.n]
+    for other in unfinished:
+        if op.writes and op.conflicts(other):
+            return other
+    suspects = {other.n: other for other in (*unfinished, *saga.spoilers) if other.n < op.n}
+    if not (op.irreversible and suspects):
+        return None
+    earliest, stack, seen = min(suspects), list(after), set(after)
+    while stack:
+        n = stack.pop()
+        if n in suspects:
+            return suspects[n]
+        fresh = [earlier for earlier in saga.ops[n].after if earlier >= earliest and earlier not in seen]
+        seen.update(fresh)
+        stack += fresh
+    return None
+
+
+class Walk:
+    """Kahn's algorithm, kept up as outcomes arrive, so that a step's cost does not grow with the saga.
+
+    `ready` holds, by class, the legs that have work left and nothing before them. Those that failed move to `stuck`.
+    """
+
+    def __init__(self, saga: SagaState, graph: dict[int, list[int]]) -> None:
+        self.saga = saga
+        self.ready: list[OrderedDict[int, Leg]] = [OrderedDict() for _ in range(4)]
+        self.stuck: dict[int, Leg] = {}
+        self._sorter = TopologicalSorter(graph)
+        self._sorter.prepare()
+        self._advance()
+
+    def work(self, node: int) -> Leg | None:
+        """What is left to do at a node."""
+        raise NotImplementedError
+
+    def rank(self, leg: Leg) -> int:
+        return 0
+
+    @property
+    def finished(self) -> bool:
+        return not self._sorter.is_active()
+
+    def touch(self, op: Op) -> None:
+        for node in (op.n, ~op.n):
+            for place in (*self.ready, self.stuck):
+                if node in place:
+                    leg = self.work(node)
+                    if leg is not place[node] or self._place(leg) is not place:
+                        del place[node]
+                        self._put(node, leg)
+                    break
+        self._advance()
+
+    def _advance(self) -> None:
+        arrived: list[tuple[int, Leg]] = []
+        while nodes := self._sorter.get_ready():
+            for node in nodes:
+                if leg := self.work(node):
+                    arrived.append((node, leg))
+                else:
+                    self._sorter.done(node)
+        for node, leg in sorted(arrived, key=lambda pair: pair[1].op.n, reverse=self.saga.backing_out):
+            self._put(node, leg)
+
+    def _put(self, node: int, leg: Leg | None) -> None:
+        if leg is None:
+            self._sorter.done(node)
+        else:
+            self._place(leg)[node] = leg
+
+    def _place(self, leg: Leg) -> dict[int, Leg]:
+        return self.stuck if leg.state in ("failed", "partial") else self.ready[self.rank(leg)]
+
+
+class ReleaseWalk(Walk):
+    """Node `n` is operation n itself, and `~n` is its confirm."""
+
+    def __init__(self, saga: SagaState) -> None:
+        graph = {op.n: op.after for op in saga.ops}
+        if saga.holds:
+            graph |= {~op.n: [op.n, *(~n for n in op.after)] for op in saga.ops}
+        super().__init__(saga, graph)
+
+    def work(self, node: int) -> Leg | None:
+        op = self.saga.ops[node if node >= 0 else ~node]
+        if op.discarded or op.joined:
+            return None
+        if node >= 0:
+            # Only a preview can have failed an operation that was never sent, and its caller knows.
+            leg = op.do if op.staged and not op.told else None
+        else:
+            leg = op.leg("confirm") if op.is_hold and op.do.state == "confirmed" else None
+        return leg if leg and leg.state != "confirmed" and not leg.waived else None
+
+    def rank(self, leg: Leg) -> int:
+        if leg.kind == "confirm":
+            return CONFIRMS
+        return OPEN_WORLD if leg.op.open_world else IRREVERSIBLE if leg.op.irreversible else REVERSIBLE
+
+
+class UndoWalk(Walk):
+    """The DAG reversed: an operation is undone once everything that came after it is gone."""
+
+    def __init__(self, saga: SagaState) -> None:
+        graph: dict[int, list[int]] = {op.n: [] for op in saga.ops}
+        for op in saga.ops:
+            for n in op.after:
+                graph[n].append(op.n)
+        super().__init__(saga, graph)
+
+    def work(self, node: int) -> Leg | None:
+        op = self.saga.ops[node]
+        if op.discarded or op.joined or op.read_only:
+            return None
+        for leg in (op.do, op.confirm):
+            if leg and leg.state in OPEN:
+                return None if leg.waived else leg
+        if op.do.state not in LANDED or not op.undoable:
+            return None
+        undo = op.leg("undo")
+        return None if undo.state == "confirmed" or undo.waived else undo

@@ -1,0 +1,173 @@
+"""From a saga's state to its next moves. Callers, workers and the simulator all run this one planner."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ..effects.contract import Action, Contract
+from . import order
+from .fold import about
+from .resolution import Advice, Move, advise, move, watch
+from .state import Event, Leg, Op, SagaState
+from .transitions import LANDED, SETTLED
+
+PARALLEL = 16  # moves of one saga in flight at once
+_HOLD_MARGIN = 0.1  # of a hold's life, and at most
+_HOLD_MARGIN_MOST = 60.0  # seconds: nearer to its expiry than this, it is not relied on
+
+
+@dataclass(slots=True)
+class Plan:
+    records: list[Event] = field(default_factory=list)  # journal these, and plan again
+    starts: list[Move] = field(default_factory=list)  # releases and undos whose turn has come
+    open: list[tuple[Leg, float, Advice]] = field(default_factory=list)  # each with its `wait`
+    alarms: list[float] = field(default_factory=list)  # deadlines
+
+    def wake(self) -> float | None:
+        """When there is next something to do."""
+        times = [*self.alarms, *(start.at for start in self.starts)]
+        for _, _, advice in self.open:
+            times += [at for at in (advice.move.at if advice.move else None, advice.review_at) if at is not None]
+        return min(times, default=None)
+
+
+def moved(to: str, reason: str | None = None) -> Event:
+    return {"e": "moved", "to": to, "reason": reason} if reason else {"e": "moved", "to": to}
+
+
+def action_of(contracts: Mapping[str, Contract], leg: Leg) -> Action:
+    contract = contracts[leg.op.effect]
+    return contract.action(leg.kind) or contract.do
+
+
+def plan(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg] = ()) -> Plan:
+    """`busy` holds the legs that the owner is working on at this moment."""
+    result = Plan()
+    if saga.can_abort and (reason := _reason_to_abort(saga, contracts, now, result.alarms)):
+        result.records.append(moved("aborting", reason))
+        return result
+    needs = _unregistered(saga, contracts)
+    if needs != saga.needs:
+        result.records.append({"e": "parked", "needs": needs})
+    if needs or result.records:
+        return result
+
+    for leg in saga.open:
+        action = action_of(contracts, leg)
+        advice = Advice() if leg in busy else advise(saga, leg, action, now)
+        result.open.append((leg, action.wait, advice))
+        if advice.record:
+            result.records.append(advice.record)
+    if saga.state == "open" and saga.deadline is not None:
+        _decide(saga, contracts, now, busy, result)
+    elif saga.state == "committing":
+        _release(saga, busy, result)
+    elif saga.state == "aborting":
+        _undo(saga, busy, result)
+    return result
+
+
+def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: float, alarms: list[float]) -> str | None:
+    """Before the point of no return, any failure aborts."""
+    if saga.deadline is None:
+        if saga.abandon_at is None:
+            return None
+        alarms.append(saga.abandon_at)
+        return "it was not resumed in time" if now >= saga.abandon_at else None
+    for op in saga.spoilers:
+        return f"{op.effect} {'failed' if op.state == 'failed' else 'was left half done'}: {op.do.reason}"
+    for effect, (_, reason) in saga.blocking.items():
+        return f"{effect} failed, and the plan is not whole without it: {reason}"
+    for leg, text in saga.disputes.items():
+        return f"{leg.op.effect}: {text}"
+    for leg in saga.walk.stuck.values() if saga.walk else ():
+        return _failure(leg)
+    if saga.state == "open":
+        for op in saga.deferred:
+            for used in (saga.ops[n] for n in op.uses if not op.void):
+                if used.void:
+                    return f"{op.effect} needs the result of {used.effect}, which is {used.state}"
+    for op in saga.holds:
+        life = contracts[op.effect].expires_in if op.effect in contracts else None
+        if life is not None and op.is_hold and op.state == "confirmed":
+            alarms.append(op.do.first_sent + life - min(life * _HOLD_MARGIN, _HOLD_MARGIN_MOST))
+            if now >= alarms[-1]:
+                return f"the hold made by {op.effect} is too near its expiry"
+    alarms.append(saga.deadline)
+    return "it could not be committed by its deadline" if now >= saga.deadline else None
+
+
+def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> str | None:
+    """An effect that has work left here, and is not registered."""
+    if all(name in contracts for name in saga.effects):
+        return None
+    return next((op.effect for op in saga.ops if op.effect not in contracts and _has_work(saga, op)), None)
+
+
+def _has_work(saga: SagaState, op: Op) -> bool:
+    if op in saga.joins or any(leg in saga.open for leg in op.legs):
+        return True
+    if op.void or op.joined or saga.state in SETTLED or not saga.decided or any(leg.waived for leg in op.legs):
+        return False
+    if saga.backing_out:
+        return op.undoable and op.do.state in LANDED
+    return op.state == "staged" or (op.is_hold and op.leg("confirm").state == "staged")
+
+
+def _decide(
+    saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg], result: Plan
+) -> None:
+    """The commit was requested: decide once nothing is open, and every joined operation is committed."""
+    for op in saga.joins:
+        if op.do not in saga.open:
+            advice = Advice(None if op.do in busy else watch(saga, op.do, now))
+            result.open.append((op.do, contracts[op.effect].do.wait, advice))
+    if not (result.open or saga.entering):
+        result.records.append(moved("committing"))
+
+
+def _release(saga: SagaState, busy: Collection[Leg], result: Plan) -> None:
+    if saga.deferred and saga.walk is None:
+        saga.walk = order.ReleaseWalk(saga)
+        if saga.walk.stuck and saga.can_abort:
+            result.records.append(moved("aborting", _failure(next(iter(saga.walk.stuck.values())))))
+            return
+    walk = saga.walk
+    if walk is None or walk.finished:
+        if not saga.open:
+            result.records.append(moved("committed"))
+        return
+    for leg in walk.stuck.values():
+        _flag(saga, leg, "it failed, and the commit is past the point of no return", result)
+    rank = next((rank for rank, ready in enumerate(walk.ready) if ready), None)
+    held_back = rank == order.OPEN_WORLD and (walk.stuck or saga.doubted)
+    if rank is None or held_back or any(leg.is_release for leg in busy):
+        return
+    legs = iter(walk.ready[rank].values())
+    if rank != order.REVERSIBLE and not any(leg.state in LANDED for leg in saga.no_return):
+        legs = iter(()) if saga.open else islice(legs, 1)  # one at a time, until one is confirmed
+    if first := next((leg for leg in legs if leg.state == "staged"), None):
+        result.starts.append(move(saga, "send", first))
+
+
+def _failure(leg: Leg) -> str:
+    return f"{'the confirm of ' * (leg.kind == 'confirm')}{leg.op.effect} failed: {leg.reason}"
+
+
+def _undo(saga: SagaState, busy: Collection[Leg], result: Plan) -> None:
+    walk = saga.walk = saga.walk or order.UndoWalk(saga)
+    if walk.finished and not saga.open:
+        result.records.append(moved("aborted"))
+    for leg in walk.stuck.values():
+        _flag(saga, leg, "it could not be undone", result)
+    # An undo is never sent for an effect that the service says it does not have.
+    legs = (leg for leg in walk.ready[0].values() if leg.state == "staged" and leg.op.do not in saga.doubted)
+    turn = islice((leg for leg in legs if leg not in busy), max(PARALLEL - len(busy), 0))
+    result.starts += [move(saga, "send", leg) for leg in turn]
+
+
+def _flag(saga: SagaState, leg: Leg, why: str, result: Plan) -> None:
+    if saga.flags.get(leg) != why:
+        result.records.append(about(leg, "flagged", why=why))

@@ -1,0 +1,169 @@
+"""What to do next about one open outside call. An unknown outcome is resolved, never guessed."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+
+from ..effects.contract import Action, Retry
+from .evidence import absent_at
+from .fold import about
+from .state import Event, Leg, SagaState
+
+AT_ONCE_ATTEMPTS = 5
+WORKER_ATTEMPTS = 25
+OPEN_TOO_LONG = 24 * 3600.0
+_SAFE_SHARE = 0.9  # of a key's life: the rest allows for the request's travel and the provider's clock
+_SHORTEST_PAUSE = 0.001
+
+
+@dataclass(slots=True)
+class Move:
+    """`send`, `probe`, or `watch` the operation that a joiner joined; no sooner than `at`."""
+
+    kind: str
+    leg: Leg
+    at: float
+    revision: int
+    phase: str
+
+    def stands(self, saga: SagaState) -> bool:
+        """Whether nothing has been learned or decided since it was planned."""
+        return self.leg.revision == self.revision and saga.state == self.phase
+
+
+@dataclass(slots=True)
+class Advice:
+    move: Move | None = None
+    record: Event | None = None  # to be journaled first, after which the advice is void
+    review_at: float | None = None  # when a flag falls due
+    hopeless: bool = False  # only a person or a late reply can settle it
+
+
+def move(saga: SagaState, kind: str, leg: Leg, at: float = 0.0) -> Move:
+    return Move(kind, leg, at, leg.revision, saga.state)
+
+
+def attempt_limit(leg: Leg, retry: Retry) -> int:
+    return retry.attempts or (AT_ONCE_ATTEMPTS if leg.kind == "do" and not leg.op.staged else WORKER_ATTEMPTS)
+
+
+def backoff(leg: Leg, retry: Retry, count: int) -> float:
+    """The pause after `count` tries. The jitter comes from the key, so every process plans alike."""
+    jitter = 0.5 + zlib.crc32(f"{leg.key}/{count}".encode()) / 2**33
+    return max(min(retry.backoff * 2.0 ** min(count - 1, 60), retry.max_backoff) * jitter, _SHORTEST_PAUSE)
+
+
+def key_alive(leg: Leg, action: Action, at: float) -> bool:
+    life = min(leg.key_life, action.key_life)
+    return at + (action.timeout or 0.0) < leg.first_sent + life * _SAFE_SHARE
+
+
+def watch(saga: SagaState, leg: Leg, now: float) -> Move:
+    return move(saga, "watch", leg, leg.op.watched + min(max((now - leg.op.at) / 10, 0.02), 5.0))
+
+
+def advise(saga: SagaState, leg: Leg, action: Action, now: float) -> Advice:
+    if leg.op.joined:
+        return Advice(watch(saga, leg, now))
+    advice, trouble = (_unsent if leg.state == "running" else _in_doubt)(saga, leg, action, now)
+    if advice.record:
+        return advice
+    if trouble is None and leg.state != "running":
+        late = (
+            max(leg.first_sent + OPEN_TOO_LONG, saga.deadline or 0.0) if saga.state != "committing" else saga.deadline
+        )
+        if late is not None and now >= late:
+            trouble = "it has been open too long"
+        elif late is not None:
+            advice.review_at = min(late, advice.review_at or late)
+    if trouble != saga.flags.get(leg):
+        advice.record = about(leg, "flagged", why=trouble)
+    return advice
+
+
+def _wanted(saga: SagaState, leg: Leg) -> bool:
+    """Whether the saga is still heading for this call's effect. One whose caller vanished may never be resumed."""
+    if leg.kind == "undo":
+        return True
+    return not saga.backing_out and (saga.decided or saga.suspended or saga.abandon_at is None)
+
+
+def _retry_at(leg: Leg, action: Action) -> float:
+    tries = len(leg.attempts) - leg.forgiven
+    return max(leg.replied + backoff(leg, action.retry, tries), leg.not_before) if tries else 0.0
+
+
+def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advice, str | None]:
+    """No attempt has had any effect, unless one is in flight."""
+    if leg.in_doubt:
+        return Advice(), None
+    tries = len(leg.attempts) - leg.forgiven
+    if leg.kind != "undo" and (saga.backing_out or (saga.state == "committed" and tries)):
+        return Advice(
+            record=about(leg, "given_up", reason=leg.reason or "the saga was aborted before it was sent")
+        ), None
+    if tries and (leg.failure == "denied" or tries >= attempt_limit(leg, action.retry)):
+        return Advice(record=about(leg, "given_up")), None
+    return Advice(move(saga, "send", leg, _retry_at(leg, action)) if _wanted(saga, leg) else None), None
+
+
+def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advice, str | None]:
+    """It is pending or unknown: ask the probe, or send the same key again."""
+    if leg.forced:
+        return Advice(move(saga, "send", leg)), None
+    probe, limit = action.probe, attempt_limit(leg, action.retry)
+    spent = len(leg.attempts) - leg.forgiven >= limit
+    send_at = _retry_at(leg, action)
+    resend = (
+        not leg.accepted and (_wanted(saga, leg) or not leg.irreversible) and key_alive(leg, action, max(send_at, now))
+    )
+    if probe is None:
+        if resend:
+            return Advice(move(saga, "send", leg, send_at)), "its attempts ran out with no answer" if spent else None
+        if leg.state == "pending" and not saga.backing_out:
+            return Advice(), None  # a webhook may report it
+        if leg.key_life and not saga.backing_out and not _wanted(saga, leg):
+            return Advice(), None  # it can be sent again if the saga is resumed
+        return Advice(hopeless=True), "it has no probe, and cannot be safely sent again"
+
+    gives_up = None if probe.give_up_after is None else leg.first_sent + probe.give_up_after
+    given_up = gives_up is not None and now >= gives_up
+    next_move = move(saga, "probe", leg, _probe_at(leg, action, slowly=given_up and leg.changed >= (gives_up or 0)))
+    # Each attempt puts off the time from which "absent" counts, so at last a probe that can conclude is left to.
+    can_conclude = leg.settles_within is not None and leg.misses < limit
+    if resend and leg.probes and send_at <= next_move.at and not (spent and can_conclude):
+        next_move = move(saga, "send", leg, send_at)
+
+    trouble = None
+    if leg.state == "unknown" and leg.accepted:
+        trouble = "the service accepted it, and now has no trace of it"
+    elif given_up:
+        trouble = "its probe gave up"
+    elif leg.misses >= limit:
+        trouble = "its probe cannot tell what happened"
+    elif leg.state == "unknown" and spent and (leg.probes or leg in saga.flags):
+        trouble = "its attempts ran out with no answer"
+    return Advice(next_move, review_at=None if given_up else gives_up), trouble
+
+
+def _probe_at(leg: Leg, action: Action, *, slowly: bool) -> float:
+    assert action.probe
+    if slowly and leg.probes:
+        return leg.changed + max(action.retry.max_backoff, action.probe.every or 0.0, _SHORTEST_PAUSE)
+    if not leg.probes and leg.accepted != "pending":
+        return leg.changed
+    every = action.probe.every
+    at = leg.changed + (
+        backoff(leg, action.retry, max(leg.probes, 1)) if every is None else max(every, _SHORTEST_PAUSE)
+    )
+    counts_from = absent_at(leg, action.probe.settles_within or 0.0)
+    return min(at, counts_from) if counts_from is not None and counts_from > leg.probed else at
+
+
+def can_be_found_again(leg: Leg) -> bool:
+    """Whether a success could be learned again after a crash, however long after, and even while aborting."""
+    op = leg.op
+    if op.read_only:
+        return not leg.accepted
+    return leg.key_life == float("inf") and not leg.accepted and not leg.irreversible and op.business_key is None

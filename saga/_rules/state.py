@@ -1,0 +1,253 @@
+"""What is known about one saga. Only `fold.apply` changes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .transitions import LANDED, OPEN
+
+if TYPE_CHECKING:
+    from .order import Walk
+
+Event = dict[str, Any]
+
+SUFFIX = {"do": "", "undo": "-undo", "confirm": "-confirm"}
+
+
+@dataclass(slots=True)
+class Attempt:
+    epoch: int
+    ended: float | None = None
+    open: bool = True  # it may have had an effect
+    written_off: bool = False  # closed by inference from a probe, not by its own reply
+
+
+class Leg:
+    """One outside call of an operation: `do`, `undo` or `confirm`. Class attributes are the initial values."""
+
+    state = "staged"
+    reason: str | None = None
+    failure = "not_sent"  # or "denied" or "rejected": what the caller is told, if it fails
+    revision = 0  # counts changes, so that a move planned before one is not made after it
+    first_sent = 0.0
+    changed = 0.0  # when an attempt or a probe last ended
+    replied = 0.0  # when an attempt last ended
+    probed = 0.0  # when the last probe began
+    not_before = 0.0  # from `retry_after`
+    key_life = 0.0  # the least that any open attempt was sent under
+    settles_within: float | None = None  # the most that any open attempt was sent under
+    accepted: str | None = None  # "claim" or "pending"
+    handle: Any = None
+    value: Any = None  # the stored result, or the claim under verification
+    cut: str | None = None  # why `value` is not the whole result
+    probes = 0  # since the last attempt
+    misses = 0  # probes in a row that could not settle anything
+    forgiven = 0  # attempts before a person's last retry
+    forced = False  # a person asked for one more attempt, safe or not
+    waived = False
+
+    def __init__(self, op: Op, kind: str) -> None:
+        self.op = op
+        self.kind = kind
+        self.attempts: list[Attempt] = []
+
+    @property
+    def key(self) -> str:
+        return self.op.key + SUFFIX[self.kind]
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in OPEN and not self.waived
+
+    @property
+    def in_flight(self) -> bool:
+        return any(attempt.ended is None for attempt in self.attempts)
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.accepted is not None or any(attempt.open for attempt in self.attempts)
+
+    @property
+    def may_have_landed(self) -> bool:
+        return self.state in LANDED or (self.state in OPEN and self.in_doubt)
+
+    @property
+    def is_release(self) -> bool:
+        return self.kind == "confirm" or (self.kind == "do" and self.op.staged)
+
+    @property
+    def irreversible(self) -> bool:
+        return self.kind == "confirm" or (self.kind == "do" and self.op.irreversible)
+
+
+class Op:
+    """One operation. Class attributes are the initial values."""
+
+    staged = False  # it waits, or waited, for the commit
+    admitted = True  # False until its business key, its preview and its turn are dealt with
+    discarded = False
+    withdrawn = False
+    told = False  # the caller knows that it failed
+    unresolved = False  # the caller left without its final outcome, so an identical call joins it
+    by_model = False
+    uses: tuple[int, ...] = ()
+    filled: dict[str, Any] | None = None  # the arguments, once their refs are filled in
+    business_key: str | None = None
+    joined: str | None = None  # the key of the operation, in another saga, whose result this one shares
+    watched = 0.0  # when this process last looked at that one; not journaled
+    writes: tuple[str, ...] = ()
+    reads: tuple[str, ...] = ()
+    commutes: str | None = None
+    before: Any = None
+    has_before = False
+    preview: Any = None
+    undo: Leg | None = None
+    confirm: Leg | None = None
+
+    def __init__(self, n: int, key: str, event: Event) -> None:
+        self.n = n
+        self.key = key
+        self.at: float = event["t"]
+        self.effect: str = event["effect"]
+        self.args: dict[str, Any] = event["args"]
+        self.traits: str = event["traits"]
+        self.after: list[int] = event["after"]
+        self.do = Leg(self, "do")
+
+    @property
+    def read_only(self) -> bool:
+        return "r" in self.traits
+
+    @property
+    def undoable(self) -> bool:
+        return "u" in self.traits
+
+    @property
+    def open_world(self) -> bool:
+        return "o" in self.traits
+
+    @property
+    def is_hold(self) -> bool:
+        return "h" in self.traits and not self.joined
+
+    @property
+    def transactional(self) -> bool:
+        return "t" in self.traits
+
+    @property
+    def irreversible(self) -> bool:
+        return not self.read_only and (not self.undoable or self.open_world)
+
+    @property
+    def state(self) -> str:
+        if self.undo and self.undo.state == "confirmed":
+            return "compensated"
+        if self.do.state == "staged" and not (self.staged or self.joined or self.discarded):
+            return "running"  # waiting for its turn
+        return "discarded" if self.discarded else self.do.state
+
+    @property
+    def void(self) -> bool:
+        """It has no effect, and will have none."""
+        return self.state in ("failed", "discarded", "compensated")
+
+    @property
+    def legs(self) -> list[Leg]:
+        return [leg for leg in (self.do, self.confirm, self.undo) if leg]
+
+    def leg(self, kind: str) -> Leg:
+        leg: Leg | None = getattr(self, kind)
+        if leg is None:
+            leg = Leg(self, kind)
+            setattr(self, kind, leg)
+        return leg
+
+    def conflicts(self, other: Op) -> bool:
+        """Whether two writes need an order between them."""
+        commute = self.commutes is not None and self.commutes == other.commutes
+        return not commute and not set(self.writes).isdisjoint(other.writes)
+
+
+class Resource:
+    """The latest calls on one resource. Those in `current` share a `mode`, and need no order among themselves."""
+
+    __slots__ = ("current", "mode", "previous", "staged")
+
+    def __init__(self) -> None:
+        self.previous: list[int] = []
+        self.current: list[int] = []
+        self.mode: tuple[str, str | None] | None = None
+        self.staged: dict[Op, None] = {}  # writes that wait for the commit
+
+    def shares(self, mode: tuple[str, str | None]) -> bool:
+        return mode == self.mode and mode != ("write", None)
+
+
+class SagaState:
+    """Class attributes are the initial values. Dicts to None are ordered sets."""
+
+    state = "open"
+    reason: str | None = None  # why it aborts
+    epoch = 1
+    scope: str | None = None
+    actor: str | None = None
+    context: Any = None
+    resume_within = 60.0
+    abandon_at: float | None = None  # while it is open with no caller
+    suspended = False
+    deadline: float | None = None  # set once the commit is requested
+    needs: str | None = None  # an effect that the last owner had not registered
+    read = 0  # rows of the inbox that are in the history
+    announced = 0
+    updated = 0.0
+    walk: Walk | None = None  # the order of release or undo, derived when first needed
+
+    def __init__(self, id: str, uid: str) -> None:
+        self.id = id
+        self.uid = uid
+        self.ops: list[Op] = []
+        self.effects: set[str] = set()
+        self.open: dict[Leg, None] = {}
+        self.entering: dict[Op, None] = {}  # not admitted yet
+        self.deferred: list[Op] = []  # staged operations and holds: the work of the commit
+        self.holds: list[Op] = []
+        self.joins: dict[Op, None] = {}  # joiners whose owner has not committed
+        self.spoilers: dict[Op, None] = {}  # partial, or failed without the caller knowing
+        self.no_return: dict[Leg, None] = {}  # irreversible releases that may have landed
+        self.flags: dict[Leg, str] = {}
+        self.disputes: dict[Leg, str] = {}
+        self.doubted: set[Leg] = set()  # disputed, and the last word is that it did not happen
+        self.resources: dict[str, Resource] = {}
+        self.business_keys: dict[str, Op] = {}
+        self.call_ids: dict[str, list[Op]] = {}
+        self.blocking: dict[str, tuple[int, str]] = {}  # a model's failed writes: effect -> (next op then, reason)
+        self.news: list[str] = []
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.flags or self.disputes or self.needs)
+
+    @property
+    def backing_out(self) -> bool:
+        return self.state in ("aborting", "aborted")
+
+    @property
+    def decided(self) -> bool:
+        """Whether the plan is closed to new calls."""
+        return self.state != "open" or self.deadline is not None
+
+    @property
+    def can_abort(self) -> bool:
+        return self.state in ("open", "committing") and not self.no_return
+
+    def find(self, key: str) -> Leg | None:
+        """The outside call that has this key."""
+        parts = key.split("-")
+        if len(parts) < 3 or not (parts[2].isdecimal() and len(parts[2]) < 9 and int(parts[2]) < len(self.ops)):
+            return None
+        return next((leg for leg in self.ops[int(parts[2])].legs if leg.key == key), None)
+
+
+def uid_of(key: str) -> str:
+    return key.partition("-")[0]

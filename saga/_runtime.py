@@ -1,0 +1,91 @@
+"""A coordinator's threads and connections in one process, and the heartbeat that keeps its leases."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+
+from ._drivers import Drivers
+from ._engine.host import Host
+from ._worker import Worker
+from .effects.contract import Contract
+from .effects.signatures import Function
+from .stores.errors import StoreError
+from .stores.store import Store
+from .stores.writer import Writer
+
+log = logging.getLogger("saga")
+
+_TICK = 0.05  # the longest that an outcome waits for a write to ride with
+_IDLE_TICKS = 40
+
+
+class Runtime(Host):
+    def __init__(
+        self,
+        store: Store,
+        contracts: Mapping[str, Contract],
+        lease: float,
+        deps: Function | None,
+        on_event: Function | None,
+    ) -> None:
+        super().__init__(store, contracts, lease, deps, on_event)
+        self.writer = Writer(store)
+        self.drivers = Drivers(self.writer)
+        self.worker: Worker | None = None
+        self._lock = threading.Lock()
+        self._keeping = False
+        self._delivery: Future[None] | None = None
+
+    def nudge(self, due: float) -> None:
+        if self.worker:
+            self.worker.nudge(due)
+
+    def keep(self) -> None:
+        with self._lock:
+            start, self._keeping = not self._keeping, True
+        if start:
+            threading.Thread(target=self._heartbeat, name="saga-heartbeat", daemon=True).start()
+
+    def _heartbeat(self) -> None:
+        idle = 0
+        while True:
+            time.sleep(min(_TICK, self.lease / 6))
+            with self._lock:
+                idle = 0 if self.live or self.late else idle + 1
+                if idle > _IDLE_TICKS:
+                    self._keeping = False
+                    return
+            now = self.store.now()
+            for run in list(self.live.values()):
+                if run.journal.fenced:
+                    run.abandon()
+                elif run.journal.wants_write(now):
+                    self.writer.submit(run.journal)
+                elif run.closed:
+                    run.forget()
+            if self.late and (self._delivery is None or self._delivery.done()):
+                self._delivery = self.drivers.start(self.deliver_late())
+
+    def close(self, within: float) -> None:
+        """Finish what workers have under way, write what is waiting, and disconnect."""
+        if self.worker:
+            self.worker.stop(within)
+        with suppress(StoreError):
+            for run in list(self.live.values()):
+                self.writer.flush(run.journal)
+        for run in list(self.live.values()):
+            run.abandon(StoreError("its coordinator was closed"))
+        try:
+            if self._delivery:
+                self._delivery.exception()
+            self.drivers.run(self.deliver_late())
+        except StoreError as error:
+            log.error("outcomes of %d sagas could not be journaled, and must be found again: %s", len(self.late), error)
+            self.late.clear()
+        self.drivers.threads.close()
+        self.writer.close()

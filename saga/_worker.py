@@ -1,0 +1,121 @@
+"""Finds the sagas that are due, and works on many of them at once."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from ._drivers import Drivers
+from ._engine import settling
+from ._engine.host import Host
+from ._engine.ownership import Run
+from ._engine.steps import Procedure
+from .stores.errors import StoreError
+from .stores.store import Stored
+from .stores.writer import persist
+
+log = logging.getLogger("saga")
+
+CONCURRENCY = 64
+POLL = 1.0  # seconds between an idle worker's looks at the database
+_RECOVER_LINGER = 1.0
+
+
+def _turn(host: Host, stored: Stored, linger: float) -> Procedure[None]:
+    yield from settling.work(Run.take_over(host, stored), linger)
+
+
+def recover(host: Host, drivers: Drivers) -> int:
+    """Work on every saga that is due now, and return how many there were."""
+    persist(host.store.prepare)
+    drivers.run(host.deliver_late())
+    by, count, more = host.store.now(), 0, True
+    running: set[Future[None]] = set()
+    while more or running:
+        if more and (room := CONCURRENCY - len(running)):
+            claimed = persist(lambda: host.store.claim_due(by, host.lease, room, host.contracts))
+            count, more = count + len(claimed), bool(claimed)
+            if len(claimed) == 1 and not running:  # alone, it can run in the caller's thread
+                drivers.run(_turn(host, claimed[0], _RECOVER_LINGER))
+            else:
+                running.update(drivers.start(_turn(host, stored, _RECOVER_LINGER)) for stored in claimed)
+        if running and not (more and len(running) < CONCURRENCY):
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in done:
+                if isinstance(error := future.exception(), StoreError):
+                    raise error
+    return count
+
+
+class Worker:
+    """Polling alone finds everything. A nudge from this process only makes it sooner."""
+
+    def __init__(self, host: Host, drivers: Drivers, concurrency: int = CONCURRENCY) -> None:
+        self._host, self._drivers, self._concurrency = host, drivers, concurrency
+        self._changed = threading.Condition()
+        self._alarms: list[float] = []
+        self._running: set[Future[None]] = set()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._serve, name="saga-worker", daemon=True)
+        self._thread.start()
+
+    def nudge(self, due: float) -> None:
+        if due < self._host.store.now() + POLL:
+            with self._changed:
+                heapq.heappush(self._alarms, due)
+                self._changed.notify_all()
+
+    def stop(self, within: float) -> bool:
+        """Take no more work, and wait for what is under way. Returns whether all of it ended."""
+        deadline = time.monotonic() + within
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+        self._thread.join(within)
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
+
+    def _serve(self) -> None:
+        host, complaint = self._host, None
+        for room in self._rounds():
+            try:
+                claimed = host.store.claim_due(host.store.now(), host.lease, room, host.contracts)
+            except Exception as error:
+                if str(error) != complaint:
+                    log.warning("the worker keeps trying: %s", error, exc_info=not isinstance(error, StoreError))
+                complaint = str(error)
+                continue
+            complaint = None
+            for stored in claimed:
+                future = self._drivers.start(_turn(host, stored, settling.LINGER))
+                self._running.add(future)
+                future.add_done_callback(self._finished)
+            if len(claimed) == room:
+                self.nudge(0.0)
+
+    def _finished(self, future: Future[None]) -> None:
+        with self._changed:
+            self._running.discard(future)
+            self._changed.notify_all()
+
+    def _rounds(self) -> Iterator[int]:
+        """Yields how many sagas there is room for, each time that it is worth looking."""
+        now, next_poll = self._host.store.now, 0.0
+        while True:
+            with self._changed:
+                while not self._stopping:
+                    room = self._concurrency - len(self._running)
+                    seconds = min(next_poll - time.monotonic(), self._alarms[0] - now() if self._alarms else POLL)
+                    if room and seconds <= 0:
+                        break
+                    self._changed.wait(seconds if room else None)
+                else:
+                    return
+                while self._alarms and self._alarms[0] <= now():
+                    heapq.heappop(self._alarms)
+            next_poll = time.monotonic() + min(POLL, self._host.lease / 2)
+            yield room

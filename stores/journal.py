@@ -1,0 +1,79 @@
+"""An owner's end of one saga's history: the events not yet written, its fencing token and its lease."""
+
+from __future__ import annotations
+
+import threading
+
+from .store import Event, Write, dumps
+
+RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, and so its index, alone
+
+
+class Journal:
+    __slots__ = (
+        "_buffer", "_sealed", "_sealed_events", "appended", "attention", "due", "durable", "epoch", "fenced", "held",
+        "id", "lease", "lock", "mail", "needs", "read", "seq", "state", "uid", "until",
+    )  # fmt: skip
+
+    def __init__(self, id: str, uid: str, lease: float, epoch: int = 1, seq: int = 0, until: float = 0.0) -> None:
+        self.id, self.uid, self.lease, self.epoch, self.seq = id, uid, lease, epoch, seq
+        self.lock = threading.RLock()
+        self.until = until  # the end of the lease, as the database last acknowledged it
+        self.held = True
+        self.fenced = False  # someone else owns the saga
+        self.appended = self.durable = 0  # counts of events
+        self.mail = self.read = 0  # rows known to be in the inbox, and rows taken in
+        self.state, self.attention = "open", False
+        self.due: float | None = None
+        self.needs: str | None = None
+        self._buffer: list[Event] = []
+        self._sealed: Write | None = None
+        self._sealed_events: list[Event] = []
+
+    def append(self, event: Event) -> None:
+        """The caller holds `lock`."""
+        self._buffer.append(event)
+        self.appended += 1
+
+    def release(self, due: float | None, needs: str | None) -> None:
+        """Let go of the saga with the next write. The caller holds `lock`."""
+        self.held, self.due, self.needs = False, due, needs
+        self.appended += 1
+
+    def unwritten(self) -> list[Event]:
+        return self._sealed_events + self._buffer
+
+    def wants_write(self, now: float) -> bool:
+        return not self.fenced and (self.durable < self.appended or (self.held and self._ageing(now)))
+
+    def _ageing(self, now: float) -> bool:
+        return self.until - now < self.lease * RENEW_AT
+
+    def seal(self, now: float) -> Write | None:
+        """The next write. One that was not acknowledged is sent again unchanged, since it may have committed."""
+        with self.lock:
+            if self._sealed is None and self.wants_write(now):
+                events = self._buffer
+                due = self.due if not self.held else now + self.lease if self._ageing(now) else self.until
+                self._sealed = Write(
+                    self.id, self.uid, self.epoch, self.state, self.attention, self.held, due, self.needs, self.read,
+                    now, self.seq + bool(events), dumps(events) if events else None,
+                )  # fmt: skip
+                self._sealed_events, self._buffer = events, []
+            return None if self.fenced else self._sealed
+
+    @property
+    def in_doubt(self) -> bool:
+        return self._sealed is not None
+
+    def acknowledge(self, mail: int | None) -> None:
+        """Take the database's answer to the sealed write: the size of the inbox, or None if it was fenced out."""
+        with self.lock:
+            write = self._sealed
+            if mail is None or write is None:
+                self.fenced = True
+                return
+            self.seq, self.mail = write.seq, max(mail, self.mail)
+            self.until = (write.due or 0.0) if write.held else 0.0
+            self.durable += len(self._sealed_events) + (not write.held)
+            self._sealed, self._sealed_events = None, []

@@ -1,0 +1,132 @@
+"""The store on PostgreSQL. It keeps no session state, so it works behind a transaction pooler."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, any_, cast, func, inspect, select
+from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.schema import CreateSchema
+
+from .schema import history, sagas
+from .store import COLUMNS, ON_CONFLICT, Store, Write, dumps
+
+_NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
+_MIGRATION_LOCK = 0x5A6A_0001
+_CLOCK_ERROR = 0.25  # the longest round trip from which the database's clock is still read
+_CLOCK_AGE = 10.0
+
+# An upsert always goes through the index, so its cached plan stays right however the table grows.
+_BATCH = f"""
+WITH w AS (
+    SELECT * FROM jsonb_to_recordset($1::jsonb) AS w(
+        id text, uid text, epoch int, state text, attention bool, held bool, due float8, needs text, mail int,
+        updated float8, seq int, events text)
+), kept AS (
+    INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS} FROM w {ON_CONFLICT} RETURNING s.uid, s.mail
+), appended AS (
+    INSERT INTO {{history}} (uid, seq, events)
+    SELECT uid, seq, events FROM w WHERE events IS NOT NULL AND uid IN (SELECT uid FROM kept) ON CONFLICT DO NOTHING
+)
+SELECT uid, mail, date_part('epoch', clock_timestamp()) FROM kept
+"""
+
+
+class PostgresStore(Store):
+    driver_error = psycopg.Error
+
+    def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
+        super().__init__(engine, schema=schema, migrate=migrate)
+        self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        self.engine = self.engine.execution_options(isolation_level="READ COMMITTED")
+        self._pool = engine
+        self._cursor: psycopg.RawCursor[Any] | None = None
+        self._offset = time.time() - time.monotonic()
+        self._clock_read = 0.0
+        names = {
+            t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string() for t in (sagas, history)
+        }
+        self._batch = _BATCH.format(**names).encode()
+
+    def now(self) -> float:
+        return time.monotonic() + self._offset
+
+    def _read_clock(self) -> None:
+        if abs(time.time() - self._clock_read) > _CLOCK_AGE:
+            with self._translated(), self._connect() as connection:
+                asked = time.monotonic()
+                self._set_clock(connection.execute(select(_NOW)).scalar_one(), asked)
+
+    def _set_clock(self, theirs: float, asked: float) -> None:
+        # Counting from when we asked errs ahead, so a lease never looks longer here than it is.
+        if not self._clock_read or time.monotonic() - asked < _CLOCK_ERROR:
+            self._offset, self._clock_read = theirs - asked, time.time()
+
+    def write(self, writes: Sequence[Write]) -> dict[str, int]:
+        batch = dumps([write._asdict() for write in writes])
+        try:
+            cursor = self._cursor or self._open()
+            asked = time.monotonic()
+            rows = cursor.execute(self._batch, (batch,)).fetchall()
+        except BaseException as error:
+            self._drop()
+            if isinstance(error, psycopg.Error):
+                raise self.translate(error) from None
+            raise
+        if rows:
+            self._set_clock(rows[0][2], asked)
+        return {row[0]: row[1] for row in rows}
+
+    def _open(self) -> psycopg.RawCursor[Any]:
+        """The writer's own connection, outside the pool, so that a full pool cannot hold up a lease."""
+        self.prepare()
+        with self._translated():
+            self._pooled = self._pool.raw_connection()
+        connection: Any = self._pooled.driver_connection
+        self._pooled.detach()
+        connection.autocommit = True
+        connection.prepare_threshold = None
+        self._cursor = cursor = psycopg.RawCursor(connection)
+        # A pooler makes up the process id that it gives its clients. Without one, the plan can be kept.
+        if cursor.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
+            connection.prepare_threshold = 0
+        return cursor
+
+    def _drop(self) -> None:
+        cursor, self._cursor = self._cursor, None
+        if cursor:
+            cursor.connection.close()
+            self._pooled.invalidate()
+
+    def close(self) -> None:
+        self._drop()
+        self._pool.dispose()
+
+    def insert(self, table: Table) -> Any:
+        return insert(table)
+
+    def _among(self, chosen: Any) -> ColumnElement[bool]:
+        # As an array, the locking subquery runs exactly once, whatever the planner thinks of the table.
+        return sagas.c.id == any_(func.array(chosen.correlate(None).scalar_subquery()))
+
+    def _exact_now(self) -> ColumnElement[float]:
+        return _NOW
+
+    def _connect(self) -> Connection:
+        return self._autocommit.connect()
+
+    def _begin(self, connection: Connection) -> None:
+        # A process that is stopped in mid-transaction must not keep a saga's row locked.
+        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+
+    def _lock_schema(self, connection: Connection) -> None:
+        connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        if self.schema and not inspect(connection).has_schema(self.schema):
+            connection.execute(CreateSchema(self.schema))
+
+    def _is_transient(self, error: BaseException) -> bool:
+        # 25006 is a write on a standby, which a failover ends. 25P03 is the timeout that `_begin` sets.
+        return isinstance(error, psycopg.OperationalError) or getattr(error, "sqlstate", None) in ("25006", "25P03")

@@ -1,0 +1,56 @@
+"""The tables, for both databases. Times are seconds since the epoch on the database's clock."""
+
+from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+
+VERSION = "0001"
+VERSION_TABLE = "saga_version"
+
+metadata = MetaData()
+_Name = Text().with_variant(Text(collation="C"), "postgresql")
+
+# One row a saga: who owns it, and when it next needs work. The due rows are the outbox.
+sagas = Table(
+    "saga_sagas",
+    metadata,
+    Column("id", _Name, primary_key=True),
+    Column("uid", _Name, nullable=False),  # ordered by time, unique across databases, and the start of each key
+    Column("state", Text, nullable=False),
+    Column("attention", Boolean, nullable=False),
+    Column("epoch", Integer, nullable=False),  # the fencing token: each new owner raises it
+    Column("held", Boolean, nullable=False),
+    Column("due", Double),  # while held, the end of the lease; otherwise when a worker is next needed
+    Column("lapsed", Double),  # when the last owner's lease ran out, if it did not let go
+    Column("needs", Text),  # the name that a worker must have registered to go on
+    Column("mail", Integer, nullable=False),  # how many rows it has in the inbox
+    Column("updated", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+Index("saga_sagas_uid", sagas.c.uid, unique=True)
+Index("saga_sagas_due", sagas.c.due, postgresql_where=sagas.c.due.is_not(None), sqlite_where=sagas.c.due.is_not(None))
+Index("saga_sagas_attention", sagas.c.uid, postgresql_where=sagas.c.attention, sqlite_where=sagas.c.attention == 1)
+
+
+def _log(name: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        Column("uid", _Name, primary_key=True),
+        Column("seq", Integer, primary_key=True, autoincrement=False),
+        Column("events", Text, nullable=False),  # a JSON array
+        sqlite_with_rowid=False,
+    )
+
+
+history = _log("saga_history")  # append-only, and written by the saga's owner alone
+inbox = _log("saga_inbox")  # append-only, and unfenced: late replies, reports and verdicts, for the owner to take in
+
+# Which operation a business key belongs to.
+keys = Table(
+    "saga_keys",
+    metadata,
+    Column("digest", _Name, primary_key=True),  # of the scope and the key
+    Column("uid", _Name, nullable=False),
+    Column("operation", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+Index("saga_keys_uid", keys.c.uid)

@@ -1,0 +1,86 @@
+"""The embedded store: one SQLite file in WAL mode, synced at every commit, shared by the processes of one machine."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, bindparam, event
+from sqlalchemy.dialects.sqlite import insert
+
+from .store import COLUMNS, ON_CONFLICT, Store, Write
+
+_UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 10)}) {ON_CONFLICT} RETURNING mail"
+_APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+_TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+class SqliteStore(Store):
+    driver_error = sqlite3.Error
+
+    def __init__(self, engine: Engine, *, migrate: bool = True, clock: Callable[[], float] = time.time) -> None:
+        event.listen(engine, "connect", _configure)
+        super().__init__(engine, migrate=migrate)
+        self._clock = clock
+        self._writer: sqlite3.Connection | None = None
+
+    def now(self) -> float:
+        return self._clock()
+
+    def write(self, writes: Sequence[Write]) -> dict[str, int]:
+        kept = {}
+        try:
+            with self._writer or self._open() as connection:
+                connection.execute("BEGIN IMMEDIATE")
+                for write in writes:
+                    for (mail,) in connection.execute(_UPSERT, write[:10]).fetchall():
+                        kept[write.uid] = mail
+                        if write.events is not None:
+                            connection.execute(_APPEND, (write.uid, write.seq, write.events))
+        except sqlite3.Error as error:
+            raise self.translate(error) from None
+        return kept
+
+    def _open(self) -> sqlite3.Connection:
+        self.prepare()
+        with self._translated():
+            self._pooled = self.engine.raw_connection()
+        connection: Any = self._pooled.driver_connection
+        self._pooled.detach()
+        self._writer = connection
+        return connection  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer = None
+            self._pooled.close()
+        self.engine.dispose()
+
+    def insert(self, table: Table) -> Any:
+        return insert(table)
+
+    def _read_clock(self) -> None:
+        """The file and its users are on one machine, with one clock."""
+
+    def _exact_now(self) -> ColumnElement[float]:
+        return bindparam("now", callable_=self.now, type_=Double)
+
+    def _connect(self) -> Connection:
+        return self.engine.connect()
+
+    def _begin(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def _lock_schema(self, connection: Connection) -> None:
+        """The transaction already holds the file's one write lock."""
+
+    def _is_transient(self, error: BaseException) -> bool:
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in _TRANSIENT

@@ -1,0 +1,258 @@
+"""What both databases do alike. A subclass adds its clock, its locks and its batched write."""
+
+from __future__ import annotations
+
+import json
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, case, exc, literal, select, update
+
+from ..effects.outcomes import describe
+from . import migrate
+from .errors import StoreError
+from .schema import VERSION, history, inbox, keys, sagas
+
+Event = dict[str, Any]
+
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+class Write(NamedTuple):
+    """An owner's next row of history, and its saga's row as it stands afterwards. Safe to send twice."""
+
+    id: str
+    uid: str
+    epoch: int
+    state: str
+    attention: bool
+    held: bool
+    due: float | None
+    needs: str | None
+    mail: int  # how much of the inbox the owner has taken in; with more than that, a released saga is due at once
+    updated: float
+    seq: int
+    events: str | None  # None only renews the lease
+
+
+@dataclass(slots=True)
+class Stored:
+    """A saga as the database has it."""
+
+    id: str
+    uid: str
+    state: str
+    epoch: int
+    held: bool
+    due: float | None
+    lapsed: float | None
+    seq: int = 0
+    events: list[Event] = field(default_factory=list)
+    inbox: list[list[Event]] = field(default_factory=list)
+
+
+_HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lapsed)
+_BY = {name: select(*_HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
+_LOGS = (
+    select(history, literal(0).label("inbox"))
+    .where(history.c.uid.in_(bindparam("uids", expanding=True)))
+    .union_all(select(inbox, literal(1)).where(inbox.c.uid.in_(bindparam("uids", expanding=True))))
+)
+_MAIL = (
+    select(inbox.c.events)
+    .where(inbox.c.uid == bindparam("uid"), inbox.c.seq > bindparam("after"))
+    .order_by(inbox.c.seq)
+)
+_RING = (
+    update(sagas)
+    .where(sagas.c.uid == bindparam("saga"))
+    .values(mail=sagas.c.mail + 1, needs=None, due=case((sagas.c.held, sagas.c.due), else_=bindparam("now")))
+    .returning(sagas.c.mail)
+)
+
+
+class Store(ABC):
+    driver_error: type[Exception]
+
+    def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
+        self.engine = engine.execution_options(schema_translate_map={None: schema}) if schema else engine
+        self.schema = schema
+        self.name = engine.url.set(query={}).render_as_string(hide_password=True)
+        self._may_migrate = migrate
+        self.ready = False
+        self._preparing = threading.Lock()
+
+    @abstractmethod
+    def now(self) -> float:
+        """The database's clock, without a round trip."""
+
+    @abstractmethod
+    def write(self, writes: Sequence[Write]) -> dict[str, int]:
+        """Commit a batch. Maps the uid of each saga whose fencing token held to the size of its inbox."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def insert(self, table: Table) -> Any:
+        """The dialect's INSERT, which has ON CONFLICT."""
+
+    @abstractmethod
+    def _read_clock(self) -> None:
+        """Correct `now`, if that was not done lately."""
+
+    @abstractmethod
+    def _exact_now(self) -> ColumnElement[float]: ...
+
+    @abstractmethod
+    def _connect(self) -> Connection:
+        """A connection on which each statement commits by itself."""
+
+    @abstractmethod
+    def _begin(self, connection: Connection) -> None:
+        """Open a transaction for writing, on a connection of `engine`."""
+
+    @abstractmethod
+    def _lock_schema(self, connection: Connection) -> None: ...
+
+    @abstractmethod
+    def _is_transient(self, error: BaseException) -> bool: ...
+
+    def translate(self, error: Exception) -> StoreError:
+        cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
+        text = describe(" ".join(str(cause).split()) or type(cause).__name__)
+        if password := self.engine.url.password:
+            text = text.replace(f'"{password}"', "***")
+        transient = isinstance(error, exc.TimeoutError) or self._is_transient(cause)
+        return StoreError(f"the journal at {self.name} cannot be used: {text}", transient)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (exc.SQLAlchemyError, self.driver_error) as error:
+            raise self.translate(error) from None
+
+    @contextmanager
+    def connection(self) -> Iterator[Connection]:
+        self.prepare()
+        with self._translated(), self._connect() as connection:
+            yield connection
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        with self._translated(), self.engine.begin() as connection:
+            self._begin(connection)
+            yield connection
+
+    def prepare(self) -> None:
+        """On first use, check the schema, and create or upgrade it. Any number of processes may do so at once."""
+        if self.ready:
+            return
+        with self._translated(), self._connect() as connection:
+            found = migrate.stored_version(connection, self.schema)
+        if found != VERSION:
+            if not self._may_migrate:
+                raise StoreError(
+                    f"the journal at {self.name} has {f'schema version {found}' if found else 'no schema'}, this"
+                    f" release needs version {VERSION}, and migrate=False. Run `saga migrate`"
+                )
+            with self._preparing, self.transaction() as connection:
+                self._lock_schema(connection)
+                if migrate.stored_version(connection, self.schema) != VERSION:
+                    migrate.upgrade(connection, self.schema)
+        self._read_clock()
+        self.ready = True
+
+    def load(self, name: str, by: str = "id") -> Stored | None:
+        with self.connection() as connection:
+            found = self._fill(connection, connection.execute(_BY[by], {"name": name}).all())
+        return found[0] if found else None
+
+    def claim(self, id: str, lease: float) -> Stored | None:
+        """Become a saga's owner, unless it has a live one."""
+        claimed = self._claim(self._claims[0], name=id, lease=lease)
+        return claimed[0] if claimed else None
+
+    def claim_due(self, by: float, lease: float, limit: int, names: Collection[str]) -> list[Stored]:
+        """Become the owner of sagas that were due `by` then, but not of those that need a name outside `names`."""
+        return self._claim(self._claims[1], by=by, lease=lease, most=limit, names=list(names))
+
+    def _claim(self, statement: Any, **parameters: Any) -> list[Stored]:
+        self._read_clock()
+        with self.connection() as connection:
+            return self._fill(connection, connection.execute(statement, parameters).all())
+
+    @cached_property
+    def _claims(self) -> list[Any]:
+        now = self._exact_now()
+        free = select(sagas.c.id).where(~sagas.c.held | (sagas.c.due <= now)).with_for_update(skip_locked=True)
+        known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
+        due = free.where(sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
+        take = update(sagas).returning(*_HEAD)
+        take = take.values(
+            epoch=sagas.c.epoch + 1, held=True, due=now + bindparam("lease"), lapsed=case((sagas.c.held, sagas.c.due))
+        )
+        return [take.where(self._among(chosen)) for chosen in (free.where(sagas.c.id == bindparam("name")), due)]
+
+    def _among(self, chosen: Any) -> ColumnElement[bool]:
+        return sagas.c.id.in_(chosen.correlate(None))
+
+    def _fill(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
+        found = {row.uid: Stored(*row) for row in rows}
+        logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
+        for uid, seq, events, is_mail in sorted(logs, key=lambda row: row[1]):
+            saga = found[uid]
+            if is_mail:
+                saga.inbox.append(json.loads(events))
+            else:
+                saga.seq = seq
+                saga.events += json.loads(events)
+        return list(found.values())
+
+    def post(self, uid: str, events: list[Event]) -> None:
+        """Append to a saga's inbox without fencing, and make the saga due."""
+        self.prepare()
+        with self.transaction() as connection:
+            self.post_on(connection, uid, events)
+
+    def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> bool:
+        """Post in the caller's transaction; with `epoch`, only if that is still the saga's fencing token."""
+        ring = _RING if epoch is None else _RING.where(sagas.c.epoch == epoch, sagas.c.held)
+        seq = connection.scalar(ring, {"saga": uid, "now": self.now()})
+        if seq is not None:
+            connection.execute(inbox.insert(), {"uid": uid, "seq": seq, "events": dumps(events)})
+        return seq is not None
+
+    def mail(self, uid: str, after: int) -> list[list[Event]]:
+        with self.connection() as connection:
+            return [json.loads(events) for events in connection.scalars(_MAIL, {"uid": uid, "after": after})]
+
+    def take_key(self, digest: str, uid: str, operation: str, instead_of: str | None = None) -> str:
+        """Give a business key to an operation, if it is free or belongs to `instead_of`. Returns its holder."""
+        with self.connection() as connection:
+            row = {"digest": digest, "uid": uid, "operation": operation, "former": instead_of}
+            return str(connection.scalar(self._take_key, row))
+
+    @cached_property
+    def _take_key(self) -> Any:
+        insert = self.insert(keys)
+        free = keys.c.operation == bindparam("former")
+        changes = {name: case((free, insert.excluded[name]), else_=keys.c[name]) for name in ("uid", "operation")}
+        return insert.on_conflict_do_update(index_elements=[keys.c.digest], set_=changes).returning(keys.c.operation)
+
+
+# The fenced write of one saga's row, in the SQL that both databases share.
+COLUMNS = ", ".join(Write._fields[:-2])
+ON_CONFLICT = """
+ON CONFLICT (id) DO UPDATE SET
+    state = excluded.state, attention = excluded.attention, held = excluded.held, updated = excluded.updated,
+    due = CASE WHEN NOT excluded.held AND s.mail > excluded.mail THEN excluded.updated ELSE excluded.due END,
+    needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END
+WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND (s.held OR NOT excluded.held)
+"""
