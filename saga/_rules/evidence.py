@@ -19,11 +19,11 @@ def sent(saga: SagaState, leg: Leg, event: Event) -> None:
         life = min(life, leg.key_life)
         bound = None if bound is None or leg.settles_within is None else max(bound, leg.settles_within)
     leg.key_life, leg.settles_within = life, bound
-    leg.first_sent = leg.first_sent or event["t"]
+    if not leg.first_sent:
+        leg.first_sent = event["t"]
     leg.attempts.append(Attempt(saga.epoch))
     leg.probes, leg.not_before = 0, 0.0
-    if leg.forced:
-        leg.forced = False
+    leg.forced = False
     if "before" in event:
         leg.op.before, leg.op.has_before = event["before"], True
     if "filled" in event:
@@ -36,7 +36,7 @@ def outcome(saga: SagaState, leg: Leg, event: Event) -> None:
     if via == "reply" and not _end_attempt(saga, leg, event):
         return
     if via == "probe":
-        leg.probes, leg.probed = leg.probes + 1, event.get("began", now)
+        leg.probes, leg.probed = leg.probes + 1, event.get("began") or now
         leg.misses = leg.misses + 1 if said == "error" or (said == "absent" and absent_at(leg) is None) else 0
     leg.changed = now
     fact = _interpret(leg, event)
