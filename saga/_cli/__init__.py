@@ -1,8 +1,11 @@
-"""The `saga` command."""
+"""The `saga` command. Each module here holds one group of commands, as a Typer named `commands`."""
 
 import typer
 
+from . import demo
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(demo.commands)
 
 
 @app.callback()
