@@ -1,0 +1,8 @@
+"""A seeded simulator: the real engine and the real SQLite store, in virtual time, judged by a ledger.
+
+    python -m tests.simulator --schedules 1000
+    python -m tests.simulator --seed 17 --schedules 1 --trace
+
+`contracts` and `plans` draw what runs, `process` drives it, `faults` decides what goes wrong, `service` stands in for
+the outside world, and `checks` holds the sagas to what that world recorded.
+"""

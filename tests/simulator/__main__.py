@@ -1,0 +1,60 @@
+"""Run many schedules. Schedule n uses the seed `--seed` + n, so any one of them can be run again alone."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+
+from .mutants import MUTANTS, broken
+from .world import scratch_store, simulate
+
+_BATCH = 250
+
+
+def _batch(options, seeds):
+    tally, failures = Counter(), []
+    with scratch_store() as store, broken(options.mutant) if options.mutant else nullcontext():
+        for seed in seeds:
+            world = simulate(store, seed, options.crash_at)
+            tally += world.tally
+            failures += [(seed, *violation) for violation in world.violations[:1]]
+            if options.trace:
+                print(*world.trace, sep="\n")
+    return tally, failures
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
+    parser.add_argument("--schedules", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=1, help="processes to share the schedules between")
+    parser.add_argument("--trace", action="store_true", help="print all that happens")
+    parser.add_argument("--crash-at", type=int, metavar="N", help="also kill a process at the Nth crash point")
+    parser.add_argument("--mutant", choices=MUTANTS, help="break this rule on purpose")
+    options = parser.parse_args(arguments)
+    if options.schedules < 1 or options.jobs < 1 or options.seed < 0:
+        parser.error("--schedules and --jobs must be 1 or more, and --seed 0 or more")
+
+    began, tally, failed = time.perf_counter(), Counter(), 0
+    seeds = range(options.seed, options.seed + options.schedules)
+    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
+    with ProcessPoolExecutor(options.jobs) if options.jobs > 1 else nullcontext() as pool:
+        for counts, failures in (pool.map if pool else map)(partial(_batch, options), batches):
+            tally += counts
+            failed += len(failures)
+            for seed, rule, text in failures:
+                print(f"seed {seed}: {rule}: {text}", flush=True)
+    seconds = time.perf_counter() - began
+    for name, number in sorted(tally.items()):
+        print(f"{number:>10,}  {name}")
+    print(f"{len(seeds):,} schedules in {seconds:.1f} s ({len(seeds) / seconds:.0f} a second), {failed:,} failed")
+    if failed:
+        print("To see one: python -m tests.simulator --schedules 1 --trace --seed SEED")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

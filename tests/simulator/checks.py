@@ -1,0 +1,170 @@
+"""The promise, A1 to A5 and progress. What sagas say is compared with the service's ledger, never with the rules."""
+
+import math
+
+from saga._rules.transitions import OPEN, SETTLED
+
+
+class Checks:
+    def __init__(self, world):
+        self.world, self.service, self.ledger = world, world.service, world.service.ledger
+        self.violations = []
+        self.excusable = []  # seen after the service broke `settles_within`; they stand unless a saga was flagged
+        self.requests = {}  # saga -> epoch -> what its caller counted on
+        self.wanted = {}
+        self.failed = {}  # keys whose callers heard that they had no effect
+        self.waived = set()
+        self.sent = set()
+        self.decided = set()  # sagas whose decision to commit is durable
+
+    def require(self, holds, rule, text, *, always=False):
+        if not holds:
+            self.world.log("VIOLATION %s: %s", rule, text)
+            (self.excusable if self.service.bound_broken and not always else self.violations).append((rule, text))
+
+    def _others(self, record):
+        return [r for r in self.ledger.values() if r.saga == record.saga and r.kind == "do" and r is not record]
+
+    # As the service sees things happen.
+
+    def on_send(self, record, call):
+        state, key, spec = self.world.states.get(record.saga), record.key, record.spec
+        first = key not in self.sent
+        self.sent.add(key)
+        if record.kind == "undo":
+            return self._on_undo(self.ledger[key.removesuffix("-undo")], call, state, first)
+        if record.kind == "confirm" or spec.waits:
+            self.require(record.released, "A5", f"{key} went out before the decision to commit")
+        if record.kind == "confirm" or spec.irreversible:
+            self.require(state in ("open", "committing"), "A5", f"{key} is irreversible, and went out while {state}")
+        if needs := call.args.get("needs"):
+            self.require(self.service.landed(needs.split()[-1]), "A5", f"{key} was given a result that never was")
+        if first and (record.kind == "confirm" or spec.irreversible):
+            for other in self._others(record):
+                unknown = not other.released and other.landings and not other.heard
+                self.require(not unknown, "A5", f"{key} cannot be taken back, and went out while {other.key} was open")
+
+    def _on_undo(self, done, call, state, first):
+        key = done.key
+        self.require(done.landings and done.heard, "A3", f"{key} was undone while its outcome was unknown")
+        self.require(call.result == done.result, "A3", f"the undo of {key} was given {call.result!r}")
+        self.require(not first or state == "aborting", "A3", f"{key} was undone while its saga was {state}")
+        for other in self.service.standing():
+            rests = other.saga == done.saga and other.args.get("needs") == done.result and other.spec.undo
+            self.require(not rests or other.key in self.waived, "order", f"{key} was undone before {other.key}")
+
+    def on_landing(self, record):
+        self.require(record.landings == 1, "A1", f"{record.key} took effect twice")
+        if record.kind == "do":
+            twins = [r.key for r in self.service.standing() if r.tag == record.tag]
+            self.require(len(twins) < 2, "A1", f"{record.tag} took effect under each of {twins}")
+
+    # As a caller is told things.
+
+    def on_request(self, id, epoch, wanted):
+        self.requests.setdefault(id, {})[epoch] = dict(wanted)
+
+    def on_value(self, tag, value):
+        record = self.ledger.get(value.split()[-1])
+        true = record and record.landings and record.fate == "done" and record.tag == tag
+        self.require(true, "A2", f"{tag} was confirmed to its caller, and has not happened", always=True)
+
+    def on_failure(self, key):
+        self.failed[key] = None
+
+    def on_return(self, id):
+        state = self.world.states[id]
+        self.require(state == "committed", "promise", f"the block of {id} returned while it was {state}", always=True)
+
+    def on_receipt(self, receipt):
+        if receipt and receipt.state in SETTLED:
+            state = self.world.states[receipt.id]
+            self.require(state == receipt.state, "promise", f"{receipt.id} was said {receipt.state}, and is {state}")
+
+    # As the journal says things.
+
+    def on_write(self, write, before):
+        if write.id not in self.wanted and '"e":"commit_requested"' in (write.events or ""):
+            asked = [epoch for epoch in self.requests.get(write.id, ()) if epoch <= write.epoch]
+            self.require(asked, "promise", f"{write.id} is to commit, though nobody asked", always=True)
+            self.wanted[write.id] = self.requests[write.id][max(asked)] if asked else {}
+        if write.state == "committing":
+            self.decided.add(write.id)
+        if write.state != before and write.state == "committed":
+            self._committed(write.id)
+        elif write.state != before and write.state == "aborted":
+            for record in self.service.standing():
+                left = record.saga == write.id and record.spec.undo and record.key not in self.waived
+                self.require(not left, "A4", f"{write.id} became aborted with {record.key} standing")
+
+    def _committed(self, id):
+        standing = {record.tag: record for record in self.service.standing()}
+        for tag, spec in self.wanted[id].items():
+            record = standing.get(tag)
+            if tag not in self.waived:
+                self.require(record and record.fate == "done", "A2", f"{id} is committed without {tag}")
+                final = not (record and spec.confirm) or self.service.landed(f"{record.key}-confirm")
+                self.require(final, "A2", f"{id} is committed, and its hold {tag} was never made final")
+
+    # Once nothing moves any more.
+
+    def at_rest(self, sagas, receipts):
+        disputed = any(saga.disputes for saga in sagas)
+        if disputed:
+            misled = self.service.bound_broken or any(r.fate in ("dropped", "vanished") for r in self.ledger.values())
+            self.require(misled, "progress", "an honest service's evidence is held to conflict")
+        for key in self.failed:
+            self.require(not self.service.landed(key), "promise", f"{key} happened, and its caller heard it failed")
+        for saga, receipt in zip(sagas, receipts, strict=True):
+            self._receipt_is_true(receipt)
+            if saga.state not in SETTLED and not saga.disputes:
+                self._rightly_stuck(saga, sagas)
+        if not disputed:
+            self.violations += self.excusable
+
+    def _receipt_is_true(self, receipt):
+        id, landed = receipt.id, self.service.landed
+        standing = [record for record in self.service.standing() if record.saga == id]
+        for entry in receipt.operations:
+            if entry.state in ("failed", "discarded", "staged"):
+                self.require(not landed(entry.key), "promise", f"{entry.key} is {entry.state}, and happened")
+            elif entry.state == "compensated":
+                self.require(landed(f"{entry.key}-undo"), "A4", f"{entry.key} is compensated, and was not undone")
+                seen = self.ledger[entry.key].spec.open_world
+                self.require(seen == (entry in receipt.exposed), "promise", f"`exposed` is wrong about {entry.key}")
+        if receipt.state == "committed":
+            self._committed(id)
+            for record in standing:
+                self.require(record.tag in self.wanted[id], "promise", f"{id} did {record.tag}, unknown to its caller")
+        elif receipt.state == "aborted":
+            named = {entry.key for entry in receipt.residue}
+            for record in standing:
+                named_rightly = record.key in named and (not record.spec.undo or record.key in self.waived)
+                self.require(named_rightly, "A4", f"{record.key} outlives the abort of {id}", always=record.spec.undo)
+            for key in sorted(named - {record.key for record in standing}):
+                self.require(key in self.waived, "promise", f"{key} is named as residue, and is not there")
+            for record in self.ledger.values():
+                final = record.kind == "confirm" or (record.kind == "do" and record.spec.irreversible)
+                past = record.saga == id and record.released and final and record.landings
+                self.require(not past, "A5", f"{id} aborted after its irreversible release {record.key}")
+
+    def _rightly_stuck(self, saga, sagas):
+        """An unsettled saga waits for another, or is flagged for something that its contracts cannot resolve."""
+        unsettled = {other.uid for other in sagas if other.state not in SETTLED}
+        waits = any(op.joined.partition("-")[0] in unsettled for op in saga.joins)
+        self.require(waits or saga.flags, "progress", f"{saga.id} stays {saga.state}, and is not flagged", always=True)
+        for leg in (leg for op in saga.ops if not (op.joined or op.discarded) for leg in op.legs if not leg.waived):
+            if leg.state in OPEN:
+                stuck = leg in saga.flags and not self._resolvable(saga, leg)
+                self.require(stuck, "progress", f"{leg.key} stays {leg.state}", always=True)
+
+    def _resolvable(self, saga, leg):
+        record = self.ledger.get(leg.key)
+        spec = self.world.specs[leg.op.effect]
+        terms, fate = getattr(spec, leg.kind), record and record.fate
+        if fate == "vanished":
+            return False
+        if terms.probe == "bounded" or (terms.probe and fate and record.listed):
+            return True
+        irreversible = leg.kind == "confirm" or (leg.kind == "do" and spec.irreversible)
+        return terms.key_life == math.inf and fate != "dropped" and not (irreversible and saga.state == "aborting")

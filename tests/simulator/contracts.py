@@ -1,0 +1,135 @@
+"""Random contracts. The service keeps to a `Spec`, and the coordinator is given the same one through `@effect`."""
+
+import math
+from functools import cache
+from random import Random
+from typing import NamedTuple
+
+from saga import Call, Retry, effect
+
+VARIANTS = 6000
+KEY_LIFE = 15.0
+SETTLES_WITHIN = 2.0
+HOLD_LIFE = 20.0
+
+
+class Terms(NamedTuple):
+    """What is promised about one outside call."""
+
+    key_life: float
+    probe: str | None  # "bounded" if it has `settles_within`, else "unbounded"
+
+
+class Spec(NamedTuple):
+    name: str
+    do: Terms
+    undo: Terms | None
+    confirm: Terms | None
+    stageable: bool | None
+    open_world: bool
+    verify: bool
+    keyed: bool
+    writes: bool
+    expires: bool
+
+    @property
+    def irreversible(self):
+        return self.undo is None or self.open_world
+
+    @property
+    def waits(self):
+        return self.irreversible if self.stageable is None else self.stageable
+
+
+class Request(NamedTuple):
+    """What a simulated tool returns. The driver carries it to the service, and brings back the reply."""
+
+    spec: Spec
+    kind: str  # "do", "undo" or "confirm"
+    asks: str  # "send", "probe" or "preview"
+    call: Call
+
+
+def _terms(rng):
+    return Terms(
+        rng.choice((0.0, 0.0, KEY_LIFE, math.inf, math.inf)), rng.choice((None, None, "unbounded", *["bounded"] * 3))
+    )
+
+
+def _options(rng, terms):
+    return {
+        "idempotent": True if terms.key_life == math.inf else terms.key_life or False,
+        "timeout": rng.choice((None, 0.5)),
+        "wait": rng.choice((0, 0.5, 3, 3)),
+        "retry": Retry(rng.choice((1, 2, 3, 5)), backoff=rng.choice((0.1, 0.5)), max_backoff=5),
+    }
+
+
+def _attach_probe(rng, target, spec, kind):
+    def probe(call: Call) -> str:
+        return Request(spec, kind, "probe", call)
+
+    if bound := getattr(spec, kind).probe:
+        target.probe(
+            settles_within=SETTLES_WITHIN if bound == "bounded" else None,
+            every=rng.choice((None, None, 0.7)),
+            give_up_after=rng.choice((None, None, None, 4)),
+        )(probe)
+
+
+def _follow_up(spec, kind):
+    def follow_up(call: Call, result: str) -> str:
+        return Request(spec, kind, "send", call)
+
+    return follow_up
+
+
+@cache
+def draw_spec(number):
+    rng = Random(f"spec {number}")
+    do = _terms(rng)
+    return Spec(
+        f"effect{number}",
+        do,
+        undo=_terms(rng) if rng.random() < 0.65 else None,
+        confirm=_terms(rng) if rng.random() < 0.2 else None,
+        stageable=rng.choice((None, None, True, False)),
+        open_world=rng.random() < 0.25,
+        verify=do.probe is not None and rng.random() < 0.35,
+        keyed=rng.random() < 0.25,
+        writes=rng.random() < 0.4,
+        expires=rng.random() < 0.6,
+    )
+
+
+@cache
+def declare(spec):
+    rng = Random(spec.name)
+
+    def tool(call: Call, tag: str, resource: str, needs: str | None = None) -> str:
+        return Request(spec, "do", "send", call)
+
+    def preview(call: Call) -> str:
+        return Request(spec, "do", "preview", call)
+
+    declared = effect(
+        tool,
+        name=spec.name,
+        stageable=spec.stageable,
+        open_world=spec.open_world,
+        verify=spec.verify,
+        key="{tag}" if spec.keyed else None,
+        writes="{resource}" if spec.writes else None,
+        **_options(rng, spec.do),
+    )
+    _attach_probe(rng, declared, spec, "do")
+    if spec.undo:
+        undo = declared.compensate(**_options(rng, spec.undo))(_follow_up(spec, "undo"))
+        _attach_probe(rng, undo, spec, "undo")
+    if spec.confirm:
+        attach = declared.confirm(expires_in=HOLD_LIFE if spec.expires else None, **_options(rng, spec.confirm))
+        _attach_probe(rng, attach(_follow_up(spec, "confirm")), spec, "confirm")
+    if rng.random() < 0.15:
+        declared.preview(preview)
+    declared._contract.check()
+    return declared._contract

@@ -1,0 +1,169 @@
+"""One coordinator process: the third driver of the engine's steps, with its heartbeat. It can be frozen or killed."""
+
+from contextlib import suppress
+from functools import partial
+
+from saga import StoreError
+from saga._engine import settling
+from saga._engine.host import Host
+from saga._engine.ownership import Run
+from saga._engine.steps import Flush, Invoke, Pause, Query, Signal
+from saga.stores.writer import write_all
+
+from .clock import Crash, Task
+
+LEASE = 3.0
+_TICK = 0.3
+
+
+class Interrupt(BaseException):
+    """Ctrl-C, or a cancellation."""
+
+
+class Process(Host):
+    def __init__(self, world, name, *, reliable=False):
+        super().__init__(world.store, world.contracts, LEASE)
+        self.world, self.name, self.reliable = world, name, reliable
+        self.dead = False
+        self.spared = reliable  # from crashes, because it alone will hear the reply to an overdue request
+        self.thaws_at = 0.0
+        self.cancels = world.rng.random() < 0.4  # like the async driver; otherwise a call that times out runs on
+        self._beating = False
+
+    def new_uid(self):
+        return f"u{next(self.world.serial)}"
+
+    def start(self, body):
+        Task(self.world.clock, self, body)
+
+    def keep(self):
+        if not self._beating:
+            self._beating = True
+            self.start(self._heartbeat())
+
+    def _heartbeat(self):
+        while self.live or self.late:
+            yield _TICK
+            for run in list(self.live.values()):
+                if run.journal.fenced:
+                    run.abandon()
+                elif run.journal.wants_write(self.store.now()):
+                    with suppress(StoreError):
+                        yield from self._flush(run.journal)
+                elif run.closed:
+                    run.forget()
+            if self.late:
+                yield from self.background(self.deliver_late())
+        self._beating = False
+
+    def sweep(self):
+        """A worker's look at the database."""
+        with suppress(StoreError):
+            claim = partial(self.store.claim_due, self.store.now(), self.lease, 64, self.contracts)
+            for stored in (yield from self._query(claim)):
+                self.world.log("%s claims %s, epoch %s", self.name, stored.id, stored.epoch)
+                linger = self.world.rng.choice((settling.LINGER, 1.0))
+                self.start(self.background(self._turn(stored, linger)))
+
+    def _turn(self, stored, linger):
+        yield from settling.work(Run.take_over(self, stored), linger)
+
+    def background(self, procedure):
+        with suppress(StoreError):
+            yield from self.drive(procedure)
+
+    def drive(self, procedure, *, caller=False):
+        """Run a procedure in virtual time. Only a `caller` can be interrupted."""
+        resume, answer = procedure.send, None
+        while True:
+            try:
+                step = resume(answer)
+            except StopIteration as stop:
+                return stop.value
+            resume, answer, kind = procedure.send, None, type(step)
+            try:
+                if kind is Flush:
+                    yield from self._flush(step.journal)
+                elif kind is Query:
+                    answer = yield from self._query(step.fn)
+                elif kind is Invoke:
+                    answer = yield from self._invoke(step, caller)
+                elif kind is Pause:
+                    if caller and self.world.faults.strikes("interrupt"):
+                        raise Interrupt
+                    yield step
+                elif step.alone and not self.cancels:
+                    yield from self.drive(step.procedure, caller=caller)
+                else:
+                    self.start(self.background(step.procedure))
+            except (Exception, Interrupt) as error:
+                resume, answer = procedure.throw, error
+
+    def _point(self):
+        """A moment at which the process may die, or stall for longer than its lease."""
+        world = self.world
+        if not self.spared and world.faults.crashes():
+            self.dead = True
+            world.bury(self)
+            raise Crash
+        if not self.reliable and world.faults.strikes("freeze"):
+            self.thaws_at = world.clock.now + world.rng.choice((1, 4, 8, 20))
+            world.log("%s is frozen for %.0f s", self.name, self.thaws_at - world.clock.now)
+        yield 0.001
+
+    def _query(self, fn):
+        """Use the database, and try again if that fails or seems to."""
+        faults = self.world.faults
+        while True:
+            yield from self._point()
+            fault = None if self.reliable else faults.first("failed write", "lost commit reply", "outage")
+            if fault == "outage":
+                raise StoreError("the database is down", True)
+            if fault != "failed write":
+                self.store.loses_reply = fault is not None
+                with suppress(ReplyLost):
+                    answer = fn()
+                self.store.loses_reply = False
+                self.world.watch_due()
+            yield from self._point()
+            if fault is None:
+                return answer
+            yield self.world.rng.choice((0.02, 0.02, 1.0, 4.0))
+
+    def _flush(self, journal):
+        return self._query(partial(write_all, self.store, (journal,)))
+
+    def _invoke(self, step, caller):
+        # No time passes between the engine's check of its lease and the send; an overdue arrival models that gap.
+        world, replies, replied = self.world, [], Signal()
+
+        def answer(reply):
+            replies.append(reply)
+            replied.fire()
+
+        request = step.fn()
+        world.clock.after(0, world.service.take, request, self, answer)
+        yield from self._point()
+        interrupted = caller and world.faults.strikes("interrupt")
+        if not interrupted:
+            yield Pause(step.timeout, replied, 0)
+        if interrupted or not replies:
+            step.left_running = not self.cancels
+            if step.left_running and step.late:
+                self.start(self._late(step, replies, replied))
+            raise Interrupt if interrupted else TimeoutError("no reply in time")
+        yield from self._point()
+        world.log("%s hears %r from the %s of %s", self.name, replies[0], request.asks, request.call.key)
+        if isinstance(replies[0], Exception):
+            raise replies[0]
+        return replies[0]
+
+    def _late(self, step, replies, replied):
+        yield Pause(None, replied, 0)
+        (reply,) = replies
+        self.world.log("%s hears %r, late", self.name, reply)
+        yield from self.background(step.late(*((None, reply) if isinstance(reply, Exception) else (reply, None))))
+
+
+class ReplyLost(Exception):
+    """The database committed a write, and its owner was not told."""

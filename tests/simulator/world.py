@@ -1,0 +1,234 @@
+"""One schedule: a few processes, callers and workers over one journal and one service, all drawn from a seed."""
+
+import logging
+import os
+import sqlite3
+import tempfile
+import traceback
+from collections import Counter
+from contextlib import contextmanager
+from itertools import count
+from random import Random
+
+from sqlalchemy import create_engine
+
+from saga import Rejected
+from saga._engine import lifecycle, verdicts
+from saga._engine.host import view
+from saga._receipt import receipt_of
+from saga._rules.transitions import OPEN, SETTLED
+from saga.stores.schema import metadata
+from saga.stores.sqlite import SqliteStore
+
+from .checks import Checks
+from .clock import START, Clock
+from .contracts import VARIANTS, declare, draw_spec
+from .faults import Faults
+from .plans import Caller
+from .process import Process, ReplyLost
+from .service import Service
+
+_QUIET = 100.0  # seconds in which nothing is sent, lands or changes state: a freeze, a deadline and a slow poll
+_MOST_STEPS = 30_000
+_MOST_VISITS = 20
+
+
+class WatchedStore(SqliteStore):
+    """The real store on a virtual clock. It tells the world of each write that it keeps."""
+
+    world = None
+    loses_reply = False
+
+    def __init__(self, path):
+        super().__init__(create_engine(f"sqlite:///{path}"), clock=lambda: self.world.clock.now)
+        self.prepare()
+        self.side = sqlite3.connect(path, isolation_level=None)
+        self.side.execute("PRAGMA synchronous = OFF")
+
+    def reset(self, world):
+        self.world, self.loses_reply = world, False
+        self.side.executescript(f"BEGIN; {''.join(f'DELETE FROM {name};' for name in metadata.tables)} COMMIT")
+
+    def next_due(self):
+        return self.side.execute("SELECT min(due) FROM saga_sagas").fetchall()[0][0]
+
+    def write(self, writes):
+        kept = super().write(writes)
+        for write in writes:
+            if write.uid in kept:
+                self.world.written(write)
+        if self.loses_reply:
+            raise ReplyLost
+        return kept
+
+    def close(self):
+        self.side.close()
+        super().close()
+
+
+@contextmanager
+def scratch_store():
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        store = WatchedStore(os.path.join(folder, "saga.db"))
+        try:
+            yield store
+        finally:
+            store.close()
+
+
+class World:
+    def __init__(self, store, seed, crash_at=None):
+        self.store, self.seed, self.crash_at = store, seed, crash_at
+        self.rng = rng = Random(seed)
+        self.clock, self.serial, self.tally = Clock(), count(1), Counter()
+        store.reset(self)
+        self.states = {}  # of each saga, as the database has them
+        self._trace, self._stirred, self._alarm = [], START, None
+        self.faults = Faults(self, crash_at)
+        self.service = Service(self)
+        self.checks = Checks(self)
+        specs = [draw_spec(rng.randrange(VARIANTS)) for _ in range(rng.randint(1, 4))]
+        self.specs = {spec.name: spec for spec in specs}
+        self.contracts = {spec.name: declare(spec) for spec in specs}
+        for spec in specs:
+            self.log("%s", spec)
+        self.processes = [self._new_process() for _ in range(2)]
+        self.desk = Process(self, "desk", reliable=True)  # where webhooks and verdicts come in
+        sagas = rng.choice((2, 2, 3)) if any(spec.keyed for spec in specs) and rng.random() < 0.6 else 1
+        self.callers = [Caller(self, f"s{n}", specs) for n in range(sagas)]
+
+    @property
+    def violations(self):
+        return self.checks.violations
+
+    @property
+    def points(self):
+        """How many crash points went by before the faults stopped."""
+        return self.faults.points
+
+    @property
+    def trace(self):
+        return [f"{at - START:9.3f}  {text % args}" for at, text, args in self._trace]
+
+    def log(self, text, *args):
+        self._trace.append((self.clock.now, text, args))
+
+    def stir(self, text, *args):
+        self._stirred = self.clock.now
+        self.log(text, *args)
+
+    def written(self, write):
+        before, self.states[write.id] = self.states.get(write.id), write.state
+        if write.events:
+            self.log("journal of %s, epoch %s: %s", write.id, write.epoch, write.events)
+        if write.state != before:
+            self.stir("%s is %s", write.id, write.state)
+        self.checks.on_write(write, before)
+
+    def _new_process(self):
+        return Process(self, f"p{next(self.serial)}")
+
+    def any_process(self):
+        awake = [process for process in self.processes if process.thaws_at <= self.clock.now]
+        return self.rng.choice(awake or self.processes)
+
+    def bury(self, process):
+        self.log("%s is killed", process.name)
+        self.processes[self.processes.index(process)] = self._new_process()
+        for caller in self.callers:
+            if caller.process is process:
+                caller.maybe_rerun(0.6)
+
+    def watch_due(self):
+        """Wake a worker once the database says that work is due. As the world goes quiet, workers poll less often."""
+        due, now = self.store.next_due(), self.clock.now
+        if due is not None:
+            at = max(due, now + 0.02 + (now - self._stirred) * 0.6)
+            if self._alarm is None or at < self._alarm:
+                self._alarm = at
+                self.clock.after(at - now, self._poll, at)
+
+    def _poll(self, alarm):
+        if alarm != self._alarm:
+            return
+        self._alarm, due = None, self.store.next_due()
+        if due is not None and due <= self.clock.now:
+            process = self.any_process()
+            process.start(process.sweep())
+            self.clock.after(1.0, self.watch_due)  # in case that process dies first
+        else:
+            self.watch_due()
+
+    def webhook(self, record):
+        self.stir("webhook: %s is %r", record.key, record.outcome)
+        self.tally["webhook"] += 1
+        record.heard = True
+        self.desk.start(self.desk.drive(verdicts.report(self.desk, record.key, record.outcome)))
+
+    def run(self):
+        """Run until nothing moves, check, let a person deal with what is flagged, and repeat until all is settled."""
+        try:
+            for visit in range(_MOST_VISITS):
+                self._until_quiet()
+                if self.violations:
+                    return self
+                self.faults.stop()
+                sagas = [view(self.store.load(id)) for id in self.states]
+                self.checks.at_rest(sagas, [receipt_of(saga) for saga in sagas])
+                if not visit:
+                    self.tally.update(_ending(saga) for saga in sagas)
+                unsettled = [saga for saga in sagas if saga.state not in SETTLED]
+                if self.violations or not unsettled or any(saga.disputes for saga in sagas):
+                    return self
+                self.stir("a person looks in")
+                self.desk.start(self._visit(unsettled))
+            self.checks.require(False, "progress", "a person's verdicts do not settle it", always=True)
+        except Exception as error:
+            self.log("%s", traceback.format_exc())
+            self.checks.require(False, "error", repr(error), always=True)
+        return self
+
+    def _until_quiet(self):
+        step, violations = self.clock.step, self.violations
+        for _ in range(_MOST_STEPS):
+            if violations or not step(self._stirred + _QUIET):
+                return
+        self.checks.require(False, "progress", "it never comes to rest", always=True)
+
+    def _visit(self, sagas):
+        """A person who can read the ledger gives a verdict on each flag."""
+        desk = self.desk
+        flagged = [leg for saga in sagas for leg in saga.flags]
+        if not flagged:  # each saga joined a business key of another, and they wait for their commit deadlines
+            self.tally["mutual wait"] += 1
+            yield from desk.drive(lifecycle.decide(desk, sagas[0].id, "it waits for a saga that waits for it"))
+        for leg in flagged:
+            record, outcome = self.service.ledger.get(leg.key), None
+            if leg.state in OPEN:
+                verdict, outcome = "resolve", record.outcome if record else Rejected("the service never got it")
+                if record:
+                    record.heard = True
+            elif record.fate if record else leg.op.uses:
+                verdict = "waive"
+                self.checks.waived |= {leg.op.key, leg.op.args["tag"]}
+            else:
+                verdict = "retry"
+                self.checks.failed.pop(leg.key, None)
+            self.tally[verdict] += 1
+            self.stir("verdict on %s: %s", leg.key, verdict)
+            yield from desk.drive(verdicts.judge(desk, leg.key, verdict, "operator", "", outcome))
+
+
+def _ending(saga):
+    if saga.disputes:
+        return "saga flagged for late evidence"
+    return f"saga {saga.state}" if saga.state in SETTLED else "saga left for a person"
+
+
+def simulate(store, seed, crash_at=None):
+    """Run one schedule. With `crash_at`, a process is also killed at that one of the schedule's crash points."""
+    logging.disable(logging.WARNING)  # the engine warns of each injected outage
+    try:
+        return World(store, seed, crash_at).run()
+    finally:
+        logging.disable(logging.NOTSET)

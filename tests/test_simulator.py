@@ -1,0 +1,82 @@
+"""The simulator finds no fault in the real rules, finds each one that is put there, and repeats itself exactly."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.__main__ import main
+from tests.simulator.contracts import VARIANTS, draw_spec
+from tests.simulator.faults import WEIGHTS
+from tests.simulator.mutants import MUTANTS, broken
+from tests.simulator.world import scratch_store, simulate
+
+
+@pytest.fixture(scope="module")
+def store():
+    with scratch_store() as store:
+        yield store
+
+
+def assert_sound(world):
+    crash = f" --crash-at {world.crash_at}" if world.crash_at else ""
+    replay = f"python -m tests.simulator --schedules 1 --trace --seed {world.seed}{crash}"
+    assert not world.violations, replay
+
+
+def test_random_schedules_keep_the_promise_through_every_kind_of_fault(store):
+    tally = Counter()
+    for seed in range(300):
+        world = simulate(store, seed)
+        assert_sound(world)
+        tally += world.tally
+    endings = ["saga committed", "saga aborted", "saga left for a person", "resolve", "retry", "waive", "resumed"]
+    assert [name for name in (*WEIGHTS, *endings) if not tally[name]] == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crash_at_each_write_and_call(store, seed):
+    points = simulate(store, seed).points
+    assert points > 4
+    for crash_at in range(1, points + 1):
+        world = simulate(store, seed, crash_at)
+        assert_sound(world)
+        assert world.tally["crash"] or world.tally["overdue arrival"]
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_rule_broken_on_purpose_is_caught(store, name):
+    rule = MUTANTS[name].caught_by
+    with broken(name):
+        worlds = (simulate(store, seed) for seed in range(MUTANTS[name].look_from, 5000))
+        caught = next((world for world in worlds if rule in dict(world.violations)), None)
+    assert caught, f"no schedule broke {rule}"
+    assert_sound(simulate(store, caught.seed))
+
+
+def test_every_mix_of_properties_is_drawn():
+    drawn = {
+        (s.stageable, bool(s.undo), bool(s.do.key_life), s.open_world, bool(s.confirm), s.keyed, bool(s.do.probe))
+        for s in map(draw_spec, range(VARIANTS))
+    }
+    assert drawn == set(product((None, True, False), *[(False, True)] * 6))
+
+
+def test_a_seed_gives_the_same_run_in_another_process(store):
+    command = [sys.executable, "-m", "tests.simulator", "--seed", "40", "--schedules", "15", "--trace"]
+    environment = {**os.environ, "PYTHONHASHSEED": "12345"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    traces = {seed: simulate(store, seed).trace for seed in reversed(range(40, 55))}
+    lines = [line for seed in sorted(traces) for line in traces[seed]]
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[: len(lines)] == lines
+    assert traces[40] != traces[41]
+
+
+def test_the_command_fails_and_names_the_seed(capsys):
+    assert main(["--schedules", "10", "--seed", "100", "--mutant", "nothing-is-staged"]) == 1
+    assert capsys.readouterr().out.startswith("seed 10")
