@@ -1,0 +1,1 @@
+"""Commit, abort, ownership and recovery, judged by what the services recorded."""
