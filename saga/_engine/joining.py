@@ -78,9 +78,12 @@ def _mirror(op: Op, found: tuple[SagaState, Op] | None) -> Event | None:
     if found is None:
         return {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
     saga, owner = found
+    subject = f"the operation that it joined, in saga {saga.id!r},"
     if frees_its_key(saga, owner):
         why = f" ({owner.do.reason})" if owner.do.reason else ""
-        return {"is": "rejected", "reason": f"the operation that it joined, in saga {saga.id!r}, is {owner.state}{why}"}
+        return {"is": "rejected", "reason": f"{subject} is {owner.state}{why}"}
+    if _never_whole(saga, owner):
+        return {"is": "partial", "final": True, "reason": f"{subject} was left unfinished, and is {owner.state}"}
     if owner.state == "confirmed" and owner.do not in saga.doubted:
         final = saga.state in SETTLED
         if final or op.do.state != "confirmed":
@@ -88,5 +91,12 @@ def _mirror(op: Op, found: tuple[SagaState, Op] | None) -> Event | None:
                 {"cut": owner.do.cut} if owner.do.cut else {}
             )
     elif owner.state != "staged" and op.do.state == "staged":
-        return {"is": "pending", "reason": f"the operation that it joined, in saga {saga.id!r}, is {owner.state}"}
+        return {"is": "pending", "reason": f"{subject} is {owner.state}"}
     return None
+
+
+def _never_whole(saga: SagaState, owner: Op) -> bool:
+    """Something of it may be left, so it keeps its key, but nobody is going to finish it."""
+    if saga.state not in SETTLED:
+        return False
+    return owner.state != "confirmed" or (owner.is_hold and not (owner.confirm and owner.confirm.state == "confirmed"))
