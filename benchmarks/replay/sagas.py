@@ -42,7 +42,12 @@ class Player:
             for call in turn.calls:
                 self._invoking[turn.name] = call
                 result = s.invoke(call.tool, call.args, call.call_id)
-                origin = self._origins.setdefault(result.operation.key, call) if result.operation else call
+                if result.operation:
+                    origin = self._origins.setdefault(result.operation.key, call)
+                else:  # refused, though the receipt may list it as discarded
+                    origin = call
+                    for op in s.receipt.operations:
+                        self._origins.setdefault(op.key, call)
                 if call.is_write:
                     told.append((origin.intention, result.state))
                     if result.state == "failed" and is_error(call.reply):
