@@ -12,6 +12,7 @@ from .mutants import MUTANTS, broken
 from .world import scratch_store, simulate
 
 _BATCH = 250
+_PROGRESS = 5000  # schedules between lines of progress
 
 
 def _batch(options, seeds):
@@ -42,11 +43,14 @@ def main(arguments=None):
     seeds = range(options.seed, options.seed + options.schedules)
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     with ProcessPoolExecutor(options.jobs) if options.jobs > 1 else nullcontext() as pool:
-        for counts, failures in (pool.map if pool else map)(partial(_batch, options), batches):
+        results = (pool.map if pool else map)(partial(_batch, options), batches)
+        for batch, (counts, failures) in zip(batches, results, strict=True):
             tally += counts
             failed += len(failures)
             for seed, rule, text in failures:
                 print(f"seed {seed}: {rule}: {text}", flush=True)
+            if (done := batch.stop - options.seed) % _PROGRESS == 0:
+                print(f"{done:,} done in {time.perf_counter() - began:.0f} s", file=sys.stderr)
     seconds = time.perf_counter() - began
     for name, number in sorted(tally.items()):
         print(f"{number:>10,}  {name}")

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import product
 from random import Random
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ VARIANTS = 6000
 KEY_LIFE = 15.0
 SETTLES_WITHIN = 2.0
 HOLD_LIFE = 20.0
+_MIXES = list(product((None, True, False), *[(False, True)] * 6))
 
 
 class Terms(NamedTuple):
@@ -88,7 +90,7 @@ def _follow_up(spec, kind):
 def draw_spec(number):
     rng = Random(f"spec {number}")
     do = _terms(rng)
-    return Spec(
+    spec = Spec(
         f"effect{number}",
         do,
         undo=_terms(rng) if rng.random() < 0.65 else None,
@@ -99,6 +101,21 @@ def draw_spec(number):
         keyed=rng.random() < 0.25,
         writes=rng.random() < 0.4,
         expires=rng.random() < 0.6,
+    )
+    return _with_mix(rng, spec, *_MIXES[number]) if number < len(_MIXES) else spec
+
+
+def _with_mix(rng, spec, stageable, undo, idempotent, open_world, hold, keyed, probe):
+    """Chance alone misses the rarest mixes of properties, so the first variants go through them all."""
+    do = Terms((spec.do.key_life or KEY_LIFE) if idempotent else 0.0, (spec.do.probe or "bounded") if probe else None)
+    return spec._replace(
+        do=do,
+        undo=_terms(rng) if undo else None,
+        confirm=_terms(rng) if hold else None,
+        stageable=stageable,
+        open_world=open_world,
+        verify=spec.verify and probe,
+        keyed=keyed,
     )
 
 

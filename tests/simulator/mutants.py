@@ -106,7 +106,7 @@ MUTANTS = {
 
 @contextmanager
 def broken(name):
-    _, owners, attribute, make = MUTANTS[name]
+    _, owners, attribute, make, _ = MUTANTS[name]
     replacement = make(getattr(owners[0], attribute))
     with patch.object(owners[0], attribute, replacement), patch.object(owners[-1], attribute, replacement):
         yield
