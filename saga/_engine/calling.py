@@ -49,6 +49,8 @@ def call(
     handle = yield from conduct(session, op, fresh=fresh, patient=patient)
     if op.state in ("confirmed", "staged") or (op.state == "pending" and not patient):
         return handle
+    if session.replaying and not op.told and (op.staged or (op.state in OPEN and not patient)):
+        return handle  # as it did the first time; what its release came to is for the end of the block to say
     raise handle.error()
 
 

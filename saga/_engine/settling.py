@@ -110,9 +110,12 @@ def work(run: Run, linger: float = LINGER) -> Procedure[None]:
         yield from run.release()
     except Lost:
         log.info("saga %r: another owner took over", run.saga.id)
+    except Exception as error:
+        run.abandon(error if isinstance(error, StoreError) else None)
+        raise
     except BaseException as error:
-        if not isinstance(error, GeneratorExit):
-            run.abandon(error if isinstance(error, StoreError) else None)
+        if not (isinstance(error, GeneratorExit) or run.closed):
+            yield Spawn(work(run), elsewhere=True)
         raise
 
 

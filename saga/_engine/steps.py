@@ -67,10 +67,14 @@ class Pause:
 
 @dataclass(slots=True)
 class Spawn:
-    """Start another procedure. If it is `alone`, nothing else needs doing meanwhile, so it may run inline."""
+    """Start another procedure. If it is `alone`, nothing else needs doing meanwhile, so it may run inline.
+
+    With `elsewhere`, it must not depend on this thread or event loop, which may be about to end.
+    """
 
     procedure: Procedure[None]
     alone: bool = False
+    elsewhere: bool = False
 
 
 Step = Flush | Query | Invoke | Pause | Spawn
