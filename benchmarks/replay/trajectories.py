@@ -87,6 +87,8 @@ def load(path: Path) -> list[Turn]:
         first = error.errors()[0]
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
         raise BadFile(f"at {place or 'the top level'}: {first['msg']}; {expected}") from None
+    except UnicodeDecodeError as error:
+        raise BadFile(f"it is not Unicode text ({error}); save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise BadFile(f"it is not JSON ({error}); {expected}") from None
     turns = [turn for number, run in enumerate(runs, 1) for turn in _turns(f"run {number}", run.traj) if turn.calls]
