@@ -35,6 +35,10 @@ def _mishears(said, as_):
     return lambda real: lambda leg, event: as_ if event["is"] == said else real(leg, event)
 
 
+def _any_key_lives(real):
+    return lambda leg, *_: leg.key_life > 0
+
+
 def _absent_at_once(real):
     return lambda leg, at_least=0.0: None if leg.settles_within is None else 0.0
 
@@ -81,23 +85,23 @@ def _no_fencing(real):
 
 MUTANTS = {
     "blind-resend": Mutant("A1", (resolution, sending), "key_alive", _returns(True)),
-    "keys-never-expire": Mutant("A1", (resolution, sending), "key_alive", lambda _: lambda leg, *_: leg.key_life > 0),
-    "send-before-intent": Mutant("A1", (Run,), "secure", _at_once),
-    "absent-is-proof-at-once": Mutant("A1", (evidence, resolution), "absent_at", _absent_at_once),
-    "absent-needs-no-bound": Mutant("A1", (evidence, resolution), "absent_at", _unbounded_absent),
-    "business-keys-ignored": Mutant("A1", (joining,), "claim", _at_once),
+    "keys-never-expire": Mutant("A1", (resolution, sending), "key_alive", _any_key_lives, 374),
+    "send-before-intent": Mutant("A1", (Run,), "secure", _at_once, 376),
+    "absent-is-proof-at-once": Mutant("A1", (evidence, resolution), "absent_at", _absent_at_once, 58),
+    "absent-needs-no-bound": Mutant("A1", (evidence, resolution), "absent_at", _unbounded_absent, 58),
+    "business-keys-ignored": Mutant("A1", (joining,), "claim", _at_once, 81),
     "claims-are-not-verified": Mutant("A2", (evidence,), "_interpret", _mishears("claimed", "done")),
     "holds-are-not-confirmed": Mutant("A2", (order.ReleaseWalk,), "work", _skip_confirms),
-    "commit-with-open-joins": Mutant("A2", (planner,), "_decide", _decide_at_once),
+    "commit-with-open-joins": Mutant("A2", (planner,), "_decide", _decide_at_once, 337),
     "undo-before-resolving": Mutant("A3", (order.UndoWalk,), "work", _undo_the_unknown),
     "lost-reply-is-failure": Mutant("A4", (evidence,), "_interpret", _mishears("lost", "rejected")),
     "partial-is-not-undone": Mutant("A4", (order.UndoWalk,), "work", _skip_partial),
     "nothing-is-staged": Mutant("A5", (Contract,), "waits_for_commit", lambda _: False),
     "irreversible-jumps-the-queue": Mutant("A5", (order,), "in_the_way", _returns(None)),
-    "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False),
-    "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order),
-    "late-evidence-dropped": Mutant("promise", (Run,), "_salvage", _drop_late_evidence),
-    "no-fencing": Mutant("promise", (sqlite,), "_UPSERT", _no_fencing),
+    "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False, 39),
+    "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order, 46),
+    "late-evidence-dropped": Mutant("promise", (Run,), "_salvage", _drop_late_evidence, 454),
+    "no-fencing": Mutant("promise", (sqlite,), "_UPSERT", _no_fencing, 116),
     "absent-never-counts": Mutant("progress", (evidence, resolution), "absent_at", _returns(None)),
     "never-resends": Mutant("progress", (resolution,), "key_alive", _returns(False)),
     "never-aborts-alone": Mutant("progress", (SagaState,), "can_abort", lambda _: False),
