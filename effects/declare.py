@@ -262,9 +262,9 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
             stageable=options.get("stageable"),
             verify=bool(options.get("verify")),
             transactional=bool(options.get("transactional")),
-            key=names.parse(options.get("key")),
-            writes=names.parse(options.get("writes")),
-            reads=names.parse(options.get("reads")),
+            key=names.parse(options.get("key"), "key"),
+            writes=names.parse(options.get("writes"), "writes"),
+            reads=names.parse(options.get("reads"), "reads"),
             commutes=options.get("commutes"),
         )
         return AsyncEffect(contract) if function.is_async else SyncEffect(contract)

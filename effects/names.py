@@ -49,16 +49,41 @@ class Name:
         if isinstance(self._spec, str):
             return [_FORMATTER.vformat(self._spec, (), values)]
         names = self._spec(**(values if self._takes_all else {field: values[field] for field in self.fields}))
-        return [] if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
+        if names is None:
+            return []
+        return [str(name) for name in names] if _is_several(names) else [str(names)]
 
     def needs_result(self, parameters: Collection[str]) -> bool:
         return "result" in self.fields and "result" not in parameters
 
 
-def parse(spec: NameSpec | None) -> tuple[Name, ...]:
+class Key(Name):
+    """A business key. Keeping one of several parts would make unrelated operations share it."""
+
+    def render(self, values: Mapping[str, Any]) -> list[str]:
+        keys = super().render(values)
+        if len(keys) > 1:
+            raise ValueError(f"its key function must give one key, not {len(keys)}; join the parts into one string")
+        return keys
+
+
+def _is_several(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def parse(spec: Any, option: str) -> tuple[Name, ...]:
+    """`option` is key, writes or reads."""
     if spec is None:
         return ()
-    return (Name(spec),) if isinstance(spec, str) or callable(spec) else tuple(Name(part) for part in spec)
+    kind = Key if option == "key" else Name
+    parts = list(spec) if kind is Name and _is_several(spec) else [spec]
+    if not all(isinstance(part, str) or callable(part) for part in parts):
+        several = "" if kind is Key else ", or a list of them"
+        raise TypeError(f'{option} must be a template such as "order:{{id}}" or a function{several}, not {spec!r}')
+    try:
+        return tuple(map(kind, parts))
+    except ValueError as error:
+        raise ValueError(f"{option}={spec!r} cannot be read: {error}") from None
 
 
 def render(names: Iterable[Name], values: Mapping[str, Any]) -> list[str]:

@@ -88,8 +88,11 @@ class Parameters:
         self._call: str | None = None
         self._positional: list[str] = []
         self._positional_only: list[str] = []
+        # What a partial binds, such as a client or a tenant, is not journaled and not the caller's to replace.
+        self._bound = function.fn.keywords if isinstance(function.fn, functools.partial) else {}
         for name, parameter in function.signature.parameters.items():
-            self._add(function, name, parameter)
+            if name not in self._bound:
+                self._add(function, name, parameter)
 
     def _add(self, function: Function, name: str, parameter: inspect.Parameter) -> None:
         hint, default = function.hint(parameter.annotation), parameter.default
@@ -119,7 +122,8 @@ class Parameters:
         for name, value in kwargs.items():
             if name in given:
                 raise ValueError(f"{name} is given twice")
-            if name not in self.shapes and (self.extra is None or name == self._call or type(name) is not str):
+            reserved = name == self._call or name in self._bound
+            if name not in self.shapes and (self.extra is None or reserved or type(name) is not str):
                 raise ValueError(f"it has no argument {name!r}; it takes {', '.join(self.shapes) or 'none'}")
             given[name] = value
         return given
