@@ -249,3 +249,18 @@ def test_a_reason_holds_no_credential(make, service):
     with pytest.raises(Unresolved, match=r"shop\.test") as caught, make([book]).saga() as s:
         book("a")
     assert "hunter" not in f"{caught.value} {s.receipt!r}"
+
+
+def test_a_second_failure_after_a_rollback_undoes_nothing_again(make, service):
+    book, pay = service.effect(), service.effect("pay")
+    service.next("pay", raises(Rejected("declined")))
+    coordinator = make([book, pay])
+    with pytest.raises(Rejected), coordinator.saga("s"):
+        book("a")
+        pay("b")
+    for another in (coordinator, make([book, pay])):
+        with pytest.raises(Aborted), another.resume("s"):
+            pay("b")
+        assert another.abort("s").state == "aborted"
+        another.recover()
+    assert [verb for verb, _ in service.requests] == ["book", "pay", "unbook"]
