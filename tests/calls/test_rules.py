@@ -268,7 +268,8 @@ class TestLateEvidence:
         for _ in range(2):
             webhook.report(key, result)
             receipt = settle(coordinator, "s")
-            assert (receipt.state, receipt.needs_attention, receipt.operations[0].result) == ("committed", False, result)
+            assert (receipt.state, receipt.needs_attention) == ("committed", False)
+            assert receipt.operations[0].result == result
         webhook.report(key, Pending())
         coordinator.recover()
         assert (states(coordinator.receipt("s")), len(service.requests)) == (["confirmed"], 1)
