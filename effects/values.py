@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 from enum import Enum
 from typing import Any
 from uuid import UUID
@@ -53,6 +53,18 @@ class Ref:
 
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
+
+def comparable(stored: Any) -> str:
+    """Text that is the same for stored values that are equal, such as the decimals 10 and 10.00."""
+    text = canonical(stored)
+    return canonical(json.loads(text, object_hook=_normalized)) if '"$":"d' in text else text
+
+
+def _normalized(item: dict[str, Any]) -> Any:
+    if item.get("$") == "decimal" and (number := Decimal(item["v"])).is_finite():
+        return {"$": "decimal", "v": str(number.normalize(Context(len(item["v"]), Emin=MIN_EMIN, Emax=MAX_EMAX)))}
+    return item
 
 
 def is_plain(value: object) -> bool:

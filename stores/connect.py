@@ -13,7 +13,7 @@ _EXAMPLES = "such as sqlite:///saga.db or postgresql://user:password@host/databa
 
 def open_store(database: str, *, schema: str | None = None, migrate: bool = True) -> Store:
     try:
-        url = make_url(database)
+        url = make_url(database.strip())
     except (exc.ArgumentError, ValueError):
         raise ValueError(f"the database must be a URL, {_EXAMPLES}") from None
     backend = url.get_backend_name()

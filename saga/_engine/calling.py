@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import Diverged
+from .._errors import Conflict, Diverged
 from .._rules import order
 from .._rules.fold import about
 from .._rules.resolution import Advice, advise, attempt_limit
@@ -14,6 +14,7 @@ from .._rules.state import Event, Op
 from .._rules.transitions import OPEN
 from ..effects import names
 from ..effects.contract import Contract
+from ..effects.operation import Unresolved
 from ..effects.outcomes import Denied, InvalidCall, NoSaga, describe
 from ..effects.values import Ref, TooLarge, is_plain
 from . import inputs, joining, replies, settling
@@ -47,7 +48,7 @@ def call(
         fresh = op is None
         op = op or create(session, request)
     handle = yield from conduct(session, op, fresh=fresh, patient=patient)
-    if op.state in ("confirmed", "staged") or (op.state == "pending" and not patient):
+    if op.state in ("confirmed", "staged") or (op.state == "pending" and not patient) or op.withdrawn:
         return handle
     if session.replaying and not op.told and (op.staged or (op.state in OPEN and not patient)):
         return handle  # as it did the first time; what its release came to is for the end of the block to say
@@ -131,6 +132,8 @@ def identify(session: Session, request: Request, *, by_model: bool) -> Op | None
     op = session.match(name, request.args, by_model=by_model)
     if op is None and request.business_key is not None:
         op = saga.business_keys.get(request.business_key)
+        if op and op.discarded and session.replaying:
+            raise Conflict(f"saga {saga.id!r}: {name} was not sent. When it was first called, {op.do.reason}")
         if op is None or op.void:
             return None
         if not joining.same_request(op, name, request.filled or request.args):
@@ -211,6 +214,8 @@ def _tell(session: Session, handle: Handle, patient: bool) -> None:
     run, op = session.run, handle.op
     run.check()
     state = op.state
+    if session.ended and state == "failed":
+        return  # the plan is closed, so nobody can act on it, and it spoils the commit
     if state == "confirmed" or state == "failed":
         session.saw(op)
         if op.unresolved or (state == "failed" and not op.told):
@@ -254,6 +259,9 @@ def _admit(run: Run, op: Op) -> Procedure[None]:
         with run.lock:
             if not (run.closed or op.discarded):
                 run.record(about(op.do, "discarded", reason=f"it was never sent: {describe(error)}"))
+                # `Unresolved` tells a caller that the commit will wait, and after the block nobody hears anything.
+                if not op.read_only and (isinstance(error, Unresolved) or run.saga.decided):
+                    run.record({"e": "refused", "effect": op.effect, "reason": op.do.reason})
         raise
     with run.lock:
         if op.discarded:
@@ -281,7 +289,7 @@ def _await_turn(run: Run, op: Op, deadline: float) -> Procedure[None]:
         yield from pursue(run, other, deadline=deadline)
         if other.state in (*OPEN, "partial"):
             error = Handle(run, other).error()
-            error.args = (f"{error}. {op.effect} comes after it, and was not sent",)
+            error.args = (f"{error}. {op.effect} comes after it, and was not sent: call it again",)
             raise error
 
 
@@ -290,6 +298,8 @@ def pursue(run: Run, op: Op, *, patient: bool = True, deadline: float | None = N
     leg, saga = op.do, run.saga
     action = run.host.contracts[op.effect].do
     last_attempt = len(leg.attempts) + attempt_limit(leg, action.retry)
+    if leg in saga.flags:
+        yield from run.read_mail()  # a report or a verdict may have settled it
     while True:
         with run.lock:
             if not (leg in saga.open or op in saga.entering) or (leg.state == "pending" and not patient):
@@ -317,6 +327,6 @@ def pursue(run: Run, op: Op, *, patient: bool = True, deadline: float | None = N
             yield from perform(run, move)
             continue
         assert deadline is not None
-        if advice.hopeless or now >= deadline or (leg in saga.flags and not in_time):
+        if now >= deadline or (not leg.in_flight and (advice.hopeless or (leg in saga.flags and not in_time))):
             return
         yield from run.pause(seen, min(move.at if move else deadline, advice.review_at or deadline, deadline))

@@ -94,7 +94,7 @@ def whole_result(run: Run, op: Op) -> Procedure[Any]:
         raise Denied(f"{problem}, and it has no probe to ask")
     call = yield from make_call(run, contract, op.do)
     answer = yield ask(contract.do.probe.function, call, timeout=contract.do.timeout)
-    outcome, value = replies.of_probe(contract.do.function, answer, None)
+    outcome, value = replies.of_probe(contract.do, "do", answer, None)
     if outcome["is"] not in ("done", "partial"):
         raise LookupError(f"{problem}, and its probe did not return it")
     return value
@@ -125,9 +125,7 @@ def make_call(run: Run, contract: Contract, leg: Leg, intent: Event | None = Non
     if run.host.deps:
         call.deps = yield from _deps(run, run.host.deps)
     if leg.kind != "do":
-        action = contract.action(leg.kind)
-        if action and action.function.takes(2):
-            call.result = yield from whole_result(run, op)
+        call.result = yield from whole_result(run, op)
     elif (leg.accepted == "claim" or leg.state in LANDED) and not leg.cut:
         try:
             call.result = stored_result(run, op)

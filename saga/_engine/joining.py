@@ -9,14 +9,14 @@ from .._errors import Busy, Conflict
 from .._rules.fold import about
 from .._rules.state import Event, Op, SagaState, uid_of
 from .._rules.transitions import OPEN, SETTLED
-from ..effects.values import canonical
+from ..effects.values import canonical, comparable
 from .host import view
 from .ownership import Run
 from .steps import Procedure, Query, sleep
 
 
 def same_request(op: Op, effect: str, args: dict[str, object]) -> bool:
-    return op.effect == effect and canonical(op.filled or op.args) == canonical(args)
+    return op.effect == effect and comparable(op.filled or op.args) == comparable(args)
 
 
 def conflict(saga: SagaState, effect: str, owner: Op) -> Conflict:

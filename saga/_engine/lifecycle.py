@@ -82,7 +82,11 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
         now = host.store.now()
         deadline = deadline or now + host.lease
         if claimed := (yield Query(partial(host.store.claim, id, host.lease))):
-            return Run.take_over(host, claimed)
+            run = Run.take_over(host, claimed)
+            if run.saga.suspended and not run.saga.decided:
+                with run.lock:
+                    run.plan()  # its timeout holds whether or not a worker was there to see it pass
+            return run
         if now >= deadline:
             raise Busy(
                 f"saga {id!r} is {stored.state}, and has a live owner. Nothing was sent. Try again when that is done"

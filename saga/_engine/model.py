@@ -17,7 +17,7 @@ from .._rules.transitions import OPEN
 from ..effects.contract import Contract
 from ..effects.operation import Operation, OperationState, Unresolved
 from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
-from ..effects.values import canonical
+from ..effects.values import comparable
 from . import calling
 from .calling import Request
 from .handles import Handle
@@ -45,7 +45,7 @@ class Result:
 def invoke(
     session: Session, name: str, arguments: Mapping[str, Any] | str | None, call_id: str | None
 ) -> Procedure[Result]:
-    run = session.run
+    run, call_id = session.run, None if call_id is None else str(call_id)
     contract = run.host.contracts.get(name) if isinstance(name, str) else None
     if contract is None:
         known = ", ".join(sorted(run.host.contracts))
@@ -73,8 +73,18 @@ def invoke(
         if not (contract.read_only or run.saga.decided):
             run.record({"e": "refused", "effect": name, "reason": reason})
             yield from run.flush()
-        return Result("failed", f"Not done: {reason}.")
+        return Result("failed", f"Not done: {reason}.{_blocked(session, name)}")
+    with run.lock:
+        block = run.saga.blocking.get(name)
+        if block and block.refused and not fresh and op.state in ("confirmed", "staged"):
+            proceed_without(session, contract)  # the call that corrects it had been made before
     return _result(session, handle, repeated=not fresh)
+
+
+def _blocked(session: Session, name: str) -> str:
+    if name not in session.run.saga.blocking:
+        return ""
+    return f" The rest of the plan will not be committed unless a call of {name} succeeds, or it is given up."
 
 
 def _parse(session: Session, name: str, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
@@ -92,7 +102,7 @@ def _replayed(session: Session, request: Request, call_id: str | None) -> Op | N
     if call_id is None or request.contract.read_only:
         return None
     for op in session.run.saga.call_ids.get(call_id, ()):
-        if op.effect == request.contract.name and not op.void and canonical(op.args) == canonical(request.args):
+        if op.effect == request.contract.name and not op.void and comparable(op.args) == comparable(request.args):
             return None if op in session.unmatched else op  # run from the top, it is matched in its turn
     return None
 
@@ -111,6 +121,7 @@ def _reworded(session: Session, request: Request) -> Op | None:
 
 def _refuse_rewording(session: Session, earlier: Op) -> Procedure[Result]:
     handle = Handle(session.run, earlier)
+    yield from session.run.read_mail()  # a report or a verdict may have settled it
     if earlier.state not in OPEN:
         handle = yield from calling.conduct(session, earlier, fresh=False)
     news = _result(session, handle, repeated=False).text
@@ -147,7 +158,8 @@ def _result(session: Session, handle: Handle, *, repeated: bool) -> Result:
     elif state == "partial":
         text = f"Only part of {name} happened, so the plan cannot be committed. Do not repeat it."
     else:
-        text = f"Not done: {name} {'failed' if state == 'failed' else f'was {state}'}{f': {reason}' if reason else '.'}"
+        text = f"Not done: {name} {'failed' if state == 'failed' else f'was {state}'}{f': {reason}' if reason else ''}."
+        text += _blocked(session, name)
     return Result(cast(OperationState, state), text, value, handle)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import reprlib
+from types import NoneType
 from typing import Any
 
 from .._rules.state import Event
@@ -26,10 +27,11 @@ def of_tool(action: Action, value: Any, error: BaseException | None) -> tuple[Ev
         except Exception as raised:
             error = raised if error is None or isinstance(raised, Failure) else error
         else:
-            if verdict is not None:
+            if verdict is True and value is not True:
+                error = error or TypeError("classify returned True; it must return an outcome, a result or None")
+            elif verdict is not None and verdict is not False:
                 value, error = verdict, None
-    if error is None and isinstance(value, BaseException):
-        error = value
+    error = _as_error(value) if error is None else error
     if error is not None:
         return of_error(error), None
     if value is Absent or isinstance(value, Absent):
@@ -37,15 +39,34 @@ def of_tool(action: Action, value: Any, error: BaseException | None) -> tuple[Ev
     return of_value(action.function, value, "lost")
 
 
-def of_probe(declared: Function, value: Any, error: BaseException | None) -> tuple[Event, Any]:
-    error = value if isinstance(value, BaseException) else error
+def _as_error(value: Any) -> BaseException | None:
+    """An exception, or its bare class, that was returned instead of raised."""
+    if isinstance(value, type) and issubclass(value, BaseException):
+        return value() if issubclass(value, Failure) else TypeError(f"the reply was the class {value.__name__}")
+    return value if isinstance(value, BaseException) else None
+
+
+def of_probe(action: Action, kind: str, value: Any, error: BaseException | None) -> tuple[Event, Any]:
+    """An effect's probe answers with the result; that of an undo or a confirm, with anything that it found."""
+    assert action.probe
+    own, error = action.probe.function, _as_error(value) or error
     if isinstance(error, Rejected):
         return of_error(error), None
     if error is not None:
         return {"is": "error", "reason": f"its probe failed: {describe(error)}"}, None
     if value is Absent or isinstance(value, Absent):
         return {"is": "absent"}, None
-    return of_value(declared, value, "error")
+    if (value is None or value is False) and not _is_a_result(action, value):
+        return {"is": "error", "reason": f"its probe returned {value}; for not found, return Absent()"}, None
+    return of_value(action.function if kind == "do" and action.function.result is not ANY else own, value, "error")
+
+
+def _is_a_result(action: Action, value: bool | None) -> bool:
+    """A lookup that finds nothing often returns None or False, so only an annotation makes those a success."""
+    assert action.probe
+    if action.function.result is ANY:
+        return value is None and action.probe.function.result.annotation is NoneType
+    return bool(of_value(action.function, value, "error")[0]["is"] == "done")
 
 
 def of_error(error: BaseException) -> Event:

@@ -155,8 +155,6 @@ def _probe(run: Run, contract: Contract, leg: Leg) -> Procedure[None]:
         yield from run.flush()
     began = run.now()
     outcome: Event
-    # An undo's probe may answer with anything that it found; an effect's probe answers with the result.
-    declared = action.function if leg.kind == "do" else action.probe.function
     try:
         call = yield from inputs.make_call(run, contract, leg)
     except Exception as error:
@@ -165,9 +163,9 @@ def _probe(run: Run, contract: Contract, leg: Leg) -> Procedure[None]:
         try:
             value = yield inputs.ask(action.probe.function, call, timeout=action.timeout)
         except Exception as error:
-            outcome, result = replies.of_probe(declared, None, error)
+            outcome, result = replies.of_probe(action, leg.kind, None, error)
         else:
-            outcome, result = replies.of_probe(declared, value, None)
+            outcome, result = replies.of_probe(action, leg.kind, value, None)
         outcome = _named(contract, leg, call, outcome, result)
     if outcome["is"] == "absent":
         outcome["settles_within"] = action.probe.settles_within

@@ -7,14 +7,14 @@ from collections import deque
 from .._errors import Diverged
 from .._rules.state import Op
 from .._rules.transitions import OPEN
-from ..effects.values import canonical
+from ..effects.values import comparable
 from .ownership import Run
 
 Signature = tuple[str, str]
 
 
 def signature(effect: str, args: dict[str, object]) -> Signature:
-    return effect, canonical(args)
+    return effect, comparable(args)
 
 
 class Session:

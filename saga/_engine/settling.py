@@ -132,6 +132,8 @@ def conclude(run: Run, *, interrupted: bool = False) -> Procedure[None]:
             break
         except (GeneratorExit, Exception) as error:
             if interruption and isinstance(error, Exception):
+                if not run.closed:
+                    run.abandon(error if isinstance(error, StoreError) else None)
                 raise interruption from None
             raise
         except BaseException as error:

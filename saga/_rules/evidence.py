@@ -6,7 +6,7 @@ error for a probe that could not answer) and `via` what it was learned (reply, p
 
 from __future__ import annotations
 
-from .state import Attempt, Event, Leg, SagaState
+from .state import Attempt, Block, Event, Leg, SagaState
 from .transitions import CALL, CONTRADICTIONS, LANDED, OPEN
 
 
@@ -52,6 +52,10 @@ def outcome(saga: SagaState, leg: Leg, event: Event) -> None:
         dispute(saga, leg, CONTRADICTIONS[leg.state, fact], doubted=fact == "rejected")
     elif (leg.state, fact) == ("partial", "done") and leg.op.undo and leg.kind == "do" and leg.op.undo.attempts:
         dispute(saga, leg, "the rest of it took effect after its undo was sent")
+    elif (leg.state, fact, via) == ("confirmed", "partial", "report") and not leg.was_partial:
+        dispute(saga, leg, "it is reported partly done, after it had been confirmed")
+    if fact == "partial":
+        leg.was_partial = True  # so the same word again, out of order, is only stale
     if leg.state == "staged":
         return
     if fact in CALL[leg.state] or (leg.state, fact) in (
@@ -183,7 +187,7 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
     if saga.spoilers or leg.state in ("partial", "failed"):
         _mark(saga.spoilers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
     if leg.state in ("failed", "partial") and op.by_model and not op.read_only and not saga.decided:
-        saga.blocking[op.effect] = (len(saga.ops), leg.reason or "failed")
+        saga.blocking[op.effect] = Block(len(saga.ops), leg.reason or "failed")
     elif leg.state == "confirmed":
         unblock(saga, leg)
     if before == "failed":
@@ -192,13 +196,13 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
             saga.state = "aborting"
     if before == "staged":
         for name in op.writes:
-            saga.resources[name].staged.pop(op, None)
+            saga.resources[name].unstage(op)
 
 
 def unblock(saga: SagaState, leg: Leg) -> None:
     """A later call of an effect whose write failed has succeeded, so the plan is whole again."""
     blocked = saga.blocking.get(leg.op.effect)
-    if blocked and leg.op.n >= blocked[0]:
+    if blocked and leg.op.n >= blocked.since:
         del saga.blocking[leg.op.effect]
 
 

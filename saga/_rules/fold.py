@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from . import evidence, order
-from .state import Event, Leg, Op, SagaState
+from .state import Block, Event, Leg, Op, SagaState
 from .transitions import OPEN, SAGA, SETTLED
 
 
@@ -143,7 +143,7 @@ def _discard(saga: SagaState, op: Op, reason: str) -> None:
     saga.open.pop(op.do, None)
     saga.flags.pop(op.do, None)
     for name in op.writes:
-        saga.resources[name].staged.pop(op, None)
+        saga.resources[name].unstage(op)
 
 
 def _discarded(saga: SagaState, leg: Leg, event: Event) -> None:
@@ -206,7 +206,8 @@ def _waived(saga: SagaState, leg: Leg, event: Event) -> None:
 
 
 def _refused(saga: SagaState, event: Event) -> None:
-    saga.blocking[event["effect"]] = (len(saga.ops), event["reason"])
+    earlier = saga.blocking.get(event["effect"])
+    saga.blocking[event["effect"]] = Block(len(saga.ops), event["reason"], earlier is None or earlier.refused)
 
 
 def _excused(saga: SagaState, event: Event) -> None:

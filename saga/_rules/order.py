@@ -30,8 +30,8 @@ def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str],
 
 def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None) -> Op | None:
     """A staged write to one of these resources, outside the group `commutes`."""
-    staged = (op for name in names if name in saga.resources for op in saga.resources[name].staged)
-    return next((op for op in staged if commutes is None or op.commutes != commutes), None)
+    groups = (group for name in names if name in saga.resources for group in saga.resources[name].staged.items())
+    return next((next(iter(ops)) for group, ops in groups if commutes is None or group != commutes), None)
 
 
 def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[str]) -> None:
@@ -43,7 +43,7 @@ def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[
             resource.previous, resource.current, resource.mode = resource.current, [], mode
         resource.current.append(op.n)
         if mode[0] == "write" and op.staged and op.do.state == "staged":
-            resource.staged[op] = None
+            resource.staged.setdefault(op.commutes, {})[op] = None
 
 
 def in_the_way(saga: SagaState, after: Sequence[int], op: Op) -> Op | None:

@@ -78,8 +78,8 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
         return "it was not resumed in time" if now >= saga.abandon_at else None
     for op in saga.spoilers:
         return f"{op.effect} {'failed' if op.state == 'failed' else 'was left half done'}: {op.do.reason}"
-    for effect, (_, reason) in saga.blocking.items():
-        return f"{effect} failed, and the plan is not whole without it: {reason}"
+    for effect, block in saga.blocking.items():
+        return f"{effect} failed, and the plan is not whole without it: {block.reason}"
     for leg, text in saga.disputes.items():
         return f"{leg.op.effect}: {text}"
     for leg in saga.walk.stuck.values() if saga.walk else ():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .transitions import LANDED, OPEN
 
@@ -21,6 +21,14 @@ class Attempt:
     ended: float | None = None
     open: bool = True  # it may have had an effect
     written_off: bool = False  # closed by inference from a probe, not by its own reply
+
+
+class Block(NamedTuple):
+    """A write that is missing from the plan. It blocks the commit until a later call of its effect succeeds."""
+
+    since: int  # the number of the next operation then
+    reason: str
+    refused: bool = False  # it never became an operation
 
 
 class Leg:
@@ -46,6 +54,7 @@ class Leg:
     forgiven = 0  # attempts before a person's last retry
     forced = False  # a person asked for one more attempt, safe or not
     waived = False
+    was_partial = False
 
     def __init__(self, op: Op, kind: str) -> None:
         self.op = op
@@ -178,7 +187,13 @@ class Resource:
         self.previous: list[int] = []
         self.current: list[int] = []
         self.mode: tuple[str, str | None] | None = None
-        self.staged: dict[Op, None] = {}  # writes that wait for the commit
+        self.staged: dict[str | None, dict[Op, None]] = {}  # by group: writes that wait for the commit
+
+    def unstage(self, op: Op) -> None:
+        if (group := self.staged.get(op.commutes)) is not None:
+            group.pop(op, None)
+            if not group:
+                del self.staged[op.commutes]
 
     def shares(self, mode: tuple[str, str | None]) -> bool:
         return mode == self.mode and mode != ("write", None)
@@ -221,7 +236,7 @@ class SagaState:
         self.resources: dict[str, Resource] = {}
         self.business_keys: dict[str, Op] = {}
         self.call_ids: dict[str, list[Op]] = {}
-        self.blocking: dict[str, tuple[int, str]] = {}  # a model's failed writes: effect -> (next op then, reason)
+        self.blocking: dict[str, Block] = {}  # by effect
         self.news: list[str] = []
 
     @property
