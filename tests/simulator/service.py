@@ -108,6 +108,8 @@ class Service:
 
     def _overdue(self, record, answer):
         self.bound_broken = True
+        if record.fate and record.terms.key_life:  # it breaks the probe's bound, and not the key's as well
+            record.kept_until = max(record.kept_until, self.clock.now + TRAVEL)
         self._reply(record, answer, self._arrive(record), 0.01)
 
     def _reply(self, record, answer, reply, delay):
