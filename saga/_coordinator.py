@@ -8,7 +8,7 @@ from typing import Any, Self
 from uuid import UUID
 
 from . import _worker
-from ._engine import lifecycle, verdicts
+from ._engine import lifecycle, pruning, verdicts
 from ._engine.inputs import DEPS_PARAMETERS
 from ._receipt import Event, Receipt, receipt_of
 from ._runtime import Runtime
@@ -19,7 +19,7 @@ from .effects.durations import Duration, seconds
 from .effects.outcomes import InvalidCall, SagaError
 from .effects.signatures import Function
 from .effects.values import ANY
-from .stores.connect import open_store
+from .stores.connect import Database, open_store
 
 _MAX_ID = 255
 
@@ -27,15 +27,20 @@ _MAX_ID = 255
 class Coordinator:
     """Runs sagas, and finishes those that others left. Safe to share between threads and event loops.
 
+    `database` is a URL or a SQLAlchemy engine, and `schema` is where PostgreSQL keeps the tables. With `migrate=False`
+    they are never created or upgraded here. A coordinator that was made before a fork works in the children.
+
     `lease` is how long a saga stays its owner's after the last heartbeat. `deps` builds `call.deps` from any of
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
     """
 
     def __init__(
         self,
-        database: str = "sqlite:///saga.db",
+        database: Database = "sqlite:///saga.db",
         effects: Iterable[Effect[..., Any]] = (),
         *,
+        schema: str | None = None,
+        migrate: bool = True,
         lease: Duration = 30,
         background: bool = True,
         deps: Callable[..., Any] | None = None,
@@ -43,14 +48,14 @@ class Coordinator:
     ) -> None:
         self._closed = False
         self._runtime = Runtime(
-            open_store(database),
+            open_store(database, schema=schema, migrate=migrate),
             _register(effects),
             seconds(lease, "lease", positive=True),
             _deps_factory(deps),
             None if on_event is None else Function(on_event),
         )
-        if background:
-            self._runtime.worker = _worker.Worker(self._runtime, self._runtime.drivers)
+        self._runtime.background = background
+        self._runtime.wake()
         atexit.register(self._at_exit)
 
     def __repr__(self) -> str:
@@ -118,6 +123,13 @@ class Coordinator:
         """A person lets the saga go on without this call, or dismisses conflicting evidence. The receipt says so."""
         self._open.drivers.run(verdicts.judge(self._runtime, key, "waive", by, why))
 
+    def prune(
+        self, older_than: Duration, *, keep_ids: Duration = pruning.KEEP_IDS, dry_run: bool = False
+    ) -> pruning.Removed:
+        """Remove a settled saga's history after `older_than`, and its id and business keys after `keep_ids`."""
+        ages = seconds(older_than, "older_than"), seconds(keep_ids, "keep_ids")
+        return pruning.prune(self._open.store, *ages, dry_run=dry_run)
+
     def close(self, within: Duration = 10) -> None:
         """Let work in the background finish, for at most `within`, and disconnect."""
         if not self._closed:
@@ -138,6 +150,7 @@ class Coordinator:
     def _open(self) -> Runtime:
         if self._closed:
             raise SagaError("this coordinator is closed; make another")
+        self._runtime.wake()  # in a forked child
         return self._runtime
 
 

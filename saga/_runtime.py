@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,7 +14,9 @@ from ._drivers import Drivers
 from ._engine.host import Host
 from ._worker import Worker
 from .effects.contract import Contract
+from .effects.outcomes import SagaError
 from .effects.signatures import Function
+from .stores import forks
 from .stores.errors import StoreError
 from .stores.store import Store
 from .stores.writer import Writer
@@ -34,12 +37,36 @@ class Runtime(Host):
         on_event: Function | None,
     ) -> None:
         super().__init__(store, contracts, lease, deps, on_event)
-        self.writer = Writer(store)
+        self.background = False
+        self._start_afresh()
+        forks.in_child[self] = Runtime._after_fork
+
+    def _start_afresh(self) -> None:
+        self.writer = Writer(self.store)
         self.drivers = Drivers(self.writer)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
         self._keeping = False
         self._delivery: Future[None] | None = None
+
+    def _after_fork(self) -> None:
+        """The parent's sagas stay the parent's. Its threads are gone, and may have left any lock held."""
+        forks.inherited.append(dict(vars(self)))
+        for run in self.live.values():
+            run.lock = run.journal.lock = threading.RLock()
+            run.closed = run.lost = run.journal.fenced = True
+            run.failure = SagaError(
+                f"saga {run.saga.id!r} belongs to the process that this one was forked from, so nothing was sent or"
+                " decided here. Call its effects there, or open another saga"
+            )
+        self.live, self.late = {}, deque()
+        self._start_afresh()
+
+    def wake(self) -> None:
+        """Start the background worker, if there should be one and this process has none."""
+        if self.background and self.worker is None:
+            with self._lock:
+                self.worker = self.worker or Worker(self, self.drivers)
 
     def nudge(self, due: float) -> None:
         if self.worker:

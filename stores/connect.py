@@ -1,34 +1,110 @@
-"""From a database URL to a store. Nothing connects until the store is first used."""
+"""From a URL or an engine to a store, with pools of its own. Nothing connects until the store is first used."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import inspect
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from sqlalchemy import create_engine, exc, make_url
+from sqlalchemy import URL, Engine, create_engine
 
+from . import forks, urls
 from .store import Store
 
-_EXAMPLES = "such as sqlite:///saga.db or postgresql://user:password@host/database"
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+Database: TypeAlias = "str | URL | Engine | AsyncEngine"
+
+# A peer that is gone without a word is noticed in about 25 seconds.
+_LIBPQ_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
+_MAX_NAME = 63  # bytes. PostgreSQL cuts a longer name
 
 
-def open_store(database: str, *, schema: str | None = None, migrate: bool = True) -> Store:
-    try:
-        url = make_url(database.strip())
-    except (exc.ArgumentError, ValueError):
-        raise ValueError(f"the database must be a URL, {_EXAMPLES}") from None
-    backend = url.get_backend_name()
-    if backend == "sqlite":
+def open_store(database: Database, *, schema: str | None = None, migrate: bool = True) -> Store:
+    theirs = getattr(database, "sync_engine", database)
+    if not isinstance(theirs, str | URL | Engine):
+        raise TypeError(
+            "the database must be a URL, such as sqlite:///saga.db, or a SQLAlchemy engine,"
+            f" not {type(database).__name__}"
+        )
+    if not isinstance(migrate, bool):
+        raise TypeError(f"migrate must be True or False, not {type(migrate).__name__}")
+    options: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
+    if not isinstance(theirs, Engine):
+        url = urls.parse(theirs)
+    elif theirs.driver in ("psycopg", "pysqlite") and not theirs.dialect.is_async:
+        url, options["creator"] = urls.parse(theirs.url), partial(_connect_as, theirs)
+    else:
+        url, arguments = urls.parse(theirs.url), _connect_args(theirs)
+
+    if url.get_backend_name() == "sqlite":
         from .sqlite import SqliteStore
 
-        if url.database in (None, "", ":memory:"):
-            raise ValueError("a journal in memory would not survive a crash; name a file, such as sqlite:///saga.db")
-        url = url.set(drivername="sqlite", database=str(Path(url.database).expanduser().absolute()))
-        return SqliteStore(create_engine(url, max_overflow=-1), migrate=migrate)
-    if backend in ("postgresql", "postgres"):
-        from .postgres import PostgresStore
+        if schema is not None:
+            raise ValueError("SQLite has no schemas: leave out schema=, and give the journal a file of its own")
+        options |= {"connect_args": {**arguments, "check_same_thread": False}, "max_overflow": -1}
+        return SqliteStore(create_engine(url, poolclass=forks.pool_on(url.database), **options), migrate=migrate)
 
-        url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "5", **url.query})
-        return PostgresStore(
-            create_engine(url, connect_args={"prepare_threshold": None}), schema=schema, migrate=migrate
+    from .postgres import PostgresStore
+
+    _check_schema(schema)
+    # Options can hold secrets, and an engine shows its URL's.
+    hidden = {name: value for name, value in url.query.items() if name not in ("host", "port")}
+    options["connect_args"] = {**_LIBPQ_DEFAULTS, **hidden, **urls.libpq_options(arguments)}
+    engine = create_engine(
+        url.difference_update_query(hidden), poolclass=forks.pool_on(None), pool_timeout=10, **options
+    )
+    return PostgresStore(engine, schema=schema, migrate=migrate)
+
+
+def _check_schema(schema: object) -> None:
+    if schema is not None and not (
+        isinstance(schema, str)
+        and schema.isprintable()
+        and schema == schema.strip()
+        and 0 < len(schema.encode()) <= _MAX_NAME
+        and not schema.startswith("pg_")
+    ):
+        raise ValueError(
+            f"schema must be a printable name of 1 to {_MAX_NAME} bytes that does not start with pg_, and has no"
+            f" space at either end, not {schema!r:.80}"
         )
-    raise ValueError(f"the database must be SQLite or PostgreSQL, {_EXAMPLES}")
+
+
+def _connect_as(theirs: Engine) -> Any:
+    """A new connection, made as the engine makes its own, with its arguments, creator and events. Its pool is unused."""
+    pooled = theirs.pool.recreate().connect()
+    connection: Any = pooled.dbapi_connection
+    pooled.detach()
+    connection.commit()  # what a listener has set
+    return connection
+
+
+def _connect_args(theirs: Engine) -> dict[str, Any]:
+    """What an engine of another driver adds to its URL. Connecting without that could drop TLS."""
+    # SQLAlchemy keeps them only in the closure that connects. If they are not there, the engine is refused.
+    creator = theirs.pool._creator
+    ours = inspect.isfunction(creator) and creator.__module__.startswith("sqlalchemy.")
+    given = inspect.getclosurevars(creator).nonlocals.get("cparams") if ours else None
+    listeners = [*theirs.dialect.dispatch.do_connect, *theirs.pool.dispatch.connect]
+    if given is None or "async_creator_fn" in given or any("sqlalchemy." not in f"{it.__module__}" for it in listeners):
+        raise ValueError(
+            f"this {theirs.driver} engine connects through a creator or listeners of its own, which the journal cannot"
+            " run: it uses sync psycopg, or sqlite3. Pass a URL, or a sync engine of that driver that is set up alike"
+        )
+    from_url = theirs.dialect.create_connect_args(theirs.url)[1]
+    arguments = {name: value for name, value in given.items() if from_url.get(name) != value}
+    for name in ("context", "prepare_threshold"):  # psycopg's own, which say nothing of where or how to connect
+        arguments.pop(name, None)
+    if settings := arguments.pop("server_settings", None):  # asyncpg's
+        pairs = (f"{name}={value}".replace("\\", "\\\\").replace(" ", "\\ ") for name, value in settings.items())
+        arguments["options"] = " ".join(f"-c {pair}" for pair in pairs)
+    return arguments

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import psycopg
-from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, any_, cast, func, inspect, select
+from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, any_, cast, event, func, inspect, select
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
+from . import sockets
 from .schema import history, sagas
 from .store import COLUMNS, ON_CONFLICT, Store, Write, dumps
 
@@ -18,6 +20,10 @@ _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
 _CLOCK_ERROR = 0.25  # the longest round trip from which the database's clock is still read
 _CLOCK_AGE = 10.0
+# A refusal to connect has no SQLSTATE. These do not pass with time; in another language they are only reported later.
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|does not exist|does not support SSL|certificate|invalid \S+ value"
+)
 
 # An upsert always goes through the index, so its cached plan stays right however the table grows.
 _BATCH = f"""
@@ -39,6 +45,7 @@ class PostgresStore(Store):
     driver_error = psycopg.Error
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
+        event.listen(engine, "connect", lambda connection, _: sockets.adopt(connection), insert=True)
         super().__init__(engine, schema=schema, migrate=migrate)
         self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self.engine = self.engine.execution_options(isolation_level="READ COMMITTED")
@@ -88,7 +95,6 @@ class PostgresStore(Store):
         connection: Any = self._pooled.driver_connection
         self._pooled.detach()
         connection.autocommit = True
-        connection.prepare_threshold = None
         self._cursor = cursor = psycopg.RawCursor(connection)
         # A pooler makes up the process id that it gives its clients. Without one, the plan can be kept.
         if cursor.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
@@ -103,7 +109,18 @@ class PostgresStore(Store):
 
     def close(self) -> None:
         self._drop()
-        self._pool.dispose()
+        for engine in self.engines:
+            engine.dispose()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._cursor = None
+
+    def translate(self, error: Exception) -> StoreError:
+        found = super().translate(error)
+        if "password authentication failed" in str(error):
+            return StoreError(f"{found}. Check the password; in a URL, write its % as %25")
+        return found
 
     def insert(self, table: Table) -> Any:
         return insert(table)
@@ -128,5 +145,7 @@ class PostgresStore(Store):
             connection.execute(CreateSchema(self.schema))
 
     def _is_transient(self, error: BaseException) -> bool:
+        if getattr(error, "sqlstate", None) is None and _REFUSED.search(str(error)):
+            return False
         # 25006 is a write on a standby, which a failover ends. 25P03 is the timeout that `_begin` sets.
         return isinstance(error, psycopg.OperationalError) or getattr(error, "sqlstate", None) in ("25006", "25P03")

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, bindparam, event
 from sqlalchemy.dialects.sqlite import insert
 
+from . import forks
+from .errors import StoreError
 from .store import COLUMNS, ON_CONFLICT, Store, Write
 
 _UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 10)}) {ON_CONFLICT} RETURNING mail"
@@ -17,7 +22,23 @@ _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFL
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
-def _configure(connection: sqlite3.Connection, _: object) -> None:
+_inherited_files: set[str] = set()  # those that were open when this process was forked
+
+
+def _is_open(path: str) -> bool:
+    for descriptor in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(int(descriptor)), os.stat(path)):
+                return True
+    return False
+
+
+def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
+    if path in _inherited_files:
+        raise StoreError(
+            f"the journal at {path} cannot be used: this process was forked while a connection to it was open, and"
+            " SQLite would lose writes. Before forking, end transactions on that file and dispose of your own engine"
+        )
     connection.isolation_level = None
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")
@@ -27,16 +48,19 @@ class SqliteStore(Store):
     driver_error = sqlite3.Error
 
     def __init__(self, engine: Engine, *, migrate: bool = True, clock: Callable[[], float] = time.time) -> None:
-        event.listen(engine, "connect", _configure)
+        self._path = str(engine.url.database)
+        event.listen(engine, "connect", partial(_configure, self._path))
         super().__init__(engine, migrate=migrate)
         self._clock = clock
         self._writer: sqlite3.Connection | None = None
+        forks.before[self] = SqliteStore._before_fork
 
     def now(self) -> float:
         return self._clock()
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
         kept = {}
+        forks.begin(self, self._path)
         try:
             with self._writer or self._open() as connection:
                 connection.execute("BEGIN IMMEDIATE")
@@ -47,6 +71,8 @@ class SqliteStore(Store):
                             connection.execute(_APPEND, (write.uid, write.seq, write.events))
         except sqlite3.Error as error:
             raise self.translate(error) from None
+        finally:
+            forks.end(self)
         return kept
 
     def _open(self) -> sqlite3.Connection:
@@ -62,7 +88,20 @@ class SqliteStore(Store):
         if self._writer:
             self._writer = None
             self._pooled.close()
-        self.engine.dispose()
+        for engine in self.engines:
+            engine.pool.dispose()
+
+    def _before_fork(self) -> None:
+        if not forks.busy(self._path):
+            SqliteStore.close(self)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        if _is_open(self._path):
+            _inherited_files.add(self._path)
+        if self._writer:
+            forks.inherited.append(self._pooled)
+            self._writer = None
 
     def insert(self, table: Table) -> Any:
         return insert(table)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, case, exc, literal, select, update
 
 from ..effects.outcomes import describe
-from . import migrate
+from . import forks, migrate
 from .errors import StoreError
 from .schema import VERSION, history, inbox, keys, sagas
 
@@ -70,7 +70,7 @@ _MAIL = (
 )
 _RING = (
     update(sagas)
-    .where(sagas.c.uid == bindparam("saga"))
+    .where(sagas.c.uid == bindparam("saga"), ~sagas.c.pruned)
     .values(mail=sagas.c.mail + 1, needs=None, due=case((sagas.c.held, sagas.c.due), else_=bindparam("now")))
     .returning(sagas.c.mail)
 )
@@ -86,6 +86,17 @@ class Store(ABC):
         self._may_migrate = migrate
         self.ready = False
         self._preparing = threading.Lock()
+        self.engines = [engine]  # each has a pool to close, and to replace in a forked child
+        forks.in_child[self] = type(self)._after_fork
+
+    def _after_fork(self) -> None:
+        self._preparing = threading.Lock()
+        for attribute in vars(Store).values():
+            if isinstance(attribute, cached_property):
+                vars(attribute)["lock"] = threading.RLock()  # it has one until Python 3.12
+        for engine in self.engines:
+            forks.inherited.append(engine.pool)
+            engine.pool = engine.pool.recreate()
 
     @abstractmethod
     def now(self) -> float:
@@ -191,7 +202,8 @@ class Store(ABC):
     @cached_property
     def _claims(self) -> list[Any]:
         now = self._exact_now()
-        free = select(sagas.c.id).where(~sagas.c.held | (sagas.c.due <= now)).with_for_update(skip_locked=True)
+        free = select(sagas.c.id).where(~sagas.c.held | (sagas.c.due <= now), ~sagas.c.pruned)
+        free = free.with_for_update(skip_locked=True)
         known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
         due = free.where(sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
         take = update(sagas).returning(*_HEAD)
@@ -215,11 +227,11 @@ class Store(ABC):
                 saga.events += json.loads(events)
         return list(found.values())
 
-    def post(self, uid: str, events: list[Event]) -> None:
-        """Append to a saga's inbox without fencing, and make the saga due."""
+    def post(self, uid: str, events: list[Event]) -> bool:
+        """Append to a saga's inbox without fencing, and make the saga due. False if it was pruned."""
         self.prepare()
         with self.transaction() as connection:
-            self.post_on(connection, uid, events)
+            return self.post_on(connection, uid, events)
 
     def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> bool:
         """Post in the caller's transaction; with `epoch`, only if that is still the saga's fencing token."""

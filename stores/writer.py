@@ -20,16 +20,16 @@ _BATCH_BYTES = 32 * 1024 * 1024
 
 
 def persist(work: Callable[[], T]) -> T:
-    """Do something that is safe to repeat, through a short outage."""
-    began, pause = time.monotonic(), 0.02
+    """Do something that is safe to repeat, through a short outage. A first try that hung still gets a second."""
+    began, pause, first = time.monotonic(), 0.02, True
     while True:
         try:
             return work()
         except StoreError as error:
-            if not error.transient or time.monotonic() - began + pause > PATIENCE:
+            if not error.transient or (not first and time.monotonic() - began + pause > PATIENCE):
                 raise
         time.sleep(pause)
-        pause = min(2 * pause, 0.5)
+        pause, first = min(2 * pause, 0.5), False
 
 
 def write_all(store: Store, journals: Iterable[Journal]) -> None:
