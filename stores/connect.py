@@ -80,7 +80,7 @@ def _check_schema(schema: object) -> None:
 
 
 def _connect_as(theirs: Engine) -> Any:
-    """A new connection, made as the engine makes its own, with its arguments, creator and events. Its pool is unused."""
+    """A new connection, made as the engine makes its own, with its arguments, creator and events, outside its pool."""
     pooled = theirs.pool.recreate().connect()
     connection: Any = pooled.dbapi_connection
     pooled.detach()

@@ -13,6 +13,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
 from . import sockets
+from .errors import StoreError
 from .schema import history, sagas
 from .store import COLUMNS, ON_CONFLICT, Store, Write, dumps
 
