@@ -128,4 +128,4 @@ def _outcome(work: Plan, receipt: Receipt | None) -> str:
         return receipt.state
     if not work.may_commit:
         return "aborted, as planned"
-    return "aborted: " + re.sub(r"(raised \w+).*|'[^']*'| \(.*", r"\1", receipt.reason or "")
+    return "aborted: " + re.sub(r"(raised \w+).*|, in saga '[^']*',| \(.*", r"\1", receipt.reason or "")
