@@ -59,7 +59,7 @@ class Runtime(Host):
                 f"saga {run.saga.id!r} belongs to the process that this one was forked from, so nothing was sent or"
                 " decided here. Call its effects there, or open another saga"
             )
-        self.live, self.late = {}, deque()
+        self.live, self.late, self.draining = {}, deque(), False
         self._start_afresh()
 
     def wake(self) -> None:
@@ -95,6 +95,9 @@ class Runtime(Host):
                     self.writer.submit(run.journal)
                 elif run.closed:
                     run.forget()
+                for tx in run.transactions.copy():
+                    if tx.wants_ping():
+                        self.drivers.threads.submit(tx.ping)
             if self.late and (self._delivery is None or self._delivery.done()):
                 self._delivery = self.drivers.start(self.deliver_late())
 

@@ -72,10 +72,11 @@ def _check_schema(schema: object) -> None:
         and schema == schema.strip()
         and 0 < len(schema.encode()) <= _MAX_NAME
         and not schema.startswith("pg_")
+        and set(schema).isdisjoint("[]")  # SQLAlchemy cannot substitute those
     ):
         raise ValueError(
             f"schema must be a printable name of 1 to {_MAX_NAME} bytes that does not start with pg_, and has no"
-            f" space at either end, not {schema!r:.80}"
+            f" square bracket or space at either end, not {schema!r:.80}"
         )
 
 

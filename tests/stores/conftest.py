@@ -1,0 +1,3 @@
+from tests.settling.conftest import children, world
+
+__all__ = ["children", "world"]
