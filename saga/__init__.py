@@ -2,7 +2,7 @@
 
 from ._coordinator import Coordinator
 from ._engine.model import Result
-from ._errors import Aborted, Busy, Conflict, Diverged, NotFound, Unsettled
+from ._errors import Aborted, Busy, Conflict, Diverged, NotFound, Pruned, Unsettled
 from ._receipt import Event, Receipt
 from ._saga import Saga
 from .effects.call import Call
@@ -14,6 +14,6 @@ from .stores.errors import StoreError
 
 __all__ = [
     "Aborted", "Absent", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged", "Effect", "Event",
-    "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Receipt", "Rejected", "Result",
-    "Retry", "Saga", "SagaError", "StoreError", "Unresolved", "Unsettled", "effect",
+    "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Pruned", "Receipt", "Rejected",
+    "Result", "Retry", "Saga", "SagaError", "StoreError", "Unresolved", "Unsettled", "effect",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID
 
 from . import _worker
@@ -20,6 +20,8 @@ from .effects.outcomes import InvalidCall, SagaError
 from .effects.signatures import Function
 from .effects.values import ANY
 from .stores.connect import Database, open_store
+
+P = ParamSpec("P")
 
 _MAX_ID = 255
 
@@ -54,7 +56,7 @@ class Coordinator:
             _deps_factory(deps),
             None if on_event is None else Function(on_event),
         )
-        self._runtime.background = background
+        self._runtime.background = background and _worker.in_background.get()
         self._runtime.wake()
         atexit.register(self._at_exit)
 
@@ -69,12 +71,20 @@ class Coordinator:
         actor: str | None = None,
         context: Mapping[str, Any] | None = None,
         resume_within: Duration | None = None,
+        backout: Literal["compensate", "physical"] = "compensate",
     ) -> Saga:
         """A new saga; or, if `id` exists, that one run from the top, with recorded calls given their outcomes.
 
-        If its owner dies while it is open, it is aborted after `resume_within` (60 s).
+        If its owner dies while it is open, it is aborted after `resume_within` (60 s). With physical `backout`, its
+        transactional effects run at once, in one PostgreSQL transaction that commits with the decision.
         """
         options = _options(scope, actor, context, resume_within)
+        if backout != "compensate":
+            if backout != "physical":
+                raise InvalidCall(f'backout must be "compensate" or "physical", not {backout!r:.80}')
+            if self._open.store.engine.dialect.name != "postgresql":
+                raise InvalidCall('backout="physical" needs PostgreSQL: on SQLite it would lock out the journal')
+            options["backout"] = backout
         return Saga(self._open, None if id is None else _id(id), options, from_the_top=True)
 
     def resume(
@@ -88,6 +98,14 @@ class Coordinator:
     ) -> Saga:
         """Continue a saga with all that was done, or start it if the id is new."""
         return Saga(self._open, _id(id), _options(scope, actor, context, resume_within), from_the_top=False)
+
+    def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.
+
+        `connection` is a SQLAlchemy connection or session, or a psycopg connection, to the journal's database.
+        Returns the saga's receipt; with an async connection, await it.
+        """
+        return self.saga().enqueue(connection, effect, *args, **kwargs)
 
     def receipt(self, id: str) -> Receipt:
         runtime, id = self._open, _id(id)

@@ -41,6 +41,20 @@ class NotFound(SagaError, LookupError):
     """The journal has no such saga or operation."""
 
 
+class Pruned(NotFound):
+    """The saga settled, and its history was pruned. `state` is `committed` or `aborted`. Nothing was sent."""
+
+    def __init__(self, id: str, state: str) -> None:
+        super().__init__(
+            f"saga {id!r} was {state}, and its history has since been pruned. Nothing was sent or recorded now."
+            " New work needs a new saga id"
+        )
+        self.id, self.state = id, state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.id, self.state)
+
+
 def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:
     left = [f"{op.effect} ({op.key}) is {op.state}: {op.reason}" for op in receipt.operations if op.needs_attention]
     left = left or [f"{op.effect} ({op.key}) is {op.state}" for op in receipt.operations if op.is_open]

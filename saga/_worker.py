@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ._drivers import Drivers
 from ._engine import settling
@@ -23,6 +25,18 @@ log = logging.getLogger("saga")
 CONCURRENCY = 64
 POLL = 1.0  # seconds between an idle worker's looks at the database
 _RECOVER_LINGER = 1.0
+
+in_background = ContextVar("in_background", default=True)
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """Coordinators made here start no worker. A command that imports an application decides what runs."""
+    token = in_background.set(False)
+    try:
+        yield
+    finally:
+        in_background.reset(token)
 
 
 def _turn(host: Host, stored: Stored, linger: float) -> Procedure[None]:
@@ -68,6 +82,13 @@ class Worker:
             with self._changed:
                 heapq.heappush(self._alarms, due)
                 self._changed.notify_all()
+
+    def drain(self) -> None:
+        """Claim nothing and start no call. Each saga is released as soon as its calls in flight have ended."""
+        self._host.draining = True
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
 
     def stop(self, within: float) -> bool:
         """Take no more work, and wait for what is under way. Returns whether all of it ended."""

@@ -1,6 +1,6 @@
 """The tables, for both databases. Times are seconds since the epoch on the database's clock."""
 
-from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false
 
 VERSION = "0001"
 VERSION_TABLE = "saga_version"
@@ -23,6 +23,7 @@ sagas = Table(
     Column("needs", Text),  # the name that a worker must have registered to go on
     Column("mail", Integer, nullable=False),  # how many rows it has in the inbox
     Column("updated", Double, nullable=False),
+    Column("pruned", Boolean, nullable=False, server_default=false()),  # only its id and business keys are left
     sqlite_with_rowid=False,
 )
 Index("saga_sagas_uid", sagas.c.uid, unique=True)

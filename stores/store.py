@@ -11,7 +11,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, case, exc, literal, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Table,
+    bindparam,
+    case,
+    create_engine,
+    exc,
+    literal,
+    select,
+    update,
+)
 
 from ..effects.outcomes import describe
 from . import forks, migrate
@@ -68,6 +80,7 @@ _MAIL = (
     .where(inbox.c.uid == bindparam("uid"), inbox.c.seq > bindparam("after"))
     .order_by(inbox.c.seq)
 )
+_POST = inbox.insert()
 _RING = (
     update(sagas)
     .where(sagas.c.uid == bindparam("saga"), ~sagas.c.pruned)
@@ -125,8 +138,8 @@ class Store(ABC):
         """A connection on which each statement commits by itself."""
 
     @abstractmethod
-    def _begin(self, connection: Connection) -> None:
-        """Open a transaction for writing, on a connection of `engine`."""
+    def _begin(self, connection: Connection, idle: float = 10.0) -> None:
+        """Open a transaction for writing. Where it can, the database ends one that is `idle` for so many seconds."""
 
     @abstractmethod
     def _lock_schema(self, connection: Connection) -> None: ...
@@ -161,12 +174,38 @@ class Store(ABC):
             self._begin(connection)
             yield connection
 
+    def version(self) -> str | None:
+        """The stored schema's version, or None if there is none. Refuses one from a later release."""
+        with self._translated(), self._connect() as connection:
+            return migrate.stored_version(connection, self.schema)
+
+    @cached_property
+    def user_engine(self) -> Engine:
+        """For the application's SQL. Its pool has no limit, and is apart, so long transactions hold up no journal."""
+
+        def connect() -> Any:
+            pooled = self.engine.raw_connection()
+            connection = pooled.dbapi_connection
+            pooled.detach()
+            return connection
+
+        return create_engine(self.engine.url, creator=connect, pool_size=16, max_overflow=-1, pool_use_lifo=True)
+
+    def prepare_beside(self, connection: Connection) -> None:
+        """`prepare`, for a caller whose own transaction may hold SQLite's one write lock."""
+        if self.ready:
+            return
+        locking = getattr(connection.connection.driver_connection, "in_transaction", False) is True
+        if not (locking and self._may_migrate):
+            self.prepare()
+        elif migrate.stored_version(connection, None) != VERSION:
+            migrate.upgrade(connection, None)
+
     def prepare(self) -> None:
         """On first use, check the schema, and create or upgrade it. Any number of processes may do so at once."""
         if self.ready:
             return
-        with self._translated(), self._connect() as connection:
-            found = migrate.stored_version(connection, self.schema)
+        found = self.version()
         if found != VERSION:
             if not self._may_migrate:
                 raise StoreError(
@@ -233,13 +272,14 @@ class Store(ABC):
         with self.transaction() as connection:
             return self.post_on(connection, uid, events)
 
-    def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> bool:
-        """Post in the caller's transaction; with `epoch`, only if that is still the saga's fencing token."""
+    def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> int | None:
+        """Post in the caller's transaction, and return the row's number; with `epoch`, only under that token."""
         ring = _RING if epoch is None else _RING.where(sagas.c.epoch == epoch, sagas.c.held)
-        seq = connection.scalar(ring, {"saga": uid, "now": self.now()})
+        ours = {"schema_translate_map": {None: self.schema}} if self.schema else {}
+        seq: int | None = connection.scalar(ring, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
-            connection.execute(inbox.insert(), {"uid": uid, "seq": seq, "events": dumps(events)})
-        return seq is not None
+            connection.execute(_POST, {"uid": uid, "seq": seq, "events": dumps(events)}, execution_options=ours)
+        return seq
 
     def mail(self, uid: str, after: int) -> list[list[Event]]:
         with self.connection() as connection:

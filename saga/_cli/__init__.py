@@ -2,10 +2,12 @@
 
 import typer
 
-from . import demo
+from . import demo, journal, worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(demo.commands)
+app.add_typer(worker.commands)
+app.add_typer(journal.commands)
 
 
 @app.callback()

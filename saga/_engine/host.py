@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from .._errors import Pruned
 from .._rules import fold
 from .._rules.state import Event, SagaState
 from ..effects.contract import Contract
@@ -18,8 +20,12 @@ from .steps import Procedure, Query
 if TYPE_CHECKING:
     from .ownership import Run
 
+log = logging.getLogger("saga")
+
 
 class Host:
+    draining = False  # its workers make no more moves, and let go of their sagas
+
     def __init__(
         self,
         store: Store,
@@ -37,7 +43,7 @@ class Host:
         self.late: deque[tuple[str, list[Event]]] = deque()  # evidence for sagas that it no longer owns
 
     def new_uid(self) -> str:
-        return f"{int(self.store.now() * 1000):012x}{os.urandom(10).hex()}"
+        return uid_prefix(self.store.now()) + os.urandom(10).hex()
 
     def keep(self) -> None:
         """There is a lease to renew, or late evidence to deliver."""
@@ -45,12 +51,13 @@ class Host:
     def nudge(self, due: float) -> None:
         """A saga will need a worker then."""
 
-    def post(self, uid: str, events: list[Event]) -> Procedure[None]:
-        """Append to a saga's inbox, and tell whoever here can act on it."""
-        yield Query(partial(self.store.post, uid, events))
+    def post(self, uid: str, events: list[Event]) -> Procedure[bool]:
+        """Append to a saga's inbox, and tell whoever here can act on it. False if the saga was pruned."""
+        posted: bool = yield Query(partial(self.store.post, uid, events))
         if run := self.live.get(uid):
             run.ring()
         self.nudge(0.0)
+        return posted
 
     def deliver_late(self) -> Procedure[None]:
         """Post the late evidence. What cannot be posted stays queued."""
@@ -60,11 +67,18 @@ class Host:
             except IndexError:
                 return
             try:
-                yield from self.post(*item)
+                if not (yield from self.post(*item)):
+                    said = ", ".join(f"operation {event['op']} is {event['is']}" for event in item[1])
+                    log.error("a late reply cannot be journaled, as its saga (uid %s) is gone: %s", item[0], said)
             except BaseException:
                 self.late.appendleft(item)
                 self.keep()
                 raise
+
+
+def uid_prefix(time: float) -> str:
+    """What the uids of sagas begun at that time start with."""
+    return f"{int(time * 1000):012x}"
 
 
 def view(stored: Stored) -> SagaState:
@@ -74,3 +88,8 @@ def view(stored: Stored) -> SagaState:
         for event in events:
             fold.apply(saga, event)
     return saga
+
+
+def refuse_pruned(saga: SagaState) -> None:
+    if saga.pruned is not None:
+        raise Pruned(saga.id, saga.state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import dataclass
 from functools import partial
 
 from .._errors import Busy, Conflict
@@ -13,6 +14,25 @@ from ..effects.values import canonical, comparable
 from .host import view
 from .ownership import Run
 from .steps import Procedure, Query, sleep
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """What is left of a business key's owner once its saga is pruned."""
+
+    saga_id: str
+    request: str  # a digest of the effect and its arguments
+    outcome: Event  # what a joiner learns
+
+
+def _request(op: Op) -> str:
+    return hashlib.sha256(canonical([op.effect, comparable(op.filled or op.args)]).encode()).hexdigest()
+
+
+def remains(saga: SagaState) -> dict[str, Event]:
+    """All that later repeats need of a settled saga, by the key of each operation that owns a business key."""
+    owners = (op for op in saga.ops if op.business_key is not None and not op.joined and not frees_its_key(saga, op))
+    return {op.key: {"request": _request(op), "outcome": _mirror(op, (saga, op))} for op in owners}
 
 
 def same_request(op: Op, effect: str, args: dict[str, object]) -> bool:
@@ -31,9 +51,11 @@ def frees_its_key(saga: SagaState, op: Op) -> bool:
     return op.void and not (op.state == "failed" and op.staged and saga.state == "committing" and not op.do.waived)
 
 
-def _look_up(run: Run, key: str) -> Procedure[tuple[SagaState, Op] | None]:
+def _look_up(run: Run, key: str) -> Procedure[tuple[SagaState, Op] | _Kept | None]:
     stored = yield Query(partial(run.host.store.load, uid_of(key), by="uid"))
     saga = view(stored) if stored else None
+    if saga and saga.pruned and key in saga.pruned:
+        return _Kept(saga.id, **saga.pruned[key])
     leg = saga.find(key) if saga else None
     return (saga, leg.op) if saga and leg else None
 
@@ -45,12 +67,20 @@ def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
     deadline, pause, former = run.now() + wait, 0.01, None
     while (holder := (yield Query(partial(run.host.store.take_key, digest, run.saga.uid, op.key, former)))) != op.key:
         found = yield from _look_up(run, holder)
+        if isinstance(found, _Kept):
+            if found.request != _request(op):
+                raise Conflict(
+                    f"saga {run.saga.id!r}: {op.effect} was not sent. Its business key belongs to operation {holder},"
+                    f" of the pruned saga {found.saga_id!r}, with other arguments. Repeat those, or use another key"
+                )
+            return str(holder)
         if found is None or frees_its_key(*found):
             former = holder
             continue
         saga, owner = found
         leaving = saga.state == "aborting" and (owner.undoable or owner.state in OPEN)
-        if owner.admitted and not leaving:
+        # What was enqueued must be sent, so it does not rest on an operation that may yet be undone.
+        if owner.admitted and not leaving and (saga.state in SETTLED or not run.saga.enqueued):
             if not same_request(owner, op.effect, op.filled or op.args):
                 raise conflict(run.saga, op.effect, owner)
             return owner.key
@@ -64,6 +94,23 @@ def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
     return None
 
 
+def admit(run: Run, op: Op) -> Procedure[None]:
+    """Take the business key of an operation that was enqueued, and so has no caller to do that."""
+    try:
+        joined = yield from claim(run, op, 0.0)
+    except Busy:
+        op.watched = run.now()
+    except Conflict as error:
+        with run.lock:
+            if op in run.saga.entering:
+                run.record(about(op.do, "admitted"))
+                run.record(about(op.do, "given_up", reason=str(error).partition(" was not sent. ")[2]))
+    else:
+        with run.lock:
+            if op in run.saga.entering:
+                run.record(about(op.do, "admitted", joined=joined))
+
+
 def watch(run: Run, op: Op) -> Procedure[None]:
     """Bring a joiner up to date with the operation that it joined."""
     assert op.joined
@@ -74,7 +121,9 @@ def watch(run: Run, op: Op) -> Procedure[None]:
             run.record(about(op.do, "outcome", via="owner", **outcome), urgent=True)
 
 
-def _mirror(op: Op, found: tuple[SagaState, Op] | None) -> Event | None:
+def _mirror(op: Op, found: tuple[SagaState, Op] | _Kept | None) -> Event | None:
+    if isinstance(found, _Kept):
+        return found.outcome
     if found is None:
         return {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
     saga, owner = found

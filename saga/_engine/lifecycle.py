@@ -15,8 +15,8 @@ from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError, describe
 from ..stores.errors import StoreError
 from . import settling
-from .host import Host, view
-from .ownership import Lost, Run
+from .host import Host, refuse_pruned, view
+from .ownership import Doomed, Lost, Run
 from .session import Session
 from .steps import Procedure, Query, sleep
 
@@ -47,8 +47,10 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
     def check_scope(saga: SagaState) -> None:
         if options.get("scope") != saga.scope and (from_the_top or "scope" in options):
             raise Conflict(f"saga {id!r} exists in another scope. Ids are shared by all scopes, so put the scope in it")
+        if from_the_top and options.get("backout", "compensate") != saga.backout:
+            raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
 
-    check_scope((yield from look(host, id)))
+    check_scope((yield from look(host, id, even_pruned=True)))
     run = yield from acquire(host, id)
     if run.saga.backing_out:
         if not run.closed:
@@ -59,11 +61,14 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
     return Session(run, from_the_top=from_the_top)
 
 
-def look(host: Host, id: str) -> Procedure[SagaState]:
+def look(host: Host, id: str, *, even_pruned: bool = False) -> Procedure[SagaState]:
     stored = yield Query(partial(host.store.load, id))
-    if stored is None:
+    if stored is None or not stored.events:  # with no events, it was removed while it was being read
         raise _no_such_saga(host, id)
-    return view(stored)
+    saga = view(stored)
+    if not even_pruned:
+        refuse_pruned(saga)
+    return saga
 
 
 def _no_such_saga(host: Host, id: str) -> NotFound:
@@ -75,10 +80,12 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
     deadline, pause = None, 0.01
     while True:
         stored = yield Query(partial(host.store.load, id))
-        if stored is None:
+        if stored is None or not stored.events:
             raise _no_such_saga(host, id)
         if stored.state in SETTLED:
-            return Run.onlooker(host, stored)
+            run = Run.onlooker(host, stored)
+            refuse_pruned(run.saga)
+            return run
         now = host.store.now()
         deadline = deadline or now + host.lease
         if claimed := (yield Query(partial(host.store.claim, id, host.lease))):
@@ -99,6 +106,9 @@ def guarded(run: Run, procedure: Procedure[T]) -> Procedure[T]:
     """Turn the loss of a saga, or of its journal, into an error that says where the saga stands."""
     try:
         return (yield from procedure)
+    except Doomed:
+        yield from guarded(run, settling.conclude(run))
+        raise not_committed(run.receipt()) from None
     except Lost:
         with suppress(StoreError):
             yield from run.host.deliver_late()
@@ -128,6 +138,9 @@ def leave(session: Session, error: BaseException | None) -> Procedure[None]:
     except Exception:
         run.abandon()
         raise
+    finally:
+        if run.physical:
+            run.physical.close()
 
 
 def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
@@ -153,7 +166,7 @@ def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
         else:
             yield from run.release()
     else:
-        _request_commit(run, session.commit_within)
+        request_commit(run, session.commit_within)
         if session.commit_within is not None:
             return (yield from run.release())
         yield from settling.conclude(run)
@@ -163,7 +176,7 @@ def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
         raise diverged
 
 
-def _request_commit(run: Run, within: float | None) -> None:
+def request_commit(run: Run, within: float | None) -> None:
     with run.lock:
         if not run.saga.decided:
             run.record({"e": "commit_requested", "deadline": run.now() + (COMMIT_WITHIN if within is None else within)})
@@ -174,7 +187,7 @@ def decide(host: Host, id: str, abort_because: str | None) -> Procedure[Receipt]
     run = yield from acquire(host, id)
     if not run.closed:
         if abort_because is None:
-            _request_commit(run, None)
+            request_commit(run, None)
         elif run.saga.can_abort:
             run.record(moved("aborting", abort_because))
         yield from guarded(run, settling.conclude(run))

@@ -13,9 +13,9 @@ from .._rules.transitions import SETTLED
 from ..effects.outcomes import describe
 from ..stores.errors import StoreError
 from . import inputs
+from .moves import perform
 from .ownership import Lost, Run
-from .sending import perform
-from .steps import Procedure, Spawn
+from .steps import Procedure, Query, Spawn
 
 log = logging.getLogger("saga")
 
@@ -31,7 +31,7 @@ def settle(run: Run, linger: float | None = None) -> Procedure[None]:
         with run.lock:
             plan = run.plan()
             seen = run.changed.count
-            moves, until = _sort_out(run, plan, deadlines, linger)
+            moves, until = ([], math.inf) if _draining(run, linger) else _sort_out(run, plan, deadlines, linger)
             # Undos go side by side. Other moves go in turn, so that they can stay on the caller's thread.
             if run.saga.backing_out:
                 tasks = [[move] for move in moves[: max(PARALLEL - run.tasks, 0)]]
@@ -41,14 +41,22 @@ def settle(run: Run, linger: float | None = None) -> Procedure[None]:
             run.busy.update(move.leg for task in tasks for move in task)
             run.tasks += len(tasks)
             waiting = run.tasks or run.saga.entering or until < math.inf
+        if run.physical and run.saga.state != "open":
+            tx, run.physical = run.physical, None
+            yield Query(tx.close)  # its locks must not be held through the undos or the releases
         for task in tasks:
-            yield Spawn(_task(run, task), alone)
+            yield Spawn(_task(run, task, linger), alone)
         if not tasks:
             if not waiting:
                 return
             if run.saga.flags and run.host.on_event:
                 yield from announce(run)
             yield from run.pause(seen, min([until, *plan.alarms]))
+
+
+def _draining(run: Run, linger: float | None) -> bool:
+    """Only a worker lingers. A caller, such as a tool that runs a saga of its own, is served to the end."""
+    return linger is not None and run.host.draining
 
 
 def _sort_out(run: Run, plan: Plan, deadlines: dict[Leg, float], linger: float | None) -> tuple[list[Move], float]:
@@ -69,10 +77,11 @@ def _sort_out(run: Run, plan: Plan, deadlines: dict[Leg, float], linger: float |
     return moves, until
 
 
-def _task(run: Run, moves: list[Move]) -> Procedure[None]:
+def _task(run: Run, moves: list[Move], linger: float | None) -> Procedure[None]:
     try:
         for move in moves:
-            yield from perform(run, move)
+            if not _draining(run, linger):
+                yield from perform(run, move)
     except Exception as error:
         if not run.closed:
             run.abandon(None if isinstance(error, Lost) else error)

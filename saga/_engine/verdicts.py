@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from .._errors import NotFound
+from .._errors import NotFound, Pruned
 from .._rules.fold import about
 from .._rules.state import Event, Leg, SagaState, uid_of
 from ..effects.outcomes import Absent, InvalidCall, Rejected, describe
 from . import replies
-from .host import Host, view
+from .host import Host, refuse_pruned, view
 from .steps import Procedure, Query
 
 
@@ -18,6 +18,8 @@ def _find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
     key = str(key).strip()
     stored = (yield Query(partial(host.store.load, uid_of(key), by="uid"))) if key.isprintable() else None
     saga = view(stored) if stored else None
+    if saga:
+        refuse_pruned(saga)
     leg = saga.find(key) if saga else None
     if saga is None or leg is None:
         raise NotFound(f"the journal at {host.store.name} has no operation with the key {key[:80]!r}")
@@ -41,10 +43,15 @@ def _outcome(host: Host, saga: SagaState, leg: Leg, outcome: Any) -> Event:
     return fields
 
 
+def _post(host: Host, saga: SagaState, event: Event) -> Procedure[None]:
+    if not (yield from host.post(saga.uid, [event])):
+        raise Pruned(saga.id, saga.state)
+
+
 def report(host: Host, key: str, outcome: Any) -> Procedure[None]:
     saga, leg = yield from _find(host, key)
     event = about(leg, "outcome", via="report", t=host.store.now(), **_outcome(host, saga, leg, outcome))
-    yield from host.post(saga.uid, [event])
+    yield from _post(host, saga, event)
 
 
 def judge(host: Host, key: str, verdict: str, by: str, why: str, outcome: Any = None) -> Procedure[None]:
@@ -68,4 +75,4 @@ def judge(host: Host, key: str, verdict: str, by: str, why: str, outcome: Any = 
         event = about(leg, "retried", **signed)
     else:
         event = about(leg, "waived", **signed)
-    yield from host.post(saga.uid, [event])
+    yield from _post(host, saga, event)

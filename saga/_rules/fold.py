@@ -40,11 +40,13 @@ def about(leg: Leg, kind: str, **fields: object) -> Event:
 def _begun(saga: SagaState, event: Event) -> None:
     saga.scope, saga.actor, saga.context = event.get("scope"), event.get("actor"), event.get("context")
     saga.resume_within = event["resume_within"]
+    if len(event) > 3:
+        saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
 
 
 def _owner_left(saga: SagaState, when: float) -> None:
     """Whatever the last owner had in flight ended with its lease, with no answer."""
-    for op in list(saga.entering):
+    for op in [] if saga.enqueued else list(saga.entering):
         _discard(saga, op, "its caller left before it was sent")
     for leg in list(saga.open):
         op = leg.op
@@ -52,13 +54,14 @@ def _owner_left(saga: SagaState, when: float) -> None:
         running = [attempt for attempt in leg.attempts if attempt.ended is None]
         for attempt in running:
             attempt.ended = leg.changed = leg.replied = when
-            # Transactional SQL leaves its outcome in the inbox, under the fencing token, or does not happen at all.
-            attempt.open = attempt.open and not op.transactional
+            attempt.open = attempt.open and not attempt.atomic
         if op.read_only and not leg.accepted:
             _discard(saga, op, "its caller left before it answered")
         elif running and leg.state in ("running", "unknown"):
             leg.reason = "its owner stopped before a reply was recorded"
             evidence.learn(saga, leg, "lost" if leg.in_doubt else "void")
+    if saga.in_transaction:
+        _rolled_back(saga, {"reason": "its database transaction ended with its owner, before the commit was decided"})
     if saga.state == "open" and saga.abandon_at is None:
         saga.abandon_at = when + saga.resume_within
 
@@ -127,6 +130,7 @@ def _admitted(saga: SagaState, leg: Leg, event: Event) -> None:
 
 def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
     evidence.outcome(saga, leg, event)
+    evidence.note_inputs(leg, event)
     if "writes" in event:
         new = [name for name in event["writes"] if name not in leg.op.writes]
         leg.op.writes += tuple(new)
@@ -152,8 +156,14 @@ def _discarded(saga: SagaState, leg: Leg, event: Event) -> None:
 
 
 def _given_up(saga: SagaState, leg: Leg, event: Event) -> None:
-    leg.reason, leg.failure = event.get("reason") or leg.reason, event.get("failure", leg.failure)
-    evidence.learn(saga, leg, "given_up")
+    for member in _together(leg):
+        member.reason, member.failure = event.get("reason") or member.reason, event.get("failure", member.failure)
+        evidence.learn(saga, member, "given_up")
+
+
+def _together(leg: Leg) -> list[Leg]:
+    """Releases that share a transaction fail together, and are tried again together."""
+    return [member for member in leg.group or (leg,) if member.state == leg.state and not member.waived]
 
 
 def _flagged(saga: SagaState, leg: Leg, event: Event) -> None:
@@ -185,6 +195,11 @@ def _repeated(saga: SagaState, leg: Leg, event: Event) -> None:
 def _retried(saga: SagaState, leg: Leg, event: Event) -> None:
     if event["seen"] != leg.state or leg.waived:
         return  # an answer came between the person's look and their verdict
+    for member in _together(leg):
+        _retry(saga, member)
+
+
+def _retry(saga: SagaState, leg: Leg) -> None:
     leg.forgiven, leg.probes, leg.misses, leg.not_before = len(leg.attempts), 0, 0, 0.0
     leg.forced = leg.state == "unknown" and not leg.accepted
     if leg.state not in OPEN:
@@ -222,16 +237,29 @@ def _moved(saga: SagaState, event: Event) -> None:
     state = event["to"]
     if state not in SAGA[saga.state] or (state == "aborting" and saga.no_return):
         raise ValueError(f"saga {saga.id!r} cannot go from {saga.state} to {state}")
-    saga.state, saga.walk = state, None
+    saga.state, saga.walk, saga.in_transaction = state, None, None
     if state in SETTLED:
         saga.news.append("settled")
     if state == "aborting":
         saga.reason = event["reason"]
         saga.joins.clear()
         for op in saga.ops:
-            not_ours = op.do.state in OPEN and (op.read_only or op.joined)
-            if not op.discarded and (op.do.state == "staged" or not_ours):
+            needs_no_answer = op.do.state in OPEN and (op.read_only or op.joined or op.physical)
+            if not op.discarded and (op.do.state == "staged" or needs_no_answer):
                 _discard(saga, op, "the saga was aborted")
+            elif op.physical and op.do.state == "confirmed" and not op.read_only:
+                op.rolled_back = True
+
+
+def _sealing(saga: SagaState, event: Event) -> None:
+    """The open transaction is about to commit, with the decision in it. Until its fate is known, nothing aborts."""
+    assert saga.in_transaction
+    saga.no_return[saga.in_transaction.do] = None
+
+
+def _rolled_back(saga: SagaState, event: Event) -> None:
+    saga.no_return.clear()
+    _moved(saga, {"to": "aborting", "reason": event["reason"]})
 
 
 def _parked(saga: SagaState, event: Event) -> None:
@@ -242,6 +270,10 @@ def _parked(saga: SagaState, event: Event) -> None:
 
 def _announced(saga: SagaState, event: Event) -> None:
     saga.announced = event["count"]
+
+
+def _pruned(saga: SagaState, event: Event) -> None:
+    saga.state, saga.scope, saga.pruned = event["state"], event["scope"], event["owners"]
 
 
 _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
@@ -267,6 +299,10 @@ _OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
     "excused": _excused,
     "commit_requested": _commit_requested,
     "moved": _moved,
+    "sealing": _sealing,
+    "doubted": lambda saga, event: None,  # the reply to a database commit was lost
+    "rolled_back": _rolled_back,
     "parked": _parked,
     "announced": _announced,
+    "pruned": _pruned,
 }

@@ -21,6 +21,7 @@ class Attempt:
     ended: float | None = None
     open: bool = True  # it may have had an effect
     written_off: bool = False  # closed by inference from a probe, not by its own reply
+    atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
 
 
 class Block(NamedTuple):
@@ -55,6 +56,7 @@ class Leg:
     forced = False  # a person asked for one more attempt, safe or not
     waived = False
     was_partial = False
+    group: tuple[Leg, ...] = ()  # the releases that share its database transaction, itself among them
 
     def __init__(self, op: Op, kind: str) -> None:
         self.op = op
@@ -97,6 +99,7 @@ class Op:
     admitted = True  # False until its business key, its preview and its turn are dealt with
     discarded = False
     withdrawn = False
+    rolled_back = False
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
@@ -141,16 +144,17 @@ class Op:
         return "h" in self.traits and not self.joined
 
     @property
-    def transactional(self) -> bool:
-        return "t" in self.traits
+    def physical(self) -> bool:
+        """It runs in the saga's one open transaction."""
+        return "p" in self.traits and not self.joined
 
     @property
     def irreversible(self) -> bool:
-        return not self.read_only and (not self.undoable or self.open_world)
+        return not (self.read_only or "p" in self.traits) and (not self.undoable or self.open_world)
 
     @property
     def state(self) -> str:
-        if self.undo and self.undo.state == "confirmed":
+        if self.rolled_back or (self.undo and self.undo.state == "confirmed"):
             return "compensated"
         if self.do.state == "staged" and not (self.staged or self.joined or self.discarded):
             return "running"  # waiting for its turn
@@ -209,12 +213,16 @@ class SagaState:
     actor: str | None = None
     context: Any = None
     resume_within = 60.0
+    backout = "compensate"
+    enqueued = False  # the application committed it, so no failure aborts it
+    in_transaction: Op | None = None  # with physical backout: the first write of the transaction, while that is open
     abandon_at: float | None = None  # while it is open with no caller
     suspended = False
     deadline: float | None = None  # set once the commit is requested
     needs: str | None = None  # an effect that the last owner had not registered
     read = 0  # rows of the inbox that are in the history
     announced = 0
+    pruned: dict[str, Event] | None = None  # once its history is gone: by key, the operations that own a business key
     updated = 0.0
     walk: Walk | None = None  # the order of release or undo, derived when first needed
 

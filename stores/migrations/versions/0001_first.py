@@ -37,6 +37,7 @@ def upgrade() -> None:
         sa.Column("needs", sa.Text),
         sa.Column("mail", sa.Integer, nullable=False),
         sa.Column("updated", sa.Double, nullable=False),
+        sa.Column("pruned", sa.Boolean, nullable=False, server_default=sa.false()),
     )
     op.create_index("saga_sagas_uid", "saga_sagas", ["uid"], unique=True, schema=schema)
     partial_index("saga_sagas_due", "due", "due IS NOT NULL", "due IS NOT NULL")

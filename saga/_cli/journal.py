@@ -1,0 +1,52 @@
+"""`saga migrate` and `saga prune`."""
+
+from typing import Annotated
+
+import typer
+
+from .._engine import pruning
+from ..stores.schema import VERSION
+from . import options
+
+commands = typer.Typer()
+
+
+@commands.command()
+def migrate(database: options.Database = None, schema: options.Schema = None) -> None:
+    """Create the journal's tables, or upgrade them to this release."""
+    with options.journal(database, schema, migrate=True) as store:
+        found, place = options.version(store), options.place(store)
+        store.prepare()
+    if found is None:
+        typer.echo(f"Created the journal at {place}, with schema version {VERSION}.")
+    elif found == VERSION:
+        typer.echo(f"The journal at {place} is up to date, with schema version {VERSION}.")
+    else:
+        typer.echo(f"Upgraded the journal at {place} from schema version {found} to {VERSION}.")
+
+
+@commands.command()
+def prune(
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE", help="Remove the history of sagas that settled this long ago: 30d, 12h.")
+    ],
+    keep_ids: Annotated[
+        str, typer.Option(metavar="AGE", help="How long their ids and business keys still stop a repeat.")
+    ] = f"{pruning.KEEP_IDS / 86400:g}d",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and remove nothing.")] = False,
+    database: options.Database = None,
+    schema: options.Schema = None,
+) -> None:
+    """Remove old sagas that are settled and need nobody. Safe to run beside live work, and to interrupt."""
+    ages = options.duration(older_than, "--older-than"), options.duration(keep_ids, "--keep-ids")
+    if ages[1] < ages[0]:
+        options.fail(f"--keep-ids ({keep_ids}) cannot be shorter than --older-than ({older_than}). Raise it", 2)
+    with options.journal(database, schema) as store:
+        removed = pruning.prune(store, *ages, dry_run=dry_run)
+    verb = "Would remove" if dry_run else "Removed"
+    typer.echo(f"{verb} the history of {_sagas(removed.histories)} settled more than {older_than.strip()} ago.")
+    typer.echo(f"{verb} the ids and business keys of {_sagas(removed.ids)} settled more than {keep_ids.strip()} ago.")
+
+
+def _sagas(count: int) -> str:
+    return f"{count:,} saga{'s' * (count != 1)}"

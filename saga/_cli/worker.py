@@ -1,0 +1,97 @@
+"""`saga worker`."""
+
+import logging
+import os
+import signal
+import time
+from typing import Annotated
+
+import typer
+
+from .._worker import CONCURRENCY, POLL, Worker
+from ..stores.errors import StoreError
+from ..stores.store import Store
+from . import options
+
+commands = typer.Typer()
+
+_TICK = 0.05
+_LONGEST_DRAIN = 365 * 86400.0
+
+
+@commands.command()
+def worker(
+    target: options.Target,
+    concurrency: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="How many sagas to work on at once.")
+    ] = CONCURRENCY,
+    drain: Annotated[
+        str, typer.Option(metavar="TIME", help="How long to wait for calls in flight after SIGTERM or SIGINT.")
+    ] = "25s",
+) -> None:
+    """Carry on the sagas that are due: releases, undos, probes and recovery. Run as many as you like."""
+    limit = min(options.duration(drain, "--drain", needs_unit=False), _LONGEST_DRAIN)
+    coordinator = options.load(target)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the application has
+    stop = _Stop()
+    with options.reported():
+        runtime = coordinator._open
+        if not _await_journal(runtime.store, stop):
+            return
+        runtime.worker = serving = Worker(runtime, runtime.drivers, concurrency)
+        options.say(
+            f"worker {os.getpid()} is ready on {options.place(runtime.store)}"
+            f" (effects: {len(runtime.contracts)}, concurrency: {concurrency})"
+        )
+        stop.wait()
+        serving.drain()
+        options.say(f"draining, for at most {limit:g} s. Another signal exits at once")
+        drained = serving.stop(limit)
+        left = ", ".join(repr(run.saga.id) for run in list(runtime.live.values()))
+        coordinator.close(0)
+    if not drained:
+        options.fail(
+            f"still at work after {limit:g} s{left and f' on {left}'}. Another worker resolves what was in flight"
+            f" once the lease of {runtime.lease:g} s has run out. To wait longer, raise --drain"
+        )
+    options.say("stopped")
+
+
+class _Stop:
+    """The first signal asks for a drain, and the second exits. A handler must take no lock, so this one polls."""
+
+    asked = False
+
+    def __init__(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.asked:
+            os._exit(128 + number)
+        self.asked = True
+
+    def wait(self, seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.asked and time.monotonic() < deadline:
+            time.sleep(_TICK)
+
+
+def _await_journal(store: Store, stop: _Stop) -> bool:
+    """A worker never creates a journal: one that it made at a wrong path would look healthy, and stay empty."""
+    said = None
+    while not stop.asked:
+        try:
+            if options.version(store) is not None:
+                store.prepare()
+                return True
+            why = f"there is no journal at {options.place(store)} until the application or `saga migrate` creates it"
+        except StoreError as error:
+            if not error.transient:
+                raise
+            why = str(error)
+        if why != said:
+            options.say(f"waiting: {why}")
+        said = why
+        stop.wait(POLL / 2)
+    return False

@@ -1,0 +1,106 @@
+"""Removes what settled sagas leave behind, in short transactions.
+
+A *pruned* saga keeps its row, so its id stays taken, and its business keys. One event stands in for its history. A
+*forgotten* one has no rows at all. Nothing here needs an index of its own: uids are ordered by time, and indexed.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import delete, exists, func, select, update
+
+from .schema import history, inbox, keys, sagas
+from .store import Event, Store, dumps
+
+WINDOW = 5000  # sagas that one query looks at
+BATCH = 500  # sagas in one transaction
+BATCH_ROWS = 5000  # rows of history in one transaction, unless a single saga has more
+
+# Mail for a saga makes it due, so one that is at rest has taken in everything that was ever said about it.
+_AT_REST = sagas.c.state.in_(["committed", "aborted"]) & ~sagas.c.attention & ~sagas.c.held & sagas.c.due.is_(None)
+
+
+class Candidate(NamedTuple):
+    uid: str
+    epoch: int
+    state: str
+    updated: float
+    pruned: bool
+    has_keys: bool
+    rows: int
+
+
+def candidates(store: Store, last_uid: str, prune_before: float, forget_before: float) -> Iterator[list[Candidate]]:
+    """Batches of the sagas, up to `last_uid`, that have been at rest for long enough. The oldest come first."""
+    has_keys = exists().where(keys.c.uid == sagas.c.uid)
+    rows = select(func.max(history.c.seq)).where(history.c.uid == sagas.c.uid).scalar_subquery()
+    old = (~sagas.c.pruned & (sagas.c.updated < prune_before)) | (sagas.c.updated < forget_before)
+    columns = (sagas.c[name] for name in Candidate._fields[:5])
+    chosen = select(*columns, has_keys, func.coalesce(rows, 0)).where(_AT_REST, old).order_by(sagas.c.uid)
+    after = ""
+    while after < last_uid:
+        with store.connection() as connection:
+            rest = select(sagas.c.uid).where(sagas.c.uid > after).order_by(sagas.c.uid)
+            edge = min(connection.scalar(rest.offset(WINDOW - 1).limit(1)) or last_uid, last_uid)
+            found = connection.execute(chosen.where(sagas.c.uid > after, sagas.c.uid <= edge)).all()
+        yield from _batches([Candidate(*row) for row in found])
+        after = edge
+
+
+def _batches(found: list[Candidate]) -> Iterator[list[Candidate]]:
+    batch: list[Candidate] = []
+    rows = 0
+    for saga in found:
+        if batch and (len(batch) == BATCH or rows + saga.rows > BATCH_ROWS):
+            yield batch
+            batch, rows = [], 0
+        batch.append(saga)
+        rows += saga.rows
+    if batch:
+        yield batch
+
+
+def open_sagas(store: Store) -> list[str]:
+    """Their uids. An open saga always has a lease or a deadline, so the index of due sagas finds them all."""
+    with store.connection() as connection:
+        return list(connection.scalars(select(sagas.c.uid).where(sagas.c.due.is_not(None), sagas.c.state == "open")))
+
+
+def histories(store: Store, uids: Collection[str], *, whole: bool = True) -> dict[str, list[Event]]:
+    """The events of each saga that still exists. Unless `whole`, only those of its first write."""
+    found: dict[str, list[Event]] = {}
+    if uids:
+        rows = select(history.c.uid, history.c.events).where(history.c.uid.in_(uids))
+        rows = rows.order_by(history.c.uid, history.c.seq) if whole else rows.where(history.c.seq == 1)
+        with store.connection() as connection:
+            for uid, events in connection.execute(rows):
+                found.setdefault(uid, []).extend(json.loads(events))
+    return found
+
+
+def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event]) -> list[Candidate]:
+    """Prune the sagas that have `remains`, and forget the others. Returns those that it was done to.
+
+    A saga that was claimed or sent mail since it was chosen is left alone.
+    """
+    with store.transaction() as connection:
+        still = select(sagas.c.uid, sagas.c.epoch).where(sagas.c.uid.in_([saga.uid for saga in batch]), _AT_REST)
+        epochs = {row.uid: row.epoch for row in connection.execute(still.with_for_update(skip_locked=True))}
+        done = [saga for saga in batch if epochs.get(saga.uid) == saga.epoch]
+        for log in (history, inbox):
+            connection.execute(delete(log).where(log.c.uid.in_([saga.uid for saga in done])))
+        if pruned := [saga.uid for saga in done if saga.uid in remains]:
+            # The new epoch fences out a last owner that sends its final write again.
+            connection.execute(
+                update(sagas).where(sagas.c.uid.in_(pruned)).values(pruned=True, epoch=sagas.c.epoch + 1)
+            )
+            connection.execute(
+                history.insert(), [{"uid": uid, "seq": 1, "events": dumps([remains[uid]])} for uid in pruned]
+            )
+        if forgotten := [saga.uid for saga in done if saga.uid not in remains]:
+            for table in (keys, sagas):
+                connection.execute(delete(table).where(table.c.uid.in_(forgotten)))
+    return done
