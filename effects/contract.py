@@ -119,7 +119,6 @@ class Contract:
             + "u" * (self.undo is not None)
             + "o" * self.open_world
             + "h" * (self.confirm is not None)
-            + "t" * self.transactional
         )
 
     def action(self, kind: str) -> Action | None:

@@ -9,7 +9,7 @@ from inspect import CORO_CREATED, getcoroutinestate
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
-from ._engine import calling, lifecycle, model
+from ._engine import calling, enqueuing, lifecycle, model
 from ._engine.model import Result
 from ._engine.session import Session
 from ._engine.steps import Procedure
@@ -33,7 +33,7 @@ class Saga:
 
     def __init__(self, runtime: Runtime, id: str | None, options: Event, *, from_the_top: bool) -> None:
         self._runtime = runtime
-        self._id = id
+        self._id, self._options = id, options
         self._entry: Procedure[Session] | None = lifecycle.enter(runtime, id, options, from_the_top=from_the_top)
         self._entered: Session | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], Effect[..., Any]]] = []
@@ -100,12 +100,27 @@ class Saga:
 
     def suspend(self, timeout: Duration) -> None:
         """End the block with the saga open. Unless it is resumed or decided within `timeout`, it aborts."""
-        self._open_session.suspend = seconds(timeout, "timeout")
+        self._can_wait("suspend").suspend = seconds(timeout, "timeout")
 
     def commit_later(self, deadline: Duration) -> None:
         """End the block without waiting. Workers commit the saga, or abort it once `deadline` has gone by."""
-        session = self._open_session
+        session = self._can_wait("commit_later")
         session.suspend, session.commit_within = None, seconds(deadline, "deadline")
+
+    def enqueue(self, connection: Any, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """In place of the block: `coordinator.enqueue`, with this saga's id, scope, actor and context."""
+        runtime, contract = self._runtime, self._contract(effect)
+        self._take_entry().close()
+        return enqueuing.enqueue(runtime, connection, self._id, self._options, contract, args, kwargs)
+
+    def _can_wait(self, method: str) -> Session:
+        session = self._open_session
+        if session.run.saga.backout == "physical":
+            raise InvalidCall(
+                f"saga {self.id!r} holds a database transaction, which cannot outlive its block, so it cannot {method}."
+                ' Leave out backout="physical", and give its effects undos'
+            )
+        return session
 
     @property
     def _session(self) -> Session:
@@ -151,8 +166,8 @@ class Saga:
         contract = self._runtime.contracts.get(name)
         if contract is None or not (isinstance(effect, str) or getattr(effect, "_contract", None) is contract):
             raise InvalidCall(
-                f"saga {self.id!r}: {name} is not registered, so nothing was sent. Declare it with @effect, and add"
-                " it to Coordinator(effects=[...])"
+                f"{f'saga {self._id!r}: ' * bool(self._id)}{name} is not registered, so nothing was sent. Declare it"
+                " with @effect, and add it to Coordinator(effects=[...])"
             )
         return contract
 

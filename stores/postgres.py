@@ -136,9 +136,9 @@ class PostgresStore(Store):
     def _connect(self) -> Connection:
         return self._autocommit.connect()
 
-    def _begin(self, connection: Connection) -> None:
+    def _begin(self, connection: Connection, idle: float = 10.0) -> None:
         # A process that is stopped in mid-transaction must not keep a saga's row locked.
-        connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {min(int(idle * 1000), 2**31 - 1)}")
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

@@ -115,7 +115,7 @@ class SqliteStore(Store):
     def _connect(self) -> Connection:
         return self.engine.connect()
 
-    def _begin(self, connection: Connection) -> None:
+    def _begin(self, connection: Connection, idle: float = 10.0) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def _lock_schema(self, connection: Connection) -> None:

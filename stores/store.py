@@ -270,7 +270,7 @@ class Store(ABC):
         """Append to a saga's inbox without fencing, and make the saga due. False if it was pruned."""
         self.prepare()
         with self.transaction() as connection:
-            return self.post_on(connection, uid, events)
+            return self.post_on(connection, uid, events) is not None
 
     def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> int | None:
         """Post in the caller's transaction, and return the row's number; with `epoch`, only under that token."""

@@ -17,10 +17,10 @@ from ..effects.contract import Contract
 from ..effects.operation import Unresolved
 from ..effects.outcomes import Denied, InvalidCall, NoSaga, describe
 from ..effects.values import Ref, TooLarge, is_plain
-from . import inputs, joining, replies, settling
+from . import inputs, joining, replies, settling, transacting
 from .handles import Handle
-from .ownership import Run
-from .sending import perform
+from .moves import perform
+from .ownership import Doomed, Run
 from .session import Session
 from .steps import Procedure
 
@@ -152,6 +152,8 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
             " New work needs a new saga id"
         )
     if saga.decided:
+        if saga.backing_out and not session.ended:
+            raise Doomed
         run.check()
         raise NoSaga(f"saga {saga.id!r} is already being settled, so {contract.name} was not sent")
     if session.unmatched:
@@ -159,7 +161,8 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
     if len(saga.ops) >= MAX_OPERATIONS:
         raise invalid(session, contract.name, f"a saga holds at most {MAX_OPERATIONS:,} operations; split the plan")
 
-    staged = contract.waits_for_commit and not contract.read_only
+    physical = contract.transactional and saga.backout == "physical"
+    staged = saga.enqueued or (contract.waits_for_commit and not (contract.read_only or physical))
     after, details = session.seen, extra or {}
     if request.uses or request.writes or request.reads or request.business_key is not None:
         writes, reads = request.writes or [], request.reads or []
@@ -177,9 +180,11 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
     if staged:
         details["staged"] = True
     contested = (saga.open or saga.entering or saga.spoilers) and (request.writes or contract.irreversible)
-    if request.business_key is not None or (contract.preview if staged else contested):
+    if request.business_key is not None or (contract.preview and not saga.enqueued if staged else contested):
         details["gated"] = True
     event = {"e": "called", "effect": contract.name, "args": request.args, "traits": contract.traits}
+    if physical and not staged:
+        event["traits"] = contract.traits + "p"
     run.record({**event, "after": sorted(after), **details}, urgent=staged)
     return saga.ops[-1]
 
@@ -200,6 +205,8 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
             yield from run.flush()
         if run.saga.flags and run.host.on_event:
             yield from settling.announce(run)
+        if run.saga.state == "aborting" and not session.ended:
+            raise Doomed
     except GeneratorExit:
         raise
     except BaseException:
@@ -249,7 +256,10 @@ def _admit(run: Run, op: Op) -> Procedure[None]:
         elif op.staged and contract.preview:
             try:
                 tool_call = yield from inputs.make_call(run, contract, op.do)
-                preview = yield inputs.ask(contract.preview, tool_call, timeout=contract.do.timeout)
+                step = inputs.ask(contract.preview, tool_call, timeout=contract.do.timeout)
+                preview = (
+                    (yield from transacting.dry_run(run, step, tool_call)) if contract.transactional else (yield step)
+                )
                 admitted["preview"] = contract.preview.result.store(contract.preview.result.validate(preview))
             except Exception as error:
                 failure, run.causes[op.do] = replies.of_error(error), error

@@ -14,6 +14,7 @@ from ..effects.outcomes import Denied, describe
 from ..effects.signatures import Function
 from ..effects.values import MAX_DEPTH, Ref, decode
 from . import replies
+from .open_transaction import Open
 from .ownership import Run
 from .steps import Invoke, Procedure
 
@@ -49,13 +50,18 @@ def arguments(contract: Contract, op: Op) -> dict[str, Any]:
     return contract.parameters.load(op.args, [name for name, v in op.args.items() if find_in(decode(v), (Ref,))])
 
 
-def fill(run: Run, contract: Contract, args: dict[str, Any], uses: tuple[int, ...]) -> Procedure[dict[str, Any]]:
+def fill(
+    run: Run, contract: Contract, args: dict[str, Any], uses: tuple[int, ...], tx: Open | None = None
+) -> Procedure[dict[str, Any]]:
     """The stored arguments, with each ref replaced by what it stands for."""
     results = {}
     for used in (run.saga.ops[n] for n in uses):
-        if used.state != "confirmed":
+        if tx and used.do in tx.results:
+            results[used.key] = tx.results[used.do]
+        elif used.state != "confirmed":
             raise Denied(f"it needs the result of {used.effect}, which is {used.state}")
-        results[used.key] = yield from whole_result(run, used)
+        else:
+            results[used.key] = yield from whole_result(run, used)
 
     def follow(ref: Ref) -> Any:
         try:
@@ -104,16 +110,18 @@ def ask(function: Function, *args: Any, timeout: float | None = None) -> Invoke:
     return Invoke(partial(function.fn, *args), function.is_async, timeout)
 
 
-def make_call(run: Run, contract: Contract, leg: Leg, intent: Event | None = None) -> Procedure[Call]:
+def make_call(
+    run: Run, contract: Contract, leg: Leg, intent: Event | None = None, tx: Open | None = None
+) -> Procedure[Call]:
     """With `intent`, the call is for a new attempt, and what must be stored with that is added to it."""
     op, saga = leg.op, run.saga
     try:
         if intent is not None and op.uses and op.filled is None:
-            intent["filled"] = yield from fill(run, contract, op.args, op.uses)
+            intent["filled"] = yield from fill(run, contract, op.args, op.uses, tx)
             args = contract.parameters.load(intent["filled"])
         else:
             args = arguments(contract, op)
-        call = Call(leg.key, args, len(leg.attempts) + (intent is not None), saga.id)
+        call = Call(leg.key, args, len(leg.attempts) + (intent is not None and tx is None), saga.id)
         if op.has_before:
             call.before = contract.snapshot.result.load(op.before) if contract.snapshot else decode(op.before)
     except ValueError as error:
@@ -133,7 +141,8 @@ def make_call(run: Run, contract: Contract, leg: Leg, intent: Event | None = Non
             call.result = None  # the probe can still look it up by its key
     if intent is not None and leg.kind == "do" and contract.snapshot and not op.has_before:
         shape = contract.snapshot.result
-        before = yield ask(contract.snapshot, call, timeout=contract.do.timeout)
+        step = ask(contract.snapshot, call, timeout=contract.do.timeout)
+        before = (yield from tx.invoke(step, call)) if tx else (yield step)
         try:
             call.before = shape.validate(before)
             intent["before"] = shape.store(call.before)

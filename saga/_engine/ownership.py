@@ -13,6 +13,7 @@ from ..stores.errors import StoreError
 from ..stores.journal import Journal
 from ..stores.store import Stored
 from .host import Host, view
+from .open_transaction import Open
 from .steps import Flush, Pause, Procedure, Query, Signal
 
 MAIL_POLL = 0.25  # seconds between looks at the inbox, while waiting
@@ -24,11 +25,16 @@ class Lost(Exception):
     """This run no longer owns its saga."""
 
 
+class Doomed(Exception):
+    """The saga began to abort under a caller who is still in its block."""
+
+
 class Run:
     closed = False  # released, fenced out or abandoned
     lost = False  # closed without a release, so the state in memory may not be the journal's
     failure: Exception | None = None
     has_mail = False
+    physical: Open | None = None  # the saga's one transaction, with physical backout
     tasks = 0  # moves that the settling loop has in flight
     must_flush = 0  # how many events must be durable before anyone acts on them
 
@@ -43,6 +49,7 @@ class Run:
         self.values: dict[Leg, Any] = {}  # results as their tools returned them
         self.causes: dict[Leg, BaseException] = {}
         self.deps: list[Any] = []  # empty until built
+        self.transactions: list[Open] = []  # the heartbeat keeps them alive
 
     @classmethod
     def begin(cls, host: Host, id: str | None, begun: Event) -> Run:
@@ -171,6 +178,12 @@ class Run:
         rows = yield Query(partial(self.host.store.mail, self.saga.uid, after))
         self._take_in(after, rows)
 
+    def take_token(self, seq: int, events: list[Event]) -> Procedure[None]:
+        """Take in a row that this run has just put in the inbox."""
+        if seq > self.saga.read + 1:
+            yield from self.read_mail()
+        self._take_in(seq - 1, [events])
+
     def _take_in(self, after: int, rows: list[list[Event]]) -> None:
         with self.lock:
             for seq, events in enumerate(rows, after + 1):
@@ -215,6 +228,8 @@ class Run:
             self.journal.release(due, saga.needs)
             self.closed = True
             self.changed.fire()
+        if self.physical:
+            yield Query(self.physical.close)
         yield from self.flush()
         self.forget()
         if due is not None or self.has_mail:

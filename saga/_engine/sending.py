@@ -1,4 +1,4 @@
-"""Makes one move. This one piece of code sends and probes effects, undos and confirms."""
+"""Outside calls. This one piece of code sends and probes effects, undos and confirms."""
 
 from __future__ import annotations
 
@@ -13,27 +13,12 @@ from ..effects import names
 from ..effects.call import Call
 from ..effects.contract import Action, Contract
 from ..effects.outcomes import Denied, Failure, describe
-from . import inputs, joining, replies
+from . import inputs, replies
 from .ownership import Run
 from .steps import Invoke, Procedure
 
 
-def perform(run: Run, move: Move) -> Procedure[None]:
-    """The caller has marked the leg busy."""
-    try:
-        if move.stands(run.saga):
-            contract = run.host.contracts[move.leg.op.effect]
-            if move.kind == "send":
-                yield from _send(run, contract, move)
-            elif move.kind == "probe":
-                yield from _probe(run, contract, move.leg)
-            else:
-                yield from joining.watch(run, move.leg.op)
-    finally:
-        run.free(move.leg)
-
-
-def _send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
+def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
     leg = move.leg
     action = contract.action(leg.kind)
     intent = about(leg, "sent")
@@ -45,7 +30,7 @@ def _send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
         with run.lock:
             if move.stands(run.saga):
                 run.record(about(leg, "sent") | _terms(action))
-                _reply(run, leg, len(leg.attempts), _unsent(error), error)
+                reply(run, leg, len(leg.attempts), unsent(error), error)
         return
     with run.lock:
         if not move.stands(run.saga):
@@ -60,10 +45,10 @@ def _send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
     except GeneratorExit:
         raise
     except BaseException:
-        _reply(run, leg, call.attempt, {"is": "not_sent", "reason": "it was interrupted before it was sent"})
+        reply(run, leg, call.attempt, {"is": "not_sent", "reason": "it was interrupted before it was sent"})
         raise
     if not move.stands(run.saga) or (rests_on_key and not key_alive(leg, action, run.now())):
-        _reply(run, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
+        reply(run, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
         return
 
     def answered(value: Any, error: BaseException | None, still_running: bool = False) -> bool:
@@ -74,7 +59,7 @@ def _send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
             outcome["still_running"] = True
         elif contract.verify and leg.kind == "do" and outcome["is"] == "done":
             outcome["is"] = "claimed"
-        return _reply(run, leg, call.attempt, _named(contract, leg, call, outcome, result), error, result)
+        return reply(run, leg, call.attempt, named(contract, leg, call, outcome, result), error, result)
 
     def late(value: Any, error: BaseException | None) -> Procedure[None]:
         if not answered(value, error):
@@ -114,7 +99,7 @@ def _terms(action: Action | None) -> Event:
     return terms
 
 
-def _unsent(error: Exception) -> Event:
+def unsent(error: Exception) -> Event:
     """Something that had to come before the call failed. That is never the service's word on the call itself."""
     if not isinstance(error, Failure):
         return {"is": "not_sent", "reason": f"it could not be prepared: {describe(error)}"}
@@ -122,7 +107,7 @@ def _unsent(error: Exception) -> Event:
     return outcome | {"is": "denied"} if outcome["is"] == "rejected" else outcome
 
 
-def _named(contract: Contract, leg: Leg, call: Call, outcome: Event, result: Any) -> Event:
+def named(contract: Contract, leg: Leg, call: Call, outcome: Event, result: Any) -> Event:
     """Add the resources that only the result can name."""
     if contract.writes_new and leg.kind == "do" and outcome["is"] in ("done", "partial"):
         try:
@@ -132,7 +117,7 @@ def _named(contract: Contract, leg: Leg, call: Call, outcome: Event, result: Any
     return outcome
 
 
-def _reply(
+def reply(
     run: Run, leg: Leg, attempt: int, outcome: Event, error: BaseException | None = None, result: Any = None
 ) -> bool:
     return _learn(run, leg, about(leg, "outcome", attempt=attempt, **outcome), error, result)
@@ -148,7 +133,7 @@ def _learn(run: Run, leg: Leg, event: Event, error: BaseException | None, result
         return run.witness(leg, event, urgent=not (done and can_be_found_again(leg)))
 
 
-def _probe(run: Run, contract: Contract, leg: Leg) -> Procedure[None]:
+def probe(run: Run, contract: Contract, leg: Leg) -> Procedure[None]:
     action = contract.action(leg.kind) or contract.do
     assert action.probe
     if run.unflushed:
@@ -166,7 +151,7 @@ def _probe(run: Run, contract: Contract, leg: Leg) -> Procedure[None]:
             outcome, result = replies.of_probe(action, leg.kind, None, error)
         else:
             outcome, result = replies.of_probe(action, leg.kind, value, None)
-        outcome = _named(contract, leg, call, outcome, result)
+        outcome = named(contract, leg, call, outcome, result)
     if outcome["is"] == "absent":
         outcome["settles_within"] = action.probe.settles_within
     _learn(run, leg, about(leg, "outcome", via="probe", began=began, **outcome), None, result)

@@ -21,14 +21,23 @@ def sent(saga: SagaState, leg: Leg, event: Event) -> None:
     leg.key_life, leg.settles_within = life, bound
     if not leg.first_sent:
         leg.first_sent = event["t"]
-    leg.attempts.append(Attempt(saga.epoch))
+    leg.attempts.append(Attempt(saga.epoch, atomic="atomic" in event))
+    if "group" in event:
+        group = tuple(saga.ops[n].do for n in event["group"])
+        for member in group:
+            member.group = group
     leg.probes, leg.not_before = 0, 0.0
     leg.forced = False
+    note_inputs(leg, event)
+    learn(saga, leg, "sent")
+
+
+def note_inputs(leg: Leg, event: Event) -> None:
+    """They are journaled with the intent, or with the outcome of a transactional attempt."""
     if "before" in event:
         leg.op.before, leg.op.has_before = event["before"], True
     if "filled" in event:
         leg.op.filled = event["filled"]
-    learn(saga, leg, "sent")
 
 
 def outcome(saga: SagaState, leg: Leg, event: Event) -> None:
@@ -190,6 +199,8 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
         saga.blocking[op.effect] = Block(len(saga.ops), leg.reason or "failed")
     elif leg.state == "confirmed":
         unblock(saga, leg)
+        if op.physical and saga.state == "open":
+            saga.in_transaction = saga.in_transaction or op
     if before == "failed":
         saga.walk = None
         if saga.state == "aborted" and (leg.state in OPEN or (leg.state in LANDED and op.undoable)):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from graphlib import TopologicalSorter
+from collections import ChainMap, OrderedDict, deque
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 
 from .state import Leg, Op, Resource, SagaState
 from .transitions import LANDED, OPEN
@@ -80,9 +79,12 @@ class Walk:
         self.saga = saga
         self.ready: list[OrderedDict[int, Leg]] = [OrderedDict() for _ in range(4)]
         self.stuck: dict[int, Leg] = {}
-        self._sorter = TopologicalSorter(graph)
-        self._sorter.prepare()
-        self._advance()
+        self._waits = {node: len(before) for node, before in graph.items()}
+        self._next: dict[int, list[int]] = {}
+        for node, before in graph.items():
+            for earlier in before:
+                self._next.setdefault(earlier, []).append(node)
+        self._enter([node for node, count in self._waits.items() if not count])
 
     def work(self, node: int) -> Leg | None:
         """What is left to do at a node."""
@@ -93,7 +95,7 @@ class Walk:
 
     @property
     def finished(self) -> bool:
-        return not self._sorter.is_active()
+        return not (self.stuck or any(self.ready))
 
     def touch(self, op: Op) -> None:
         for node in (op.n, ~op.n):
@@ -102,26 +104,42 @@ class Walk:
                     leg = self.work(node)
                     if leg is not place[node] or self._place(leg) is not place:
                         del place[node]
-                        self._put(node, leg)
+                        self._enter([node])
                     break
-        self._advance()
 
-    def _advance(self) -> None:
-        arrived: list[tuple[int, Leg]] = []
-        while nodes := self._sorter.get_ready():
-            for node in nodes:
-                if leg := self.work(node):
-                    arrived.append((node, leg))
-                else:
-                    self._sorter.done(node)
-        for node, leg in sorted(arrived, key=lambda pair: pair[1].op.n, reverse=self.saga.backing_out):
-            self._put(node, leg)
+    def ahead(self) -> Iterator[Leg]:
+        """The legs not yet sent, in the order in which they would go if each succeeded. It changes nothing."""
+        waits = ChainMap({}, self._waits)
+        classes = [(iter(ready.items()), deque[tuple[int, Leg]]()) for ready in self.ready]
+        while True:
+            firsts = (next(now, None) or (later.popleft() if later else None) for now, later in classes)
+            if (first := next(filter(None, firsts), None)) is None:
+                return
+            if first[1].state == "staged":
+                yield first[1]
+                for node, leg in self._with_work(self._freed_by(first[0], waits), waits):
+                    classes[self.rank(leg)][1].append((node, leg))
 
-    def _put(self, node: int, leg: Leg | None) -> None:
-        if leg is None:
-            self._sorter.done(node)
-        else:
+    def _enter(self, nodes: list[int]) -> None:
+        for node, leg in self._with_work(nodes, self._waits):
             self._place(leg)[node] = leg
+
+    def _with_work(self, nodes: list[int], waits: MutableMapping[int, int]) -> list[tuple[int, Leg]]:
+        """Of nodes that have nothing before them, those with work. The others are passed, which frees more."""
+        found = []
+        while nodes:
+            node = nodes.pop()
+            if leg := self.work(node):
+                found.append((node, leg))
+            else:
+                nodes += self._freed_by(node, waits)
+        return sorted(found, key=lambda pair: pair[1].op.n, reverse=self.saga.backing_out)
+
+    def _freed_by(self, node: int, waits: MutableMapping[int, int]) -> list[int]:
+        following = self._next.get(node, ())
+        for later in following:
+            waits[later] -= 1
+        return [later for later in following if not waits[later]]
 
     def _place(self, leg: Leg) -> dict[int, Leg]:
         return self.stuck if leg.state in ("failed", "partial") else self.ready[self.rank(leg)]
@@ -165,7 +183,7 @@ class UndoWalk(Walk):
 
     def work(self, node: int) -> Leg | None:
         op = self.saga.ops[node]
-        if op.discarded or op.joined or op.read_only:
+        if op.discarded or op.joined or op.read_only or op.rolled_back:
             return None
         for leg in (op.do, op.confirm):
             if leg and leg.state in OPEN:

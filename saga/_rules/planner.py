@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import islice, takewhile
 
 from ..effects.contract import Action, Contract
 from . import order
@@ -14,6 +15,7 @@ from .state import Event, Leg, Op, SagaState
 from .transitions import LANDED, SETTLED
 
 PARALLEL = 16  # moves of one saga in flight at once
+_PAST_RETURN = "the commit is past the point of no return"
 _HOLD_MARGIN = 0.1  # of a hold's life, and at most
 _HOLD_MARGIN_MOST = 60.0  # seconds: nearer to its expiry than this, it is not relied on
 
@@ -45,7 +47,7 @@ def action_of(contracts: Mapping[str, Contract], leg: Leg) -> Action:
 def plan(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg] = ()) -> Plan:
     """`busy` holds the legs that the owner is working on at this moment."""
     result = Plan()
-    if saga.can_abort and (reason := _reason_to_abort(saga, contracts, now, result.alarms)):
+    if saga.can_abort and not saga.enqueued and (reason := _reason_to_abort(saga, contracts, now, result.alarms)):
         result.records.append(moved("aborting", reason))
         return result
     needs = _unregistered(saga, contracts)
@@ -63,7 +65,7 @@ def plan(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: C
     if saga.state == "open" and saga.deadline is not None:
         _decide(saga, contracts, now, busy, result)
     elif saga.state == "committing":
-        _release(saga, busy, result)
+        _release(saga, contracts, busy, result)
     elif saga.state == "aborting":
         _undo(saga, busy, result)
     return result
@@ -124,14 +126,20 @@ def _decide(
         if op.do not in saga.open:
             advice = Advice(None if op.do in busy else watch(saga, op.do, now))
             result.open.append((op.do, contracts[op.effect].do.wait, advice))
-    if not (result.open or saga.entering):
+    for op in saga.entering if saga.enqueued else ():
+        result.open.append((op.do, 0.0, Advice(None if op.do in busy else watch(saga, op.do, now, "admit"))))
+    if result.open or saga.entering:
+        return
+    if saga.in_transaction is None:
         result.records.append(moved("committing"))
+    elif saga.in_transaction.do not in busy:
+        result.starts.append(move(saga, "seal", saga.in_transaction.do))
 
 
-def _release(saga: SagaState, busy: Collection[Leg], result: Plan) -> None:
+def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collection[Leg], result: Plan) -> None:
     if saga.deferred and saga.walk is None:
         saga.walk = order.ReleaseWalk(saga)
-        if saga.walk.stuck and saga.can_abort:
+        if saga.walk.stuck and saga.can_abort and not saga.enqueued:
             result.records.append(moved("aborting", _failure(next(iter(saga.walk.stuck.values())))))
             return
     walk = saga.walk
@@ -140,7 +148,8 @@ def _release(saga: SagaState, busy: Collection[Leg], result: Plan) -> None:
             result.records.append(moved("committed"))
         return
     for leg in walk.stuck.values():
-        _flag(saga, leg, "it failed, and the commit is past the point of no return", result)
+        why = "the transaction that enqueued it has committed" if saga.enqueued else _PAST_RETURN
+        _flag(saga, leg, f"it failed, and {why}", result)
     rank = next((rank for rank, ready in enumerate(walk.ready) if ready), None)
     held_back = rank == order.OPEN_WORLD and (walk.stuck or saga.doubted)
     if rank is None or held_back or any(leg.is_release for leg in busy):
@@ -149,7 +158,16 @@ def _release(saga: SagaState, busy: Collection[Leg], result: Plan) -> None:
     if rank != order.REVERSIBLE and not any(leg.state in LANDED for leg in saga.no_return):
         legs = iter(()) if saga.open else islice(legs, 1)  # one at a time, until one is confirmed
     if first := next((leg for leg in legs if leg.state == "staged"), None):
-        result.starts.append(move(saga, "send", first))
+        result.starts.append(start := move(saga, "send", first))
+        if first.kind == "do" and contracts[first.op.effect].transactional:
+            start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
+
+
+def _shares_transaction(saga: SagaState, contracts: Mapping[str, Contract], rank: int, leg: Leg) -> bool:
+    """Whether a release may go in the transaction of the one before it. A later class waits for what is open."""
+    assert saga.walk
+    in_turn = not saga.open or saga.walk.rank(leg) <= rank
+    return in_turn and leg.kind == "do" and contracts[leg.op.effect].transactional
 
 
 def _failure(leg: Leg) -> str:

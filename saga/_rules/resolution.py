@@ -19,13 +19,18 @@ _SHORTEST_PAUSE = 0.001
 
 @dataclass(slots=True)
 class Move:
-    """`send`, `probe`, or `watch` the operation that a joiner joined; no sooner than `at`."""
+    """What to do about a leg, no sooner than `at`.
+
+    `send` or `probe` it, `watch` the operation that it joined, `admit` it under its business key, or `seal` the
+    open transaction that it began.
+    """
 
     kind: str
     leg: Leg
     at: float
     revision: int
     phase: str
+    group: tuple[Leg, ...] = ()  # all that are to be sent in one database transaction
 
     def stands(self, saga: SagaState) -> bool:
         """Whether nothing has been learned or decided since it was planned."""
@@ -59,13 +64,15 @@ def key_alive(leg: Leg, action: Action, at: float) -> bool:
     return at + (action.timeout or 0.0) < leg.first_sent + life * _SAFE_SHARE
 
 
-def watch(saga: SagaState, leg: Leg, now: float) -> Move:
-    return move(saga, "watch", leg, leg.op.watched + min(max((now - leg.op.at) / 10, 0.02), 5.0))
+def watch(saga: SagaState, leg: Leg, now: float, kind: str = "watch") -> Move:
+    return move(saga, kind, leg, leg.op.watched + min(max((now - leg.op.at) / 10, 0.02), 5.0))
 
 
 def advise(saga: SagaState, leg: Leg, action: Action, now: float) -> Advice:
     if leg.op.joined:
         return Advice(watch(saga, leg, now))
+    if leg.group and leg is not next(member for member in leg.group if member.is_open):
+        return Advice()  # it goes with the first
     advice, trouble = (_unsent if leg.state == "running" else _in_doubt)(saga, leg, action, now)
     if advice.record:
         return advice

@@ -1,0 +1,34 @@
+"""Makes one of the planner's moves."""
+
+from __future__ import annotations
+
+from .._rules.resolution import Move
+from . import joining, sending, transacting
+from .ownership import Run
+from .steps import Procedure
+
+
+def perform(run: Run, move: Move) -> Procedure[None]:
+    """The caller has marked the leg busy."""
+    try:
+        if not move.stands(run.saga):
+            return
+        op = move.leg.op
+        contract = run.host.contracts[op.effect]
+        if move.kind == "send":
+            if not contract.transactional:
+                yield from sending.send(run, contract, move)
+            elif op.physical and run.saga.state == "open":
+                yield from transacting.send_physically(run, move)
+            else:
+                yield from transacting.send(run, move)
+        elif move.kind == "probe":
+            yield from sending.probe(run, contract, move.leg)
+        elif move.kind == "seal":
+            yield from transacting.seal(run, move)
+        elif move.kind == "admit":
+            yield from joining.admit(run, op)
+        else:
+            yield from joining.watch(run, op)
+    finally:
+        run.free(move.leg)
