@@ -55,6 +55,8 @@ class Runtime(Host):
         for run in self.live.values():
             run.lock = run.journal.lock = threading.RLock()
             run.closed = run.lost = run.journal.fenced = True
+            forks.inherited.append(run.transactions)
+            run.physical, run.transactions = None, []
             run.failure = SagaError(
                 f"saga {run.saga.id!r} belongs to the process that this one was forked from, so nothing was sent or"
                 " decided here. Call its effects there, or open another saga"
@@ -110,6 +112,8 @@ class Runtime(Host):
                 self.writer.flush(run.journal)
         for run in list(self.live.values()):
             run.abandon(StoreError("its coordinator was closed"))
+            for tx in run.transactions.copy():
+                tx.close()
         try:
             if self._delivery:
                 self._delivery.exception()

@@ -8,7 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import psycopg
-from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, any_, cast, event, func, inspect, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Double,
+    Engine,
+    QueuePool,
+    Table,
+    any_,
+    cast,
+    event,
+    func,
+    inspect,
+    select,
+)
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
@@ -123,6 +136,20 @@ class PostgresStore(Store):
             return StoreError(f"{found}. Check the password; in a URL, write its % as %25")
         return found
 
+    def _user_pool(self) -> type[QueuePool]:
+        return QueuePool  # a fork need not wait for these transactions, and they may be long
+
+    def _lend(self, connection: Any) -> None:
+        # The application's SQL may be slow, or wait for a lock, for as long as the server answers others.
+        sockets.adopt(connection, self._answers)
+
+    def _answers(self) -> bool:
+        try:
+            with self._translated(), self._connect() as connection:
+                return connection.scalar(select(_NOW)) is not None
+        except StoreError:
+            return False
+
     def insert(self, table: Table) -> Any:
         return insert(table)
 
@@ -138,7 +165,9 @@ class PostgresStore(Store):
 
     def _begin(self, connection: Connection, idle: float = 10.0) -> None:
         # A process that is stopped in mid-transaction must not keep a saga's row locked.
-        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {min(int(idle * 1000), 2**31 - 1)}")
+        connection.exec_driver_sql(
+            f"SET LOCAL idle_in_transaction_session_timeout = {min(int(idle * 1000), 2**31 - 1)}"
+        )
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

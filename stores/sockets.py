@@ -20,13 +20,13 @@ _Exchange = Generator[Any, Any, Any]
 
 
 def adopt(connection: psycopg.Connection[Any], still_there: Callable[[], bool] = lambda: False) -> None:
-    """Take charge of a new connection. After a silence it is closed, unless `still_there` says to wait on."""
+    """Take charge of an idle connection. After a silence it is closed, unless `still_there` says to wait on."""
     connection.autocommit, connection.row_factory = False, tuple_row
     connection.prepare_threshold = None  # a prepared statement is session state
-    wait = connection.wait
+    wait = type(connection).wait
 
     def watch(exchange: _Exchange, *args: Any, **kwargs: Any) -> Any:
-        return wait(_watched(exchange, connection, still_there), *args, **kwargs)
+        return wait(connection, _watched(exchange, connection, still_there), *args, **kwargs)
 
     connection.wait = watch  # type: ignore[method-assign, assignment]
     forks.in_child[connection] = _disown

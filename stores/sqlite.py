@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Double, Engine, Table, bindparam, event
+from sqlalchemy import ColumnElement, Connection, Double, Engine, QueuePool, Table, bindparam, event
 from sqlalchemy.dialects.sqlite import insert
 
 from . import forks
@@ -102,6 +102,12 @@ class SqliteStore(Store):
         if self._writer:
             forks.inherited.append(self._pooled)
             self._writer = None
+
+    def _user_pool(self) -> type[QueuePool]:
+        return forks.pool_on(self._path)
+
+    def _lend(self, connection: Any) -> None:
+        """It is fit as it is."""
 
     def insert(self, table: Table) -> Any:
         return insert(table)

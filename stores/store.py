@@ -15,6 +15,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Engine,
+    QueuePool,
     Table,
     bindparam,
     case,
@@ -187,9 +188,19 @@ class Store(ABC):
             pooled = self.engine.raw_connection()
             connection = pooled.dbapi_connection
             pooled.detach()
+            self._lend(connection)
             return connection
 
-        return create_engine(self.engine.url, creator=connect, pool_size=16, max_overflow=-1, pool_use_lifo=True)
+        options = {"poolclass": self._user_pool(), "pool_size": 16, "max_overflow": -1, "pool_use_lifo": True}
+        self.engines.append(engine := create_engine(self.engine.url, creator=connect, **options))
+        return engine
+
+    @abstractmethod
+    def _user_pool(self) -> type[QueuePool]: ...
+
+    @abstractmethod
+    def _lend(self, connection: Any) -> None:
+        """Make one of the journal's connections fit for the application's SQL."""
 
     def prepare_beside(self, connection: Connection) -> None:
         """`prepare`, for a caller whose own transaction may hold SQLite's one write lock."""

@@ -17,7 +17,7 @@ import psycopg
 import pytest
 from sqlalchemy import make_url, text
 
-from saga import Coordinator, SagaError, StoreError, effect
+from saga import Call, Coordinator, SagaError, StoreError, effect
 from saga.stores import forks
 from tests.settling.children import exit_code
 from tests.settling.world import World, on_sqlite, recovered, until
@@ -47,7 +47,11 @@ def shop(url, world, **options):
     async def price() -> int:
         return 900
 
-    tools = [price, world.tool("charge", undo=True, timeout=60), world.tool("mail")]
+    @effect(transactional=True, stageable=False)
+    def look(call: Call) -> int:
+        return call.connection.scalar(text("SELECT 1"))
+
+    tools = [price, look, world.tool("charge", undo=True, timeout=60), world.tool("mail")]
     coordinator = Coordinator(url, tools, **options)
 
     def order(id, later=False):
@@ -77,7 +81,7 @@ def forking_under_load(url, world):
 
     def traffic(name):
         try:
-            for n in iter(lambda: time.monotonic_ns(), None):
+            for n in iter(time.monotonic_ns, None):
                 order(f"{name} {n}")
                 if stop.is_set():
                     return
@@ -195,7 +199,7 @@ def test_a_child_that_is_forked_in_a_block_neither_calls_aborts_nor_commits_it(u
 def forking_in_a_transaction(url):
     store = Coordinator(url, background=False)._runtime.store
     store.prepare()
-    for number, engine in enumerate(store.engines):
+    for number, engine in enumerate([store.engine, store.user_engine]):
         connection = engine.connect()
         connection.execute(text(f"CREATE TABLE kept_{number} ()"))
         if not (pid := os.fork()):
@@ -213,7 +217,7 @@ def test_a_childs_exit_does_not_end_its_parents_transaction(url):
 
 def killed_with_a_lock(url, world):
     store = Coordinator(url, background=False)._runtime.store
-    with store.engines[-1].begin() as connection:
+    with store.user_engine.begin() as connection:
         connection.execute(text("SELECT pg_advisory_xact_lock(1)"))
         fork(lambda: (world.note("forked", ""), until(lambda: world.rows("enough"), 50)))
         os.kill(os.getpid(), signal.SIGKILL)

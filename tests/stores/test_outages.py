@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import secrets
 import signal
 import sqlite3
@@ -18,14 +17,14 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.postgres import Cluster, unprivileged
-from saga import Coordinator, StoreError
+from saga import Call, Coordinator, StoreError, effect
 from saga.stores import sockets, writer
 from tests.settling.world import until
 
 from .servers import Proxy
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def impatient(monkeypatch):
     """Call it with False once the database is back, so that a loaded machine is not taken for an outage."""
     usual = writer.PATIENCE, sockets.SILENCE
@@ -126,9 +125,9 @@ def postgres_full(request):
 
         @contextmanager
         def limited():
-            """No file may be written, as the server's own user may decree."""
-            code = f"import resource as r, sys; [r.prlimit(int(p), {resource.RLIMIT_FSIZE}, (0, -1)) for p in sys.argv[1:]]"
-            subprocess.run(["/usr/bin/python3", "-c", code, *map(str, processes(cluster))], cwd="/", **unprivileged())
+            """The server may write to no file. Only its own user can set that limit."""
+            for pid in processes(cluster):
+                subprocess.run(["prlimit", f"--pid={pid}", "--fsize=0:"], cwd="/", **unprivileged())
             yield
             cluster.restart(immediate=True)
 
@@ -251,7 +250,12 @@ def test_a_restart_during_the_recovery_of_fifty_sagas_duplicates_nothing(cluster
                 for tool in tools:
                     tool()
                 s.commit_later(600)
-    world.after["wire"] = lambda call: None if int(call.saga_id.split()[1]) % 2 or restarted.wait(60) else None
+
+    def half_are_in_flight(call):
+        if call.saga_id in ids[::2]:
+            restarted.wait(60)
+
+    world.after["wire"] = half_are_in_flight
     with Coordinator(cluster.url, tools, lease=3) as worker:
         until(lambda: len(world.ledger) >= 15)
         cluster.stop("immediate")
@@ -260,3 +264,43 @@ def test_a_restart_during_the_recovery_of_fifty_sagas_duplicates_nothing(cluster
         cluster.start()
         until(lambda: all(worker.receipt(id).state == "committed" for id in ids), 60)
     assert [world.of(id, "request") for id in ids] == [["wire", "mail"]] * 50
+
+
+def test_the_applications_sql_may_be_slow_but_not_frozen(postgres_url, monkeypatch, impatient):
+    @effect(transactional=True, stageable=False)
+    def slow(call: Call, then_freeze: bool = False) -> None:
+        call.connection.execute(sa.text("INSERT INTO ledger VALUES (:id)"), {"id": call.saga_id})
+        if then_freeze:
+            impatient()
+            proxy.lose_connections(and_new_ones=True)
+        call.connection.execute(sa.text("SELECT pg_sleep(1.5)"))
+
+    with psycopg.connect(postgres_url, autocommit=True) as admin, Proxy(postgres_url) as proxy:
+        admin.execute("CREATE TABLE ledger (id text)")
+        url = sa.make_url(proxy.url).update_query_dict({"connect_timeout": "2"})
+        with Coordinator(url, [slow], background=False) as coordinator:
+            with coordinator.saga("slow") as s:
+                monkeypatch.setattr(sockets, "SILENCE", 1.0)
+                slow()
+            assert s.receipt.state == "committed"
+            with pytest.raises(StoreError, match="cannot be used"), coordinator.saga("frozen"):
+                slow(then_freeze=True)
+            proxy.mend()
+            impatient(False)
+        assert admin.execute("SELECT * FROM ledger").fetchall() == [("slow",)]
+
+
+def test_closing_leaves_no_connection_and_no_open_transaction(postgres_url):
+    @effect(transactional=True)
+    def note(call: Call) -> None:
+        call.connection.execute(sa.text("CREATE TABLE ledger ()"))
+
+    coordinator = Coordinator(postgres_url, [note])
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        others = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        with pytest.raises(StoreError, match="closed"), coordinator.saga(backout="physical"):
+            note()
+            assert admin.execute(others).fetchall()
+            coordinator.close()
+            until(lambda: not admin.execute(others).fetchall(), 20)
+        assert admin.execute("SELECT to_regclass('ledger')").fetchone() == (None,)
