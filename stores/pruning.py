@@ -33,14 +33,15 @@ class Candidate(NamedTuple):
     rows: int
 
 
-def candidates(store: Store, last_uid: str, prune_before: float, forget_before: float) -> Iterator[list[Candidate]]:
-    """Batches of the sagas, up to `last_uid`, that have been at rest for long enough. The oldest come first."""
+def candidates(store: Store, prune_before: float, forget_before: float) -> Iterator[list[Candidate]]:
+    """Batches of the sagas that have been at rest for long enough. The oldest come first."""
     has_keys = exists().where(keys.c.uid == sagas.c.uid)
     rows = select(func.max(history.c.seq)).where(history.c.uid == sagas.c.uid).scalar_subquery()
     old = (~sagas.c.pruned & (sagas.c.updated < prune_before)) | (sagas.c.updated < forget_before)
     columns = (sagas.c[name] for name in Candidate._fields[:5])
     chosen = select(*columns, has_keys, func.coalesce(rows, 0)).where(_AT_REST, old).order_by(sagas.c.uid)
-    after = ""
+    with store.connection() as connection:
+        after, last_uid = "", connection.scalar(select(func.max(sagas.c.uid))) or ""
     while after < last_uid:
         with store.connection() as connection:
             rest = select(sagas.c.uid).where(sagas.c.uid > after).order_by(sagas.c.uid)

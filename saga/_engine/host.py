@@ -43,7 +43,7 @@ class Host:
         self.late: deque[tuple[str, list[Event]]] = deque()  # evidence for sagas that it no longer owns
 
     def new_uid(self) -> str:
-        return uid_prefix(self.store.now()) + os.urandom(10).hex()
+        return f"{int(self.store.now() * 1000):012x}{os.urandom(10).hex()}"
 
     def keep(self) -> None:
         """There is a lease to renew, or late evidence to deliver."""
@@ -74,11 +74,6 @@ class Host:
                 self.late.appendleft(item)
                 self.keep()
                 raise
-
-
-def uid_prefix(time: float) -> str:
-    """What the uids of sagas begun at that time start with."""
-    return f"{int(time * 1000):012x}"
 
 
 def view(stored: Stored) -> SagaState:

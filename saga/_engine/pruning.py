@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from ..stores.pruning import Candidate
 from ..stores.store import Store
 from ..stores.writer import persist
 from . import joining
-from .host import uid_prefix
 
 KEEP_IDS = 365 * 24 * 3600.0
 
@@ -29,11 +29,11 @@ def prune(store: Store, older_than: float, keep_ids: float, *, dry_run: bool = F
     if keep_ids < older_than:
         raise ValueError("keep_ids cannot be shorter than older_than: an id is kept for at least as long as its saga")
     persist(store.prepare)
-    now = store.now()
-    prune_before, forget_before = now - older_than, now - keep_ids
+    # A writer's reading of the database's clock can be a little ahead of ours, and an age of 0 means all of them.
+    prune_before, forget_before = (store.now() - age if age else math.inf for age in (older_than, keep_ids))
     watched = cache(partial(_watched, store))
     histories = ids = 0
-    for found in pruning.candidates(store, uid_prefix(max(prune_before, 0) + 1), prune_before, forget_before):
+    for found in pruning.candidates(store, prune_before, forget_before):
         kept = {
             saga.uid for saga in found if saga.updated >= forget_before or (saga.has_keys and saga.uid in watched())
         }
