@@ -118,7 +118,7 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
-        """Commit a batch. Maps the uid of each saga whose fencing token held to the size of its inbox."""
+        """Commit a batch, of one write a saga. Maps each uid whose fencing token held to the size of its inbox."""
 
     @abstractmethod
     def close(self) -> None: ...

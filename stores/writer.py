@@ -37,16 +37,18 @@ def write_all(store: Store, journals: Iterable[Journal]) -> None:
     waiting = list(journals)
     while waiting:
         now, room = store.now(), _BATCH_BYTES
-        batch: list[tuple[Journal, Write]] = []
+        # One write a saga. The answer names sagas, so a former owner's write would pass for its successor's.
+        batch: dict[str, tuple[Journal, Write]] = {}
         journals, waiting = waiting, []
         for journal in journals:
-            if room < 0 or (journal.in_doubt and not journal.fenced):
+            fits = room >= 0 and journal.id not in batch
+            if not fits or (journal.in_doubt and not journal.fenced):
                 waiting.append(journal)
-            if room >= 0 and (write := journal.seal(now)):
-                batch.append((journal, write))
+            if fits and (write := journal.seal(now)):
+                batch[journal.id] = journal, write
                 room -= len(write.events or "")
-        kept = store.write([write for _, write in batch]) if batch else {}
-        for journal, write in batch:
+        kept = store.write([write for _, write in batch.values()]) if batch else {}
+        for journal, write in batch.values():
             journal.acknowledge(kept.get(write.uid))
 
 
