@@ -1,0 +1,1 @@
+"""Physical backout against compensation, on a checkout workload."""
