@@ -165,9 +165,8 @@ class PostgresStore(Store):
 
     def _begin(self, connection: Connection, idle: float = 10.0) -> None:
         # A process that is stopped in mid-transaction must not keep a saga's row locked.
-        connection.exec_driver_sql(
-            f"SET LOCAL idle_in_transaction_session_timeout = {min(int(idle * 1000), 2**31 - 1)}"
-        )
+        milliseconds = min(int(idle * 1000), 2**31 - 1)
+        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}")
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -32,6 +33,7 @@ from .errors import StoreError
 from .schema import VERSION, history, inbox, keys, sagas
 
 Event = dict[str, Any]
+log = logging.getLogger("saga")
 
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
@@ -67,6 +69,7 @@ class Stored:
     seq: int = 0
     events: list[Event] = field(default_factory=list)
     inbox: list[list[Event]] = field(default_factory=list)
+    torn: bool = False  # rows are missing from the middle of its history, so the rest would be misread
 
 
 _HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lapsed)
@@ -81,6 +84,7 @@ _MAIL = (
     .where(inbox.c.uid == bindparam("uid"), inbox.c.seq > bindparam("after"))
     .order_by(inbox.c.seq)
 )
+_SET_ASIDE = {"attention": True, "held": False, "due": None}
 _POST = inbox.insert()
 _RING = (
     update(sagas)
@@ -233,6 +237,8 @@ class Store(ABC):
     def load(self, name: str, by: str = "id") -> Stored | None:
         with self.connection() as connection:
             found = self._fill(connection, connection.execute(_BY[by], {"name": name}).all())
+        if found and found[0].torn:
+            raise self._torn(found[0])
         return found[0] if found else None
 
     def claim(self, id: str, lease: float) -> Stored | None:
@@ -247,7 +253,17 @@ class Store(ABC):
     def _claim(self, statement: Any, **parameters: Any) -> list[Stored]:
         self._read_clock()
         with self.connection() as connection:
-            return self._fill(connection, connection.execute(statement, parameters).all())
+            claimed = self._fill(connection, connection.execute(statement, parameters).all())
+            for saga in (saga for saga in claimed if saga.torn):
+                log.error("%s", self._torn(saga))
+                connection.execute(update(sagas).where(sagas.c.uid == saga.uid).values(_SET_ASIDE))
+        return [saga for saga in claimed if not saga.torn]
+
+    def _torn(self, saga: Stored) -> StoreError:
+        return StoreError(
+            f"the journal at {self.name} has lost part of the history of saga {saga.id!r}, as a failover or a restore"
+            f" can. Nothing more is sent for it. Settle it at its services, where its keys start with {saga.uid}"
+        )
 
     @cached_property
     def _claims(self) -> list[Any]:
@@ -273,6 +289,7 @@ class Store(ABC):
             if is_mail:
                 saga.inbox.append(json.loads(events))
             else:
+                saga.torn |= seq != saga.seq + 1
                 saga.seq = seq
                 saga.events += json.loads(events)
         return list(found.values())
