@@ -19,7 +19,8 @@ def test_sagas_survive_every_kind_of_fault(postgres_binaries, tmp_path):
     assert report.violations == [], (tmp_path / "log").read_text()[-5000:]
     assert report.faults == dict.fromkeys(faults.KINDS, 1)
     assert report.connections and report.endings["killed"] and report.reruns
-    assert report.outcomes["committed"] > 20 and report.outcomes["aborted, as planned"] > 10
+    assert all(report.outcomes[f"committed: {style}"] for style in ("compensating", "physical", "enqueued"))
+    assert report.outcomes["aborted, as planned"] > 10
 
 
 def test_false_contracts_fail_the_run(postgres_binaries, capsys, monkeypatch, tmp_path):
@@ -56,6 +57,8 @@ WHOLE = "a/c/do a/h/do k/do a/h/confirm"
         (f"{WHOLE} a/h/confirm", "committed", {"duplicate"}),
         (f"{WHOLE} k/do", "committed", {"duplicate"}),
         ("a/c/do a/c/undo a/c/undo", "aborted", {"duplicate"}),
+        (f"a/told=enqueued {WHOLE}", "committed", set()),
+        ("a/told=enqueued", None, {"lost"}),
         ("a/told=committed", "aborted", {"lost"}),
         (f"{WHOLE} k/undo", "committed", {"lost"}),
         ("a/c/do a/h/do", "committed", {"lost", "half done"}),

@@ -12,11 +12,27 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import psycopg
+from sqlalchemy import create_engine, exc
+
 from benchmarks.service import Client
-from saga import Aborted, Busy, Coordinator, NoSaga, NotSent, Rejected, Saga, StoreError, Unresolved, Unsettled
+from saga import (
+    Aborted,
+    Busy,
+    Conflict,
+    Coordinator,
+    NoSaga,
+    NotSent,
+    Rejected,
+    Saga,
+    StoreError,
+    Unresolved,
+    Unsettled,
+)
 
 from .contracts import declare
 from .plans import Plan, Settings, plan
+from .table import INSERT
 
 
 class ChangeOfMind(Exception):
@@ -28,7 +44,8 @@ _EXPECTED = (ChangeOfMind, Rejected, NotSent, Unresolved, Busy, StoreError)
 
 class Application:
     def __init__(self, settings: Settings, url: str, service: Client) -> None:
-        self.settings, self.service = settings, service
+        self.settings, self.url, self.service = settings, url, service
+        self.engine = create_engine("postgresql+psycopg://", creator=lambda: psycopg.connect(url))
         self.effects = declare(settings, service)
         self.coordinator = Coordinator(url, self.effects.values(), lease=settings.lease)
         self.loop = asyncio.new_event_loop()
@@ -38,8 +55,8 @@ class Application:
     def serve(self, number: int) -> None:
         try:
             work = plan(self.settings, number)
-            told = self.run(work)
-            if told in ("committed", "aborted"):  # in the ledger, so that the judge sees what landed after it
+            told = self.enqueue(work) if work.style == "enqueued" else self.run(work)
+            if told in ("committed", "aborted", "enqueued"):  # in the ledger, to show what landed after it
                 self.service.write(f"{work.id}/told", "told", {"state": told})
             say(number=number, told=told)
         except BaseException:
@@ -47,7 +64,8 @@ class Application:
 
     def run(self, work: Plan) -> str:
         """The state that the caller is given, or the name of the error that left it without one."""
-        saga = self.coordinator.saga(work.id, resume_within=2 * self.settings.lease)
+        options = {"backout": "physical"} if work.style == "physical" else {}
+        saga = self.coordinator.saga(work.id, resume_within=2 * self.settings.lease, **options)
         try:
             if work.caller == "sync":
                 self.in_thread(saga, work)
@@ -76,6 +94,35 @@ class Application:
                 for result in await asyncio.gather(*calls, return_exceptions=True):
                     if isinstance(result, BaseException):
                         raise result
+            self.finish(saga, work)
+
+    def enqueue(self, work: Plan) -> str:
+        """A row of the application's own and a call, in one transaction."""
+        try:
+            if work.caller == "sync":
+                self.enqueue_in_thread(work)
+            else:
+                asyncio.run_coroutine_threadsafe(self.enqueue_in_loop(work), self.loop).result()
+        except ChangeOfMind:
+            return "aborted"
+        except (psycopg.OperationalError, exc.OperationalError, StoreError) as error:
+            return type(error).__name__
+        except Conflict:  # an earlier run committed, and this one's row was rolled back
+            pass
+        return "enqueued"
+
+    def enqueue_in_thread(self, work: Plan) -> None:
+        saga, (row, step) = self.coordinator.saga(work.id), work.steps
+        with self.engine.begin() as connection:
+            connection.exec_driver_sql(INSERT, (row.subject, "do"))
+            saga.enqueue(connection, self.effects[step.effect], step.subject)
+            self.finish(saga, work)
+
+    async def enqueue_in_loop(self, work: Plan) -> None:
+        saga, (row, step) = self.coordinator.saga(work.id), work.steps
+        async with await psycopg.AsyncConnection.connect(self.url) as connection:
+            await connection.execute(INSERT, (row.subject, "do"))
+            await saga.enqueue(connection, self.effects[step.effect], step.subject)
             self.finish(saga, work)
 
     def finish(self, saga: Saga, work: Plan) -> None:

@@ -1,4 +1,4 @@
-"""The effects of `plans.KINDS`, as an application would declare them over the stand-in service."""
+"""The effects of `plans.KINDS`, as an application would declare them over the stand-in service and its table."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from benchmarks.service import Client, Unavailable
 from saga import Absent, Call, Effect, NotSent, Pending, Rejected, Retry, effect
 
 from .plans import DECLINED, Settings
+from .table import INSERT
 
 _TRAVEL = 0.02  # the most that a request, or its reply, spends on the way: faults need time to fall there
 _RETRY = Retry(max_backoff=2)
@@ -72,8 +73,25 @@ def declare(settings: Settings, service: Client) -> dict[str, Effect[..., Any]]:
     def fax(call: Call, subject: str) -> str:
         return send(call, "do")
 
+    def insert(call: Call, leg: str) -> None:
+        call.connection.exec_driver_sql(INSERT, (call.args["subject"], leg))
+        time.sleep(random.uniform(0, _TRAVEL))
+
+    @effect(transactional=True, retry=_RETRY)
+    def debit(call: Call, subject: str) -> None:
+        insert(call, "do")
+
+    @debit.compensate(retry=_RETRY)
+    def reverse(call: Call, result: None) -> None:
+        insert(call, "undo")
+
+    @effect(transactional=True, retry=_RETRY)
+    async def credit(call: Call, subject: str) -> None:
+        await call.connection.exec_driver_sql(INSERT, (subject, "do"))
+        await asyncio.sleep(random.uniform(0, _TRAVEL))
+
     for keyed in (charge, hold, coupon):
         keyed.compensate(idempotent=True, retry=_RETRY)(undo)
     for probed in (ship, recall, email):
         probed.probe(settles_within=settings.settles_within, every=0.5)(find)
-    return {e.name: e for e in (charge, ship, hold, coupon, email, notify, fax)}
+    return {e.name: e for e in (charge, ship, hold, coupon, email, notify, fax, debit, credit)}

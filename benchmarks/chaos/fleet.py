@@ -120,7 +120,7 @@ class Fleet:
 
     def _ended(self, number: int, told: str) -> None:
         self.endings[told] += 1
-        final = told in ("committed", "aborted", "later", "error")
+        final = told in ("committed", "aborted", "later", "enqueued", "error")
         if not final and self._plans[number].rerun and self.runs[number] < _RUNS:
             self._again.append(number)
         else:

@@ -34,12 +34,16 @@ def judge(
     """`rows` are the application's table. `journal` has each saga's last state, and lacks those that never began."""
     legs: dict[str, list[str]] = defaultdict(list)
     told: dict[str, set[str]] = defaultdict(set)
+    answered: set[str] = set()
     found = []
     for entry in ledger:
         saga = entry.intention.partition("/")[0]
-        if entry.tool == "told":
+        if entry.tool == "told" and entry.args["state"] == "enqueued":  # a promise, which workers have yet to keep
+            told[saga].add("committed")
+        elif entry.tool == "told":
             told[saga].add(entry.args["state"])
-        elif saga in told:
+            answered.add(saga)
+        elif saga in answered:
             found.append(Violation("out of order", saga, f"{entry.intention} landed after its caller's answer"))
     for entry in (*ledger, *rows):
         legs[entry.intention.rpartition("/")[0]].append(entry.tool)

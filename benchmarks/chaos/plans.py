@@ -64,7 +64,11 @@ KINDS = {
     "email": Kind(("do",), _PROBED, staged=True),
     "notify": Kind(("do",), _KEYED, staged=True),
     "fax": Kind(("do",), ("lost_request", "lost_reply"), staged=True),
+    "debit": Kind(("do", "undo"), ()),
+    "credit": Kind(("do",), (), staged=True),
+    "order": Kind(("do",), ()),
 }
+OWN_ROW = "order"  # not an effect: the application writes it in the transaction in which it enqueues one
 SHARED = "coupon"  # has a business key, which neighbouring sagas share
 BLIND = "fax"  # has neither a key nor a probe, so a person may have to say what happened
 _NEIGHBOURS = 6
@@ -90,6 +94,7 @@ class Plan:
     rerun: bool
     """A caller that got no final answer runs it again from the top. Otherwise it is left to recovery."""
     scripts: dict[str, Script]
+    style: Literal["compensating", "physical", "enqueued"] = "compensating"
 
     @property
     def may_commit(self) -> bool:
@@ -98,11 +103,18 @@ class Plan:
 
 def plan(settings: Settings, number: int) -> Plan:
     rng, id = random.Random(f"{settings.seed}/{number}"), f"saga-{number}"
-    names = rng.choices([name for name in KINDS if name not in (SHARED, BLIND)], k=rng.randint(2, 5))
+    style = rng.choices(["compensating", "physical", "enqueued"], [75, 15, 10])[0]
+    if style == "enqueued":
+        names = [OWN_ROW, rng.choice(["email", "notify", "charge", "credit"])]
+    else:
+        names = rng.choices([name for name in KINDS if name not in (SHARED, BLIND, OWN_ROW)], k=rng.randint(2, 5))
+    if style == "physical":
+        names[rng.randrange(len(names))] = rng.choice(["debit", "credit"])
     steps = [Step(name, f"{id}/{n}-{name}") for n, name in enumerate(names)]
     refusable = [step for step in steps if KINDS[step.effect].faults and not KINDS[step.effect].staged]
     # Never both: a saga that waits for a person would keep its neighbours waiting too.
-    if (draw := rng.random()) < 0.25:
+    draw = 1.0 if style == "enqueued" else rng.random()
+    if draw < 0.25:
         steps.insert(rng.randint(0, len(steps)), Step(SHARED, f"{SHARED}-{number // _NEIGHBOURS}"))
     elif draw < 0.30:
         steps.append(Step(BLIND, f"{id}/{BLIND}"))
@@ -114,10 +126,13 @@ def plan(settings: Settings, number: int) -> Plan:
         if KINDS[step.effect].faults and rng.random() < _FAULT_RATE
     }
     scripts |= _exposing(settings.lies, steps, rng)
-    ending = rng.choices(["commit", "commit_later", "raise", "declined" if refusable else "raise"], [65, 10, 15, 10])[0]
+    later = "commit_later" if style == "compensating" else "commit"
+    refusal = "declined" if refusable and style != "enqueued" else "raise"
+    ending = rng.choices(["commit", later, "raise", refusal], [65, 10, 15, 10])[0]
     if ending == "declined":
         scripts[rng.choice(refusable).intention("do")] = Script(DECLINED, declines=True)
-    return Plan(id, tuple(steps), ending, rng.choice(["sync", "sync", "async", "gather"]), rng.random() < 0.6, scripts)
+    caller = rng.choice(["sync", "sync", "async", "gather"])
+    return Plan(id, tuple(steps), ending, caller, rng.random() < 0.6, scripts, style)
 
 
 def _exposing(lies: tuple[str, ...], steps: list[Step], rng: random.Random) -> dict[str, Script]:

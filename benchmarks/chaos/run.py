@@ -14,6 +14,7 @@ from benchmarks import service as stand_in
 from benchmarks.postgres import Cluster
 from saga import Coordinator, NotFound, Receipt
 
+from . import table
 from .contracts import declare
 from .faults import Faults
 from .fleet import Fleet
@@ -45,6 +46,7 @@ def run(settings: Settings, log: IO[bytes], progress: Callable[[str], None]) -> 
     report, began = Report(), time.monotonic()
     with ExitStack() as stack:
         cluster = stack.enter_context(Cluster({"fsync": True, "synchronous_commit": True}))
+        table.create(cluster.url)
         service = stack.enter_context(stand_in.start())
         service.script({intention: script for work in plans for intention, script in work.scripts.items()})
         fleet = stack.enter_context(closing(Fleet(settings, plans, cluster.url, service.port, log)))
@@ -59,15 +61,16 @@ def run(settings: Settings, log: IO[bytes], progress: Callable[[str], None]) -> 
         report.for_a_person = _settle(settings, plans, fleet, coordinator, service)
         receipts = _receipts(coordinator, (work.id for work in plans))
         ledger, report.service_faults = service.ledger(), service.injected()
+        rows = table.read(cluster.url)
 
     states = {id: f"{r.state}, flagged" if r.needs_attention else r.state for id, r in receipts.items()}
-    report.violations = judge(plans, ledger, [], states) + [Violation("error", *error) for error in fleet.errors]
+    report.violations = judge(plans, ledger, rows, states) + [Violation("error", *error) for error in fleet.errors]
     if unanswered := settings.sagas - fleet.finished:
         report.violations.append(Violation("stuck", "callers", f"{unanswered} sagas never got an answer"))
     report.outcomes = Counter(_outcome(work, receipts.get(work.id)) for work in plans)
     report.faults, report.connections, report.endings = faults.done, faults.connections, fleet.endings
     report.reruns = sum(runs > 1 for runs in fleet.runs.values())
-    report.landed = sum(entry.tool != "told" for entry in ledger)
+    report.landed = sum(entry.tool != "told" for entry in ledger) + len(rows)
     report.seconds = time.monotonic() - began
     return report
 
@@ -122,10 +125,10 @@ def _settle(
 
 
 def _outcome(work: Plan, receipt: Receipt | None) -> str:
-    if receipt is None:
-        return "never began"
-    if receipt.state != "aborted":
-        return receipt.state
+    if receipt and receipt.state != "aborted":
+        return f"{receipt.state}: {work.style}"
     if not work.may_commit:
         return "aborted, as planned"
-    return "aborted: " + re.sub(r"(raised \w+).*|, in saga '[^']*',| \(.*", r"\1", receipt.reason or "")
+    if receipt is None:
+        return "never began"
+    return "aborted: " + re.sub(r"(raised \w+).*|, in saga '[^']*',| \(.*|(?<!failed):.*", r"\1", receipt.reason or "")
