@@ -10,7 +10,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, func, select, update
+from sqlalchemy import ColumnElement, Table, delete, exists, func, select, update
 
 from .schema import history, inbox, keys, sagas
 from .store import Event, Store, dumps
@@ -47,7 +47,7 @@ def candidates(store: Store, prune_before: float, forget_before: float) -> Itera
             rest = select(sagas.c.uid).where(sagas.c.uid > after).order_by(sagas.c.uid)
             edge = min(connection.scalar(rest.offset(WINDOW - 1).limit(1)) or last_uid, last_uid)
             found = connection.execute(chosen.where(sagas.c.uid > after, sagas.c.uid <= edge)).all()
-        yield from _batches([Candidate(*row) for row in found])
+        yield from _batches([Candidate._make(row) for row in found])
         after = edge
 
 
@@ -70,11 +70,16 @@ def open_sagas(store: Store) -> list[str]:
         return list(connection.scalars(select(sagas.c.uid).where(sagas.c.due.is_not(None), sagas.c.state == "open")))
 
 
+def _among(table: Table, uids: Collection[str]) -> ColumnElement[bool]:
+    """The range keeps PostgreSQL on the index even when it has no statistics for the table."""
+    return table.c.uid.in_(uids) & (table.c.uid >= min(uids, default="")) & (table.c.uid <= max(uids, default=""))
+
+
 def histories(store: Store, uids: Collection[str], *, whole: bool = True) -> dict[str, list[Event]]:
     """The events of each saga that still exists. Unless `whole`, only those of its first write."""
     found: dict[str, list[Event]] = {}
     if uids:
-        rows = select(history.c.uid, history.c.events).where(history.c.uid.in_(uids))
+        rows = select(history.c.uid, history.c.events).where(_among(history, uids))
         rows = rows.order_by(history.c.uid, history.c.seq) if whole else rows.where(history.c.seq == 1)
         with store.connection() as connection:
             for uid, events in connection.execute(rows):
@@ -88,20 +93,18 @@ def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event
     A saga that was claimed or sent mail since it was chosen is left alone.
     """
     with store.transaction() as connection:
-        still = select(sagas.c.uid, sagas.c.epoch).where(sagas.c.uid.in_([saga.uid for saga in batch]), _AT_REST)
+        still = select(sagas.c.uid, sagas.c.epoch).where(_among(sagas, [saga.uid for saga in batch]), _AT_REST)
         epochs = {row.uid: row.epoch for row in connection.execute(still.with_for_update(skip_locked=True))}
         done = [saga for saga in batch if epochs.get(saga.uid) == saga.epoch]
         for log in (history, inbox):
-            connection.execute(delete(log).where(log.c.uid.in_([saga.uid for saga in done])))
+            connection.execute(delete(log).where(_among(log, [saga.uid for saga in done])))
         if pruned := [saga.uid for saga in done if saga.uid in remains]:
             # The new epoch fences out a last owner that sends its final write again.
-            connection.execute(
-                update(sagas).where(sagas.c.uid.in_(pruned)).values(pruned=True, epoch=sagas.c.epoch + 1)
-            )
+            connection.execute(update(sagas).where(_among(sagas, pruned)).values(pruned=True, epoch=sagas.c.epoch + 1))
             connection.execute(
                 history.insert(), [{"uid": uid, "seq": 1, "events": dumps([remains[uid]])} for uid in pruned]
             )
         if forgotten := [saga.uid for saga in done if saga.uid not in remains]:
             for table in (keys, sagas):
-                connection.execute(delete(table).where(table.c.uid.in_(forgotten)))
+                connection.execute(delete(table).where(_among(table, forgotten)))
     return done
