@@ -156,7 +156,7 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
             raise Doomed
         run.check()
         raise NoSaga(f"saga {saga.id!r} is already being settled, so {contract.name} was not sent")
-    if session.unmatched:
+    if session.unmatched and not session.adopt(contract.name, request.args):
         session.check_not_diverged(f"a new call of {contract.name}", is_write=not contract.read_only)
     if len(saga.ops) >= MAX_OPERATIONS:
         raise invalid(session, contract.name, f"a saga holds at most {MAX_OPERATIONS:,} operations; split the plan")

@@ -30,7 +30,12 @@ class Session:
         self.unmatched: dict[Op, None] = {}
         self.joinable: dict[Signature, list[Op]] = {}
         self.doubts: dict[Op, None] = {}  # those that a model last heard of as unknown
+        self.orphans: list[Signature] = []  # calls of the recorded plan that have no operation left to match
         for op in run.saga.ops:
+            if self.orphans:
+                self.adopt(op.effect, op.args)
+            if op.orphaned and from_the_top:
+                self.orphans.append(signature(op.effect, op.args))
             if op.discarded and not op.withdrawn:
                 continue
             if from_the_top:
@@ -75,6 +80,12 @@ class Session:
         if op in self.unmatched:
             del self.unmatched[op]
             self.recorded[signature(op.effect, op.args)].remove(op)
+
+    def adopt(self, effect: str, args: dict[str, object]) -> bool:
+        """Whether a new operation takes an orphan's place. It may, ahead of the calls that were made beside it."""
+        if found := (key := signature(effect, args)) in self.orphans:
+            self.orphans.remove(key)
+        return found
 
     def check_not_diverged(self, what: str, *, is_write: bool = True) -> None:
         saga = self.run.saga

@@ -47,6 +47,7 @@ def _begun(saga: SagaState, event: Event) -> None:
 def _owner_left(saga: SagaState, when: float) -> None:
     """Whatever the last owner had in flight ended with its lease, with no answer."""
     for op in [] if saga.enqueued else list(saga.entering):
+        op.orphaned = True
         _discard(saga, op, "its caller left before it was sent")
     for leg in list(saga.open):
         op = leg.op

@@ -99,6 +99,7 @@ class Op:
     admitted = True  # False until its business key, its preview and its turn are dealt with
     discarded = False
     withdrawn = False
+    orphaned = False  # discarded because its caller vanished while it waited for its turn
     rolled_back = False
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
