@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import os
 from typing import Any
 
-from sqlalchemy import Connection, exists, literal, select
+from sqlalchemy import Connection
 
 from .schema import history, sagas
 from .store import Store, Write
@@ -22,28 +23,39 @@ def add(store: Store, connection: Any, write: Write) -> bool:
     if _is_psycopg(connection):
         import psycopg
 
+        *adding, take_back = _compiled(store, write)
         with psycopg.Cursor(connection) as cursor:
-            for statement in _compiled(store, write):
+            for statement in adding:
                 cursor.execute(*statement)
-            return cursor.rowcount == 1
+            if not (added := cursor.rowcount == 1):
+                cursor.execute(*take_back)
+        return added
     if hasattr(connection, "get_bind"):
         connection = connection.connection()
     if not isinstance(connection, Connection):
         raise TypeError(f"enqueue needs {_KINDS}, not {type(connection).__name__}")
     _check_kind(store, connection.dialect.name)
+    if connection.dialect.name == "sqlite":
+        _check_file(store, connection)
     store.prepare_beside(connection)
     options = {"schema_translate_map": {None: store.schema}, "preserve_rowcount": True}
-    return [connection.execute(it, execution_options=options).rowcount for it in _statements(store, write)][-1] == 1
+    *adding, take_back = _statements(store, write)
+    if not (added := [connection.execute(it, execution_options=options).rowcount for it in adding][-1] == 1):
+        connection.execute(take_back, execution_options=options)
+    return added
 
 
 async def aadd(store: Store, connection: Any, write: Write) -> bool:
     if _is_psycopg(connection):
         import psycopg
 
+        *adding, take_back = _compiled(store, write)
         async with psycopg.AsyncCursor(connection) as cursor:
-            for statement in _compiled(store, write):
+            for statement in adding:
                 await cursor.execute(*statement)
-            return cursor.rowcount == 1
+            if not (added := cursor.rowcount == 1):
+                await cursor.execute(*take_back)
+        return added
     if hasattr(connection, "get_bind"):
         connection = await connection.connection()
     if not hasattr(connection, "run_sync"):
@@ -60,13 +72,25 @@ def _check_kind(store: Store, dialect: str) -> None:
         raise TypeError(f"enqueue needs a connection to the journal's database, {store.name}, and this is {dialect}")
 
 
+def _check_file(store: Store, connection: Connection) -> None:
+    """On first use the tables would be made in the other file, where no worker looks."""
+    theirs, ours = connection.exec_driver_sql("PRAGMA database_list").all()[0].file, str(store.engine.url.database)
+    if not (theirs and os.path.exists(ours) and os.path.samefile(theirs, ours)):
+        raise TypeError(
+            f"enqueue needs a connection to the journal's database, {store.name}, and this is to {theirs or 'memory'}"
+        )
+
+
 def _statements(store: Store, write: Write) -> list[Any]:
-    """The history goes first, so that no worker finds a saga without one, even in autocommit mode."""
-    first = select(literal(write.uid), literal(write.seq), literal(write.events))
+    """Two that add the saga, and one that takes the first back if the second finds the id taken.
+
+    The history goes first, so that no worker finds a saga without one, even in autocommit mode.
+    """
     row = {name: value for name, value in write._asdict().items() if name in sagas.c}
     return [
-        history.insert().from_select(list(history.c), first.where(~exists().where(sagas.c.id == write.id))),
+        history.insert().values(uid=write.uid, seq=write.seq, events=write.events),
         store.insert(sagas).values(row).on_conflict_do_nothing(),
+        history.delete().where(history.c.uid == write.uid),
     ]
 
 

@@ -303,7 +303,7 @@ class Store(ABC):
     def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> int | None:
         """Post in the caller's transaction, and return the row's number; with `epoch`, only under that token."""
         ring = _RING if epoch is None else _RING.where(sagas.c.epoch == epoch, sagas.c.held)
-        ours = {"schema_translate_map": {None: self.schema}} if self.schema else {}
+        ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
         seq: int | None = connection.scalar(ring, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
             connection.execute(_POST, {"uid": uid, "seq": seq, "events": dumps(events)}, execution_options=ours)

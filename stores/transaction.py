@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
+import re
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -18,8 +22,32 @@ from .store import Event, Store
 
 T = TypeVar("T")
 
-_RUNNING_A_STATEMENT = 1  # libpq's PQTRANS_ACTIVE
-_NOT_YOURS = "call.connection commits with the journal: do not begin, commit or roll it back. Raise to roll back"
+_IDLE, _ACTIVE, _IN_TRANSACTION, _FAILED, _BAD = range(5)  # libpq's PQTRANS_*
+_NOT_YOURS = "call.connection commits with the journal: do not begin, commit, roll back or close it. Raise to roll back"
+_ENDED = (
+    "its function went on after its transaction had ended. Put SQL whose error it handles inside"
+    " call.connection.begin_nested(), and do not end the transaction with SQL"
+)
+_ENDS_FIRST = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+\w+)?\s+to\b))\b", re.IGNORECASE)
+_ENDS_LAST = re.compile(r";\s*commit[\s;]*$", re.IGNORECASE)
+
+
+def _not_yours(*_: object) -> NoReturn:
+    raise RuntimeError(_NOT_YOURS)
+
+
+def _all_but_commit(action: int, which: str | None, *_: object) -> int:
+    return sqlite3.SQLITE_DENY if (action, which) == (sqlite3.SQLITE_TRANSACTION, "COMMIT") else sqlite3.SQLITE_OK
+
+
+def _forbid_commit(driver: Any, forbid: bool) -> None:
+    """For code that reaches past SQLAlchemy, to the driver's connection."""
+    if isinstance(driver, sqlite3.Connection):
+        driver.set_authorizer(_all_but_commit if forbid else None)
+    elif forbid:
+        driver.commit = _not_yours
+    else:
+        vars(driver).pop("commit", None)
 
 
 class Transaction:
@@ -63,23 +91,53 @@ class Transaction:
             except BaseException:
                 connection.close()
                 raise
+        self._pooled = connection.connection
         self.connection, self._outer = connection, outer
-        self._driver: Any = connection.connection.driver_connection
+        _forbid_commit(self._driver, True)
         for name in ("begin", "commit"):
             event.listen(connection, name, self._refuse)
+        event.listen(connection, "before_cursor_execute", self._screen)
+
+    @property
+    def _driver(self) -> Any:
+        """None once the connection is lost, or is back in its pool, where another transaction may have it."""
+        return self._pooled.dbapi_connection
+
+    def _status(self) -> int:
+        driver = self._driver
+        if isinstance(driver, sqlite3.Connection):
+            return _IN_TRANSACTION if driver.in_transaction else _IDLE
+        return _BAD if driver is None else int(driver.pgconn.transaction_status)
 
     def _refuse(self, _: Connection) -> None:
         if not self._committing:
-            raise RuntimeError(_NOT_YOURS)
+            _not_yours()
 
-    def _own(self, work: Callable[[], T]) -> T | StoreError:
+    def _screen(self, _: Connection, cursor: object, statement: str, *rest: object) -> None:
+        """Outside the transaction, a statement would commit without the token, or the token without the rest."""
+        if self._committing:
+            return
+        if self._closing:
+            raise StoreError("its database transaction has ended")
+        if self._status() == _IDLE:
+            raise RuntimeError(_ENDED)
+        if _ENDS_FIRST.match(statement) or _ENDS_LAST.search(statement[-80:]):
+            _not_yours()
+
+    def trouble(self) -> StoreError | None:
+        """Why it can no longer commit, if that is known without asking the database."""
+        if self.connection.invalidated:
+            return StoreError("its connection was lost", transient=True)
+        if not (self._outer and self._outer.is_active and self._driver):
+            return StoreError(_NOT_YOURS)
+        return StoreError(_ENDED) if self._status() in (_IDLE, _FAILED) else None
+
+    def _own(self, work: Callable[[], T], *, mends: bool = False) -> T | StoreError:
         """A step that must not be repeated, so its error is returned."""
 
         def checked() -> T:
-            if not (self._outer and self._outer.is_active):
-                raise StoreError(_NOT_YOURS)
-            if self.connection.invalidated:
-                raise StoreError("its connection was lost", transient=True)
+            if (trouble := self.trouble()) and not (mends and self._status() == _FAILED):
+                raise trouble
             return work()
 
         try:
@@ -87,10 +145,15 @@ class Transaction:
         except StoreError as error:
             return error
         except (exc.SQLAlchemyError, self._store.driver_error) as error:
-            return self.explain(error)
+            return self._explain(error)
 
-    def explain(self, error: BaseException) -> StoreError:
-        """An error of the application's SQL, without the statement's parameters."""
+    def explain(self, error: BaseException | None) -> StoreError | None:
+        """If it is an error of the application's SQL: that, without the statement's parameters."""
+        if isinstance(error, exc.SQLAlchemyError | self._store.driver_error):
+            return self._explain(error)
+        return error if isinstance(error, StoreError) else None
+
+    def _explain(self, error: BaseException) -> StoreError:
         cause = error.orig if isinstance(error, exc.StatementError) and error.orig else error
         return StoreError(describe(cause).replace("\\n", " "), self._store._is_transient(cause))
 
@@ -104,7 +167,7 @@ class Transaction:
 
     def end_mark(self, keep: bool) -> StoreError | None:
         assert self._savepoint
-        return self._own(self._savepoint.commit if keep else self._savepoint.rollback)
+        return self._own(self._savepoint.commit if keep else self._savepoint.rollback, mends=not keep)
 
     def commit(self, uid: str, epoch: int, events: list[Event]) -> int | StoreError | None:
         """Returns the token's number in the inbox, or None if the saga has another owner.
@@ -114,11 +177,14 @@ class Transaction:
         """
 
         def post_and_commit() -> int | None:
-            self._closing = True
+            with self._alive:
+                self._closing = self._committing = True
+            if self.connection.dialect.name == "postgresql":
+                # A deferred check may wait for a lock. With the saga's row held, the journal would wait behind it.
+                self.connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
             seq = self._store.post_on(self.connection, uid, events, epoch)
             if seq is not None:
-                with self._alive:
-                    self._committing = True
+                _forbid_commit(self._driver, False)
                 self.connection.commit()
             return seq
 
@@ -134,7 +200,9 @@ class Transaction:
                 outer, self._outer = self._outer, None
             if outer:
                 try:
-                    self._driver.rollback()  # SQLAlchemy skips this after a commit that was refused or failed
+                    if driver := self._driver:
+                        _forbid_commit(driver, False)
+                        driver.rollback()  # SQLAlchemy skips this after a commit that was refused or failed
                 except self._store.driver_error:
                     if not self.connection.closed:
                         self.connection.invalidate()
@@ -157,9 +225,9 @@ class Transaction:
 
     def ping(self) -> None:
         with self._alive, suppress(self._store.driver_error):
-            pgconn = self._outer and not self._closing and getattr(self._driver, "pgconn", None)
-            if pgconn and pgconn.transaction_status != _RUNNING_A_STATEMENT:
-                self._driver.execute("")
+            driver: Any = self._outer and not self._closing and self._driver
+            if hasattr(driver, "pgconn") and self._status() in (_IN_TRANSACTION, _FAILED):
+                driver.execute("")
 
 
 class AsyncConnection:
@@ -168,6 +236,8 @@ class AsyncConnection:
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
         self.unfinished = 0
+        # In a shared pool, statements that wait for a lock could take every thread from the one that holds it.
+        self.thread = ThreadPoolExecutor(1, "saga-sql")
 
     def run_sync(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, T]:
         """Call `fn(connection, ...)` with the sync connection, on another thread."""
@@ -175,7 +245,8 @@ class AsyncConnection:
         async def run() -> T:
             work = partial(fn, self._transaction.connection, *args, **kwargs)
             try:
-                return await asyncio.to_thread(self._transaction.use, work)
+                job = self.thread.submit(contextvars.copy_context().run, self._transaction.use, work)
+                return await asyncio.wrap_future(job)
             finally:
                 self.unfinished -= 1
 
@@ -194,7 +265,7 @@ class AsyncConnection:
     def scalars(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
         return self.run_sync(Connection.scalars, *args, **kwargs)
 
-    def commit(self) -> NoReturn:
-        raise RuntimeError(_NOT_YOURS)
+    def begin_nested(self) -> NoReturn:
+        raise RuntimeError("for a savepoint, give a sync function to call.connection.run_sync, and begin it there")
 
-    begin = rollback = commit
+    begin = commit = rollback = close = _not_yours

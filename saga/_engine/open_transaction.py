@@ -28,7 +28,10 @@ class Open(Transaction):
             call.connection, step.fn = self.connection, partial(self.use, step.fn)
             return (yield step)
         call.connection = connection = AsyncConnection(self)
-        value = yield step
+        try:
+            value = yield step
+        finally:
+            connection.thread.shutdown(wait=False)
         if connection.unfinished:
             raise RuntimeError("a statement on call.connection was not awaited")
         return value

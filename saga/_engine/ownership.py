@@ -113,6 +113,8 @@ class Run:
         for event in events:
             if event["e"] == "outcome" and "mail" not in event and event.get("via", "reply") in ("reply", "probe"):
                 op = self.saga.ops[event["op"]]
+                if "attempt" in event and op.leg(event.get("leg", "do")).attempts[event["attempt"] - 1].atomic:
+                    continue  # it was rolled back, unless its token is in the inbox already
                 if "attempt" in event and not (op.read_only and event["is"] != "pending"):
                     kept.append({**event, "epoch": self.journal.epoch})
                 elif "attempt" not in event and event["is"] in ("done", "partial") and not op.read_only:

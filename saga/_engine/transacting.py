@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy.exc import SQLAlchemyError
-
 from .._rules.fold import about
 from .._rules.planner import moved
 from .._rules.resolution import Move
@@ -94,12 +92,14 @@ def _attempt(run: Run, tx: Open, leg: Leg) -> Procedure[Event]:
         error = raised
     outcome, result = replies.of_tool(action, value, error)
     if outcome["is"] == "done" and error is None:
+        if trouble := tx.trouble():
+            raise _failure(trouble)
         tx.results[leg] = result
         return sending.named(contract, leg, call, outcome, result) | journaled
     if outcome["is"] == "not_sent":
         raise NotSent(outcome["reason"], retry_after=outcome["retry_after"]) from error
-    if outcome["is"] == "lost" and isinstance(error, SQLAlchemyError | StoreError):
-        raise _failure(error if isinstance(error, StoreError) else tx.explain(error)) from error
+    if outcome["is"] == "lost" and (trouble := tx.explain(error)):
+        raise _failure(trouble) from error
     reason = outcome.get("reason") or (describe(error) if error else f"a transaction cannot be left {outcome['is']}")
     raise (Denied if outcome["is"] == "denied" else Rejected)(reason) from error
 
@@ -228,12 +228,13 @@ def seal(run: Run, move: Move) -> Procedure[None]:
         if not move.stands(run.saga):
             return
         run.record({"e": "sealing"})
-        tx = run.physical = run.physical or _transaction(run)
+        tx = run.physical
     try:
         yield from run.secure()
+        if tx is None:
+            raise Rejected("it ended with an earlier owner")
         if run.saga.open or run.saga.spoilers or run.saga.disputes:
             raise Rejected("late evidence came against the plan")
-        yield Query(tx.open)
         yield from _commit(run, tx, [moved("committing")])
     except (GeneratorExit, Lost, StoreError):
         raise
@@ -242,4 +243,5 @@ def seal(run: Run, move: Move) -> Procedure[None]:
         if not isinstance(error, Exception):
             raise
     finally:
-        tx.close()
+        if tx:
+            tx.close()
