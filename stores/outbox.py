@@ -39,9 +39,10 @@ def add(store: Store, connection: Any, write: Write) -> bool:
         _check_file(store, connection)
     store.prepare_beside(connection)
     options = {"schema_translate_map": {None: store.schema}, "preserve_rowcount": True}
-    *adding, take_back = _statements(store, write)
-    if not (added := [connection.execute(it, execution_options=options).rowcount for it in adding][-1] == 1):
-        connection.execute(take_back, execution_options=options)
+    log, row, unlog = _statements(store, write)
+    connection.execute(log, execution_options=options)
+    if not (added := connection.execute(row, execution_options=options).rowcount == 1):
+        connection.execute(unlog, execution_options=options)
     return added
 
 

@@ -40,7 +40,7 @@ def settle(run: Run, linger: float | None = None) -> Procedure[None]:
             alone = len(tasks) == 1 and not run.tasks
             run.busy.update(move.leg for task in tasks for move in task)
             run.tasks += len(tasks)
-            waiting = run.tasks or run.saga.entering or until < math.inf
+            waiting = run.tasks or (run.saga.entering and not run.saga.enqueued) or until < math.inf
         if run.physical and run.saga.state != "open":
             tx, run.physical = run.physical, None
             yield Query(tx.close)  # its locks must not be held through the undos or the releases

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from sqlalchemy import text
@@ -145,7 +145,7 @@ def test_a_decision_cut_off(shop, world, url, lose, committed):
     calls = plan(shop, world)
     with CommitCutter(url) as proxy, Coordinator(proxy.url, shop.effects + world.effects, background=False) as ours:
         shop.after["a"] = lambda _: proxy.arm(lose)
-        with suppress() if committed else pytest.raises(Aborted):
+        with nullcontext() if committed else pytest.raises(Aborted):
             run(ours.saga(**PHYSICAL), calls)
     assert (proxy.cuts, shop.entries) == (1, ["a"] * committed)
     assert world.ledger == ["charge", "mail" if committed else "undo charge"]
