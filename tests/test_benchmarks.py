@@ -53,6 +53,7 @@ def test_a_missing_undo_fails_the_cell(postgres_url, monkeypatch):
 def test_speed_runs_without_peers(postgres_binaries, monkeypatch, tmp_path, capsys):
     """Between them, these measures use every kind of trial that is quick."""
     monkeypatch.setattr(throughput, "isolated", lambda trial, *arguments: trial(*arguments))  # saves the imports
+    monkeypatch.setitem(speed.SERVER, "fsync", False)
     where = [f"--out={tmp_path}", "--no-plot", "--only", "tasks", "sqlite", "counts-one", "long", "plans"]
     assert speed.main([*where, "--peers", "--scale=0", "--seconds=0.05", "--rounds=1", "--callers=3"]) == 0
     printed = capsys.readouterr().out
