@@ -23,4 +23,6 @@ class Call:
     connection: Any = field(default=None, repr=False)
     """For a `transactional` effect: a connection to the store's database, inside its transaction."""
     context: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    labels: frozenset[str] = frozenset()
+    """Those of the results that this call comes after."""
     deps: Any = field(default=None, repr=False)

@@ -83,6 +83,8 @@ class Contract:
     writes: tuple[Name, ...]
     reads: tuple[Name, ...]
     commutes: str | None
+    approval: Function | bool = False
+    labels: tuple[str, ...] = ()
     undo: Action | None = None
     confirm: Action | None = None
     expires_in: float | None = None
@@ -139,6 +141,9 @@ class Contract:
             ),
             "read_only cannot go with an undo, confirm, snapshot, writes, key, commutes, open_world or staging": (
                 self.read_only and (changes or self.open_world or self.stageable)
+            ),
+            "approval makes a call wait for the commit, so it cannot go with read_only or stageable=False": (
+                self.approval and (self.read_only or self.stageable is False)
             ),
             "transactional SQL is settled by its transaction, so it takes no probe, verify, timeout or open_world": (
                 self.transactional and (probes or self.open_world or any(action.timeout for action in actions))

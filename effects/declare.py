@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from . import names
@@ -42,6 +42,8 @@ class EffectOptions(ActionOptions, total=False):
     commutes: str | None
     verify: bool
     transactional: bool
+    approval: bool | Callable[[Call], Any]
+    labels: str | Iterable[str]
 
 
 def _function(fn: Callable[..., Any]) -> Function:
@@ -54,6 +56,16 @@ def _function(fn: Callable[..., Any]) -> Function:
 
 def _optional(value: Duration | None, name: str) -> float | None:
     return None if value is None else seconds(value, name)
+
+
+def _approval(rule: bool | Callable[..., Any] | None) -> Function | bool:
+    if isinstance(rule, bool | None):
+        return bool(rule)
+    if not (callable(rule) and (predicate := Function(rule)).takes(1)):
+        raise TypeError(
+            'approval must be True or a function of the call, such as lambda call: call.args["cents"] > 100'
+        )
+    return predicate
 
 
 class _Probed:
@@ -266,6 +278,8 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
             writes=names.parse(options.get("writes"), "writes"),
             reads=names.parse(options.get("reads"), "reads"),
             commutes=options.get("commutes"),
+            approval=_approval(options.get("approval")),
+            labels=names.literal(options.get("labels"), "labels"),
         )
         return AsyncEffect(contract) if function.is_async else SyncEffect(contract)
 

@@ -86,5 +86,13 @@ def parse(spec: Any, option: str) -> tuple[Name, ...]:
         raise ValueError(f"{option}={spec!r} cannot be read: {error}") from None
 
 
+def literal(given: Any, option: str) -> tuple[str, ...]:
+    """A name or several, taken as they are."""
+    parts = list(given) if _is_several(given) else [] if given is None else [given]
+    if not all(isinstance(part, str) and part for part in parts):
+        raise TypeError(f"{option} must be a name or a list of names, not {given!r:.80}")
+    return tuple(sorted(set(parts)))
+
+
 def render(names: Iterable[Name], values: Mapping[str, Any]) -> list[str]:
     return sorted({text for name in names for text in name.render(values)})

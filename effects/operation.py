@@ -52,6 +52,19 @@ class Operation(ABC, Generic[T_co]):
     def preview(self) -> Any:
         """What the effect's preview returned at staging, or None."""
 
+    @property
+    @abstractmethod
+    def open_world(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def labels(self) -> frozenset[str]:
+        """Its effect's own, and those of all that it comes after."""
+
+    @property
+    @abstractmethod
+    def approved_by(self) -> str | None: ...
+
     @abstractmethod
     def ref(self, *path: str | int) -> Any:
         """Stands for the result, or a field of it (`"id"`, `"card.last4"`), and is filled in at release."""
@@ -72,6 +85,9 @@ class Runner(Protocol):
     def call(self, effect: Any, /, *args: Any, **kwargs: Any) -> Operation[Any]: ...
 
     def acall(self, effect: Any, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Operation[Any]]: ...
+
+    def _note_use(self, operation: Operation[Any]) -> None:
+        """The code in this scope has read the result of an operation that is in a branch."""
 
 
 current: ContextVar[Runner | None] = ContextVar("saga", default=None)

@@ -8,11 +8,15 @@ from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID
 
 from . import _worker
-from ._engine import lifecycle, pruning, verdicts
+from ._engine import approving, lifecycle, pruning, verdicts
+from ._engine.approving import Approval
+from ._engine.checking import Plan
 from ._engine.inputs import DEPS_PARAMETERS
 from ._receipt import Event, Receipt, receipt_of
 from ._runtime import Runtime
 from ._saga import Saga
+from .checks import confine
+from .effects import names
 from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
@@ -47,6 +51,7 @@ class Coordinator:
         background: bool = True,
         deps: Callable[..., Any] | None = None,
         on_event: Callable[[Event], Any] | None = None,
+        checks: Iterable[Callable[[Plan], Any]] = (),
     ) -> None:
         self._closed = False
         self._runtime = Runtime(
@@ -56,6 +61,7 @@ class Coordinator:
             _deps_factory(deps),
             None if on_event is None else Function(on_event),
         )
+        self._runtime.add_checks(map(_check, checks))
         self._runtime.background = background and _worker.in_background.get()
         self._runtime.wake()
         atexit.register(self._at_exit)
@@ -71,6 +77,7 @@ class Coordinator:
         actor: str | None = None,
         context: Mapping[str, Any] | None = None,
         resume_within: Duration | None = None,
+        touches: str | Iterable[str] = (),
         backout: Literal["compensate", "physical"] = "compensate",
     ) -> Saga:
         """A new saga; or, if `id` exists, that one run from the top, with recorded calls given their outcomes.
@@ -78,7 +85,7 @@ class Coordinator:
         If its owner dies while it is open, it is aborted after `resume_within` (60 s). With physical `backout`, its
         transactional effects run at once, in one PostgreSQL transaction that commits with the decision.
         """
-        options = _options(scope, actor, context, resume_within)
+        options = _options(scope, actor, context, resume_within, touches)
         if backout != "compensate":
             if backout != "physical":
                 raise InvalidCall(f'backout must be "compensate" or "physical", not {backout!r:.80}')
@@ -95,9 +102,10 @@ class Coordinator:
         actor: str | None = None,
         context: Mapping[str, Any] | None = None,
         resume_within: Duration | None = None,
+        touches: str | Iterable[str] = (),
     ) -> Saga:
         """Continue a saga with all that was done, or start it if the id is new."""
-        return Saga(self._open, _id(id), _options(scope, actor, context, resume_within), from_the_top=False)
+        return Saga(self._open, _id(id), _options(scope, actor, context, resume_within, touches), from_the_top=False)
 
     def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.
@@ -140,6 +148,19 @@ class Coordinator:
     def waive(self, key: str, *, by: str, why: str = "") -> None:
         """A person lets the saga go on without this call, or dismisses conflicting evidence. The receipt says so."""
         self._open.drivers.run(verdicts.judge(self._runtime, key, "waive", by, why))
+
+    def approvals(self) -> list[Approval]:
+        """The operations that wait for approval, oldest saga first."""
+        return self._open.drivers.run(approving.wanted(self._runtime))
+
+    def approve(self, key: str, *, by: str, why: str = "", expires_in: Duration = approving.APPROVAL_LIFE) -> None:
+        """Allow one staged operation, with its exact arguments, to be released within `expires_in` (a day)."""
+        life = seconds(expires_in, "expires_in", positive=True)
+        self._open.drivers.run(approving.answer(self._runtime, key, by, why, life))
+
+    def deny(self, key: str, *, by: str, why: str = "") -> None:
+        """Refuse an operation that needs approval, or take an approval back. Its saga aborts."""
+        self._open.drivers.run(approving.answer(self._runtime, key, by, why, None))
 
     def prune(
         self, older_than: Duration, *, keep_ids: Duration = pruning.KEEP_IDS, dry_run: bool = False
@@ -186,6 +207,14 @@ def _register(effects: Iterable[Effect[..., Any]]) -> dict[str, Contract]:
     return contracts
 
 
+def _check(fn: Callable[[Plan], Any]) -> Function:
+    if not (callable(fn) and (check := Function(fn)).takes(1)):
+        raise TypeError(f"a check is a function of the plan, which raises Rejected to abort; {fn!r:.80} is not")
+    if check.fn is confine:
+        raise TypeError('confine makes a check, so call it: checks=[confine("secret")]')
+    return check
+
+
 def _deps_factory(fn: Callable[..., Any] | None) -> Function | None:
     if fn is None:
         return None
@@ -205,7 +234,9 @@ def _id(id: object) -> str:
     return text
 
 
-def _options(scope: object, actor: object, context: object, resume_within: Duration | None) -> dict[str, Any]:
+def _options(
+    scope: object, actor: object, context: object, resume_within: Duration | None, touches: object
+) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in (("scope", scope), ("actor", actor)):
         if value is not None:
@@ -221,4 +252,6 @@ def _options(scope: object, actor: object, context: object, resume_within: Durat
             raise InvalidCall(f"a saga's context cannot be journaled: {error}") from None
     if resume_within is not None:
         options["resume_within"] = seconds(resume_within, "resume_within")
+    if touches:
+        options["touches"] = names.literal(touches, "touches")
     return options

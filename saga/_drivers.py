@@ -185,15 +185,17 @@ class Drivers:
             step.signal.waiters.remove(wake)
 
     async def _aspawn(self, step: Spawn) -> None:
-        def ended(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if inspect.getgeneratorstate(step.procedure) == inspect.GEN_CREATED:  # its loop closed before it began
-                self.start(step.procedure)
-
         if step.elsewhere:
             return self._spawn(step)
-        # Always a task of its own, so that cancelling the caller does not interrupt it.
-        task = asyncio.ensure_future(self.arun(step.procedure))
+        self.start_on_loop(step.procedure)  # always a task of its own, so that cancelling the caller does not stop it
+
+    def start_on_loop(self, procedure: Procedure[None]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if inspect.getgeneratorstate(procedure) == inspect.GEN_CREATED:  # its loop closed before it began
+                self.start(procedure)
+
+        task = asyncio.ensure_future(self.arun(procedure))
         self._tasks.add(task)
         task.add_done_callback(ended)
         task.add_done_callback(_log_failure)

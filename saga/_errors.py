@@ -58,6 +58,9 @@ class Pruned(NotFound):
 def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:
     left = [f"{op.effect} ({op.key}) is {op.state}: {op.reason}" for op in receipt.operations if op.needs_attention]
     left = left or [f"{op.effect} ({op.key}) is {op.state}" for op in receipt.operations if op.is_open]
+    left = left or [
+        f"{op.effect} ({op.key}): {op.reason}" for op in receipt.operations if op.state == "staged" and op.reason
+    ]
     if receipt.state == "aborted":
         residue = ", ".join(op.effect for op in receipt.residue)
         rest = f"It could not take back: {residue}" if residue else "Nothing of it is left"

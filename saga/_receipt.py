@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from ._rules import sharing
 from ._rules.state import Op, SagaState
 from ._rules.transitions import LANDED, OPEN
 from .effects.operation import OperationState
@@ -33,6 +34,10 @@ class Entry:
     """The keys of the operations that it depends on."""
     text: str = field(repr=False)
     """Its state in plain words."""
+    branch: str | None = field(default=None, repr=False)
+    """The names of the branches that it is in, joined by `/`."""
+    labels: frozenset[str] = field(default=frozenset(), repr=False)
+    approved_by: str | None = field(default=None, repr=False)
 
     @property
     def is_open(self) -> bool:
@@ -48,7 +53,7 @@ class Receipt:
     """Why it aborts, or what it is waiting for."""
     operations: list[Entry]
     residue: list[Entry]
-    """Effects that an abort could not take back."""
+    """Effects that an abort or a discarded branch could not take back."""
     exposed: list[Entry]
     """Open-world effects that were undone after outsiders could see them."""
 
@@ -75,7 +80,7 @@ class Event:
     """What `Coordinator(on_event=)` is told, at least once."""
 
     kind: str
-    """`attention` or `settled`."""
+    """`attention`, `approval` or `settled`."""
     saga_id: str
     receipt: Receipt
 
@@ -107,6 +112,8 @@ def reason_of(saga: SagaState, op: Op) -> str | None:
         if leg.kind != "do" and leg.state not in ("staged", "confirmed"):
             parts.append(f"its {leg.kind} is {leg.state}{f': {leg.reason}' if leg.reason else ''}")
         parts += [saga.flags.get(leg), saga.disputes.get(leg), "a person waived it" if leg.waived else None]
+    if _waits_for_approval(op):
+        parts.append("it waits for approval")
     if op.do.cut:
         parts.append(f"its result is cut, as {op.do.cut}")
     if op.joined:
@@ -114,8 +121,12 @@ def reason_of(saga: SagaState, op: Op) -> str | None:
     return "; ".join(dict.fromkeys(filter(None, parts))) or None
 
 
+def _waits_for_approval(op: Op) -> bool:
+    return op.needs_approval and op.state == "staged" and not (op.approved_by or op.joined)
+
+
 def _is_residue(saga: SagaState, op: Op) -> bool:
-    if not saga.backing_out or op.read_only or op.joined or op.void:
+    if not saga.backs_out(op) or op.read_only or op.joined or op.void:
         return False
     return (op.do.state in LANDED and not op.undoable) or any(leg.waived for leg in op.legs)
 
@@ -128,13 +139,15 @@ def _in_words(saga: SagaState, op: Op) -> str:
         return f"{words} ({op.do.reason})"
     if op.state == "compensated" and op.open_world:
         return "undone, but others may already have seen it"
+    if _waits_for_approval(op):
+        return f"{words}, as it waits for approval"
     if op.state not in LANDED:
         return words
     if op.joined:
         return "done, by an earlier request"
     if op.undo and op.undo.state in OPEN and op.undo.in_doubt:
         return f"{words}, and its undo is not confirmed"
-    if saga.backing_out:
+    if saga.backs_out(op):
         return f"{words}, and could not be undone" if _is_residue(saga, op) else f"{words}, and not undone yet"
     if op.is_hold and not (op.confirm and op.confirm.state == "confirmed"):
         return "reserved, but not final"
@@ -154,12 +167,18 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
         needs_attention=any(leg in saga.flags or leg in saga.disputes for leg in op.legs),
         after=tuple(saga.ops[n].key for n in op.after),
         text=_in_words(saga, op),
+        branch=op.branch.path if op.branch else None,
+        labels=op.labels,
+        approved_by=op.approved_by,
     )
 
 
 def receipt_of(saga: SagaState) -> Receipt:
     pairs = [(op, entry_of(saga, op)) for op in saga.ops]
     waiting = saga.needs and f"it waits for a coordinator that has {saga.needs!r} registered"
+    if saga.state == "open" and saga.decided and not waiting:
+        writers = sorted({id for look in sharing.looks(saga) for id in look.rests_on.values()})
+        waiting = f"it waits for {', '.join(map(repr, writers[:5]))}, whose writes it read" if writers else None
     return Receipt(
         id=saga.id,
         state=cast(Any, saga.state),

@@ -95,7 +95,7 @@ class Runtime(Host):
                     run.abandon()
                 elif run.journal.wants_write(now):
                     self.writer.submit(run.journal)
-                elif run.closed:
+                elif run.closed and not run.letting_go:
                     run.forget()
                 for tx in run.transactions.copy():
                     if tx.wants_ping():

@@ -51,7 +51,7 @@ def recover(host: Host, drivers: Drivers) -> int:
     running: set[Future[None]] = set()
     while more or running:
         if more and (room := CONCURRENCY - len(running)):
-            claimed = persist(lambda: host.store.claim_due(by, host.lease, room, host.contracts))
+            claimed = persist(lambda: host.store.claim_due(by, host.lease, room, host.names))
             count, more = count + len(claimed), bool(claimed)
             if len(claimed) == 1 and not running:  # alone, it can run in the caller's thread
                 drivers.run(_turn(host, claimed[0], _RECOVER_LINGER))
@@ -104,7 +104,7 @@ class Worker:
         host, complaint = self._host, None
         for room in self._rounds():
             try:
-                claimed = host.store.claim_due(host.store.now(), host.lease, room, host.contracts)
+                claimed = host.store.claim_due(host.store.now(), host.lease, room, host.names)
             except Exception as error:
                 if str(error) != complaint:
                     log.warning("the worker keeps trying: %s", error, exc_info=not isinstance(error, StoreError))

@@ -32,6 +32,7 @@ from .store import COLUMNS, ON_CONFLICT, Store, Write, dumps
 
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
+_QUEUE_LOCKS = 0x5A6A_0002
 _CLOCK_ERROR = 0.25  # the longest round trip from which the database's clock is still read
 _CLOCK_AGE = 10.0
 # A refusal to connect has no SQLSTATE. These do not pass with time; in another language they are only reported later.
@@ -87,7 +88,7 @@ class PostgresStore(Store):
             self._offset, self._clock_read = theirs - asked, time.time()
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
-        batch = dumps([write._asdict() for write in writes])
+        batch = dumps([write._asdict() for write in sorted(writes)])  # by id: rows are locked in one order
         try:
             cursor = self._cursor or self._open()
             asked = time.monotonic()
@@ -167,6 +168,9 @@ class PostgresStore(Store):
         # A process that is stopped in mid-transaction must not keep a saga's row locked.
         milliseconds = min(int(idle * 1000), 2**31 - 1)
         connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}")
+
+    def serialize(self, connection: Connection, stripes: list[int]) -> None:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n) FROM unnest(ARRAY{stripes}) n")
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

@@ -1,6 +1,6 @@
 """The tables, for both databases. Times are seconds since the epoch on the database's clock."""
 
-from sqlalchemy import Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false
 
 VERSION = "0001"
 VERSION_TABLE = "saga_version"
@@ -55,3 +55,16 @@ keys = Table(
     sqlite_with_rowid=False,
 )
 Index("saga_keys_uid", keys.c.uid)
+
+# Unsettled sagas' places in the queues for resources. A saga removes its own.
+places = Table(
+    "saga_places",
+    metadata,
+    Column("queue", _Name, primary_key=True),  # a digest of the scope and the resource
+    Column("uid", _Name, primary_key=True),
+    Column("mode", _Name, primary_key=True),
+    Column("ticket", BigInteger, nullable=False),  # the order within the queue
+    Column("waiting", Boolean, nullable=False),  # a call waits for this turn, if it has not come
+    sqlite_with_rowid=False,
+)
+Index("saga_places_uid", places.c.uid)

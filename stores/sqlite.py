@@ -124,6 +124,9 @@ class SqliteStore(Store):
     def _begin(self, connection: Connection, idle: float = 10.0) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
+    def serialize(self, connection: Connection, stripes: list[int]) -> None:
+        """The transaction already holds the file's one write lock."""
+
     def _lock_schema(self, connection: Connection) -> None:
         """The transaction already holds the file's one write lock."""
 

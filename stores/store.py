@@ -147,6 +147,10 @@ class Store(ABC):
         """Open a transaction for writing. Where it can, the database ends one that is `idle` for so many seconds."""
 
     @abstractmethod
+    def serialize(self, connection: Connection, stripes: list[int]) -> None:
+        """Until this transaction ends, hold up others that name any of these numbers, which are in order."""
+
+    @abstractmethod
     def _lock_schema(self, connection: Connection) -> None: ...
 
     @abstractmethod

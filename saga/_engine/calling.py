@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from .._errors import Conflict, Diverged
 from .._rules import order
 from .._rules.fold import about
 from .._rules.resolution import Advice, advise, attempt_limit
-from .._rules.state import Event, Op
+from .._rules.state import Branch, Event, Op
 from .._rules.transitions import OPEN
-from ..effects import names
+from ..effects.call import Call
 from ..effects.contract import Contract
 from ..effects.operation import Unresolved
-from ..effects.outcomes import Denied, InvalidCall, NoSaga, describe
-from ..effects.values import Ref, TooLarge, is_plain
-from . import inputs, joining, replies, settling, transacting
+from ..effects.outcomes import Denied, describe
+from ..effects.values import TooLarge
+from . import admission, branching, inputs, joining, reading, replies, settling
 from .handles import Handle
+from .locking import Deadlock
 from .moves import perform
 from .ownership import Doomed, Run
+from .requests import Held, Request, comes_after, create, identify, invalid, name_resources, validate
 from .session import Session
-from .steps import Procedure
+from .steps import Procedure, Spawn
 
-MAX_OPERATIONS = 100_000
-
-
-@dataclass(slots=True)
-class Request:
-    contract: Contract
-    args: dict[str, Any]  # as stored
-    uses: tuple[int, ...] = ()
-    filled: dict[str, Any] | None = None
-    business_key: str | None = None
-    writes: list[str] | None = None
-    reads: list[str] | None = None
+T = TypeVar("T")
 
 
 def call(
@@ -43,57 +32,34 @@ def call(
 ) -> Procedure[Handle]:
     """Unless `patient`, return as soon as the operation is pending."""
     request = yield from prepare(session, contract, args, kwargs)
-    with session.run.lock:
-        op = identify(session, request, by_model=False)
-        fresh = op is None
-        op = op or create(session, request)
+
+    def find_or_create() -> tuple[Op, bool]:
+        known = identify(session, request, by_model=False)
+        return (known, False) if known else (create(session, request), True)
+
+    op, fresh = yield from in_turn(session, contract, find_or_create)
     handle = yield from conduct(session, op, fresh=fresh, patient=patient)
     if op.state in ("confirmed", "staged") or (op.state == "pending" and not patient) or op.withdrawn:
+        return handle
+    if handle.retraced and op.do.state in ("confirmed", "staged"):
         return handle
     if session.replaying and not op.told and (op.staged or (op.state in OPEN and not patient)):
         return handle  # as it did the first time; what its release came to is for the end of the block to say
     raise handle.error()
 
 
-def invalid(session: Session, effect: str, problem: object) -> InvalidCall:
-    return InvalidCall(f"saga {session.run.saga.id!r}: {effect} was not sent: {describe(str(problem))}")
-
-
 def prepare(
     session: Session, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Procedure[Request]:
-    """Validate a call, fill in what refs can be, and name its business key and resources."""
-    run = session.run
-    if session.ended:
-        raise NoSaga(f"saga {run.saga.id!r}: its block has ended, so {contract.name} was not sent")
-    try:
-        given = contract.parameters.bind(args, kwargs)
-        unfilled = [name for name, v in given.items() if not is_plain(v) and inputs.find_in(v, (Handle, Ref))]
-        used: set[int] = set()
-        for name in unfilled:
-            given[name] = inputs.replace_in(given[name], (Handle, Ref), lambda it: _as_ref(run, it, used))
-        request = Request(contract, contract.parameters.store(given, unfilled), tuple(sorted(used)))
-    except ValueError as error:
-        raise invalid(session, contract.name, error) from None
-    if used:
+    """Validate a call, fill in what refs can be, name its business key and resources, and see if it needs approval."""
+    request = validate(session, contract, args, kwargs)
+    if request.uses:
         yield from _fill_early(session, request)
     if contract.key or contract.writes or contract.reads:
-        try:
-            values = contract.parameters.load(request.filled or request.args, () if request.filled else unfilled)
-            _name(request, values)
-        except Exception as error:
-            problem = error if type(error) is ValueError else describe(error)
-            raise invalid(session, contract.name, f"its key or resources cannot be named: {problem}") from None
+        name_resources(session, request)
+    if contract.approval and not session.replaying:
+        request.needs_approval = yield from _needs_approval(session, request)
     return request
-
-
-def _as_ref(run: Run, it: Handle | Ref, used: set[int]) -> Ref:
-    ref = it if isinstance(it, Ref) else Ref(it.key)
-    leg = run.saga.find(ref.key)
-    if leg is None:
-        raise ValueError("an argument is an operation of another saga; pass its value instead")
-    used.add(leg.op.n)
-    return ref
 
 
 def _fill_early(session: Session, request: Request) -> Procedure[None]:
@@ -116,77 +82,33 @@ def _fill_early(session: Session, request: Request) -> Procedure[None]:
             raise invalid(session, contract.name, describe(error)) from None
 
 
-def _name(request: Request, values: dict[str, Any]) -> None:
-    contract = request.contract
-    request.writes = names.render(contract.writes_known, values)
-    request.reads = names.render(contract.reads, values)
-    if keys := names.render(contract.key, values):
-        if any(inputs.find_in(values.get(field), (Ref,)) for field in contract.key[0].fields):
-            raise ValueError("a business key cannot be made from the result of an operation that is not confirmed")
-        request.business_key = keys[0]
-
-
-def identify(session: Session, request: Request, *, by_model: bool) -> Op | None:
-    """The operation that a call joins or replays. The caller holds the lock."""
-    saga, name = session.run.saga, request.contract.name
-    op = session.match(name, request.args, by_model=by_model)
-    if op is None and request.business_key is not None:
-        op = saga.business_keys.get(request.business_key)
-        if op and op.discarded and session.replaying:
-            raise Conflict(f"saga {saga.id!r}: {name} was not sent. When it was first called, {op.do.reason}")
-        if op is None or op.void:
-            return None
-        if not joining.same_request(op, name, request.filled or request.args):
-            raise joining.conflict(saga, name, op)
-        session.matched(op)
-    return op
-
-
-def create(session: Session, request: Request, extra: Event | None = None) -> Op:
-    """Record a new operation. The caller holds the lock."""
+def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
+    """A predicate that cannot be asked yet, or that breaks, has not said no."""
     run, contract = session.run, request.contract
-    saga = run.saga
-    if session.replaying:
-        raise Diverged(
-            f"saga {saga.id!r} is {saga.state}, and has no such call of {contract.name} to replay. Nothing was sent."
-            " New work needs a new saga id"
+    if contract.approval is True or (request.uses and request.filled is None):
+        return True
+    with run.lock:
+        labels = order.labels_after(run.saga, comes_after(session, request, staged=True))
+    try:
+        yield from inputs.surround(run, asked := Call("", request.values(), 0, run.saga.id), labels)
+        return (yield from inputs.needs_approval(contract, asked))
+    except Exception as error:
+        replies.log.warning(
+            "saga %r: %s needs approval, as its predicate failed: %s", run.saga.id, contract.name, describe(error)
         )
-    if saga.decided:
-        if saga.backing_out and not session.ended:
-            raise Doomed
-        run.check()
-        raise NoSaga(f"saga {saga.id!r} is already being settled, so {contract.name} was not sent")
-    if session.unmatched and not session.adopt(contract.name, request.args):
-        session.check_not_diverged(f"a new call of {contract.name}", is_write=not contract.read_only)
-    if len(saga.ops) >= MAX_OPERATIONS:
-        raise invalid(session, contract.name, f"a saga holds at most {MAX_OPERATIONS:,} operations; split the plan")
+        return True
 
-    physical = contract.transactional and saga.backout == "physical"
-    staged = saga.enqueued or (contract.waits_for_commit and not (contract.read_only or physical))
-    after, details = session.seen, extra or {}
-    if request.uses or request.writes or request.reads or request.business_key is not None:
-        writes, reads = request.writes or [], request.reads or []
-        behind = next((saga.ops[n] for n in request.uses if saga.ops[n].state == "staged"), None)
-        behind = behind or order.staged_on(saga, writes, contract.commutes)
-        if behind and (contract.read_only or contract.stageable is False):
-            raise invalid(session, contract.name, f"it cannot be staged, and comes after {behind.effect}, which is")
-        staged = staged or behind is not None or (bool(request.uses) and request.filled is None)
-        edges = order.resource_edges(saga, writes, reads, contract.commutes)
-        after = after | set(request.uses) | {n for n in edges if staged or saga.ops[n].state != "staged"}
-        named = {"uses": request.uses, "filled": request.filled, "writes": writes, "reads": reads}
-        details |= {key: value for key, value in {**named, "commutes": contract.commutes}.items() if value}
-        if request.business_key is not None:
-            details["business_key"] = request.business_key
-    if staged:
-        details["staged"] = True
-    contested = (saga.open or saga.entering or saga.spoilers) and (request.writes or contract.irreversible)
-    if request.business_key is not None or (contract.preview and not saga.enqueued if staged else contested):
-        details["gated"] = True
-    event = {"e": "called", "effect": contract.name, "args": request.args, "traits": contract.traits}
-    if physical and not staged:
-        event["traits"] = contract.traits + "p"
-    run.record({**event, "after": sorted(after), **details}, urgent=staged)
-    return saga.ops[-1]
+
+def in_turn(session: Session, contract: Contract, record: Callable[[], T]) -> Procedure[T]:
+    """Run `record` under the lock, once no other branch is in its way."""
+    deadline = None
+    while True:
+        try:
+            with session.run.lock:
+                return record()
+        except Held as held:
+            other, deadline = held.op, deadline or session.run.now() + contract.do.wait
+        yield from branching.wait(session, contract.name, other, deadline)
 
 
 def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> Procedure[Handle]:
@@ -194,17 +116,22 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
     run = session.run
     handle = Handle(run, op)
     if session.replaying:
+        handle.retraced = session.retraces_a_loser
         return handle
     try:
         if fresh and not op.admitted:
             yield from _admit(run, op)
         yield from pursue(run, op, patient=patient)
+        if (op.looks or op.claims) and op.state == "confirmed" and run.saga.state == "open":
+            yield from _follow_up(run, op)
         with run.lock:
             _tell(session, handle, patient)
         if run.unflushed:
             yield from run.flush()
-        if run.saga.flags and run.host.on_event:
+        if run.host.on_event and (run.saga.flags or op.needs_approval):
             yield from settling.announce(run)
+        if run.saga.doom and not run.saga.decided:
+            run.doom(run.saga.doom)
         if run.saga.state == "aborting" and not session.ended:
             raise Doomed
     except GeneratorExit:
@@ -215,6 +142,14 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
                 _leave(session, op)
         raise
     return handle
+
+
+def _follow_up(run: Run, op: Op) -> Procedure[None]:
+    """Before the caller has the result: find out what a read saw, and take the resources that a write created."""
+    if op.looks and op.looks[0].open:
+        yield from reading.end(run, op)
+    if run.host.contracts[op.effect].writes_new and not op.joined and (new := set(op.claims) - run.locks.granted):
+        yield from run.locks.take_places(new)
 
 
 def _tell(session: Session, handle: Handle, patient: bool) -> None:
@@ -245,44 +180,43 @@ def _leave(session: Session, op: Op) -> None:
 
 
 def _admit(run: Run, op: Op) -> Procedure[None]:
-    """Wait for the operation's turn, take its business key and run its preview. If that fails, it is discarded."""
-    contract = run.host.contracts[op.effect]
-    admitted, failure = about(op.do, "admitted"), None
+    """Wait for the operation's turn, take what it needs and run its preview. If that fails, it is discarded."""
+    contract, failure = run.host.contracts[op.effect], None
     try:
         if not op.staged:
             yield from _await_turn(run, op, run.now() + contract.do.wait)
-        if op.business_key is not None and (joined := (yield from joining.claim(run, op, contract.do.wait))):
-            admitted["joined"] = joined
-        elif op.staged and contract.preview:
-            try:
-                tool_call = yield from inputs.make_call(run, contract, op.do)
-                step = inputs.ask(contract.preview, tool_call, timeout=contract.do.timeout)
-                preview = (
-                    (yield from transacting.dry_run(run, step, tool_call)) if contract.transactional else (yield step)
-                )
-                admitted["preview"] = contract.preview.result.store(contract.preview.result.validate(preview))
-            except Exception as error:
-                failure, run.causes[op.do] = replies.of_error(error), error
+        admitted = yield from admission.clear(run, op, contract.do.wait)
+        if "joined" not in admitted and admission.wants_preview(run, contract, op):
+            failure = yield from admission.preview(run, contract, op, admitted)
+    except Deadlock as deadlock:
+        return run.doom(str(deadlock))
     except GeneratorExit:
         raise
     except BaseException as error:
         with run.lock:
-            if not (run.closed or op.discarded):
-                run.record(about(op.do, "discarded", reason=f"it was never sent: {describe(error)}"))
-                # `Unresolved` tells a caller that the commit will wait, and after the block nobody hears anything.
-                if not op.read_only and (isinstance(error, Unresolved) or run.saga.decided):
-                    run.record({"e": "refused", "effect": op.effect, "reason": op.do.reason})
+            if run.closed or op.discarded:
+                raise
+            run.record(about(op.do, "discarded", reason=f"it was never sent: {describe(error)}"))
+            # `Unresolved` tells a caller that the commit will wait, and after the block nobody hears anything.
+            if not op.read_only and (isinstance(error, Unresolved) or run.saga.decided):
+                run.record(refused(op.effect, op.do.reason, op.branch))
+        if run.saga.has_places and isinstance(error, Exception):
+            yield from run.locks.let_go()
+        elif run.saga.has_places:
+            yield Spawn(branching.back_out(run, 0.0))  # a cancellation is not held up
         raise
     with run.lock:
         if op.discarded:
             return
         run.record(admitted, urgent=op.staged)
         if failure:
-            kind = "not_sent" if failure["is"] == "lost" else failure["is"]
-            reason = failure["reason"] if kind == "rejected" else f"its preview failed: {failure['reason']}"
-            run.record(about(op.do, "given_up", reason=reason, failure=kind), urgent=True)
+            run.record(failure, urgent=True)
     if op.joined:
         yield from joining.watch(run, op)
+
+
+def refused(effect: str, reason: str | None, branch: Branch | None) -> Event:
+    return {"e": "refused", "effect": effect, "reason": reason, "branch": branch and branch.n}
 
 
 def _await_turn(run: Run, op: Op, deadline: float) -> Procedure[None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,16 +13,18 @@ from ..effects.contract import Contract
 from ..effects.outcomes import InvalidCall
 from ..stores import outbox
 from ..stores.journal import Journal
-from . import calling, lifecycle
+from . import calling, lifecycle, requests
 from .host import Host
 from .ownership import Run
 from .session import Session
+from .steps import Procedure
 
 _SOON = 0.02  # seconds: most transactions have committed by then. The poll finds the others
 
 
 def enqueue(
     host: Host,
+    drive: Callable[[Procedure[requests.Request]], requests.Request],
     connection: Any,
     id: str | None,
     options: Event,
@@ -34,12 +36,9 @@ def enqueue(
         raise InvalidCall(f"{contract.name} was not enqueued: that takes a write, and no backout=")
     uid, now = host.new_uid(), host.store.now()
     run = Run(host, SagaState(id or uid, uid), Journal(id or uid, uid, host.lease))
-    run.record({"e": "begun", "resume_within": lifecycle.RESUME_WITHIN, "enqueued": True, **options})
+    run.record(lifecycle.beginning(host, {"enqueued": True, **options}))
     session = Session(run, from_the_top=False)
-    try:
-        next(calling.prepare(session, contract, args, kwargs))  # only a ref makes it wait, and it can have none
-    except StopIteration as prepared:
-        calling.create(session, prepared.value)
+    requests.create(session, drive(calling.prepare(session, contract, args, kwargs)))
     lifecycle.request_commit(run, None)
     run.journal.release(now, None)
     write = run.journal.seal(now)

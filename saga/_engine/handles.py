@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from .._receipt import reason_of
 from .._rules.state import Op
-from ..effects.operation import Operation, OperationState, Unresolved
+from ..effects.operation import Operation, OperationState, Unresolved, current
 from ..effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError
 from ..effects.values import Ref, decode
 from . import inputs
@@ -25,10 +25,11 @@ _NEXT_STEP = {
 
 
 class Handle(Operation[Any]):
-    __slots__ = ("op", "run", "whole")
+    __slots__ = ("op", "retraced", "run", "whole")
 
     def __init__(self, run: Run, op: Op) -> None:
         self.run, self.op = run, op
+        self.retraced = False  # a loser in a run from the top, which has the result that it had then
         self.whole: tuple[Any, ...] = ()  # a result too large for the run to keep
 
     def __repr__(self) -> str:
@@ -57,8 +58,10 @@ class Handle(Operation[Any]):
     @property
     def value(self) -> Any:
         op = self.op
-        if op.state != "confirmed":
+        if (op.do if self.retraced else op).state != "confirmed":
             raise self.error()
+        if op.branch and not op.read_only and (scope := current.get()):
+            scope._note_use(self)
         if self.whole or op.do in self.run.values:
             return self.whole[0] if self.whole else self.run.values[op.do]
         try:
@@ -77,6 +80,18 @@ class Handle(Operation[Any]):
             if function and self.op.preview is not None
             else decode(self.op.preview)
         )
+
+    @property
+    def open_world(self) -> bool:
+        return self.op.open_world
+
+    @property
+    def labels(self) -> frozenset[str]:
+        return self.op.labels
+
+    @property
+    def approved_by(self) -> str | None:
+        return self.op.approved_by
 
     def ref(self, *path: str | int) -> Any:
         steps = tuple(part for step in path for part in (step.split(".") if isinstance(step, str) else [step]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from .._rules.state import Event, SagaState
 from ..effects.contract import Contract
 from ..effects.signatures import Function
 from ..stores.store import Store, Stored
-from .steps import Procedure, Query
+from .steps import Procedure, Query, Signal
 
 if TYPE_CHECKING:
     from .ownership import Run
@@ -24,6 +24,9 @@ log = logging.getLogger("saga")
 
 
 class Host:
+    checks: tuple[Function, ...] = ()
+    check_names: tuple[str, ...] = ()
+    confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
     draining = False  # its workers make no more moves, and let go of their sagas
 
     def __init__(
@@ -39,11 +42,22 @@ class Host:
         self.lease = lease
         self.deps = deps
         self.on_event = on_event
+        self.unlocked = Signal()  # a saga of this process has let go of resources
         self.live: dict[str, Run] = {}  # by uid: the sagas that this process owns
         self.late: deque[tuple[str, list[Event]]] = deque()  # evidence for sagas that it no longer owns
 
+    def add_checks(self, checks: Iterable[Function]) -> None:
+        self.checks = tuple(checks)
+        self.check_names = tuple(dict.fromkeys(f"check {check.name}" for check in self.checks))
+        self.confined = frozenset(filter(None, (getattr(check.fn, "confines", None) for check in self.checks)))
+
+    @property
+    def names(self) -> list[str]:
+        """All that a saga may need its worker to have registered."""
+        return [*self.contracts, *self.check_names]
+
     def new_uid(self) -> str:
-        return f"{int(self.store.now() * 1000):012x}{os.urandom(10).hex()}"
+        return f"{int(self.store.now() * 256_000):014x}{os.urandom(9).hex()}"
 
     def keep(self) -> None:
         """There is a lease to renew, or late evidence to deliver."""

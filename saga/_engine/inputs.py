@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._rules import authority
 from .._rules.state import Event, Leg, Op
 from .._rules.transitions import LANDED
 from ..effects.call import Call
@@ -126,12 +127,15 @@ def make_call(
             call.before = contract.snapshot.result.load(op.before) if contract.snapshot else decode(op.before)
     except ValueError as error:
         raise Denied(f"what was journaled no longer fits {op.effect}: {describe(str(error))}") from None
-    if saga.context:
-        call.context = decode(saga.context)
     if leg.handle is not None:
         call.handle = decode(leg.handle)
-    if run.host.deps:
-        call.deps = yield from _deps(run, run.host.deps)
+    if saga.context or saga.labelled or run.host.deps:
+        yield from surround(run, call, op.inherited)
+    # Authority is checked again at release. A re-send only learns what an authorised attempt did.
+    if op.staged and intent is not None and leg.kind == "do" and (tx or not leg.in_doubt):
+        needed = op.needs_approval or (yield from needs_approval(contract, call))
+        if needed and (lack := authority.lacks(op, run.now())):
+            raise Denied(lack)
     if leg.kind != "do":
         call.result = yield from whole_result(run, op)
     elif (leg.accepted == "claim" or leg.state in LANDED) and not leg.cut:
@@ -149,6 +153,20 @@ def make_call(
         except ValueError as error:
             raise Denied(f"its snapshot cannot be journaled: {error}") from None
     return call
+
+
+def surround(run: Run, call: Call, labels: frozenset[str]) -> Procedure[None]:
+    call.labels = labels
+    if run.saga.context:
+        call.context = decode(run.saga.context)
+    if run.host.deps:
+        call.deps = yield from _deps(run, run.host.deps)
+
+
+def needs_approval(contract: Contract, call: Call) -> Procedure[bool]:
+    if isinstance(contract.approval, bool):
+        return contract.approval
+    return bool((yield ask(contract.approval, call)))
 
 
 DEPS_PARAMETERS = ("scope", "actor", "context")

@@ -78,7 +78,9 @@ def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
             former = holder
             continue
         saga, owner = found
-        leaving = saga.state == "aborting" and (owner.undoable or owner.state in OPEN)
+        leaving = (saga.state == "aborting" or (owner.lost and saga.state == "open")) and (
+            owner.undoable or owner.state in OPEN
+        )
         # What was enqueued must be sent, so it does not rest on an operation that may yet be undone.
         if owner.admitted and not leaving and (saga.state in SETTLED or not run.saga.enqueued):
             if not same_request(owner, op.effect, op.filled or op.args):
@@ -89,26 +91,12 @@ def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
                 f"saga {run.saga.id!r}: {op.effect} was not sent. Its business key is held by saga {saga.id!r},"
                 f" which is {saga.state}. Try again once that has settled"
             )
-        yield sleep(pause)
+        with run.locks.waiting_for(saga.uid):
+            if not owner.admitted:  # it may be waiting for what this saga holds
+                yield from run.locks.declare_waits([saga.uid])
+            yield sleep(pause)
         pause = min(2 * pause, 0.5)
     return None
-
-
-def admit(run: Run, op: Op) -> Procedure[None]:
-    """Take the business key of an operation that was enqueued, and so has no caller to do that."""
-    try:
-        joined = yield from claim(run, op, 0.0)
-    except Busy:
-        op.watched = run.now()
-    except Conflict as error:
-        with run.lock:
-            if op in run.saga.entering:
-                run.record(about(op.do, "admitted"))
-                run.record(about(op.do, "given_up", reason=str(error).partition(" was not sent. ")[2]))
-    else:
-        with run.lock:
-            if op in run.saga.entering:
-                run.record(about(op.do, "admitted", joined=joined))
 
 
 def watch(run: Run, op: Op) -> Procedure[None]:

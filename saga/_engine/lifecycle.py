@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from .._errors import Busy, Conflict, Diverged, NotFound, not_committed
 from .._receipt import Receipt, receipt_of
-from .._rules.planner import moved
+from .._rules.sharing import WRITE
 from .._rules.state import Event, SagaState
 from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError, describe
@@ -31,10 +31,11 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
     """Begin a saga, or take over the one that has this id. `options` holds those that the caller gave."""
     if not host.store.ready:
         yield Query(host.store.prepare)
-    run = Run.begin(host, id, {"e": "begun", "resume_within": RESUME_WITHIN, **options})
+    run = Run.begin(host, id, beginning(host, options))
     try:
         if id is not None:  # an id that we made up cannot be taken, so its row can ride with the first write
             yield from run.flush()
+        yield from _take_places(run)
         return Session(run, from_the_top=False)
     except Lost:
         assert id is not None
@@ -58,7 +59,20 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
         raise not_committed(run.receipt())
     if not run.closed:
         run.record({"e": "attended", **{key: options[key] for key in ("resume_within",) if key in options}})
+        if run.saga.has_places and not run.saga.decided:
+            yield from guarded(run, run.locks.let_go())  # the last owner may have left while it was waiting
+            yield from guarded(run, _take_places(run))
     return Session(run, from_the_top=from_the_top)
+
+
+def beginning(host: Host, options: Event) -> Event:
+    begun = {"e": "begun", "resume_within": RESUME_WITHIN, **options}
+    return begun | {"checks": host.check_names} if host.checks else begun
+
+
+def _take_places(run: Run) -> Procedure[None]:
+    if run.saga.touches:
+        yield from run.locks.take_places((name, WRITE) for name in run.saga.touches)
 
 
 def look(host: Host, id: str, *, even_pruned: bool = False) -> Procedure[SagaState]:
@@ -90,7 +104,7 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
         deadline = deadline or now + host.lease
         if claimed := (yield Query(partial(host.store.claim, id, host.lease))):
             run = Run.take_over(host, claimed)
-            if run.saga.suspended and not run.saga.decided:
+            if (run.saga.suspended or run.saga.doom) and not run.saga.decided:
                 with run.lock:
                     run.plan()  # its timeout holds whether or not a worker was there to see it pass
             return run
@@ -126,7 +140,7 @@ def guarded(run: Run, procedure: Procedure[T]) -> Procedure[T]:
 def leave(session: Session, error: BaseException | None) -> Procedure[None]:
     """End the block: commit, abort or suspend. The block's own exception is left to be raised as it was."""
     run = session.run
-    session.ended = True
+    session.closed = True
     try:
         yield from guarded(run, _leave(session, error))
     except SagaError as trouble:
@@ -148,9 +162,9 @@ def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
     onlooker = session.replaying and run.closed and not run.lost
     suspending = session.suspend is not None and not saga.decided
     diverged = error if isinstance(error, Diverged) else None
-    if error is None and not suspending and session.unmatched:
+    if error is None and not suspending and (session.unmatched or session.retraced):
         try:
-            session.check_not_diverged("its commit")
+            session.check_not_diverged("its commit", commit=True)
         except Diverged as found:
             diverged = found
     if onlooker:
@@ -158,9 +172,8 @@ def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
     elif suspending or diverged:
         yield from run.release(session.suspend)
     elif error is not None:
-        with run.lock:
-            if saga.can_abort and not session.replaying:
-                run.record(moved("aborting", f"its plan raised {describe(error)}"))
+        if not session.replaying:
+            run.doom(f"its plan raised {describe(error)}")
         if saga.backing_out:
             yield from settling.conclude(run, interrupted=not isinstance(error, Exception))
         else:
@@ -188,7 +201,7 @@ def decide(host: Host, id: str, abort_because: str | None) -> Procedure[Receipt]
     if not run.closed:
         if abort_because is None:
             request_commit(run, None)
-        elif run.saga.can_abort:
-            run.record(moved("aborting", abort_because))
+        else:
+            run.doom(abort_because)
         yield from guarded(run, settling.conclude(run))
     return run.receipt()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 from pydantic_core import to_json
@@ -18,9 +19,9 @@ from ..effects.contract import Contract
 from ..effects.operation import Operation, OperationState, Unresolved
 from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
 from ..effects.values import comparable
-from . import calling
-from .calling import Request
+from . import calling, requests
 from .handles import Handle
+from .requests import Request
 from .session import Session
 from .steps import Procedure
 
@@ -52,26 +53,15 @@ def invoke(
         return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
     try:
         request = yield from calling.prepare(session, contract, (), _parse(session, name, arguments))
-        with run.lock:
-            op = _replayed(session, request, call_id)
-            replay = op is not None
-            op = op or calling.identify(session, request, by_model=not contract.read_only)
-            fresh = op is None
-            doubtful = _reworded(session, request) if op is None else None
-            if doubtful is None:
-                op = op or calling.create(session, request, {"call_id": call_id})
-                if not (fresh or replay or session.replaying or contract.read_only):
-                    run.record(about(op.do, "repeated", call_id=call_id), urgent=True)
-                if not contract.read_only:
-                    session.offer(op)
-        if doubtful:
-            return (yield from _refuse_rewording(session, doubtful))
-        assert op
+        op, how = yield from calling.in_turn(session, contract, partial(_find_or_create, session, request, call_id))
+        if how == "reworded":
+            return (yield from _refuse_rewording(session, op))
+        fresh = how == "new"
         handle = yield from calling.conduct(session, op, fresh=fresh)
     except (InvalidCall, Conflict, Busy, Failure, Unresolved) as error:
         reason = describe(error).removeprefix(f"saga {run.saga.id!r}: ")
         if not (contract.read_only or run.saga.decided):
-            run.record({"e": "refused", "effect": name, "reason": reason})
+            run.record(calling.refused(name, reason, session.branch))
             yield from run.flush()
         return Result("failed", f"Not done: {reason}.{_blocked(session, name)}")
     with run.lock:
@@ -79,6 +69,23 @@ def invoke(
         if block and block.refused and not fresh and op.state in ("confirmed", "staged"):
             proceed_without(session, contract)  # the call that corrects it had been made before
     return _result(session, handle, repeated=not fresh)
+
+
+def _find_or_create(session: Session, request: Request, call_id: str | None) -> tuple[Op, str]:
+    """The operation, and whether the call is `new`, `repeated`, or `reworded` while that one is in doubt."""
+    is_write, how = not request.contract.read_only, "repeated"
+    op = _replayed(session, request, call_id)
+    if op is None:
+        if op := requests.identify(session, request, by_model=is_write):
+            if is_write and not session.replaying:
+                session.run.record(about(op.do, "repeated", call_id=call_id), urgent=True)
+        elif doubtful := _reworded(session, request):
+            return doubtful, "reworded"
+        else:
+            op, how = requests.create(session, request, {"call_id": call_id}), "new"
+    if is_write:
+        session.offer(op)
+    return op, how
 
 
 def _blocked(session: Session, name: str) -> str:
@@ -91,9 +98,9 @@ def _parse(session: Session, name: str, arguments: Mapping[str, Any] | str | Non
     try:
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
-        raise calling.invalid(session, name, f"its arguments are not valid JSON ({error})") from None
+        raise requests.invalid(session, name, f"its arguments are not valid JSON ({error})") from None
     if not isinstance(parsed, Mapping | None):
-        raise calling.invalid(session, name, "its arguments must be a JSON object")
+        raise requests.invalid(session, name, "its arguments must be a JSON object")
     return parsed or {}
 
 
@@ -102,7 +109,8 @@ def _replayed(session: Session, request: Request, call_id: str | None) -> Op | N
     if call_id is None or request.contract.read_only:
         return None
     for op in session.run.saga.call_ids.get(call_id, ()):
-        if op.effect == request.contract.name and not op.void and comparable(op.args) == comparable(request.args):
+        same = op.effect == request.contract.name and op.branch is session.branch
+        if same and not op.void and comparable(op.args) == comparable(request.args):
             return None if op in session.unmatched else op  # run from the top, it is matched in its turn
     return None
 
@@ -146,6 +154,7 @@ def _result(session: Session, handle: Handle, *, repeated: bool) -> Result:
     elif state == "staged":
         again = "This repeats an earlier call. " if repeated else ""
         text = f"{again}Staged, not done yet: {name} will run when the plan is committed. Do not say that it is done."
+        text += " It also needs a person's approval." if op.needs_approval and not op.approved_by else ""
         text += "" if op.preview is None else f" Preview: {_show(handle.preview)}"
     elif state in ("running", "pending"):
         text = f"Not confirmed: {name} is under way. Do not repeat it, and do not say that it is done."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._rules.resolution import Move
-from . import joining, sending, transacting
+from . import admission, checking, joining, reading, sending, transacting
 from .ownership import Run
 from .steps import Procedure
 
@@ -13,6 +13,10 @@ def perform(run: Run, move: Move) -> Procedure[None]:
     try:
         if not move.stands(run.saga):
             return
+        if move.kind == "check":
+            return (yield from checking.check(run, move))
+        if move.kind == "await":
+            return (yield from reading.await_others(run))
         op = move.leg.op
         contract = run.host.contracts[op.effect]
         if move.kind == "send":
@@ -27,7 +31,7 @@ def perform(run: Run, move: Move) -> Procedure[None]:
         elif move.kind == "seal":
             yield from transacting.seal(run, move)
         elif move.kind == "admit":
-            yield from joining.admit(run, op)
+            yield from admission.admit_enqueued(run, op)
         else:
             yield from joining.watch(run, op)
     finally:

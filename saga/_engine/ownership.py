@@ -7,12 +7,13 @@ from typing import Any
 
 from .._receipt import Receipt, receipt_of
 from .._rules import fold, planner
-from .._rules.state import Event, Leg, SagaState
+from .._rules.state import Branch, Event, Leg, SagaState
 from .._rules.transitions import SETTLED
 from ..stores.errors import StoreError
 from ..stores.journal import Journal
 from ..stores.store import Stored
 from .host import Host, view
+from .locking import Locks
 from .open_transaction import Open
 from .steps import Flush, Pause, Procedure, Query, Signal
 
@@ -33,7 +34,9 @@ class Run:
     closed = False  # released, fenced out or abandoned
     lost = False  # closed without a release, so the state in memory may not be the journal's
     failure: Exception | None = None
+    letting_go = False  # closed, and its lease is still needed
     has_mail = False
+    _locks: Locks | None = None
     physical: Open | None = None  # the saga's one transaction, with physical backout
     tasks = 0  # moves that the settling loop has in flight
     must_flush = 0  # how many events must be durable before anyone acts on them
@@ -50,6 +53,13 @@ class Run:
         self.causes: dict[Leg, BaseException] = {}
         self.deps: list[Any] = []  # empty until built
         self.transactions: list[Open] = []  # the heartbeat keeps them alive
+        self.branch_waits: list[tuple[Branch | None, Branch]] = []
+
+    @property
+    def locks(self) -> Locks:
+        with self.lock:
+            self._locks = self._locks or Locks(self)
+            return self._locks
 
     @classmethod
     def begin(cls, host: Host, id: str | None, begun: Event) -> Run:
@@ -98,6 +108,12 @@ class Run:
             if urgent:
                 self.must_flush = journal.appended
             self.changed.fire()
+
+    def doom(self, reason: str) -> None:
+        """Decide to abort, unless that is done or too late."""
+        with self.lock:
+            if self.saga.can_abort:
+                self.record(planner.moved("aborting", reason))
 
     def witness(self, leg: Leg, event: Event, *, urgent: bool = True) -> bool:
         """Record an outcome. If the saga is no longer ours, queue it as late evidence and return False."""
@@ -207,7 +223,8 @@ class Run:
     def plan(self) -> planner.Plan:
         """Journal what the planner concludes, and return what it wants done. The caller holds the lock."""
         self.check()
-        while (plan := planner.plan(self.saga, self.host.contracts, self.now(), self.busy)).records:
+        host = self.host
+        while (plan := planner.plan(self.saga, host.contracts, self.now(), self.busy, host.check_names)).records:
             for event in plan.records:
                 self.record(event)
         return plan
@@ -219,7 +236,7 @@ class Run:
             self.check()
             times: list[float] = []
             unheard = self.host.on_event is not None and saga.announced < len(saga.news)
-            if saga.state not in SETTLED or saga.open or saga.needs:
+            if saga.state not in SETTLED or saga.open or saga.needs or (saga.has_losers and not saga.backing_out):
                 self.record({"e": "released"} if suspend is None else {"e": "released", "suspend": suspend})
                 self.busy = set()
                 wake = self.plan().wake()
@@ -227,9 +244,17 @@ class Run:
             if self.host.on_event and saga.announced < len(saga.news):
                 times.append(self.now() + _ANNOUNCE_AGAIN * unheard)
             due = max(min(times), self.now()) if times else None
-            self.journal.release(due, saga.needs)
-            self.closed = True
+            if not saga.has_places:
+                self.journal.release(due, saga.needs)
+            self.closed, self.letting_go = True, saga.has_places
             self.changed.fire()
+        if self.letting_go:  # under the lease, so that if this owner stops, the next one does it
+            try:
+                yield from self.locks.let_go()
+            finally:
+                self.letting_go = False
+            with self.lock:
+                self.journal.release(due, saga.needs)
         if self.physical:
             yield Query(self.physical.close)
         yield from self.flush()

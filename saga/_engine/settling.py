@@ -6,7 +6,8 @@ import logging
 import math
 
 from .._receipt import Event
-from .._rules.planner import PARALLEL, Plan, moved
+from .._rules import authority, sharing
+from .._rules.planner import PARALLEL, Plan
 from .._rules.resolution import Move
 from .._rules.state import Leg
 from .._rules.transitions import SETTLED
@@ -19,10 +20,11 @@ from .steps import Procedure, Query, Spawn
 
 log = logging.getLogger("saga")
 
+_THIN_OUT_EVERY = 0.1
 LINGER = 0.05  # seconds for which a worker waits on a move, rather than let go and claim again
 
 
-def settle(run: Run, linger: float | None = None) -> Procedure[None]:
+def settle(run: Run, linger: float | None = None, *, losers_only: bool = False) -> Procedure[None]:
     """Make moves until none is left to wait for. An open call is given its `wait`, or else `linger`."""
     deadlines: dict[Leg, float] = {}
     while True:
@@ -30,6 +32,9 @@ def settle(run: Run, linger: float | None = None) -> Procedure[None]:
             yield from run.read_mail()
         with run.lock:
             plan = run.plan()
+            if losers_only:
+                plan.starts = [start for start in plan.starts if start.leg.op.lost]
+                plan.open = [it for it in plan.open if it[0].op.lost]
             seen = run.changed.count
             moves, until = ([], math.inf) if _draining(run, linger) else _sort_out(run, plan, deadlines, linger)
             # Undos go side by side. Other moves go in turn, so that they can stay on the caller's thread.
@@ -40,7 +45,7 @@ def settle(run: Run, linger: float | None = None) -> Procedure[None]:
             alone = len(tasks) == 1 and not run.tasks
             run.busy.update(move.leg for task in tasks for move in task)
             run.tasks += len(tasks)
-            waiting = run.tasks or (run.saga.entering and not run.saga.enqueued) or until < math.inf
+            waiting = run.tasks or until < math.inf or (run.saga.entering and not (losers_only or run.saga.enqueued))
         if run.physical and run.saga.state != "open":
             tx, run.physical = run.physical, None
             yield Query(tx.close)  # its locks must not be held through the undos or the releases
@@ -49,9 +54,17 @@ def settle(run: Run, linger: float | None = None) -> Procedure[None]:
         if not tasks:
             if not waiting:
                 return
-            if run.saga.flags and run.host.on_event:
+            if run.host.on_event and (run.saga.flags or run.saga.approvals):
                 yield from announce(run)
+            yield from _thin_out(run)
             yield from run.pause(seen, min([until, *plan.alarms]))
+
+
+def _thin_out(run: Run) -> Procedure[None]:
+    """Past the point of no return, only unfinished operations keep their resources."""
+    if run.saga.has_places and sharing.past_return(run.saga) and run.now() >= run.locks.thinned + _THIN_OUT_EVERY:
+        yield from run.locks.let_go()
+        run.locks.thinned = run.now()
 
 
 def _draining(run: Run, linger: float | None) -> bool:
@@ -79,6 +92,7 @@ def _sort_out(run: Run, plan: Plan, deadlines: dict[Leg, float], linger: float |
 
 def _task(run: Run, moves: list[Move], linger: float | None) -> Procedure[None]:
     try:
+        yield from _thin_out(run)
         for move in moves:
             if not _draining(run, linger):
                 yield from perform(run, move)
@@ -101,6 +115,7 @@ def announce(run: Run) -> Procedure[None]:
     receipt = run.receipt()
     yield from run.flush()
     true_now = {"attention": receipt.needs_attention, "settled": receipt.state in SETTLED}
+    true_now["approval"] = bool(authority.awaited(saga, run.now()))
     for kind in dict.fromkeys(saga.news[saga.announced : count]):
         if true_now.get(kind, True):
             try:
@@ -150,8 +165,7 @@ def conclude(run: Run, *, interrupted: bool = False) -> Procedure[None]:
             with run.lock:
                 if run.closed or run.journal.fenced:
                     raise
-                if run.saga.can_abort:
-                    run.record(moved("aborting", "its caller was interrupted"))
+                run.doom("its caller was interrupted")
                 stay, interrupted = run.saga.backing_out and not interrupted, True
             if run.tasks and not stay:
                 yield Spawn(work(run))

@@ -233,7 +233,7 @@ def seal(run: Run, move: Move) -> Procedure[None]:
         yield from run.secure()
         if tx is None:
             raise Rejected("it ended with an earlier owner")
-        if run.saga.open or run.saga.spoilers or run.saga.disputes:
+        if run.saga.open or run.saga.spoilers or run.saga.disputes or run.saga.doom:
             raise Rejected("late evidence came against the plan")
         yield from _commit(run, tx, [moved("committing")])
     except (GeneratorExit, Lost, StoreError):

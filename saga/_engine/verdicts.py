@@ -14,7 +14,7 @@ from .host import Host, refuse_pruned, view
 from .steps import Procedure, Query
 
 
-def _find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
+def find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
     key = str(key).strip()
     stored = (yield Query(partial(host.store.load, uid_of(key), by="uid"))) if key.isprintable() else None
     saga = view(stored) if stored else None
@@ -26,53 +26,60 @@ def _find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
     return saga, leg
 
 
-def _refusal(saga: SagaState, leg: Leg, problem: str) -> InvalidCall:
+def refusal(saga: SagaState, leg: Leg, problem: str, state: str | None = None) -> InvalidCall:
     subject = leg.op.effect if leg.kind == "do" else f"the {leg.kind} of {leg.op.effect}"
-    return InvalidCall(f"saga {saga.id!r}: {subject} ({leg.key}) is {leg.state}; {problem}. Nothing was recorded")
+    return InvalidCall(
+        f"saga {saga.id!r}: {subject} ({leg.key}) is {state or leg.state}; {problem}. Nothing was recorded"
+    )
 
 
 def _outcome(host: Host, saga: SagaState, leg: Leg, outcome: Any) -> Event:
     if isinstance(outcome, Rejected):
         return replies.of_error(outcome)
     if isinstance(outcome, BaseException | Absent | type):
-        raise _refusal(saga, leg, "give its result, Pending(), Partial(value) or Rejected(reason)")
+        raise refusal(saga, leg, "give its result, Pending(), Partial(value) or Rejected(reason)")
     contract = host.contracts.get(leg.op.effect)
     fields, _ = replies.of_value(contract.do.function if contract and leg.kind == "do" else None, outcome, "invalid")
     if fields["is"] == "invalid":
-        raise _refusal(saga, leg, fields["reason"])
+        raise refusal(saga, leg, fields["reason"])
     return fields
 
 
-def _post(host: Host, saga: SagaState, event: Event) -> Procedure[None]:
-    if not (yield from host.post(saga.uid, [event])):
+def post(host: Host, saga: SagaState, *events: Event) -> Procedure[None]:
+    if not (yield from host.post(saga.uid, list(events))):
         raise Pruned(saga.id, saga.state)
 
 
 def report(host: Host, key: str, outcome: Any) -> Procedure[None]:
-    saga, leg = yield from _find(host, key)
+    saga, leg = yield from find(host, key)
     event = about(leg, "outcome", via="report", t=host.store.now(), **_outcome(host, saga, leg, outcome))
-    yield from _post(host, saga, event)
+    yield from post(host, saga, event)
+
+
+def signature(host: Host, by: str, why: str) -> Event:
+    if not (isinstance(by, str) and by.strip()):
+        raise ValueError("a verdict is recorded with who gave it: pass by=")
+    return {"by": by, "why": str(why), "t": host.store.now()}
 
 
 def judge(host: Host, key: str, verdict: str, by: str, why: str, outcome: Any = None) -> Procedure[None]:
     """`verdict` is resolve, retry or waive. An operation's key stands for whichever of its calls is in trouble."""
-    if not (isinstance(by, str) and by.strip()):
-        raise ValueError("a verdict is recorded with who gave it: pass by=")
-    saga, leg = yield from _find(host, key)
+    signed = signature(host, by, why)
+    saga, leg = yield from find(host, key)
     if leg.kind == "do":
         troubled = [it for it in leg.op.legs if it in saga.disputes or it in saga.flags or it.is_open]
         leg = troubled[0] if troubled else leg
     if not (leg in saga.flags or leg in saga.disputes or leg in saga.open):
-        raise _refusal(saga, leg, "it needs no verdict")
-    signed: Event = {"seen": leg.state, "by": by, "why": str(why), "t": host.store.now()}
+        raise refusal(saga, leg, "it needs no verdict")
+    signed["seen"] = leg.state
     if verdict == "resolve":
         if outcome is Absent or isinstance(outcome, Absent):
             outcome = Rejected(f"{describe(by)} found that it did not happen")
         event = about(leg, "outcome", via="verdict", **_outcome(host, saga, leg, outcome), **signed)
     elif verdict == "retry":
         if leg.state == "confirmed" or (leg.state == "failed" and leg not in saga.flags):
-            raise _refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")
+            raise refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")
         event = about(leg, "retried", **signed)
     else:
         event = about(leg, "waived", **signed)
-    yield from _post(host, saga, event)
+    yield from post(host, saga, event)

@@ -6,7 +6,7 @@ error for a probe that could not answer) and `via` what it was learned (reply, p
 
 from __future__ import annotations
 
-from .state import Attempt, Block, Event, Leg, SagaState
+from .state import Attempt, Block, Event, Leg, Op, SagaState
 from .transitions import CALL, CONTRADICTIONS, LANDED, OPEN
 
 
@@ -193,11 +193,11 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
     op = leg.op
     if op.read_only and not leg.accepted:
         return
-    if saga.spoilers or leg.state in ("partial", "failed"):
+    if (saga.spoilers or leg.state in ("partial", "failed")) and not op.lost:
         _mark(saga.spoilers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
-    if leg.state in ("failed", "partial") and op.by_model and not op.read_only and not saga.decided:
-        saga.blocking[op.effect] = Block(len(saga.ops), leg.reason or "failed")
-    elif leg.state == "confirmed":
+    if leg.state in ("failed", "partial") and op.by_model and not (op.read_only or op.lost or saga.decided):
+        saga.blocking[op.effect] = Block(len(saga.ops), leg.reason or "failed", False, op.branch)
+    elif leg.state == "confirmed" and not op.lost:
         unblock(saga, leg)
         if op.physical and saga.state == "open":
             saga.in_transaction = saga.in_transaction or op
@@ -208,6 +208,24 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
     if before == "staged":
         for name in op.writes:
             saga.resources[name].unstage(op)
+
+
+def discard(saga: SagaState, op: Op, reason: str) -> None:
+    op.discarded, op.do.reason = True, reason
+    op.do.revision += 1
+    for index in (saga.entering, saga.joins):
+        index.pop(op, None)
+    saga.open.pop(op.do, None)
+    saga.flags.pop(op.do, None)
+    for name in op.writes:
+        saga.resources[name].unstage(op)
+
+
+def call_off(saga: SagaState, op: Op, reason: str) -> None:
+    """Discard an operation that is being backed out, if it was never sent or leaves nothing of ours to undo."""
+    needs_no_answer = op.do.state in OPEN and (op.read_only or op.joined or op.physical)
+    if not op.discarded and (op.do.state == "staged" or needs_no_answer):
+        discard(saga, op, reason)
 
 
 def unblock(saga: SagaState, leg: Leg) -> None:

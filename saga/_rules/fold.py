@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from . import evidence, order
+from . import authority, branches, evidence, order, sharing
 from .state import Block, Event, Leg, Op, SagaState
 from .transitions import OPEN, SAGA, SETTLED
 
@@ -42,13 +42,17 @@ def _begun(saga: SagaState, event: Event) -> None:
     saga.resume_within = event["resume_within"]
     if len(event) > 3:
         saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
+        saga.profile, saga.checks = event.get("profile"), tuple(event.get("checks", ()))
+        saga.touches = frozenset(event.get("touches", ()))
+        saga.exclusive |= saga.touches
+        saga.has_places = bool(saga.touches)
 
 
 def _owner_left(saga: SagaState, when: float) -> None:
     """Whatever the last owner had in flight ended with its lease, with no answer."""
     for op in [] if saga.enqueued else list(saga.entering):
         op.orphaned = True
-        _discard(saga, op, "its caller left before it was sent")
+        evidence.discard(saga, op, "its caller left before it was sent")
     for leg in list(saga.open):
         op = leg.op
         op.unresolved = True
@@ -57,10 +61,11 @@ def _owner_left(saga: SagaState, when: float) -> None:
             attempt.ended = leg.changed = leg.replied = when
             attempt.open = attempt.open and not attempt.atomic
         if op.read_only and not leg.accepted:
-            _discard(saga, op, "its caller left before it answered")
+            evidence.discard(saga, op, "its caller left before it answered")
         elif running and leg.state in ("running", "unknown"):
             leg.reason = "its owner stopped before a reply was recorded"
             evidence.learn(saga, leg, "lost" if leg.in_doubt else "void")
+    saga.checked = False
     if saga.in_transaction:
         _rolled_back(saga, {"reason": "its database transaction ended with its owner, before the commit was decided"})
     if saga.state == "open" and saga.abandon_at is None:
@@ -90,6 +95,9 @@ def _called(saga: SagaState, event: Event) -> None:
     saga.effects.add(op.effect)
     if len(event) > 6:
         _details(saga, op, event)
+    if saga.labelled:
+        op.inherited = order.labels_after(saga, op.after)
+        op.labels |= op.inherited
     if op.is_hold:
         saga.holds.append(op)
     if op.staged or op.is_hold:
@@ -105,7 +113,16 @@ def _details(saga: SagaState, op: Op, event: Event) -> None:
     op.uses, op.filled = tuple(event.get("uses", ())), event.get("filled")
     op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
     op.commutes, op.business_key = event.get("commutes"), event.get("business_key")
+    if "branch" in event:
+        op.branch = saga.branches[event["branch"]]
+        op.branch.ops.append(op)
+    if "labels" in event:
+        op.labels, saga.labelled = frozenset(event["labels"]), True
+    if "approval" in event:
+        authority.wanted(saga, op)
+    op.built_on = tuple(event.get("built_on", ()))
     order.note_access(saga, op, op.writes, op.reads)
+    sharing.note_claims(saga, op, op.writes)
     if op.business_key is not None:
         saga.business_keys[op.business_key] = op
     if "call_id" in event:
@@ -125,6 +142,9 @@ def _admitted(saga: SagaState, leg: Leg, event: Event) -> None:
     op.admitted, op.preview, op.joined = True, event.get("preview"), event.get("joined")
     if op.joined:
         saga.joins[op] = None
+    elif op.needs_approval:
+        saga.news.append("approval")
+    sharing.reading(saga, op, event.get("reading", {}))
     if leg.state == "staged":
         _admit(saga, op)
 
@@ -136,24 +156,14 @@ def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
         new = [name for name in event["writes"] if name not in leg.op.writes]
         leg.op.writes += tuple(new)
         order.note_access(saga, leg.op, new, ())
+        sharing.note_claims(saga, leg.op, new)
     if event.get("via") == "owner" and (event.get("final") or leg.state == "failed"):
         saga.joins.pop(leg.op, None)
 
 
-def _discard(saga: SagaState, op: Op, reason: str) -> None:
-    op.discarded, op.do.reason = True, reason
-    op.do.revision += 1
-    for index in (saga.entering, saga.joins):
-        index.pop(op, None)
-    saga.open.pop(op.do, None)
-    saga.flags.pop(op.do, None)
-    for name in op.writes:
-        saga.resources[name].unstage(op)
-
-
 def _discarded(saga: SagaState, leg: Leg, event: Event) -> None:
     leg.op.withdrawn = event.get("withdrawn", False)
-    _discard(saga, leg.op, event["reason"])
+    evidence.discard(saga, leg.op, event["reason"])
 
 
 def _given_up(saga: SagaState, leg: Leg, event: Event) -> None:
@@ -178,7 +188,7 @@ def _flagged(saga: SagaState, leg: Leg, event: Event) -> None:
 
 def _left(saga: SagaState, leg: Leg, event: Event) -> None:
     leg.op.unresolved = True
-    if leg.state == "failed" and not leg.op.read_only:
+    if leg.state == "failed" and not (leg.op.read_only or leg.op.lost):
         leg.op.told, saga.spoilers[leg.op] = False, None
 
 
@@ -223,7 +233,22 @@ def _waived(saga: SagaState, leg: Leg, event: Event) -> None:
 
 def _refused(saga: SagaState, event: Event) -> None:
     earlier = saga.blocking.get(event["effect"])
-    saga.blocking[event["effect"]] = Block(len(saga.ops), event["reason"], earlier is None or earlier.refused)
+    branch = saga.branches[event["branch"]] if event.get("branch") is not None else None
+    if not (branch and branch.state == "lost"):
+        refused, branch = (earlier.refused, earlier.branch) if earlier else (True, branch)
+        saga.blocking[event["effect"]] = Block(len(saga.ops), event["reason"], refused, branch)
+
+
+def _shared(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.op.shared_with += (None if event["branch"] is None else saga.branches[event["branch"]],)
+
+
+def _queued(saga: SagaState, event: Event) -> None:
+    saga.has_places = True
+
+
+def _checked(saga: SagaState, event: Event) -> None:
+    saga.checked = True
 
 
 def _excused(saga: SagaState, event: Event) -> None:
@@ -232,6 +257,8 @@ def _excused(saga: SagaState, event: Event) -> None:
 
 def _commit_requested(saga: SagaState, event: Event) -> None:
     saga.deadline = event["deadline"]
+    if saga.branches:
+        branches.close(saga)
 
 
 def _moved(saga: SagaState, event: Event) -> None:
@@ -245,10 +272,8 @@ def _moved(saga: SagaState, event: Event) -> None:
         saga.reason = event["reason"]
         saga.joins.clear()
         for op in saga.ops:
-            needs_no_answer = op.do.state in OPEN and (op.read_only or op.joined or op.physical)
-            if not op.discarded and (op.do.state == "staged" or needs_no_answer):
-                _discard(saga, op, "the saga was aborted")
-            elif op.physical and op.do.state == "confirmed" and not op.read_only:
+            evidence.call_off(saga, op, "the saga was aborted")
+            if op.physical and op.do.state == "confirmed" and not op.read_only:
                 op.rolled_back = True
 
 
@@ -289,6 +314,11 @@ _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "repeated": _repeated,
     "retried": _retried,
     "waived": _waived,
+    "shared": _shared,
+    "read": sharing.read,
+    "approved": authority.approved,
+    "denied": authority.denied,
+    "expired": authority.expired,
 }
 _OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
     "begun": _begun,
@@ -300,6 +330,12 @@ _OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
     "excused": _excused,
     "commit_requested": _commit_requested,
     "moved": _moved,
+    "queued": _queued,
+    "overwritten": sharing.overwritten,
+    "branched": branches.branched,
+    "kept": branches.kept,
+    "lost": branches.lost,
+    "checked": _checked,
     "sealing": _sealing,
     "doubted": lambda saga, event: None,  # the reply to a database commit was lost
     "rolled_back": _rolled_back,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 
+from .branches import users_of_losers
 from .state import Leg, Op, Resource, SagaState
 from .transitions import LANDED, OPEN
 
@@ -27,6 +28,10 @@ def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str],
     return after
 
 
+def labels_after(saga: SagaState, after: Iterable[int]) -> frozenset[str]:
+    return frozenset[str]().union(*(saga.ops[n].labels for n in after))
+
+
 def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None) -> Op | None:
     """A staged write to one of these resources, outside the group `commutes`."""
     groups = (group for name in names if name in saga.resources for group in saga.resources[name].staged.items())
@@ -36,6 +41,10 @@ def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None
 def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[str]) -> None:
     for name, mode in _accesses(writes, reads, op.commutes):
         resource = saga.resources.setdefault(name, Resource())
+        if mode[0] == "write":
+            resource.writers.append(op)
+            if op.branch:
+                resource.by_branch.setdefault(op.branch, []).append(op)
         if mode[0] == "read" and resource.staged and not op.staged:
             continue  # it sees the state before those writes, so it does not stand between them and later ones
         if not resource.shares(mode):
@@ -156,7 +165,7 @@ class ReleaseWalk(Walk):
 
     def work(self, node: int) -> Leg | None:
         op = self.saga.ops[node if node >= 0 else ~node]
-        if op.discarded or op.joined:
+        if op.discarded or op.joined or op.lost:
             return None
         if node >= 0:
             # Only a preview can have failed an operation that was never sent, and its caller knows.
@@ -192,3 +201,15 @@ class UndoWalk(Walk):
             return None
         undo = op.leg("undo")
         return None if undo.state == "confirmed" or undo.waived else undo
+
+
+class LoserWalk(UndoWalk):
+    """Backs out discarded branches. What a kept operation used stays in place, for the abort that must follow."""
+
+    def __init__(self, saga: SagaState) -> None:
+        self._users = {user for user, used in users_of_losers(saga) if user is not used}
+        super().__init__(saga)
+
+    def work(self, node: int) -> Leg | None:
+        op = self.saga.ops[node]
+        return super().work(node) if op.lost else op.do if op in self._users else None

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice, takewhile
 
 from ..effects.contract import Action, Contract
-from . import order
+from . import authority, order, sharing
 from .fold import about
 from .resolution import Advice, Move, advise, move, watch
 from .state import Event, Leg, Op, SagaState
@@ -44,13 +44,21 @@ def action_of(contracts: Mapping[str, Contract], leg: Leg) -> Action:
     return contract.action(leg.kind) or contract.do
 
 
-def plan(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg] = ()) -> Plan:
-    """`busy` holds the legs that the owner is working on at this moment."""
+def plan(
+    saga: SagaState,
+    contracts: Mapping[str, Contract],
+    now: float,
+    busy: Collection[Leg] = (),
+    checks: Collection[str] = (),
+) -> Plan:
+    """`busy` holds the legs that the owner is working on at this moment, and `checks` names those that it has."""
     result = Plan()
-    if saga.can_abort and not saga.enqueued and (reason := _reason_to_abort(saga, contracts, now, result.alarms)):
+    if saga.can_abort and (reason := saga.doom or _reason_to_abort(saga, contracts, now, result.alarms)):
         result.records.append(moved("aborting", reason))
         return result
     needs = _unregistered(saga, contracts)
+    if saga.checks and saga.state == "open" and saga.decided:
+        needs = needs or next((name for name in saga.checks if name not in checks), None)
     if needs != saga.needs:
         result.records.append({"e": "parked", "needs": needs})
     if needs or result.records:
@@ -62,17 +70,26 @@ def plan(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: C
         result.open.append((leg, action.wait, advice))
         if advice.record:
             result.records.append(advice.record)
+    if saga.has_losers and saga.state in ("open", "committed"):  # a loser's success may come after the commit
+        saga.walk = saga.walk or order.LoserWalk(saga)
+        _undo(saga, saga.walk, busy, result)
     if saga.state == "open" and saga.deadline is not None:
-        _decide(saga, contracts, now, busy, result)
+        if _ready(saga, contracts, now, busy, result):
+            _decide(saga, bool(checks), busy, result)
     elif saga.state == "committing":
         _release(saga, contracts, busy, result)
     elif saga.state == "aborting":
-        _undo(saga, busy, result)
+        saga.walk = saga.walk or order.UndoWalk(saga)
+        if saga.walk.finished and not saga.open:
+            result.records.append(moved("aborted"))
+        _undo(saga, saga.walk, busy, result)
     return result
 
 
 def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: float, alarms: list[float]) -> str | None:
     """Before the point of no return, any failure aborts."""
+    if saga.enqueued:
+        return None
     if saga.deadline is None:
         if saga.abandon_at is None:
             return None
@@ -84,16 +101,19 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
         return f"{effect} failed, and the plan is not whole without it: {block.reason}"
     for leg, text in saga.disputes.items():
         return f"{leg.op.effect}: {text}"
-    for leg in saga.walk.stuck.values() if saga.walk else ():
+    for leg in saga.walk.stuck.values() if saga.walk and saga.state == "committing" else ():
         return _failure(leg)
     if saga.state == "open":
+        for look in sharing.looks(saga) if saga.reads else ():
+            if look.fault:
+                return look.fault
         for op in saga.deferred:
             for used in (saga.ops[n] for n in op.uses if not op.void):
                 if used.void:
                     return f"{op.effect} needs the result of {used.effect}, which is {used.state}"
     for op in saga.holds:
         life = contracts[op.effect].expires_in if op.effect in contracts else None
-        if life is not None and op.is_hold and op.state == "confirmed":
+        if life is not None and op.is_hold and not op.lost and op.state == "confirmed":
             alarms.append(op.do.first_sent + life - min(life * _HOLD_MARGIN, _HOLD_MARGIN_MOST))
             if now >= alarms[-1]:
                 return f"the hold made by {op.effect} is too near its expiry"
@@ -111,26 +131,43 @@ def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> str | N
 def _has_work(saga: SagaState, op: Op) -> bool:
     if op in saga.joins or any(leg in saga.open for leg in op.legs):
         return True
-    if op.void or op.joined or saga.state in SETTLED or not saga.decided or any(leg.waived for leg in op.legs):
+    if op.void or op.joined or any(leg.waived for leg in op.legs):
         return False
-    if saga.backing_out:
+    if saga.backs_out(op):
         return op.undoable and op.do.state in LANDED
+    if saga.state in SETTLED or not saga.decided:
+        return False
     return op.state == "staged" or (op.is_hold and op.leg("confirm").state == "staged")
 
 
-def _decide(
-    saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg], result: Plan
-) -> None:
-    """The commit was requested: decide once nothing is open, and every joined operation is committed."""
+def _ready(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg], result: Plan) -> bool:
+    """The commit was requested. It waits for what is open, for losers, for other sagas and for approvals."""
     for op in saga.joins:
         if op.do not in saga.open:
             advice = Advice(None if op.do in busy else watch(saga, op.do, now))
             result.open.append((op.do, contracts[op.effect].do.wait, advice))
     for op in saga.entering if saga.enqueued else ():
         result.open.append((op.do, 0.0, Advice(None if op.do in busy else watch(saga, op.do, now, "admit"))))
-    if result.open or saga.entering:
-        return
-    if saga.in_transaction is None:
+    if saga.joins or saga.reads:
+        resting = [*saga.joins, *(look.op for look in sharing.looks(saga) if look.rests_on or look.open)]
+        if resting:
+            advice = Advice(None if saga.gate in busy else watch(saga, saga.gate, now, "await"))
+            result.open.append((saga.gate, max(_wait(contracts, op) for op in resting), advice))
+    for op in authority.awaited(saga, now) if saga.approvals else ():
+        result.open.append((op.do, _wait(contracts, op), Advice()))
+        if op.approved_by is not None:
+            result.records.append(about(op.do, "expired"))
+    return not (result.open or saga.entering or (saga.walk and not saga.walk.finished))
+
+
+def _wait(contracts: Mapping[str, Contract], op: Op) -> float:
+    return contracts[op.effect].do.wait if op.effect in contracts else 0.0
+
+
+def _decide(saga: SagaState, has_checks: bool, busy: Collection[Leg], result: Plan) -> None:
+    if has_checks and not saga.checked:
+        result.starts += [] if saga.gate in busy else [move(saga, "check", saga.gate)]
+    elif saga.in_transaction is None:
         result.records.append(moved("committing"))
     elif saga.in_transaction.do not in busy:
         result.starts.append(move(saga, "seal", saga.in_transaction.do))
@@ -155,7 +192,7 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
     if rank is None or held_back or any(leg.is_release for leg in busy):
         return
     legs = iter(walk.ready[rank].values())
-    if rank != order.REVERSIBLE and not any(leg.state in LANDED for leg in saga.no_return):
+    if rank != order.REVERSIBLE and not sharing.past_return(saga):
         legs = iter(()) if saga.open else islice(legs, 1)  # one at a time, until one is confirmed
     if first := next((leg for leg in legs if leg.state == "staged"), None):
         result.starts.append(start := move(saga, "send", first))
@@ -174,14 +211,12 @@ def _failure(leg: Leg) -> str:
     return f"{'the confirm of ' * (leg.kind == 'confirm')}{leg.op.effect} failed: {leg.reason}"
 
 
-def _undo(saga: SagaState, busy: Collection[Leg], result: Plan) -> None:
-    walk = saga.walk = saga.walk or order.UndoWalk(saga)
-    if walk.finished and not saga.open:
-        result.records.append(moved("aborted"))
-    for leg in walk.stuck.values():
+def _undo(saga: SagaState, walk: order.Walk, busy: Collection[Leg], result: Plan) -> None:
+    for leg in (leg for leg in walk.stuck.values() if leg.kind == "undo"):
         _flag(saga, leg, "it could not be undone", result)
     # An undo is never sent for an effect that the service says it does not have.
-    legs = (leg for leg in walk.ready[0].values() if leg.state == "staged" and leg.op.do not in saga.doubted)
+    undos = (leg for leg in walk.ready[0].values() if leg.kind == "undo")
+    legs = (leg for leg in undos if leg.state == "staged" and leg.op.do not in saga.doubted)
     turn = islice((leg for leg in legs if leg not in busy), max(PARALLEL - len(busy), 0))
     result.starts += [move(saga, "send", leg) for leg in turn]
 

@@ -21,8 +21,8 @@ _SHORTEST_PAUSE = 0.001
 class Move:
     """What to do about a leg, no sooner than `at`.
 
-    `send` or `probe` it, `watch` the operation that it joined, `admit` it under its business key, or `seal` the
-    open transaction that it began.
+    `send` or `probe` it, `watch` the operation that it joined, `admit` it to its business key and resources, or
+    `seal` the open transaction that it began. The moves of the saga's gate are `await` other sagas, and `check`.
     """
 
     kind: str
@@ -93,7 +93,7 @@ def _wanted(saga: SagaState, leg: Leg) -> bool:
     """Whether the saga is still heading for this call's effect. One whose caller vanished may never be resumed."""
     if leg.kind == "undo":
         return True
-    return not saga.backing_out and (saga.decided or saga.suspended or saga.abandon_at is None)
+    return not saga.backs_out(leg.op) and (saga.decided or saga.suspended or saga.abandon_at is None)
 
 
 def _retry_at(leg: Leg, action: Action) -> float:
@@ -106,10 +106,8 @@ def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advi
     if leg.in_doubt:
         return Advice(), None
     tries = len(leg.attempts) - leg.forgiven
-    if leg.kind != "undo" and (saga.backing_out or (saga.state == "committed" and tries)):
-        return Advice(
-            record=about(leg, "given_up", reason=leg.reason or "the saga was aborted before it was sent")
-        ), None
+    if leg.kind != "undo" and (saga.backs_out(leg.op) or (saga.state == "committed" and tries)):
+        return Advice(record=about(leg, "given_up", reason=leg.reason or "it was backed out before it was sent")), None
     if tries and (leg.failure == "denied" or tries >= attempt_limit(leg, action.retry)):
         return Advice(record=about(leg, "given_up")), None
     return Advice(move(saga, "send", leg, _retry_at(leg, action)) if _wanted(saga, leg) else None), None
@@ -128,9 +126,9 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     if probe is None:
         if resend:
             return Advice(move(saga, "send", leg, send_at)), "its attempts ran out with no answer" if spent else None
-        if leg.state == "pending" and not saga.backing_out:
+        if leg.state == "pending" and not saga.backs_out(leg.op):
             return Advice(), None  # a webhook may report it
-        if leg.key_life and not saga.backing_out and not _wanted(saga, leg):
+        if leg.key_life and not saga.backs_out(leg.op) and not _wanted(saga, leg):
             return Advice(), None  # it can be sent again if the saga is resumed
         return Advice(hopeless=True), "it has no probe, and cannot be safely sent again"
 

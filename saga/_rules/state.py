@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .transitions import LANDED, OPEN
@@ -30,6 +31,38 @@ class Block(NamedTuple):
     since: int  # the number of the next operation then
     reason: str
     refused: bool = False  # it never became an operation
+    branch: Branch | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    n: int
+    name: str
+    parent: Branch | None
+    state: str = "active"  # then "kept" or "lost"; one that was kept can still be lost
+    ops: list[Op] = field(default_factory=list)
+    children: list[Branch] = field(default_factory=list)
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path}/{self.name}" if self.parent else self.name
+
+    def within(self, other: Branch) -> bool:
+        return self is other or (self.parent is not None and self.parent.within(other))
+
+
+@dataclass(slots=True, eq=False)
+class Read:
+    """One call's read of one resource. Other sagas' writes to it are named by their keys."""
+
+    op: Op
+    name: str
+    saw: set[str]  # done before it began
+    over: set[str]  # undone before it began, or since settled: there is no waiting for these
+    open: bool = True  # until it is known what it may have seen
+    rests_on: dict[str, str] = field(default_factory=dict)  # unsettled and perhaps seen, each with its saga's id
+    stale: str | None = None  # a saga that has written what it may not have seen
+    fault: str | None = None  # it may have seen what was backed out
 
 
 class Leg:
@@ -101,6 +134,18 @@ class Op:
     withdrawn = False
     orphaned = False  # discarded because its caller vanished while it waited for its turn
     rolled_back = False
+    branch: Branch | None = None
+    lost = False  # its branch was discarded
+    built_on: tuple[int, ...] = ()  # writes of other branches, found in its resources or read by its caller
+    shared_with: tuple[Branch | None, ...] = ()  # the other scopes that joined it by its business key
+    claims: tuple[tuple[str, str], ...] = ()  # the resources that it needs a turn at, each with a mode
+    looks: tuple[Read, ...] = ()
+    labels: frozenset[str] = frozenset()  # on its result
+    inherited: frozenset[str] = frozenset()  # on what it comes after
+    needs_approval = False
+    approved_by: str | None = None
+    approved_until = 0.0
+    denied: str | None = None
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
@@ -186,9 +231,11 @@ class Op:
 class Resource:
     """The latest calls on one resource. Those in `current` share a `mode`, and need no order among themselves."""
 
-    __slots__ = ("current", "mode", "previous", "staged")
+    __slots__ = ("by_branch", "current", "mode", "previous", "staged", "writers")
 
     def __init__(self) -> None:
+        self.writers: list[Op] = []
+        self.by_branch: dict[Branch, list[Op]] = {}  # those of them that are in one
         self.previous: list[int] = []
         self.current: list[int] = []
         self.mode: tuple[str, str | None] | None = None
@@ -215,6 +262,14 @@ class SagaState:
     context: Any = None
     resume_within = 60.0
     backout = "compensate"
+    profile: str | None = None
+    touches: frozenset[str] = frozenset()
+    has_places = False  # it may have rows in the queues
+    has_losers = False
+    labelled = False
+    checks: tuple[str, ...] = ()  # the names of those that it was begun under
+    checked = False  # they have passed, under this owner
+    doom: str | None = None  # why it must abort, as soon as it can
     enqueued = False  # the application committed it, so no failure aborts it
     in_transaction: Op | None = None  # with physical backout: the first write of the transaction, while that is open
     abandon_at: float | None = None  # while it is open with no caller
@@ -247,6 +302,18 @@ class SagaState:
         self.call_ids: dict[str, list[Op]] = {}
         self.blocking: dict[str, Block] = {}  # by effect
         self.news: list[str] = []
+        self.branches: list[Branch] = []
+        self.exclusive: set[str] = set()  # the resources that it has asked to have alone
+        self.reads: dict[str, list[Read]] = {}
+        self.approvals: list[Op] = []
+
+    @cached_property
+    def gate(self) -> Leg:
+        """Stands for the decision, in the moves that lead up to it and are about no one call."""
+        return Op(-1, self.uid, {"t": self.updated, "effect": "", "args": {}, "traits": "r", "after": []}).do
+
+    def backs_out(self, op: Op) -> bool:
+        return op.lost or self.backing_out
 
     @property
     def needs_attention(self) -> bool:

@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from saga import Call, InvalidCall, Pending, Rejected, SagaError, Unresolved, effect
-from saga._engine import calling
+from saga._engine import requests
 
 from .service import BRIEF, QUICK, both_stores, raises, replies, settle, states, until
 
@@ -137,8 +137,8 @@ def test_an_argument_at_the_limit_is_sent_whole(make):
 
 
 def test_one_operation_too_many_is_refused_and_the_rest_commit(make, service, monkeypatch):
-    assert calling.MAX_OPERATIONS == 100_000
-    monkeypatch.setattr(calling, "MAX_OPERATIONS", 2)
+    assert requests.MAX_OPERATIONS == 100_000
+    monkeypatch.setattr(requests, "MAX_OPERATIONS", 2)
     book = service.effect()
     with make([book]).saga():
         book("a")

@@ -54,7 +54,7 @@ def test_a_write_behind_a_staged_write_is_staged_or_refused(make, world):
         close(1)
         assert tag(1).state == "staged"
         assert tag(2).state == "confirmed"
-        with pytest.raises(InvalidCall, match="close|tag"):
+        with pytest.raises(InvalidCall, match=r"close|tag"):
             urgent(1)
     assert [(row["name"], row["data"]) for row in world.rows("request")] == [("tag", 2), ("close", 1), ("tag", 1)]
 

@@ -56,3 +56,12 @@ def upgrade() -> None:
         sa.Column("operation", sa.Text, nullable=False),
     )
     op.create_index("saga_keys_uid", "saga_keys", ["uid"], schema=schema)
+    table(
+        "saga_places",
+        sa.Column("queue", name, primary_key=True),
+        sa.Column("uid", name, primary_key=True),
+        sa.Column("mode", name, primary_key=True),
+        sa.Column("ticket", sa.BigInteger, nullable=False),
+        sa.Column("waiting", sa.Boolean, nullable=False),
+    )
+    op.create_index("saga_places_uid", "saga_places", ["uid"], schema=schema)

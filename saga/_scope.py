@@ -1,0 +1,225 @@
+"""What can be done inside a saga's block, or inside a branch of it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from contextlib import suppress
+from contextvars import Token
+from inspect import CORO_CREATED, getcoroutinestate
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+
+from ._engine import branching, calling, lifecycle, model
+from ._engine.handles import Handle
+from ._engine.model import Result
+from ._engine.session import Session
+from ._engine.steps import Procedure
+from .effects.contract import Contract
+from .effects.declare import Effect
+from .effects.operation import Operation, Runner, current
+from .effects.outcomes import InvalidCall, NoSaga, SagaError
+
+if TYPE_CHECKING:
+    from ._runtime import Runtime
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Scope:
+    """A call made while a branch's block is running belongs to that branch, whichever scope it is made through."""
+
+    _id: str | None
+
+    def __init__(self, runtime: Runtime, outer: Scope | None = None) -> None:
+        self._runtime, self._outer = runtime, outer
+        self._entered: Session | None = None
+        self._coroutines: list[tuple[Coroutine[Any, Any, Any], Effect[..., Any]]] = []
+        self._token: Token[Runner | None] | None = None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._runtime.drivers.run(self._end(error))
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self._runtime.drivers.arun(self._end(error))
+
+    def call(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Operation[T]:
+        """Call an effect, sync or async, from any thread. Returns it confirmed or staged, or raises."""
+        return self._runtime.drivers.run(self._call(effect, args, kwargs, True))
+
+    def acall(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
+        """`call`, awaited. A sync effect runs on another thread."""
+        return self._acall(effect, args, kwargs, True)
+
+    def start(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Operation[T]:
+        """`call`, but it does not wait for `Pending`. The commit does, and aborts if the operation fails."""
+        return self._runtime.drivers.run(self._call(effect, args, kwargs, False))
+
+    def astart(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
+        return self._acall(effect, args, kwargs, False)
+
+    def invoke(self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None) -> Result:
+        """Run a model's tool call. It does not raise for a tool's trouble: the result's `text` says what is true."""
+        return self._runtime.drivers.run(self._guarded(model.invoke, name, arguments, call_id))
+
+    async def ainvoke(
+        self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None
+    ) -> Result:
+        return await self._runtime.drivers.arun(self._guarded(model.invoke, name, arguments, call_id))
+
+    def withdraw(self, operation: Operation[Any] | str) -> None:
+        """Take back a staged call, given as itself or by its key, and the staged calls that need its result."""
+        self._amend(model.withdraw, operation if isinstance(operation, str) else operation.key)
+
+    def proceed_without(self, effect: Effect[..., Any] | str) -> None:
+        """Let the saga commit although a model's call of this effect failed."""
+        self._amend(model.proceed_without, self._contract(effect))
+
+    def branch(self, name: str) -> Branch:
+        """A nested scope, for `with` or `async with`. Kept if its block ends normally, else backed out alone."""
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
+            raise InvalidCall(f"saga {self._id!r}: a branch's name must be 1 to 200 printable characters")
+        return Branch(self._innermost, name)
+
+    @property
+    def _session(self) -> Session:
+        if self._entered is None:
+            raise NoSaga(f"this {'branch' if self._outer else 'saga'} has not begun: use it in `with` or `async with`")
+        return self._entered
+
+    @property
+    def _innermost(self) -> Scope:
+        innermost = scope = current.get()
+        while isinstance(scope, Scope) and scope is not self:
+            scope = scope._outer
+        return innermost if scope is self and isinstance(innermost, Scope) else self
+
+    @property
+    def _open_session(self) -> Session:
+        session = (self if current.get() is self else self._innermost)._session
+        if session.ended:
+            raise NoSaga(f"saga {self._id!r}: its block has ended. To go on with it, use coordinator.resume(id)")
+        return session
+
+    def _begin(self, session: Session) -> Self:
+        self._entered, self._id = session, session.run.saga.id
+        self._token = current.set(self)
+        return self
+
+    def _leave(self, error: BaseException | None) -> Procedure[None]:
+        raise NotImplementedError
+
+    def _note_use(self, operation: Operation[Any]) -> None:
+        session = self._session
+        assert isinstance(operation, Handle) and operation.op.branch
+        if operation.run is session.run and not (session.branch and session.branch.within(operation.op.branch)):
+            with session.run.lock:
+                session.peeked.add(operation.op.n)
+
+    def _end(self, error: BaseException | None) -> Procedure[None]:
+        token, self._token = self._token, None
+        if token:
+            with suppress(ValueError):  # entered in one context and left in another
+                current.reset(token)
+        coroutines, self._coroutines = self._coroutines, []
+        forgotten = [effect.name for it, effect in coroutines if getcoroutinestate(it) == CORO_CREATED]
+        if forgotten and error is None:
+            error = InvalidCall(
+                f"saga {self._id!r}: a call of {forgotten[0]} was never awaited, so the plan is not whole and was not"
+                " committed. Await it, or use s.call(effect, ...) from sync code"
+            )
+            yield from self._leave(error)
+            raise error
+        yield from self._leave(error)
+
+    def _contract(self, effect: Effect[..., Any] | str) -> Contract:
+        name = effect if isinstance(effect, str) else getattr(effect, "name", repr(effect))
+        contract = self._runtime.contracts.get(name)
+        if contract is None or not (isinstance(effect, str) or getattr(effect, "_contract", None) is contract):
+            raise InvalidCall(
+                f"{f'saga {self._id!r}: ' * bool(self._id)}{name} is not registered, so nothing was sent. Declare it"
+                " with @effect, and add it to Coordinator(effects=[...])"
+            )
+        return contract
+
+    def _call(
+        self, effect: Any, args: tuple[Any, ...], kwargs: dict[str, Any], patient: bool
+    ) -> Procedure[Operation[Any]]:
+        session = self._open_session
+        return lifecycle.guarded(
+            session.run, calling.call(session, self._contract(effect), args, kwargs, patient=patient)
+        )
+
+    def _acall(self, effect: Any, args: Any, kwargs: Any, patient: bool) -> Coroutine[Any, Any, Operation[Any]]:
+        coroutine = self._runtime.drivers.arun(self._call(effect, args, kwargs, patient))
+        self._coroutines.append((coroutine, effect))
+        return coroutine
+
+    def _guarded(self, procedure: Callable[..., Procedure[T]], *args: Any) -> Procedure[T]:
+        session = self._open_session
+        return lifecycle.guarded(session.run, procedure(session, *args))
+
+    def _amend(self, change: Callable[[Session, Any], None], subject: Any) -> None:
+        def amend(session: Session) -> Procedure[None]:
+            change(session, subject)
+            if session.run.unflushed:
+                yield from session.run.flush()
+
+        self._runtime.drivers.run(self._guarded(amend))
+
+
+class Branch(Scope):
+    """Made by `s.branch(name)`."""
+
+    def __init__(self, outer: Scope, name: str) -> None:
+        super().__init__(outer._runtime, outer)
+        self.name, self._id, self._around = name, outer._id, outer._open_session
+
+    def __repr__(self) -> str:
+        return f"<branch {self.name!r} of saga {self._id!r}>"
+
+    def __enter__(self) -> Self:
+        return self._begin(self._runtime.drivers.run(self._enter()))
+
+    async def __aenter__(self) -> Self:
+        return self._begin(await self._runtime.drivers.arun(self._enter()))
+
+    def discard(self) -> Awaitable[None]:
+        """Back the branch out, inside its block or after it. If it was not entered, the latest one of its name.
+
+        Sync code is held until that is done, for each call's `wait` at most. In async code, await the result for that.
+        """
+        session, drivers = self._entered or self._around, self._runtime.drivers
+        branch, run = session.branch if self._entered else branching.named(session, self.name), session.run
+        assert branch
+        drivers.run(lifecycle.guarded(run, branching.discard(session, branch)))
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            drivers.run(lifecycle.guarded(run, branching.back_out(run)))
+        else:
+            drivers.start_on_loop(branching.back_out(run))
+        return _Later(lambda: drivers.arun(lifecycle.guarded(run, branching.back_out(run))))
+
+    def _enter(self) -> Procedure[Session]:
+        if self._entered:
+            raise NoSaga(f"saga {self._id!r}: a branch's block can be entered once; ask for another with s.branch()")
+        return lifecycle.guarded(self._around.run, branching.enter(self._around, self.name))
+
+    def _leave(self, error: BaseException | None) -> Procedure[None]:
+        try:
+            yield from lifecycle.guarded(self._session.run, branching.leave(self._session, error))
+        except SagaError:
+            if error is None:
+                raise
+
+
+class _Later:
+    """Unlike a coroutine, it need not be awaited."""
+
+    def __init__(self, start: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._start = start
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._start().__await__()

@@ -1,0 +1,28 @@
+"""Ready-made checks, for `Coordinator(checks=[...])`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ._engine.checking import Plan
+from ._engine.handles import Handle
+from .effects.outcomes import Rejected
+
+__all__ = ["confine"]
+
+
+def confine(label: str = "secret") -> Callable[[Plan], None]:
+    """What derives from a result with this label reaches no open-world effect without approval.
+
+    Checks run at commit, so with this one such an effect is also refused if it would run at once, and gets no preview.
+    """
+
+    def check(plan: Plan) -> None:
+        for op in plan.operations:
+            assert isinstance(op, Handle)
+            if op.open_world and label in op.op.inherited and op.approved_by is None:
+                raise Rejected(f"{op.effect} is open-world, comes after a result labelled {label}, and is not approved")
+
+    check.__name__ = f"confine({label!r})"
+    check.confines = label  # type: ignore[attr-defined]
+    return check
