@@ -138,6 +138,7 @@ def plan(settings: Settings, number: int) -> Plan:
 def _exposing(lies: tuple[str, ...], steps: list[Step], rng: random.Random) -> dict[str, Script]:
     """The service's part in a lie. A missing key shows only when a reply is lost, so more of them are."""
     faults = {"charge": "lost_reply"} if "key" in lies else {}
+    faults |= {"ship": "late_arrival"} if "settles_within" in lies else {}
     faults |= {"email": "dropped"} if "reply" in lies else {}
     chosen = [step for step in steps if step.effect in faults and rng.random() < 0.3]
     return {step.intention("do"): Script(faults=[faults[step.effect]]) for step in chosen}
