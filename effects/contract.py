@@ -13,6 +13,7 @@ from .names import Name
 from .signatures import Function, Parameters
 
 DEFAULT_WAIT = 30.0
+SAFE_SHARE = 0.9  # of a key's life: the rest allows for the request's travel and the provider's clock
 
 
 @dataclass(frozen=True, init=False)
@@ -68,6 +69,11 @@ class Action:
         self.retry = retry or Retry()
         self.classify = classify
         self.probe: Probe | None = None
+
+    @property
+    def can_resend(self) -> bool:
+        """Whether its key outlives an attempt that times out, and the next one."""
+        return 2 * (self.timeout or 0.0) < self.key_life * SAFE_SHARE
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID
 
@@ -16,7 +16,7 @@ from ._receipt import Event, Receipt, receipt_of
 from ._runtime import Runtime
 from ._saga import Saga
 from .checks import confine
-from .effects import names
+from .effects import names, profiles
 from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
@@ -78,14 +78,16 @@ class Coordinator:
         context: Mapping[str, Any] | None = None,
         resume_within: Duration | None = None,
         touches: str | Iterable[str] = (),
+        profile: str | Collection[str] | None = None,
         backout: Literal["compensate", "physical"] = "compensate",
     ) -> Saga:
         """A new saga; or, if `id` exists, that one run from the top, with recorded calls given their outcomes.
 
         If its owner dies while it is open, it is aborted after `resume_within` (60 s). With physical `backout`, its
-        transactional effects run at once, in one PostgreSQL transaction that commits with the decision.
+        transactional effects run at once, in one PostgreSQL transaction that commits with the decision. An effect
+        whose contract does not earn each `profile` is refused before it is sent.
         """
-        options = _options(scope, actor, context, resume_within, touches)
+        options = _options(scope, actor, context, resume_within, touches, profile)
         if backout != "compensate":
             if backout != "physical":
                 raise InvalidCall(f'backout must be "compensate" or "physical", not {backout!r:.80}')
@@ -103,9 +105,11 @@ class Coordinator:
         context: Mapping[str, Any] | None = None,
         resume_within: Duration | None = None,
         touches: str | Iterable[str] = (),
+        profile: str | Collection[str] | None = None,
     ) -> Saga:
         """Continue a saga with all that was done, or start it if the id is new."""
-        return Saga(self._open, _id(id), _options(scope, actor, context, resume_within, touches), from_the_top=False)
+        options = _options(scope, actor, context, resume_within, touches, profile)
+        return Saga(self._open, _id(id), options, from_the_top=False)
 
     def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.
@@ -235,7 +239,7 @@ def _id(id: object) -> str:
 
 
 def _options(
-    scope: object, actor: object, context: object, resume_within: Duration | None, touches: object
+    scope: object, actor: object, context: object, resume_within: Duration | None, touches: object, profile: object
 ) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in (("scope", scope), ("actor", actor)):
@@ -254,4 +258,9 @@ def _options(
         options["resume_within"] = seconds(resume_within, "resume_within")
     if touches:
         options["touches"] = names.literal(touches, "touches")
+    if profile is not None:
+        try:
+            options["profile"] = profiles.parse(profile)
+        except ValueError as error:
+            raise InvalidCall(str(error)) from None
     return options

@@ -2,10 +2,11 @@
 
 import typer
 
-from . import demo, journal, worker
+from . import check, demo, journal, worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(demo.commands)
+app.add_typer(check.commands)
 app.add_typer(worker.commands)
 app.add_typer(journal.commands)
 

@@ -34,7 +34,7 @@ def clear(run: Run, op: Op, wait: float) -> Procedure[Event]:
 
 def wants_preview(run: Run, contract: Contract, op: Op) -> bool:
     """A preview is an outside call too, so it is not given what its effect could not be."""
-    return bool(op.staged and contract.preview) and not (op.open_world and run.host.confined & op.inherited)
+    return bool(op.staged and contract.preview) and not (op.open_world and run.saga.confined & op.inherited)
 
 
 def preview(run: Run, contract: Contract, op: Op, admitted: Event) -> Procedure[Event | None]:

@@ -50,6 +50,8 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
             raise Conflict(f"saga {id!r} exists in another scope. Ids are shared by all scopes, so put the scope in it")
         if from_the_top and options.get("backout", "compensate") != saga.backout:
             raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
+        if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
+            raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
 
     check_scope((yield from look(host, id, even_pruned=True)))
     run = yield from acquire(host, id)
@@ -58,7 +60,8 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
             yield from guarded(run, settling.conclude(run))
         raise not_committed(run.receipt())
     if not run.closed:
-        run.record({"e": "attended", **{key: options[key] for key in ("resume_within",) if key in options}})
+        attended = {"e": "attended", **{key: options[key] for key in ("resume_within",) if key in options}}
+        run.record(attended | _checks_of(host))
         if run.saga.has_places and not run.saga.decided:
             yield from guarded(run, run.locks.let_go())  # the last owner may have left while it was waiting
             yield from guarded(run, _take_places(run))
@@ -66,8 +69,12 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
 
 
 def beginning(host: Host, options: Event) -> Event:
-    begun = {"e": "begun", "resume_within": RESUME_WITHIN, **options}
-    return begun | {"checks": host.check_names} if host.checks else begun
+    return {"e": "begun", "resume_within": RESUME_WITHIN, **options, **_checks_of(host)}
+
+
+def _checks_of(host: Host) -> Event:
+    """They bind the saga in whichever process goes on with it."""
+    return {"checks": host.check_names, "confined": sorted(host.confined)} if host.checks else {}
 
 
 def _take_places(run: Run) -> Procedure[None]:

@@ -10,7 +10,7 @@ from .._errors import Conflict, Diverged
 from .._rules import branches, order
 from .._rules.fold import about
 from .._rules.state import Event, Op
-from ..effects import names
+from ..effects import names, profiles
 from ..effects.contract import Contract
 from ..effects.outcomes import Denied, InvalidCall, NoSaga, describe
 from ..effects.values import Ref, is_plain
@@ -126,6 +126,8 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
         raise invalid(session, contract.name, f"a saga holds at most {MAX_OPERATIONS:,} operations; split the plan")
 
     physical = contract.transactional and saga.backout == "physical"
+    if saga.profile:
+        _check_profile(session, contract, physical)
     staged = (
         saga.enqueued or request.needs_approval or (contract.waits_for_commit and not (contract.read_only or physical))
     )
@@ -135,7 +137,7 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
     if saga.branches:
         after = after | _in_branch(session, request, details)
     if saga.labelled and contract.open_world and not staged:
-        for label in run.host.confined & order.labels_after(saga, after):
+        for label in saga.confined & order.labels_after(saga, after):
             raise Denied(
                 f"saga {saga.id!r}: {contract.name} was not sent. It is open-world, comes after a result labelled"
                 f" {label}, and would run at once, with no approval. Declare it stageable, with approval="
@@ -155,6 +157,14 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
     event = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits}
     run.record({**event, "after": sorted(after), **details}, urgent=staged)
     return saga.ops[-1]
+
+
+def _check_profile(session: Session, contract: Contract, physical: bool) -> None:
+    assessment = profiles.assess(contract, physical=physical)
+    for profile in session.run.saga.profile:
+        for anomaly, gap in assessment.gaps([profile]).items():
+            problem = f"the saga must be {profile}, and its contract leaves {anomaly} open: {gap.why}"
+            raise invalid(session, contract.name, f"{problem}. Declare {gap.fix}")
 
 
 def _place(session: Session, request: Request, staged: bool, details: Event) -> tuple[bool, set[int]]:

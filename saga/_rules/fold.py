@@ -42,10 +42,16 @@ def _begun(saga: SagaState, event: Event) -> None:
     saga.resume_within = event["resume_within"]
     if len(event) > 3:
         saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
-        saga.profile, saga.checks = event.get("profile"), tuple(event.get("checks", ()))
+        saga.profile = tuple(event.get("profile", ()))
+        _bound_by_checks(saga, event)
         saga.touches = frozenset(event.get("touches", ()))
         saga.exclusive |= saga.touches
         saga.has_places = bool(saga.touches)
+
+
+def _bound_by_checks(saga: SagaState, event: Event) -> None:
+    saga.checks = tuple(dict.fromkeys((*saga.checks, *event.get("checks", ()))))
+    saga.confined |= frozenset(event.get("confined", ()))
 
 
 def _owner_left(saga: SagaState, when: float) -> None:
@@ -80,6 +86,7 @@ def _claimed(saga: SagaState, event: Event) -> None:
 def _attended(saga: SagaState, event: Event) -> None:
     saga.abandon_at, saga.suspended = None, False
     saga.resume_within = event.get("resume_within", saga.resume_within)
+    _bound_by_checks(saga, event)
 
 
 def _released(saga: SagaState, event: Event) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from dataclasses import dataclass
 
-from ..effects.contract import Action, Retry
+from ..effects.contract import SAFE_SHARE, Action, Retry
 from .evidence import absent_at
 from .fold import about
 from .state import Event, Leg, SagaState
@@ -13,7 +13,6 @@ from .state import Event, Leg, SagaState
 AT_ONCE_ATTEMPTS = 5
 WORKER_ATTEMPTS = 25
 OPEN_TOO_LONG = 24 * 3600.0
-_SAFE_SHARE = 0.9  # of a key's life: the rest allows for the request's travel and the provider's clock
 _SHORTEST_PAUSE = 0.001
 
 
@@ -61,7 +60,7 @@ def backoff(leg: Leg, retry: Retry, count: int) -> float:
 
 def key_alive(leg: Leg, action: Action, at: float) -> bool:
     life = min(leg.key_life, action.key_life)
-    return at + (action.timeout or 0.0) < leg.first_sent + life * _SAFE_SHARE
+    return at + (action.timeout or 0.0) < leg.first_sent + life * SAFE_SHARE
 
 
 def watch(saga: SagaState, leg: Leg, now: float, kind: str = "watch") -> Move:

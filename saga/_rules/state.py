@@ -262,12 +262,13 @@ class SagaState:
     context: Any = None
     resume_within = 60.0
     backout = "compensate"
-    profile: str | None = None
+    profile: tuple[str, ...] = ()  # those that each of its effects must earn
     touches: frozenset[str] = frozenset()
     has_places = False  # it may have rows in the queues
     has_losers = False
     labelled = False
-    checks: tuple[str, ...] = ()  # the names of those that it was begun under
+    checks: tuple[str, ...] = ()  # the names of those that its callers' coordinators had
+    confined: frozenset[str] = frozenset()  # the labels that those keep from open-world effects
     checked = False  # they have passed, under this owner
     doom: str | None = None  # why it must abort, as soon as it can
     enqueued = False  # the application committed it, so no failure aborts it
