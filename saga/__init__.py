@@ -4,10 +4,12 @@ from ._coordinator import Coordinator
 from ._engine.approving import Approval
 from ._engine.checking import Plan
 from ._engine.model import Result
+from ._engine.turns import Answer
 from ._errors import Aborted, Busy, Conflict, Diverged, NotFound, Pruned, Unsettled
 from ._receipt import Event, Receipt
 from ._saga import Saga
 from ._scope import Branch
+from ._turn import Turn
 from .effects.call import Call
 from .effects.contract import Retry
 from .effects.declare import Effect, effect
@@ -16,8 +18,8 @@ from .effects.outcomes import Absent, Denied, InvalidCall, NoSaga, NotSent, Part
 from .stores.errors import StoreError
 
 __all__ = [
-    "Aborted", "Absent", "Approval", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged",
-    "Effect", "Event", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Plan",
-    "Pruned", "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Unresolved", "Unsettled",
-    "effect",
+    "Aborted", "Absent", "Answer", "Approval", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied",
+    "Diverged", "Effect", "Event", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending",
+    "Plan", "Pruned", "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved",
+    "Unsettled", "effect",
 ]  # fmt: skip

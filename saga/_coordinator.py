@@ -5,16 +5,19 @@ from __future__ import annotations
 import atexit
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, ParamSpec, Self
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from . import _worker
 from ._engine import approving, lifecycle, pruning, verdicts
 from ._engine.approving import Approval
 from ._engine.checking import Plan
+from ._engine.conversation import part
 from ._engine.inputs import DEPS_PARAMETERS
+from ._engine.turns import TurnState
 from ._receipt import Event, Receipt, receipt_of
 from ._runtime import Runtime
 from ._saga import Saga
+from ._turn import Turn
 from .checks import confine
 from .effects import names, profiles
 from .effects.contract import Contract
@@ -110,6 +113,27 @@ class Coordinator:
         """Continue a saga with all that was done, or start it if the id is new."""
         options = _options(scope, actor, context, resume_within, touches, profile)
         return Saga(self._open, _id(id), options, from_the_top=False)
+
+    def turn(
+        self,
+        conversation: str,
+        id: str | None = None,
+        *,
+        scope: str | None = None,
+        actor: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        resume_within: Duration = 900,
+        keep_answer: bool = False,
+    ) -> Turn:
+        """One turn of a chat. The same `id` again continues that turn, in any process, and repeats nothing.
+
+        It is aborted if it comes to no call and no answer for `resume_within`. An answer over an open or failed write
+        is replaced by the receipt's statement; with `keep_answer` it is followed by it.
+        """
+        options = _options(scope, actor, context, None, (), None)
+        chat = "turn:" + ":".join(map(part, filter(None, (scope, _id(conversation))))) + "/"
+        name, idle = uuid4().hex if id is None else _id(id), seconds(resume_within, "resume_within", positive=True)
+        return Turn(self._open, TurnState(self._runtime, chat, name, options, idle, keep_answer))
 
     def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.

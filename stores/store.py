@@ -6,7 +6,7 @@ import json
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -150,6 +150,16 @@ class Store(ABC):
     def serialize(self, connection: Connection, stripes: list[int]) -> None:
         """Until this transaction ends, hold up others that name any of these numbers, which are in order."""
 
+    def atomically(self, stripes: list[int], statements: Iterable[tuple[Any, dict[str, Any]]]) -> list[Any]:
+        """Run statements in one transaction, after `serialize`, and return all their rows.
+
+        Each sees what was committed before it began. They must be constants, whose parameters are plain values.
+        """
+        with self.transaction() as connection:
+            self.serialize(connection, stripes)
+            results = (connection.execute(*statement) for statement in statements)
+            return [row for result in results if result.returns_rows for row in result]
+
     @abstractmethod
     def _lock_schema(self, connection: Connection) -> None: ...
 
@@ -244,6 +254,14 @@ class Store(ABC):
         if found and found[0].torn:
             raise self._torn(found[0])
         return found[0] if found else None
+
+    def starting_with(self, prefix: str, limit: int) -> list[Stored]:
+        """Sagas by the start of their ids, which must end in `/`: the unsettled first, then the last to change."""
+        among = select(*_HEAD).where(sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0")
+        order = sagas.c.state.in_(["committed", "aborted"]), sagas.c.updated.desc()
+        with self.connection() as connection:
+            found = self._fill(connection, connection.execute(among.order_by(*order).limit(limit)).all())
+        return [saga for saga in found if not saga.torn]
 
     def claim(self, id: str, lease: float) -> Stored | None:
         """Become a saga's owner, unless it has a live one."""

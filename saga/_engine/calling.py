@@ -121,7 +121,11 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
     try:
         if fresh and not op.admitted:
             yield from _admit(run, op)
+        if op.do.paused:
+            run.record(about(op.do, "unpaused"))
         yield from pursue(run, op, patient=patient)
+        if op.do.paused and op.do in run.causes:
+            raise run.causes[op.do]
         if (op.looks or op.claims) and op.state == "confirmed" and run.saga.state == "open":
             yield from _follow_up(run, op)
         with run.lock:
@@ -246,7 +250,7 @@ def pursue(run: Run, op: Op, *, patient: bool = True, deadline: float | None = N
         yield from run.read_mail()  # a report or a verdict may have settled it
     while True:
         with run.lock:
-            if not (leg in saga.open or op in saga.entering) or (leg.state == "pending" and not patient):
+            if not (leg in saga.open or op in saga.entering) or leg.paused or (leg.state == "pending" and not patient):
                 return
             run.check()
             now, seen = run.now(), run.changed.count

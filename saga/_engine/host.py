@@ -15,7 +15,7 @@ from .._rules.state import Event, SagaState
 from ..effects.contract import Contract
 from ..effects.signatures import Function
 from ..stores.store import Store, Stored
-from .steps import Procedure, Query, Signal
+from .steps import Procedure, Query
 
 if TYPE_CHECKING:
     from .ownership import Run
@@ -27,6 +27,7 @@ class Host:
     checks: tuple[Function, ...] = ()
     check_names: tuple[str, ...] = ()
     confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
+    pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
     draining = False  # its workers make no more moves, and let go of their sagas
 
     def __init__(
@@ -42,7 +43,6 @@ class Host:
         self.lease = lease
         self.deps = deps
         self.on_event = on_event
-        self.unlocked = Signal()  # a saga of this process has let go of resources
         self.live: dict[str, Run] = {}  # by uid: the sagas that this process owns
         self.late: deque[tuple[str, list[Event]]] = deque()  # evidence for sagas that it no longer owns
 

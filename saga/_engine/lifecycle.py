@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from .._errors import Busy, Conflict, Diverged, NotFound, not_committed
 from .._receipt import Receipt, receipt_of
-from .._rules.sharing import WRITE
 from .._rules.state import Event, SagaState
 from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError, describe
@@ -79,7 +78,7 @@ def _checks_of(host: Host) -> Event:
 
 def _take_places(run: Run) -> Procedure[None]:
     if run.saga.touches:
-        yield from run.locks.take_places((name, WRITE) for name in run.saga.touches)
+        yield from run.locks.take_touches()
 
 
 def look(host: Host, id: str, *, even_pruned: bool = False) -> Procedure[SagaState]:

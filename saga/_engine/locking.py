@@ -18,13 +18,15 @@ from .._rules.transitions import SETTLED
 from ..effects.values import canonical
 from ..stores import places
 from ..stores.places import Place
-from .steps import Pause, Procedure, Query
+from .steps import Pause, Procedure, Query, Signal, sleep
 
 if TYPE_CHECKING:
     from .ownership import Run
 
 APPROVALS = "approval", "wanted"  # the place by which sagas that want approval are found
+_FIRST_PAUSE = 0.002  # for each saga ahead
 _LONGEST_PAUSE = 0.05
+_DETECT_EVERY = 0.25  # at the least; a new wait looks for a deadlock more often
 
 
 class Deadlock(Exception):
@@ -39,6 +41,8 @@ class Locks:
         self.granted: set[Claim] = set()
         self.awaiting: Counter[str] = Counter()  # the uids that it waits for, other than in a queue
         self.thinned = 0.0
+        self.left = Signal()  # it has given up places
+        self._marked: set[Claim] = set()  # its row says that a call waits for it
         self._serial = threading.Lock()  # a step whose caller was cancelled runs on
         self._announced = False  # the journal says that there may be rows, so any later owner removes them
         self._kept: set[tuple[str, str]] | None = None
@@ -68,6 +72,15 @@ class Locks:
     def take_places(self, claims: Iterable[Claim], *, waiting: bool = False) -> Procedure[list[Place]]:
         return self.join({(self.queue(name), mode) for name, mode in claims}, waiting=waiting)
 
+    def take_touches(self) -> Procedure[None]:
+        """A turn that has come stays, so the calls that need it will not have to ask."""
+        saga = self.run.saga
+        queues = by_queue((yield from self.take_places((name, WRITE) for name in saga.touches)))
+        for name in saga.touches:
+            queue = queues.get(self.queue(name), [])
+            if any(it.uid == saga.uid and not sharing.ahead_of(it, queue) for it in queue):
+                self.granted.add((name, WRITE))
+
     def catch_up(self, found: list[Place]) -> Procedure[None]:
         """Take in what had been posted when these rows were read."""
         saga = self.run.saga
@@ -75,15 +88,17 @@ class Locks:
             yield from self.run.read_mail()
 
     def acquire(self, op: Op, wait: float) -> Procedure[None]:
-        """Wait until it is this saga's turn at all that an operation writes, or reads and had said it would touch."""
+        """Wait until it is this saga's turn at all that an operation needs."""
         run, saga = self.run, self.run.saga
         with run.lock:
-            claims = {*op.claims, *((name, WRITE) for name in op.reads if name in saga.touches)} - self.granted
+            claims = sharing.turns(saga, op) - self.granted
+            self._marked |= claims
         if not claims:
             return
         names = {(self.queue(name), mode): name for name, mode in claims}
         found = yield from self.join(names, waiting=True)
-        deadline, pause, detect_at, seen = run.now() + wait, 0.002, 0.0, run.host.unlocked.count
+        began, detect_at, pause, queue_length = run.now(), 0.0, 0.0, 0
+        deadline, heard = began + wait, dict[Signal, int]()
         while not op.discarded:
             queues = by_queue(found)
             mine = [it for it in found if it.uid == saga.uid and (it.queue, it.mode) in names]
@@ -97,20 +112,26 @@ class Locks:
                     if not op.discarded:
                         self.granted |= claims
                 return
-            if run.now() >= detect_at:
+            place, ahead = blocked
+            if run.now() >= min(detect_at, deadline):
                 yield from self.find_deadlock()
-                detect_at = run.now() + _LONGEST_PAUSE
+                detect_at = run.now() + min(max(run.now() - began, _LONGEST_PAUSE), _DETECT_EVERY)
             if run.now() >= deadline:
-                raise (yield from self._give_way(op, claims, names[blocked[0].queue, blocked[0].mode], blocked[1]))
-            yield Pause(min(pause, deadline - run.now()), run.host.unlocked, seen)
-            pause, seen = min(2 * pause, _LONGEST_PAUSE), run.host.unlocked.count
+                raise self._busy(op, names[place.queue, place.mode], ahead)
+            patience = min(detect_at, deadline) - run.now()
+            if (before := run.host.live.get(ahead[-1].uid)) and not before.lost:  # it will say when it lets go
+                left = before.locks.left
+                yield Pause(patience, left, heard.get(left, 0))
+                heard = {left: left.count}
+            else:
+                pause = min(2 * pause if len(ahead) == queue_length else _FIRST_PAUSE * len(ahead), _LONGEST_PAUSE)
+                yield sleep(min(pause, patience))
+                queue_length = len(ahead)
             found = yield Query(partial(places.in_queues, self.store, list(queues)))
 
-    def _give_way(self, op: Op, claims: set[Claim], name: str, ahead: list[sharing.Place]) -> Procedure[Busy]:
+    def _busy(self, op: Op, name: str, ahead: list[sharing.Place]) -> Busy:
         saga, first = self.run.saga, ahead[0]
         assert isinstance(first, Place)
-        if touched := [claim for claim in claims if claim[0] in saga.touches]:
-            yield from self.take_places(touched)  # it keeps those, and no longer waits
         more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
         return Busy(
             f"saga {saga.id!r}: {op.effect} was not sent. {name} is held by saga {first.id!r}, which is"
@@ -167,6 +188,10 @@ class Locks:
         with run.lock:
             needed = set() if of_all else self._needed()
             notices, keep = sharing.notices(run.saga, needed), self._rows(needed)
+            wanted = {claim for op in run.saga.entering for claim in sharing.turns(run.saga, op)}
+            idle, self._marked = (self._marked & needed) - wanted - self.granted, self._marked & wanted
+        if idle and not run.closed:
+            yield from self.take_places(idle)  # it keeps these, and no longer waits
         if keep == self._kept:
             return
         yield from run.flush()
@@ -183,7 +208,7 @@ class Locks:
                 self._kept = kept
 
         yield Query(leave)
-        run.host.unlocked.fire()
+        self.left.fire()
 
 
 def by_queue(found: Iterable[Place]) -> dict[str, list[Place]]:

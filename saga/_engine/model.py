@@ -52,7 +52,7 @@ def invoke(
         known = ", ".join(sorted(run.host.contracts))
         return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
     try:
-        request = yield from calling.prepare(session, contract, (), _parse(session, name, arguments))
+        request = yield from calling.prepare(session, contract, (), parse(session, name, arguments))
         op, how = yield from calling.in_turn(session, contract, partial(_find_or_create, session, request, call_id))
         if how == "reworded":
             return (yield from _refuse_rewording(session, op))
@@ -67,8 +67,8 @@ def invoke(
     with run.lock:
         block = run.saga.blocking.get(name)
         if block and block.refused and not fresh and op.state in ("confirmed", "staged"):
-            proceed_without(session, contract)  # the call that corrects it had been made before
-    return _result(session, handle, repeated=not fresh)
+            proceed_without(session, contract, corrected=True)  # the call that corrects it had been made before
+    return result_of(session, handle, repeated=not fresh)
 
 
 def _find_or_create(session: Session, request: Request, call_id: str | None) -> tuple[Op, str]:
@@ -94,7 +94,7 @@ def _blocked(session: Session, name: str) -> str:
     return f" The rest of the plan will not be committed unless a call of {name} succeeds, or it is given up."
 
 
-def _parse(session: Session, name: str, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
+def parse(session: Session, name: str, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
     try:
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
@@ -132,17 +132,20 @@ def _refuse_rewording(session: Session, earlier: Op) -> Procedure[Result]:
     yield from session.run.read_mail()  # a report or a verdict may have settled it
     if earlier.state not in OPEN:
         handle = yield from calling.conduct(session, earlier, fresh=False)
-    news = _result(session, handle, repeated=False).text
+    return not_reworded(earlier, result_of(session, handle, repeated=False).text)
+
+
+def not_reworded(earlier: Op, news: str) -> Result:
     return Result("failed", f"Not sent, as it may repeat your earlier call of {earlier.effect}. That one: {news}")
 
 
-def _result(session: Session, handle: Handle, *, repeated: bool) -> Result:
+def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
     op, value = handle.op, None
     state, name, reason = op.state, op.effect, op.do.reason
     if state == "confirmed":
         try:
             value = handle.value
-            text = _show(value)
+            text = show(value)
         except SagaError:
             text = "Done. Its result could not be kept."
         if repeated and not op.read_only:
@@ -155,7 +158,7 @@ def _result(session: Session, handle: Handle, *, repeated: bool) -> Result:
         again = "This repeats an earlier call. " if repeated else ""
         text = f"{again}Staged, not done yet: {name} will run when the plan is committed. Do not say that it is done."
         text += " It also needs a person's approval." if op.needs_approval and not op.approved_by else ""
-        text += "" if op.preview is None else f" Preview: {_show(handle.preview)}"
+        text += "" if op.preview is None else f" Preview: {show(handle.preview)}"
     elif state in ("running", "pending"):
         text = f"Not confirmed: {name} is under way. Do not repeat it, and do not say that it is done."
     elif state == "unknown":
@@ -179,14 +182,14 @@ def _any_staged(session: Session, read: Op) -> Op | None:
     )
 
 
-def _show(value: Any) -> str:
+def show(value: Any, limit: int = _TEXT_LIMIT) -> str:
     if value is None:
         return "Done."
     try:
         text = value if isinstance(value, str) else to_json(value, bytes_mode="base64", fallback=repr).decode()
     except ValueError:
         text = printable(repr(value))
-    text = text if len(text) <= _TEXT_LIMIT else f"{text[:_TEXT_LIMIT]}\n[cut: {len(text):,} characters in all]"
+    text = text if len(text) <= limit else f"{text[:limit]}\n[cut: {len(text):,} characters in all]"
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -211,7 +214,7 @@ def withdraw(session: Session, key: str) -> None:
                 run.record(about(op.do, "discarded", reason="it was withdrawn", withdrawn=True), urgent=True)
 
 
-def proceed_without(session: Session, contract: Contract) -> None:
+def proceed_without(session: Session, contract: Contract, *, corrected: bool = False) -> None:
     with session.run.lock:
         if contract.name in session.run.saga.blocking and not session.run.saga.decided:
-            session.run.record({"e": "excused", "effect": contract.name}, urgent=True)
+            session.run.record({"e": "excused", "effect": contract.name, "corrected": corrected}, urgent=True)

@@ -120,6 +120,8 @@ def named(contract: Contract, leg: Leg, call: Call, outcome: Event, result: Any)
 def reply(
     run: Run, leg: Leg, attempt: int, outcome: Event, error: BaseException | None = None, result: Any = None
 ) -> bool:
+    if isinstance(error, run.host.pauses) and leg.kind == "do" and not leg.op.staged:
+        outcome = {"is": "not_sent", "reason": "it was paused to ask a person", "paused": True}
     return _learn(run, leg, about(leg, "outcome", attempt=attempt, **outcome), error, result)
 
 

@@ -90,6 +90,8 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Event) -> bool:
     if said in ("not_sent", "denied"):
         attempt.open = attempt.written_off = False
         leg.not_before = event["t"] + event.get("retry_after", 0.0)
+        if "paused" in event:
+            leg.paused, leg.forgiven = True, len(leg.attempts)
     elif attempt.written_off and said in ("done", "claimed", "pending", "partial") and not leg.key_life:
         sent_again = any(later.open for later in leg.attempts[index + 1 :])
         if sent_again:

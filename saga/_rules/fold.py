@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from . import authority, branches, evidence, order, sharing
+from . import authority, branches, evidence, gate, order, sharing
 from .state import Block, Event, Leg, Op, SagaState
 from .transitions import OPEN, SAGA, SETTLED
 
@@ -259,7 +259,16 @@ def _checked(saga: SagaState, event: Event) -> None:
 
 
 def _excused(saga: SagaState, event: Event) -> None:
-    saga.blocking.pop(event["effect"], None)
+    if (block := saga.blocking.pop(event["effect"], None)) and not event.get("corrected"):
+        saga.excused[event["effect"]] = block.since
+
+
+def _gated(saga: SagaState, event: Event) -> None:
+    saga.interceptions.append(event["why"])
+
+
+def _unpaused(saga: SagaState, leg: Leg, event: Event) -> None:
+    leg.paused = False
 
 
 def _commit_requested(saga: SagaState, event: Event) -> None:
@@ -322,6 +331,7 @@ _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "retried": _retried,
     "waived": _waived,
     "shared": _shared,
+    "unpaused": _unpaused,
     "read": sharing.read,
     "approved": authority.approved,
     "denied": authority.denied,
@@ -343,6 +353,8 @@ _OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
     "kept": branches.kept,
     "lost": branches.lost,
     "checked": _checked,
+    "heard": gate.heard,
+    "gated": _gated,
     "sealing": _sealing,
     "doubted": lambda saga, event: None,  # the reply to a database commit was lost
     "rolled_back": _rolled_back,

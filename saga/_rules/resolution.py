@@ -107,6 +107,8 @@ def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advi
     tries = len(leg.attempts) - leg.forgiven
     if leg.kind != "undo" and (saga.backs_out(leg.op) or (saga.state == "committed" and tries)):
         return Advice(record=about(leg, "given_up", reason=leg.reason or "it was backed out before it was sent")), None
+    if leg.paused:
+        return Advice(record=about(leg, "given_up") if saga.decided else None), None
     if tries and (leg.failure == "denied" or tries >= attempt_limit(leg, action.retry)):
         return Advice(record=about(leg, "given_up")), None
     return Advice(move(saga, "send", leg, _retry_at(leg, action)) if _wanted(saga, leg) else None), None

@@ -56,6 +56,11 @@ def note_claims(saga: SagaState, op: Op, names: Iterable[str]) -> None:
         op.claims += ((name, WRITE if name in saga.exclusive else f"={op.commutes}"),)
 
 
+def turns(saga: SagaState, op: Op) -> set[Claim]:
+    """What a call waits for: all that it writes, and what it reads that the saga had said it would touch."""
+    return {*op.claims, *((name, WRITE) for name in op.reads if name in saga.touches)}
+
+
 def tracked_reads(saga: SagaState, op: Op) -> list[str]:
     """What others may be writing while this call reads it."""
     return [] if op.staged else [name for name in op.reads if name not in saga.touches and name not in op.writes]

@@ -89,6 +89,7 @@ class Leg:
     forced = False  # a person asked for one more attempt, safe or not
     waived = False
     was_partial = False
+    paused = False  # its tool stopped to ask a person, so it is sent again only by its caller
     group: tuple[Leg, ...] = ()  # the releases that share its database transaction, itself among them
 
     def __init__(self, op: Op, kind: str) -> None:
@@ -149,6 +150,7 @@ class Op:
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
+    heard: str | None = None  # how it stood when a turn last told its model
     uses: tuple[int, ...] = ()
     filled: dict[str, Any] | None = None  # the arguments, once their refs are filled in
     business_key: str | None = None
@@ -302,6 +304,8 @@ class SagaState:
         self.business_keys: dict[str, Op] = {}
         self.call_ids: dict[str, list[Op]] = {}
         self.blocking: dict[str, Block] = {}  # by effect
+        self.excused: dict[str, int] = {}  # the effects that no longer block, each with its block's `since`
+        self.interceptions: list[str] = []  # why the gate stepped in, each time
         self.news: list[str] = []
         self.branches: list[Branch] = []
         self.exclusive: set[str] = set()  # the resources that it has asked to have alone

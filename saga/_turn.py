@@ -1,0 +1,95 @@
+"""One turn of a chat, for a plain loop or a framework's adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from ._engine.model import Result
+from ._engine.steps import Procedure
+from ._engine.turns import Answer, TurnState
+from .effects.durations import Duration, seconds
+from .effects.outcomes import describe
+
+if TYPE_CHECKING:
+    from ._runtime import Runtime
+
+
+class Turn:
+    """Made by `coordinator.turn()`. Safe to share between threads and tasks. Each `a` method is the awaited form.
+
+    As a context manager it aborts the turn if its block raises.
+    """
+
+    def __init__(self, runtime: Runtime, state: TurnState) -> None:
+        self._drivers, self._state = runtime.drivers, state
+
+    def __repr__(self) -> str:
+        return f"<turn {self._state.prefix!r}>"
+
+    def news(self) -> str | None:
+        """Outcomes of earlier turns that the model has not been told. Put them before it, ahead of its first call."""
+        return self._drivers.run(self._state.news())
+
+    async def anews(self) -> str | None:
+        return await self._drivers.arun(self._state.news())
+
+    def invoke(self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None) -> Result:
+        """Run a model's tool call, as `Saga.invoke` does."""
+        return self._drivers.run(self._state.invoke(name, arguments, call_id))
+
+    async def ainvoke(
+        self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None
+    ) -> Result:
+        return await self._drivers.arun(self._state.invoke(name, arguments, call_id))
+
+    def stream(self, text: str) -> str:
+        """The part of the model's streamed text that may be shown now. After an unconfirmed write, none may."""
+        state = self._state
+        state.streamed = True
+        if state.holding or state.held:
+            state.held += text
+            return ""
+        return text
+
+    def finish(self, answer: str = "", *, claims: Iterable[str] = ()) -> Answer:
+        """The gate: commit, then judge the model's answer. `claims` names the effects that it says were done."""
+        return self._drivers.run(self._finish(answer, claims))
+
+    async def afinish(self, answer: str = "", *, claims: Iterable[str] = ()) -> Answer:
+        return await self._drivers.arun(self._finish(answer, claims))
+
+    def pause(self, timeout: Duration = 24 * 3600) -> None:
+        """The turn waits for a person. Nothing is undone, unless it is not resumed within `timeout`."""
+        self._drivers.run(self._state.pause(seconds(timeout, "timeout")))
+
+    async def apause(self, timeout: Duration = 24 * 3600) -> None:
+        await self._drivers.arun(self._state.pause(seconds(timeout, "timeout")))
+
+    def abort(self, reason: str = "its turn was given up") -> None:
+        self._drivers.run(self._state.decide(str(reason) or "aborted"))
+
+    async def aabort(self, reason: str = "its turn was given up") -> None:
+        await self._drivers.arun(self._state.decide(str(reason) or "aborted"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._drivers.run(self._end(error))
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self._drivers.arun(self._end(error))
+
+    def _finish(self, answer: str | None, claims: Iterable[str]) -> Procedure[Answer]:
+        return self._state.finish(answer or "", [claims] if isinstance(claims, str) else claims)
+
+    def _end(self, error: BaseException | None) -> Procedure[None]:
+        if isinstance(error, self._state.host.pauses):
+            yield from self._state.pause(24 * 3600.0)
+        elif error is not None:
+            yield from self._state.decide(f"its turn raised {describe(error)}")
