@@ -12,7 +12,7 @@ import pytest
 from tests.simulator.__main__ import main
 from tests.simulator.contracts import VARIANTS, draw_spec
 from tests.simulator.faults import WEIGHTS
-from tests.simulator.mutants import MUTANTS, broken
+from tests.simulator.mutants import MUTANTS, catching, pinned
 from tests.simulator.world import scratch_store, simulate
 
 
@@ -50,12 +50,10 @@ def test_a_crash_at_each_write_and_call(store, seed):
 
 @pytest.mark.parametrize("name", MUTANTS)
 def test_a_rule_broken_on_purpose_is_caught(store, name):
-    rule = MUTANTS[name].caught_by
-    with broken(name):
-        worlds = (simulate(store, seed) for seed in range(MUTANTS[name].look_from, 5000))
-        caught = next((world for world in worlds if rule in dict(world.violations)), None)
-    assert caught, f"no schedule broke {rule}"
-    assert_sound(simulate(store, caught.seed))
+    """If this grows slow, the pinned seeds are out of date: python -m tests.simulator --find-seeds"""
+    seed = next(catching(store, name, pinned().get(name, ())), None)
+    assert seed is not None, f"no schedule broke {MUTANTS[name].caught_by}"
+    assert_sound(simulate(store, seed))
 
 
 def test_every_mix_of_properties_is_drawn():

@@ -7,12 +7,14 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 
-from .mutants import MUTANTS, broken
+from .mutants import MUTANTS, broken, catching, pin, pinned
 from .world import scratch_store, simulate
 
 _BATCH = 250
 _PROGRESS = 5000  # schedules between lines of progress
+_PINS = 2  # seeds for each mutant: a change to the engine shifts every schedule, and may spoil one
 
 
 def _batch(options, seeds):
@@ -27,6 +29,17 @@ def _batch(options, seeds):
     return tally, failures
 
 
+def _find_seeds(names):
+    """Keep the pinned seeds that still catch their mutants, and replace the others."""
+    seeds = {name: pinned().get(name, []) for name in MUTANTS}
+    with scratch_store() as store:
+        for name in names:
+            seeds[name] = sorted(islice(catching(store, name, seeds[name]), _PINS))
+            print(f"{name}: {seeds[name] or 'not caught'}", flush=True)
+            pin(seeds)
+    return 0 if all(seeds[name] for name in names) else 1
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
     parser.add_argument("--schedules", type=int, default=1000)
@@ -35,9 +48,12 @@ def main(arguments=None):
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--crash-at", type=int, metavar="N", help="also kill a process at the Nth crash point")
     parser.add_argument("--mutant", choices=MUTANTS, help="break this rule on purpose")
+    parser.add_argument("--find-seeds", action="store_true", help="renew seeds.json, for all mutants or for --mutant")
     options = parser.parse_args(arguments)
     if options.schedules < 1 or options.jobs < 1 or options.seed < 0:
         parser.error("--schedules and --jobs must be 1 or more, and --seed 0 or more")
+    if options.find_seeds:
+        return _find_seeds([options.mutant] if options.mutant else MUTANTS)
 
     began, tally, failed = time.perf_counter(), Counter(), 0
     seeds = range(options.seed, options.seed + options.schedules)

@@ -4,14 +4,17 @@ import math
 
 from saga._rules.transitions import OPEN, SETTLED
 
+from .callers import Notes
+
 
 class Checks:
     def __init__(self, world):
         self.world, self.service, self.ledger = world, world.service, world.service.ledger
         self.violations = []
         self.excusable = []  # seen after the service broke `settles_within`; they stand unless a saga was flagged
-        self.requests = {}  # saga -> epoch -> what its caller counted on
-        self.wanted = {}
+        self.requests = {}  # saga -> epoch -> its caller's notes
+        self.notes = {}  # saga -> those that its commit was requested with
+        self.wanted = {}  # saga -> by tag, what its caller counted on then
         self.failed = {}  # keys whose callers heard that they had no effect
         self.waived = set()
         self.sent = set()
@@ -31,26 +34,31 @@ class Checks:
         state, key, spec = self.world.states.get(record.saga), record.key, record.spec
         first = key not in self.sent
         self.sent.add(key)
+        if first:
+            self.world.isolation.on_first_send(record)
         if record.kind == "undo":
             return self._on_undo(self.ledger[key.removesuffix("-undo")], call, state, first)
         if record.kind == "confirm" or spec.waits:
             self.require(record.released, "A5", f"{key} went out before the decision to commit")
-        if record.kind == "confirm" or spec.irreversible:
+        if record.irreversible:
             self.require(state in ("open", "committing"), "A5", f"{key} is irreversible, and went out while {state}")
         if needs := call.args.get("needs"):
             self.require(self.service.landed(needs.split()[-1]), "A5", f"{key} was given a result that never was")
-        if first and (record.kind == "confirm" or spec.irreversible):
+        if first and record.irreversible:
             for other in self._others(record):
                 unknown = not other.released and other.landings and not other.heard
+                unknown = unknown and (record.released or self.world.callers[record.saga].follows(record, other))
                 self.require(not unknown, "A5", f"{key} cannot be taken back, and went out while {other.key} was open")
 
     def _on_undo(self, done, call, state, first):
         key = done.key
         self.require(done.landings and done.heard, "A3", f"{key} was undone while its outcome was unknown")
         self.require(call.result == done.result, "A3", f"the undo of {key} was given {call.result!r}")
-        self.require(not first or state == "aborting", "A3", f"{key} was undone while its saga was {state}")
+        lost = self.world.callers[done.saga].may_have_lost(done.tag)
+        self.require(not first or lost or state == "aborting", "A3", f"{key} was undone while its saga was {state}")
         for other in self.service.standing():
             rests = other.saga == done.saga and other.args.get("needs") == done.result and other.spec.undo
+            rests = rests and not self.world.callers[done.saga].passes_value(other.tag)
             self.require(not rests or other.key in self.waived, "order", f"{key} was undone before {other.key}")
 
     def on_landing(self, record):
@@ -61,8 +69,9 @@ class Checks:
 
     # As a caller is told things.
 
-    def on_request(self, id, epoch, wanted):
-        self.requests.setdefault(id, {})[epoch] = dict(wanted)
+    def on_request(self, id, epoch, notes):
+        self.requests.setdefault(id, {})[epoch] = notes
+        self.world.callers[id].given_up |= notes.unkept
 
     def on_value(self, tag, value):
         record = self.ledger.get(value.split()[-1])
@@ -87,9 +96,11 @@ class Checks:
         if write.id not in self.wanted and '"e":"commit_requested"' in (write.events or ""):
             asked = [epoch for epoch in self.requests.get(write.id, ()) if epoch <= write.epoch]
             self.require(asked, "promise", f"{write.id} is to commit, though nobody asked", always=True)
-            self.wanted[write.id] = self.requests[write.id][max(asked)] if asked else {}
-        if write.state == "committing":
+            self.notes[write.id] = self.requests[write.id][max(asked)] if asked else Notes()
+            self.wanted[write.id] = self.notes[write.id].wanted
+        if write.state in ("committing", "committed") and write.id not in self.decided:
             self.decided.add(write.id)
+            self.world.isolation.on_decision(write.id)
         if write.state != before and write.state == "committed":
             self._committed(write.id)
         elif write.state != before and write.state == "aborted":
@@ -105,6 +116,9 @@ class Checks:
                 self.require(record and record.fate == "done", "A2", f"{id} is committed without {tag}")
                 final = not (record and spec.confirm) or self.service.landed(f"{record.key}-confirm")
                 self.require(final, "A2", f"{id} is committed, and its hold {tag} was never made final")
+        for record in standing.values():
+            left = record.saga == id and record.tag not in self.wanted[id] and record.spec.undo
+            self.require(not left or record.key in self.waived, "losers", f"{id} is committed with {record.key} left")
 
     # Once nothing moves any more.
 
@@ -119,6 +133,7 @@ class Checks:
             self._receipt_is_true(receipt)
             if saga.state not in SETTLED and not saga.disputes:
                 self._rightly_stuck(saga, sagas)
+        self.world.isolation.at_rest()
         if not disputed:
             self.violations += self.excusable
 
@@ -134,8 +149,11 @@ class Checks:
                 self.require(seen == (entry in receipt.exposed), "promise", f"`exposed` is wrong about {entry.key}")
         if receipt.state == "committed":
             self._committed(id)
-            for record in standing:
-                self.require(record.tag in self.wanted[id], "promise", f"{id} did {record.tag}, unknown to its caller")
+            named = {entry.key for entry in receipt.residue}
+            for record in (record for record in standing if record.tag not in self.wanted[id]):
+                lost = self.world.callers[id].may_have_lost(record.tag)
+                self.require(lost, "promise", f"{id} did {record.tag}, unknown to its caller")
+                self.require(record.key in named, "losers", f"{record.key} outlives its branch, and is not named")
         elif receipt.state == "aborted":
             named = {entry.key for entry in receipt.residue}
             for record in standing:
@@ -144,19 +162,33 @@ class Checks:
             for key in sorted(named - {record.key for record in standing}):
                 self.require(key in self.waived, "promise", f"{key} is named as residue, and is not there")
             for record in self.ledger.values():
-                final = record.kind == "confirm" or (record.kind == "do" and record.spec.irreversible)
-                past = record.saga == id and record.released and final and record.landings
+                past = record.saga == id and record.released and record.irreversible and record.landings
                 self.require(not past, "A5", f"{id} aborted after its irreversible release {record.key}")
 
     def _rightly_stuck(self, saga, sagas):
-        """An unsettled saga waits for another, or is flagged for something that its contracts cannot resolve."""
-        unsettled = {other.uid for other in sagas if other.state not in SETTLED}
-        waits = any(op.joined.partition("-")[0] in unsettled for op in saga.joins)
-        self.require(waits or saga.flags, "progress", f"{saga.id} stays {saga.state}, and is not flagged", always=True)
+        """An unsettled saga is flagged for something that its contracts cannot resolve, or waits for one that is."""
+        chain = [saga]
+        for waiter in chain:
+            chain += [it for it in sagas if it.state not in SETTLED and it not in chain and self._waits(waiter, it)]
+        flagged = any(it.flags or it.disputes for it in chain)
+        stuck = " and ".join(f"{it.id} stays {it.state}" for it in chain)
+        self.require(flagged, "progress", f"{stuck}, and nothing is flagged", always=True)
+        if self.world.callers[saga.id].process:
+            return  # its caller is being held, and makes no other move meanwhile
         for leg in (leg for op in saga.ops if not (op.joined or op.discarded) for leg in op.legs if not leg.waived):
             if leg.state in OPEN:
                 stuck = leg in saga.flags and not self._resolvable(saga, leg)
                 self.require(stuck, "progress", f"{leg.key} stays {leg.state}", always=True)
+
+    def _waits(self, saga, other):
+        """Whether one saga may have a reason to wait for another."""
+        joined = any(op.joined.partition("-")[0] == other.uid for op in saga.joins)
+        written = {name for op in other.ops for name in op.writes} | other.touches
+        queues = any(
+            {*op.writes, *op.reads} & written or op.business_key in other.business_keys for op in saga.entering
+        )
+        read = saga.decided and any(written.intersection(op.reads) for op in saga.ops)
+        return joined or queues or read
 
     def _resolvable(self, saga, leg):
         record = self.ledger.get(leg.key)

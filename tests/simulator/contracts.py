@@ -9,9 +9,12 @@ from typing import NamedTuple
 from saga import Call, Retry, effect
 
 VARIANTS = 6000
+SHARERS = range(VARIANTS, VARIANTS + 1000)  # the variants for sagas that contend
+READERS = range(SHARERS.stop, SHARERS.stop + 12)
 KEY_LIFE = 15.0
 SETTLES_WITHIN = 2.0
 HOLD_LIFE = 20.0
+_LONG_WAIT = 5000  # it outlasts a schedule, so no timeout hides a deadlock
 _MIXES = list(product((None, True, False), *[(False, True)] * 6))
 
 
@@ -33,14 +36,18 @@ class Spec(NamedTuple):
     keyed: bool
     writes: bool
     expires: bool
+    commutes: str | None = None
+    read_only: bool = False
+    approval: bool = False
+    waits_long: bool = False
 
     @property
     def irreversible(self):
-        return self.undo is None or self.open_world
+        return not self.read_only and (self.undo is None or self.open_world)
 
     @property
     def waits(self):
-        return self.irreversible if self.stageable is None else self.stageable
+        return self.approval or (self.irreversible if self.stageable is None else self.stageable)
 
 
 class Request(NamedTuple):
@@ -89,6 +96,9 @@ def _follow_up(spec, kind):
 @cache
 def draw_spec(number):
     rng = Random(f"spec {number}")
+    if number in READERS:
+        plain = Spec(f"read{number}", Terms(0.0, None), None, None, None, *[False] * 5)
+        return plain._replace(read_only=True, waits_long=number % 2 == 0)
     do = _terms(rng)
     spec = Spec(
         f"effect{number}",
@@ -102,7 +112,21 @@ def draw_spec(number):
         writes=rng.random() < 0.4,
         expires=rng.random() < 0.6,
     )
+    if number in SHARERS:
+        return _for_sharing(rng, spec)
     return _with_mix(rng, spec, *_MIXES[number]) if number < len(_MIXES) else spec
+
+
+def _for_sharing(rng, spec):
+    """Most name a resource, have an undo and can be resolved, so that sagas get far enough to meet."""
+    if rng.random() < 0.6:
+        sure = Terms(math.inf, "bounded")
+        spec = spec._replace(do=sure, undo=sure if rng.random() < 0.85 else None, waits_long=rng.random() < 0.6)
+    return spec._replace(
+        writes=(writes := rng.random() < 0.85),
+        commutes=rng.choice((None, None, None, None, "add", "add", "tag")) if writes else None,
+        approval=spec.stageable is not False and rng.random() < 0.1,
+    )
 
 
 def _with_mix(rng, spec, stageable, undo, idempotent, open_world, hold, keyed, probe):
@@ -123,11 +147,14 @@ def _with_mix(rng, spec, stageable, undo, idempotent, open_world, hold, keyed, p
 def declare(spec):
     rng = Random(spec.name)
 
-    def tool(call: Call, tag: str, resource: str, needs: str | None = None) -> str:
+    def tool(call: Call, tag: str, resources: str, needs: str | None = None) -> str:
         return Request(spec, "do", "send", call)
 
     def preview(call: Call) -> str:
         return Request(spec, "do", "preview", call)
+
+    def each_letter(resources):
+        return list(resources)
 
     declared = effect(
         tool,
@@ -136,8 +163,12 @@ def declare(spec):
         open_world=spec.open_world,
         verify=spec.verify,
         key="{tag}" if spec.keyed else None,
-        writes="{resource}" if spec.writes else None,
-        **_options(rng, spec.do),
+        writes=each_letter if spec.writes else None,
+        reads=each_letter if spec.read_only else None,
+        read_only=spec.read_only,
+        commutes=spec.commutes,
+        approval=spec.approval,
+        **_options(rng, spec.do) | ({"wait": _LONG_WAIT} if spec.waits_long else {}),
     )
     _attach_probe(rng, declared, spec, "do")
     if spec.undo:
@@ -146,7 +177,7 @@ def declare(spec):
     if spec.confirm:
         attach = declared.confirm(expires_in=HOLD_LIFE if spec.expires else None, **_options(rng, spec.confirm))
         _attach_probe(rng, attach(_follow_up(spec, "confirm")), spec, "confirm")
-    if rng.random() < 0.15:
+    if rng.random() < 0.15 and not spec.read_only:
         declared.preview(preview)
     declared._contract.check()
     return declared._contract

@@ -33,7 +33,7 @@ class Faults:
     def __init__(self, world, crash_at=None):
         self.world = world
         rng = world.rng
-        self.level = rng.choice((0.1, 0.25, 0.5))
+        self.level = rng.choice((0.0, 0.01, 0.03, 0.1, 0.25) if world.crowded else (0.1, 0.25, 0.5))
         self.left = {name: rng.choice((0, 0, 1, 2, 4)) for name in WEIGHTS}
         self.crash_at = crash_at
         self.points = 0

@@ -1,15 +1,23 @@
 """Rules broken on purpose. Each replaces one function of the real code, and names the check that must notice."""
 
+import json
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from saga._engine import joining, sending
+from saga._engine import joining, lifecycle, reading, sending
+from saga._engine.locking import Locks
 from saga._engine.ownership import Run
-from saga._rules import evidence, order, planner, resolution
+from saga._rules import authority, branches, evidence, order, planner, resolution, sharing
 from saga._rules.state import Leg, SagaState
 from saga.effects.contract import Contract
-from saga.stores import sqlite
+from saga.stores import places, sqlite
+
+from .world import simulate
+
+SEEDS = Path(__file__).with_name("seeds.json")  # for each mutant, schedules that caught it; they shorten the search
+_SEARCH = 5000
 
 
 class Mutant(NamedTuple):
@@ -17,7 +25,6 @@ class Mutant(NamedTuple):
     owners: tuple[Any, ...]
     attribute: str
     make: Any  # from the real thing to the broken one
-    look_from: int = 0  # for a fault that few schedules show, a seed that did; it only shortens the search
 
 
 def _returns(value):
@@ -25,7 +32,7 @@ def _returns(value):
 
 
 def _at_once(real):
-    def procedure(*args):
+    def procedure(*args, **kwargs):
         yield from ()
 
     return procedure
@@ -71,8 +78,55 @@ def _skip_confirms(real):
     return lambda walk, node: real(walk, node) if node >= 0 else None
 
 
-def _decide_at_once(real):
-    return lambda saga, contracts, now, busy, plan: plan.records.append(planner.moved("committing"))
+def _ready_without(attribute):
+    """The wait for the commit overlooks one part of the saga."""
+
+    def make(real):
+        def ready(saga, *args):
+            with patch.object(saga, attribute, {}):
+                return real(saga, *args)
+
+        return ready
+
+    return make
+
+
+def _keeps_places_only(state):
+    return lambda real: lambda saga: real(saga) if saga.state in state else set()
+
+
+def _any_groups_commute(real):
+    return lambda place, queue: [it for it in real(place, queue) if sharing.WRITE in (it.mode, place.mode)]
+
+
+def _forgets_backouts(real):
+    return lambda saga, event: real(saga, {**event, "failed": event["failed"] + event["aborted"], "aborted": []})
+
+
+def _no_writers(real):
+    def ask(run, names, found, question):
+        return real(run, names, found, lambda saga, name: [])
+
+    return ask
+
+
+def _overlooks_failures(real):
+    def release(saga, *args):
+        with patch.object(order, "OPEN_WORLD", None if saga.walk and saga.walk.stuck else order.OPEN_WORLD):
+            real(saga, *args)
+
+    return release
+
+
+def _open_world_first(real):
+    return lambda walk, leg: (real(walk, leg) + 1) % 4
+
+
+def _loses_in_name_only(real):
+    def lose(saga, branch):
+        branch.state = "lost"
+
+    return lose
 
 
 def _drop_late_evidence(real):
@@ -85,32 +139,72 @@ def _no_fencing(real):
 
 MUTANTS = {
     "blind-resend": Mutant("A1", (resolution, sending), "key_alive", _returns(True)),
-    "keys-never-expire": Mutant("A1", (resolution, sending), "key_alive", _any_key_lives, 374),
-    "send-before-intent": Mutant("A1", (Run,), "secure", _at_once, 376),
-    "absent-is-proof-at-once": Mutant("A1", (evidence, resolution), "absent_at", _absent_at_once, 58),
-    "absent-needs-no-bound": Mutant("A1", (evidence, resolution), "absent_at", _unbounded_absent, 58),
-    "business-keys-ignored": Mutant("A1", (joining,), "claim", _at_once, 81),
+    "keys-never-expire": Mutant("A1", (resolution, sending), "key_alive", _any_key_lives),
+    "send-before-intent": Mutant("A1", (Run,), "secure", _at_once),
+    "absent-is-proof-at-once": Mutant("A1", (evidence, resolution), "absent_at", _absent_at_once),
+    "absent-needs-no-bound": Mutant("A1", (evidence, resolution), "absent_at", _unbounded_absent),
+    "business-keys-ignored": Mutant("A1", (joining,), "claim", _at_once),
     "claims-are-not-verified": Mutant("A2", (evidence,), "_interpret", _mishears("claimed", "done")),
     "holds-are-not-confirmed": Mutant("A2", (order.ReleaseWalk,), "work", _skip_confirms),
-    "commit-with-open-joins": Mutant("A2", (planner,), "_decide", _decide_at_once, 337),
+    "commit-with-open-joins": Mutant("A2", (planner,), "_ready", _ready_without("joins")),
     "undo-before-resolving": Mutant("A3", (order.UndoWalk,), "work", _undo_the_unknown),
     "lost-reply-is-failure": Mutant("A4", (evidence,), "_interpret", _mishears("lost", "rejected")),
     "partial-is-not-undone": Mutant("A4", (order.UndoWalk,), "work", _skip_partial),
     "nothing-is-staged": Mutant("A5", (Contract,), "waits_for_commit", lambda _: False),
     "irreversible-jumps-the-queue": Mutant("A5", (order,), "in_the_way", _returns(None)),
-    "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False, 39),
-    "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order, 46),
-    "late-evidence-dropped": Mutant("promise", (Run,), "_salvage", _drop_late_evidence, 454),
-    "no-fencing": Mutant("promise", (sqlite,), "_UPSERT", _no_fencing, 116),
+    "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False),
+    "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order),
+    "late-evidence-dropped": Mutant("promise", (Run,), "_salvage", _drop_late_evidence),
+    "no-fencing": Mutant("promise", (sqlite,), "_UPSERT", _no_fencing),
     "absent-never-counts": Mutant("progress", (evidence, resolution), "absent_at", _returns(None)),
     "never-resends": Mutant("progress", (resolution,), "key_alive", _returns(False)),
     "never-aborts-alone": Mutant("progress", (SagaState,), "can_abort", lambda _: False),
+    "reads-are-not-followed": Mutant("A6", (reading,), "_ask_writers", _no_writers),
+    "readers-do-not-wait": Mutant("A6", (planner,), "_ready", _ready_without("reads")),
+    "aborts-do-not-cascade": Mutant("A6", (sharing,), "overwritten", _forgets_backouts),
+    "losers-may-be-used": Mutant("A6", (branches, order), "users_of_losers", _returns(())),
+    "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
+    "writers-do-not-queue": Mutant("A7", (sharing,), "ahead_of", _returns([])),
+    "any-groups-commute": Mutant("A7", (sharing,), "ahead_of", _any_groups_commute),
+    "places-go-before-the-undo": Mutant("A7", (sharing,), "needed", _keeps_places_only(("open", "committing"))),
+    "places-go-at-the-decision": Mutant("A7", (sharing,), "needed", _keeps_places_only(("open", "aborting"))),
+    "writes-interleave": Mutant("serial order", (Locks,), "acquire", _at_once),
+    "stale-reads-may-write": Mutant("lost update", (sharing,), "lost_update", _returns(None)),
+    "touches-take-no-place": Mutant("turn", (lifecycle,), "_take_places", _at_once),
+    "open-world-goes-first": Mutant("A8", (order.ReleaseWalk,), "rank", _open_world_first),
+    "failures-hold-nothing-back": Mutant("A8", (planner,), "_release", _overlooks_failures),
+    "losers-are-not-undone": Mutant("losers", (order.LoserWalk,), "work", _returns(None)),
+    "losers-are-released": Mutant("losers", (branches,), "_lose", _loses_in_name_only),
+    "deadlocks-are-not-found": Mutant("progress", (Locks,), "find_deadlock", _at_once),
+    "commits-wait-unseen": Mutant("progress", (Locks,), "declare_waits", _at_once),
+    "branch-deadlocks-are-not-found": Mutant("progress", (branches,), "cycle", _returns(None)),
+    "places-are-never-left": Mutant("places", (places,), "leave", _returns(None)),
+    "approval-is-not-needed": Mutant("approval", (authority,), "lacks", _returns(None)),
+    "approvals-never-expire": Mutant("approval", (authority,), "lacks", lambda real: lambda op, now: real(op, 0.0)),
 }
 
 
 @contextmanager
 def broken(name):
-    _, owners, attribute, make, _ = MUTANTS[name]
+    _, owners, attribute, make = MUTANTS[name]
     replacement = make(getattr(owners[0], attribute))
     with patch.object(owners[0], attribute, replacement), patch.object(owners[-1], attribute, replacement):
         yield
+
+
+def catching(store, name, first=()):
+    """The seeds at which a mutant is caught by its own check. It tries `first`, and then counts up from 0."""
+    rule = MUTANTS[name].caught_by
+    for seed in dict.fromkeys([*first, *range(_SEARCH)]):
+        with broken(name):
+            world = simulate(store, seed, until=rule)
+        if rule in dict(world.violations):
+            yield seed
+
+
+def pinned():
+    return json.loads(SEEDS.read_text())
+
+
+def pin(seeds):
+    SEEDS.write_text("{\n" + ",\n".join(f'  "{name}": {found}' for name, found in seeds.items()) + "\n}\n")

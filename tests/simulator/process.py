@@ -31,10 +31,16 @@ class Process(Host):
         self._beating = False
 
     def new_uid(self):
-        return f"u{next(self.world.serial)}"
+        return f"u{next(self.world.serial):03}"  # in order of age, as real ones are
 
     def start(self, body):
+        self.world.generators.append(body)
         Task(self.world.clock, self, body)
+
+    def die(self):
+        self.dead = True
+        self.world.bury(self)
+        raise Crash
 
     def keep(self):
         if not self._beating:
@@ -59,7 +65,7 @@ class Process(Host):
     def sweep(self):
         """A worker's look at the database."""
         with suppress(StoreError):
-            claim = partial(self.store.claim_due, self.store.now(), self.lease, 64, self.contracts)
+            claim = partial(self.store.claim_due, self.store.now(), self.lease, 64, self.names)
             for stored in (yield from self._query(claim)):
                 self.world.log("%s claims %s, epoch %s", self.name, stored.id, stored.epoch)
                 linger = self.world.rng.choice((settling.LINGER, 1.0))
@@ -74,6 +80,7 @@ class Process(Host):
 
     def drive(self, procedure, *, caller=False):
         """Run a procedure in virtual time. Only a `caller` can be interrupted."""
+        self.world.generators.append(procedure)
         resume, answer = procedure.send, None
         while True:
             try:
@@ -103,9 +110,7 @@ class Process(Host):
         """A moment at which the process may die, or stall for longer than its lease."""
         world = self.world
         if not self.spared and world.faults.crashes():
-            self.dead = True
-            world.bury(self)
-            raise Crash
+            self.die()
         if not self.reliable and world.faults.strikes("freeze"):
             self.thaws_at = world.clock.now + world.rng.choice((1, 4, 8, 20))
             world.log("%s is frozen for %.0f s", self.name, self.thaws_at - world.clock.now)

@@ -6,6 +6,7 @@ arrives takes effect again. The one exception is an overdue arrival, which break
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from saga import Absent, Denied, NotSent, Partial, Pending, Rejected
 
@@ -33,6 +34,7 @@ class Record:
     decided: float = math.inf
     landings: int = 0
     heard: bool = False  # a reply, a probe, a webhook or a person has said that it landed
+    found: tuple | list = ()  # the effects that were standing when it landed
 
     @property
     def terms(self):
@@ -41,6 +43,18 @@ class Record:
     @property
     def tag(self):
         return self.args["tag"]
+
+    @property
+    def writes(self):
+        return self.args["resources"] if self.spec.writes else ""
+
+    @property
+    def irreversible(self):
+        return self.kind == "confirm" or (self.kind == "do" and self.spec.irreversible)
+
+    @property
+    def open_world(self):
+        return self.kind == "do" and self.spec.open_world
 
     @property
     def result(self):
@@ -53,10 +67,16 @@ class Record:
         return Partial(self.result) if self.fate == "partial" else self.result
 
 
+class Reading(NamedTuple):
+    resource: str
+    saw: list[Record]  # the writes to it that were standing
+
+
 class Service:
     def __init__(self, world):
         self.world, self.clock, self.rng, self.faults = world, world.clock, world.rng, world.faults
         self.ledger = {}
+        self.readings = {}  # by the reply that carried them
         self.bound_broken = False
 
     def landed(self, key):
@@ -73,8 +93,19 @@ class Service:
             self.clock.after(hop, answer, Rejected("no quote") if self.faults.strikes("rejected") else "a quote")
         elif request.asks == "probe":
             self.clock.after(hop, self._probe, request.call.key, answer)
+        elif request.spec.read_only:
+            travel = self.rng.uniform(hop, TRAVEL) if self.rng.random() < 0.15 else hop
+            self.clock.after(travel, self._read, request.call, answer)
         else:
             self._send(request, process, answer, hop)
+
+    def _read(self, call, answer):
+        reply, standing = f"reading {len(self.readings)}", self.standing()
+        self.readings[reply] = [Reading(it, [r for r in standing if it in r.writes]) for it in call.args["resources"]]
+        saw = {reading.resource: [record.key for record in reading.saw] for reading in self.readings[reply]}
+        self.world.stir("service: %s, for %s, is %s", reply, call.key, saw)
+        delay = self.rng.uniform(0.1, 2) if self.rng.random() < 0.15 else 0.01
+        self.clock.after(delay, answer, TimeoutError("no reply") if self.faults.strikes("lost reply") else reply)
 
     def _send(self, request, process, answer, hop):
         call, after = request.call, self.clock.after
@@ -151,6 +182,7 @@ class Service:
         if record.fate in ("done", "partial"):
             record.landings += 1
             self.world.checks.on_landing(record)
+            self.world.isolation.on_landing(record)
         # A queue with no probe always has a webhook. Others have one now and then: early, late or repeated.
         if record.listed and ((record.queued and not record.terms.probe) or self.rng.random() < 0.04):
             for _ in range(self.rng.choice((1, 1, 2))):

@@ -9,28 +9,38 @@ from collections import Counter
 from contextlib import contextmanager
 from itertools import count
 from random import Random
+from unittest.mock import patch
 
 from sqlalchemy import create_engine
 
-from saga import Rejected
-from saga._engine import lifecycle, verdicts
+from saga._engine import locking, verdicts
 from saga._engine.host import view
 from saga._receipt import receipt_of
-from saga._rules.transitions import OPEN, SETTLED
+from saga._rules.transitions import SETTLED
 from saga.stores.schema import metadata
 from saga.stores.sqlite import SqliteStore
 
+from . import people
+from .callers import Caller
 from .checks import Checks
 from .clock import START, Clock
-from .contracts import VARIANTS, declare, draw_spec
+from .contracts import READERS, SHARERS, VARIANTS, declare, draw_spec
 from .faults import Faults
-from .plans import Caller
+from .isolation import Isolation
 from .process import Process, ReplyLost
 from .service import Service
 
 _QUIET = 100.0  # seconds in which nothing is sent, lands or changes state: a freeze, a deadline and a slow poll
-_MOST_STEPS = 30_000
-_MOST_VISITS = 20
+_QUEUE_POLL = 1.0  # the longest pause in a queue; the real one spends most of a schedule's steps on looking again
+_MOST_STEPS = 60_000
+_MOST_VISITS = 30
+_ABORTS = {
+    "a deadlock": "youngest in a deadlock",
+    "a deadlock of branches": "branches were in a deadlock",
+    "a read of what was backed out": "and then backed out",
+    "a stale read": "would overwrite",
+    "using a loser": "which was discarded",
+}
 
 
 class WatchedStore(SqliteStore):
@@ -51,6 +61,10 @@ class WatchedStore(SqliteStore):
 
     def next_due(self):
         return self.side.execute("SELECT min(due) FROM saga_sagas").fetchall()[0][0]
+
+    def places(self):
+        query = "SELECT id, queue, mode, waiting FROM saga_places LEFT JOIN saga_sagas USING (uid) ORDER BY 1, 2, 3"
+        return self.side.execute(query).fetchall()
 
     def write(self, writes):
         kept = super().write(writes)
@@ -77,25 +91,32 @@ def scratch_store():
 
 
 class World:
-    def __init__(self, store, seed, crash_at=None):
-        self.store, self.seed, self.crash_at = store, seed, crash_at
+    def __init__(self, store, seed, crash_at, until):
+        self.store, self.seed, self.crash_at, self._until = store, seed, crash_at, until
         self.rng = rng = Random(seed)
         self.clock, self.serial, self.tally = Clock(), count(1), Counter()
         store.reset(self)
         self.states = {}  # of each saga, as the database has them
         self._trace, self._stirred, self._alarm = [], START, None
+        self.generators = []
+        self.crowded, branching = rng.random() < 0.5, rng.random() < 0.4
         self.faults = Faults(self, crash_at)
         self.service = Service(self)
         self.checks = Checks(self)
-        specs = [draw_spec(rng.randrange(VARIANTS)) for _ in range(rng.randint(1, 4))]
+        self.isolation = Isolation(self)
+        sharing = self.crowded or (branching and rng.random() < 0.6)
+        specs = [draw_spec(rng.choice(SHARERS if sharing else range(VARIANTS))) for _ in range(rng.randint(1, 4))]
+        specs += [draw_spec(rng.choice(READERS))] * (rng.randint(0, len(specs)) if sharing else 0)
         self.specs = {spec.name: spec for spec in specs}
         self.contracts = {spec.name: declare(spec) for spec in specs}
-        for spec in specs:
+        for spec in self.specs.values():
             self.log("%s", spec)
         self.processes = [self._new_process() for _ in range(2)]
         self.desk = Process(self, "desk", reliable=True)  # where webhooks and verdicts come in
         sagas = rng.choice((2, 2, 3)) if any(spec.keyed for spec in specs) and rng.random() < 0.6 else 1
-        self.callers = [Caller(self, f"s{n}", specs) for n in range(sagas)]
+        ids = [f"s{n}" for n in range(rng.choice((2, 2, 3, 3, 4, 6)) if self.crowded else sagas)]
+        resources = rng.choice(("xy", "xy", "xyz"))
+        self.callers = {id: Caller(self, id, specs, resources, branching and rng.random() < 0.8) for id in ids}
 
     @property
     def violations(self):
@@ -124,6 +145,11 @@ class World:
         if write.state != before:
             self.stir("%s is %s", write.id, write.state)
         self.checks.on_write(write, before)
+        if '"e":"moved","to":"aborting"' in (write.events or ""):
+            self.tally.update(f"abort for {name}" for name, words in _ABORTS.items() if words in write.events)
+        asks = any(f'"e":"{kind}"' in (write.events or "") for kind in ("admitted", "expired"))
+        if asks and any(spec.approval for spec in self.specs.values()):
+            self.clock.after(self.rng.choice((0.01, 1.0, 6.0)), self.desk.start, people.answer_approvals(self))
 
     def _new_process(self):
         return Process(self, f"p{next(self.serial)}")
@@ -135,7 +161,7 @@ class World:
     def bury(self, process):
         self.log("%s is killed", process.name)
         self.processes[self.processes.index(process)] = self._new_process()
-        for caller in self.callers:
+        for caller in self.callers.values():
             if caller.process is process:
                 caller.maybe_rerun(0.6)
 
@@ -170,7 +196,7 @@ class World:
         try:
             for visit in range(_MOST_VISITS):
                 self._until_quiet()
-                if self.violations:
+                if self._failed():
                     return self
                 self.faults.stop()
                 sagas = [view(self.store.load(id)) for id in self.states]
@@ -181,42 +207,22 @@ class World:
                 if self.violations or not unsettled or any(saga.disputes for saga in sagas):
                     return self
                 self.stir("a person looks in")
-                self.desk.start(self._visit(unsettled))
+                self.desk.start(people.give_verdicts(self, unsettled))
             self.checks.require(False, "progress", "a person's verdicts do not settle it", always=True)
         except Exception as error:
             self.log("%s", traceback.format_exc())
             self.checks.require(False, "error", repr(error), always=True)
         return self
 
+    def _failed(self):
+        return any(self._until in (None, rule) for rule, _ in self.violations)
+
     def _until_quiet(self):
         step, violations = self.clock.step, self.violations
         for _ in range(_MOST_STEPS):
-            if violations or not step(self._stirred + _QUIET):
+            if (violations and self._failed()) or not step(self._stirred + _QUIET):
                 return
         self.checks.require(False, "progress", "it never comes to rest", always=True)
-
-    def _visit(self, sagas):
-        """A person who can read the ledger gives a verdict on each flag."""
-        desk = self.desk
-        flagged = [leg for saga in sagas for leg in saga.flags]
-        if not flagged:  # each saga joined a business key of another, and they wait for their commit deadlines
-            self.tally["mutual wait"] += 1
-            yield from desk.drive(lifecycle.decide(desk, sagas[0].id, "it waits for a saga that waits for it"))
-        for leg in flagged:
-            record, outcome = self.service.ledger.get(leg.key), None
-            if leg.state in OPEN:
-                verdict, outcome = "resolve", record.outcome if record else Rejected("the service never got it")
-                if record:
-                    record.heard = True
-            elif record.fate if record else leg.op.uses:
-                verdict = "waive"
-                self.checks.waived |= {leg.op.key, leg.op.args["tag"]}
-            else:
-                verdict = "retry"
-                self.checks.failed.pop(leg.key, None)
-            self.tally[verdict] += 1
-            self.stir("verdict on %s: %s", leg.key, verdict)
-            yield from desk.drive(verdicts.judge(desk, leg.key, verdict, "operator", "", outcome))
 
 
 def _ending(saga):
@@ -225,10 +231,17 @@ def _ending(saga):
     return f"saga {saga.state}" if saga.state in SETTLED else "saga left for a person"
 
 
-def simulate(store, seed, crash_at=None):
-    """Run one schedule. With `crash_at`, a process is also killed at that one of the schedule's crash points."""
+def simulate(store, seed, crash_at=None, until=None):
+    """Run one schedule, up to its first violation, or its first of the rule `until`.
+
+    With `crash_at`, a process is also killed at that one of the schedule's crash points.
+    """
     logging.disable(logging.WARNING)  # the engine warns of each injected outage
+    world = World(store, seed, crash_at, until)
     try:
-        return World(store, seed, crash_at).run()
+        with patch.object(locking, "_LONGEST_PAUSE", _QUEUE_POLL):
+            return world.run()
     finally:
+        for generator in world.generators:  # left to the collector, they would be closed in any order, at any time
+            generator.close()
         logging.disable(logging.NOTSET)

@@ -1,0 +1,148 @@
+"""A6 to A8, losers and approvals: what sagas and branches do to each other, by the ledger and the callers' notes."""
+
+from graphlib import CycleError, TopologicalSorter
+from itertools import combinations
+
+from saga._rules.transitions import SETTLED
+
+_DELAYS = ("freeze", "failed write", "lost commit reply")  # faults that put time between a look at a clock and a send
+
+
+def conflict(one, other):
+    commute = one.spec.commutes and one.spec.commutes == other.spec.commutes
+    return not commute and not set(one.writes).isdisjoint(other.writes)
+
+
+class Isolation:
+    def __init__(self, world):
+        self.world, self.service, self.ledger = world, world.service, world.service.ledger
+        self.checks, self.require = world.checks, world.checks.require
+        self.landings = []  # effects and confirms, in the order in which they happened
+        self.touching = {}  # saga -> what it said that it would touch, once its block has begun
+        self.behind = {}  # saga -> those that were touching something before it arrived
+        self.approved = {}  # key -> until when
+
+    def _past_return(self, id):
+        return any(record.saga == id and record.released and record.irreversible for record in self.landings)
+
+    def _final(self, id):
+        """Whether nothing more of a saga can be undone."""
+        return self.world.states[id] in SETTLED or self._past_return(id)
+
+    # As callers come and go.
+
+    def on_arrival(self, id):
+        self.behind.setdefault(id, dict(self.touching))
+
+    def on_entry(self, id, touches):
+        self.touching[id] = touches
+
+    # As the service sees things happen.
+
+    def on_first_send(self, record):
+        if record.kind == "undo":
+            return
+        key, id = record.key, record.saga
+        if record.kind == "do" and record.spec.approval:
+            until, late = self.approved.get(key), any(self.world.tally[name] for name in _DELAYS)
+            self.require(until and (late or self.world.clock.now < until + 0.1), "approval", f"{key} has no approval")
+        if record.kind == "do":
+            for other, touches in self.behind[id].items():
+                overtakes = self.world.states[other] == "open" and set(touches) & set(record.writes)
+                self.require(not overtakes, "turn", f"{key} overtook {other}, which had said it would touch that")
+        if record.released:
+            self.require(record.tag in self.checks.wanted[id], "losers", f"{key} was released, and is not in the plan")
+            self._open_world_is_last(record)
+
+    def _open_world_is_last(self, record):
+        releases = [it for it in self.ledger.values() if it.saga == record.saga and it.released and it is not record]
+        releases = [it for it in releases if it.kind != "undo" and it.tag not in self.checks.waived]
+        if record.open_world:
+            for other in releases:
+                done = other.landings and other.fate == "done"
+                self.require(done or other.open_world, "A8", f"outsiders saw {record.key} before {other.key} was done")
+        elif record.tag not in self._after_open_world(record.saga):
+            for other in releases:
+                self.require(not other.open_world, "A8", f"outsiders saw {other.key} before {record.key} was tried")
+
+    def _after_open_world(self, id):
+        """The tags that may have to wait for an open-world step, through results or resources."""
+        steps = self.world.callers[id].plan.steps
+        found = [step for step in steps if step.spec.open_world]
+        for earlier in found:
+            named = set(earlier.resources) if earlier.spec.writes or earlier.spec.read_only else set()
+            for step in steps:
+                shares = (step.spec.writes or step.spec.read_only) and named.intersection(step.resources)
+                if step not in found and (shares or step.uses == earlier.tag):
+                    found.append(step)
+        return {step.tag for step in found}
+
+    def on_landing(self, record):
+        standing = self.service.standing()
+        if record.kind == "undo":
+            done = self.ledger[record.key.removesuffix("-undo")]
+            for other in standing:
+                erased = other.saga != done.saga and done in other.found and conflict(done, other)
+                self.require(not erased, "A7", f"{done.key} was undone from under {other.key}")
+            return
+        record.found = [other for other in standing if other is not record]
+        for other in record.found:
+            if other.saga != record.saga and conflict(record, other):
+                self.world.tally["write after another saga's"] += 1
+                self.require(self._final(other.saga), "A7", f"{record.key} overwrote {other.key}, which is unsettled")
+            elif other.saga != record.saga and set(record.writes) & set(other.writes):
+                self.world.tally["writes that commute, at once"] += not self._final(other.saga)
+        self.landings.append(record)
+
+    # As the journal says things.
+
+    def on_decision(self, id):
+        for path, reading in (notes := self.checks.notes[id]).reads:
+            for other in reading.saw if notes.kept(path) else ():
+                waited = other.saga == id or self._final(other.saga)
+                self.require(waited, "A6", f"{id} is to commit, and read {other.key}, which may yet be undone")
+
+    # Once nothing moves any more.
+
+    def at_rest(self):
+        states = self.world.states
+        committed = [id for id, state in states.items() if state == "committed"]
+        self._serial_order(committed)
+        for id in committed:
+            self._rests_on_nothing_undone(id, self.checks.notes[id])
+            self._no_lost_update(id, self.checks.notes[id])
+        for id, _, mode, _ in self.world.store.places():
+            left = states.get(id, "aborted") in SETTLED
+            self.require(not left, "places", f"{id} is settled, and keeps a place to {mode}", always=True)
+
+    def _kept(self, id):
+        return [it for it in self.service.standing() if it.saga == id and it.tag in self.checks.wanted[id]]
+
+    def _serial_order(self, committed):
+        order, kept = TopologicalSorter(), {record.key for id in committed for record in self._kept(id)}
+        landings = [it for it in self.landings if it.key.removesuffix("-confirm") in kept]
+        for earlier, later in combinations(landings, 2):
+            if earlier.saga != later.saga and conflict(earlier, later):
+                order.add(later.saga, earlier.saga)
+        try:
+            order.prepare()
+        except CycleError as error:
+            self.require(False, "serial order", f"the committed writes have none: {' before '.join(error.args[1])}")
+
+    def _rests_on_nothing_undone(self, id, notes):
+        used = [other for path, reading in notes.reads if notes.kept(path) for other in reading.saw]
+        for record in self._kept(id):
+            used += [other for other in record.found if conflict(record, other)]
+            used += [self.ledger[needs.split()[-1]]] if (needs := record.args.get("needs")) else []
+        for other in used:
+            undone = self.service.landed(f"{other.key}-undo")
+            self.require(not undone, "A6", f"{id} is committed, and rests on {other.key}, which was undone")
+
+    def _no_lost_update(self, id, notes):
+        records = {record.tag: record for record in self._kept(id)}
+        for path, tag, read_in, reading in notes.bases:
+            if notes.kept(path) and notes.kept(read_in) and tag in records:
+                self.world.tally["update of what was read"] += 1
+                for other in records[tag].found:
+                    missed = other.saga != id and reading.resource in other.writes and other not in reading.saw
+                    self.require(not missed, "lost update", f"{records[tag].key} overwrote {other.key}, unread")
