@@ -28,18 +28,18 @@ class Function:
         self.fn = fn
         self.name: str = getattr(fn, "__name__", type(fn).__name__)
         self.signature = inspect.signature(fn)
-        self._inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
+        self.inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
         self._namespace = {"Call": Call, **(namespace or {})}
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError(f"{self.name} is a generator, so calling it would do nothing; return its result instead")
-        self.is_async = any(map(inspect.iscoroutinefunction, (fn, self._inner, type(fn).__call__)))
+        self.is_async = any(map(inspect.iscoroutinefunction, (fn, self.inner, type(fn).__call__)))
 
     def hint(self, annotation: Any) -> Any:
         if annotation is _EMPTY:
             return Any
         holder = SimpleNamespace(__annotations__={"it": annotation})
         try:
-            return get_type_hints(holder, getattr(self._inner, "__globals__", {}), self._namespace, True)["it"]
+            return get_type_hints(holder, getattr(self.inner, "__globals__", {}), self._namespace, True)["it"]
         except NameError as error:
             raise TypeError(f"{self.name}: {error}. Define or import it before the effect is registered") from None
 

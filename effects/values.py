@@ -211,3 +211,9 @@ class Shape:
 
 
 ANY = Shape(Any)
+
+
+def json_schemas(shapes: Mapping[str, Shape]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The JSON Schema of each shape, and the `$defs` that they share."""
+    found, shared = TypeAdapter.json_schemas([(name, "validation", shape._adapter) for name, shape in shapes.items()])
+    return {name: found[name, "validation"]["prefixItems"][0] for name in shapes}, shared

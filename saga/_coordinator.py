@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID, uuid4
 
-from . import _worker
+from . import _schemas, _worker
 from ._engine import approving, lifecycle, pruning, verdicts
 from ._engine.approving import Approval
 from ._engine.checking import Plan
@@ -134,6 +134,10 @@ class Coordinator:
         chat = "turn:" + ":".join(map(part, filter(None, (scope, _id(conversation))))) + "/"
         name, idle = uuid4().hex if id is None else _id(id), seconds(resume_within, "resume_within", positive=True)
         return Turn(self._open, TurnState(self._runtime, chat, name, options, idle, keep_answer))
+
+    def tools(self, format: _schemas.Format = "openai") -> list[dict[str, Any]]:
+        """The effects as a model's tools, and the tools by which it amends its plan. `Turn.invoke` runs them all."""
+        return _schemas.tools(self._runtime.contracts, format)
 
     def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.
