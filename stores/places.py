@@ -40,8 +40,38 @@ _AWAITED = _PLACES.where(
     places.c.queue.in_(select(_waiting.c.queue).where(_waiting.c.uid.in_(_NAMES), _waiting.c.waiting))
 )
 _STATES = select(sagas.c.uid, sagas.c.state).where(sagas.c.uid.in_(_NAMES))
-_LAST = select(func.coalesce(func.max(places.c.ticket), 0) + 1).where(places.c.queue == bindparam("line"))
 _LEAVE = delete(places).where(*(places.c[name] == bindparam(name) for name in ("queue", "uid", "mode")))
+
+_LINE, _SAGA, _KIND = (bindparam(name, type_=places.c.uid.type) for name in ("line", "saga", "kind"))
+_IN_QUEUE = _PLACES.where(places.c.queue == _LINE)
+_OWNED = sagas.c.uid == _SAGA, sagas.c.epoch == bindparam("token"), sagas.c.held
+_SETTLED = "committed", "aborted"
+_LAST = select(func.coalesce(func.max(places.c.ticket), 0) + 1).where(places.c.queue == _LINE).scalar_subquery()
+_NEW_PLACE = select(_LINE, _SAGA, _KIND, _LAST, bindparam("waits", type_=places.c.waiting.type)).where(
+    *_OWNED, *(sagas.c.state != state for state in _SETTLED)
+)
+_mine, _theirs = places.alias(), places.alias()
+_LISTENERS = select(_theirs.c.uid).where(
+    _mine.c.uid == _SAGA,
+    _mine.c.mode != _KIND,
+    _theirs.c.queue == _mine.c.queue,
+    _theirs.c.uid != _SAGA,
+    _theirs.c.mode == _KIND,
+)
+_LEAVE_UNWATCHED = (
+    delete(places)
+    .where(places.c.uid == _SAGA, select(sagas.c.uid).where(*_OWNED).exists(), ~_LISTENERS.exists())
+    .returning(places.c.queue)
+)
+_joins: dict[type[Store], Any] = {}
+
+
+def _join_statement(store: Store) -> Any:
+    if type(store) not in _joins:
+        insert = store.insert(places).from_select(["queue", "uid", "mode", "ticket", "waiting"], _NEW_PLACE)
+        again = {"waiting": insert.excluded.waiting}
+        _joins[type(store)] = insert.on_conflict_do_update(index_elements=list(places.primary_key), set_=again)
+    return _joins[type(store)]
 
 
 def _rows(connection: Connection, statement: Any, names: Iterable[str]) -> Iterator[Any]:
@@ -54,8 +84,8 @@ def _select(connection: Connection, statement: Any, names: Iterable[str]) -> lis
     return [Place(*row) for row in _rows(connection, statement, names)]
 
 
-def _exclude_others(store: Store, connection: Connection, names: Iterable[str]) -> None:
-    store.serialize(connection, sorted({zlib.crc32(name.encode()) % _STRIPES for name in names}))
+def _stripes(*names: str) -> list[int]:
+    return sorted({zlib.crc32(name.encode()) % _STRIPES for name in names})
 
 
 def _owns(place: Place, epoch: int) -> bool:
@@ -67,25 +97,23 @@ def join(store: Store, uid: str, epoch: int, wanted: Collection[tuple[str, str]]
 
     Returns all that are in those queues, or None if the saga has another owner or is settled.
     """
-    queues = {queue for queue, _ in wanted}
-    insert = store.insert(places).values(queue=bindparam("line"), ticket=_LAST.scalar_subquery())
-    insert = insert.on_conflict_do_update(index_elements=list(places.primary_key), set_={"waiting": waiting})
-    with store.transaction() as connection:
-        _exclude_others(store, connection, (uid, *queues))
-        connection.execute(insert, [{"line": q, "uid": uid, "mode": mode, "waiting": waiting} for q, mode in wanted])
-        found = _select(connection, _IN_QUEUES, queues)
-        if any(it.uid == uid and _owns(it, epoch) and it.state not in ("committed", "aborted") for it in found):
-            return found
-        connection.rollback()
-        return None
+    queues, insert = {queue for queue, _ in wanted}, _join_statement(store)
+    me = {"saga": uid, "token": epoch, "waits": waiting}
+    inserts = [(insert, {**me, "line": queue, "kind": mode}) for queue, mode in wanted]
+    rows = store.atomically(_stripes(uid, *queues), [*inserts, *((_IN_QUEUE, {"line": queue}) for queue in queues)])
+    found = [Place(*row) for row in rows]
+    return found if any(it.uid == uid and _owns(it, epoch) and it.state not in _SETTLED for it in found) else None
 
 
 def leave(
     store: Store, uid: str, epoch: int, keep: Collection[tuple[str, str]], notices: Mapping[str, Event], to_mode: str
 ) -> None:
     """Give up all places but `keep`. Each queue that it leaves has its notice posted to those with `to_mode`."""
+    stripes = _stripes(uid, *notices)
+    if not keep and store.atomically(stripes, [(_LEAVE_UNWATCHED, {"saga": uid, "token": epoch, "kind": to_mode})]):
+        return
     with store.transaction() as connection:
-        _exclude_others(store, connection, (uid, *notices))
+        store.serialize(connection, stripes)
         mine = _select(connection, _OF_SAGAS, [uid])
         gone = [it for it in mine if (it.queue, it.mode) not in keep and _owns(it, epoch)]
         if not gone:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import psycopg
@@ -56,6 +56,10 @@ SELECT uid, mail, date_part('epoch', clock_timestamp()) FROM kept
 """
 
 
+def _lock(stripes: list[int]) -> str:
+    return f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n) FROM unnest(ARRAY{stripes}) n"
+
+
 class PostgresStore(Store):
     driver_error = psycopg.Error
 
@@ -68,6 +72,7 @@ class PostgresStore(Store):
         self._cursor: psycopg.RawCursor[Any] | None = None
         self._offset = time.time() - time.monotonic()
         self._clock_read = 0.0
+        self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
         names = {
             t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string() for t in (sagas, history)
         }
@@ -170,7 +175,33 @@ class PostgresStore(Store):
         connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}")
 
     def serialize(self, connection: Connection, stripes: list[int]) -> None:
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n) FROM unnest(ARRAY{stripes}) n")
+        connection.exec_driver_sql(_lock(stripes))
+
+    def atomically(self, stripes: list[int], statements: Iterable[tuple[Any, dict[str, Any]]]) -> list[Any]:
+        """In one round trip: statements that are sent as one text are one transaction."""
+        with self.connection() as connection:
+            driver: Any = connection.connection.driver_connection
+            cursor, script = psycopg.ClientCursor(driver), []
+            for statement, parameters in statements:
+                text, constants = self._compile(statement)
+                script.append(cursor.mogrify(text, constants | parameters))
+            try:
+                cursor.execute(";".join(["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", _lock(stripes), *script]))
+            except BaseException:
+                connection.invalidate()
+                raise
+            cursor.nextset()
+            rows = []
+            while cursor.nextset():
+                rows += cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+            return rows
+
+    def _compile(self, statement: Any) -> tuple[str, dict[str, Any]]:
+        if statement not in self._compiled:
+            where = {"schema_translate_map": {None: self.schema}, "render_schema_translate": True}
+            compiled = statement.compile(dialect=self.engine.dialect, **(where if self.schema else {}))
+            self._compiled[statement] = compiled.string, compiled.params
+        return self._compiled[statement]
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from . import process, storage, throughput, workers
+from . import contention, process, storage, throughput, workers
 from .bench import Bench, Samples
 from .throughput import RATE, race, tasks_trial
 
@@ -62,6 +62,11 @@ MEASURES = {
     "slow-threads": Measure("{callers} threads" + _SLOW, partial(race, slow=True), _against_all()),
     "slow-tasks": Measure(
         "{callers} asyncio tasks" + _SLOW, partial(race, trial=tasks_trial, slow=True), _against_all()
+    ),
+    "contention": Measure(
+        "Throughput under contention, {callers} threads",
+        contention.contention,
+        [Ratio(RATE, name, contention.BASELINE) for name in contention.CONTESTANTS],
     ),
     "outbox": Measure("Draining the outbox", workers.outbox, [Ratio("drained/s", "two workers", "one worker")]),
     "recovery": Measure("Recovering abandoned sagas", workers.recovery),

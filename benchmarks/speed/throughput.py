@@ -92,11 +92,15 @@ async def _on_tasks(workflows: AsyncWorkflows, seconds: float) -> Sample:
     return lap.sample()
 
 
+def warm_and_time(workflows: Workflows, seconds: float) -> Sample:
+    workflows[0]()  # it may create the tables
+    _on_threads(workflows, seconds * _WARM_UP)
+    return _on_threads(workflows, seconds)
+
+
 def threads_trial(name: str, url: str, callers: int, seconds: float) -> Sample:
     with _SYNC[name](url, callers) as workflows:
-        workflows[0]()  # it may create the tables
-        _on_threads(workflows, seconds * _WARM_UP)
-        return _on_threads(workflows, seconds)
+        return warm_and_time(workflows, seconds)
 
 
 def tasks_trial(name: str, url: str, callers: int, seconds: float) -> Sample:
