@@ -12,7 +12,7 @@ RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, an
 class Journal:
     __slots__ = (
         "_buffer", "_sealed", "_sealed_events", "appended", "attention", "due", "durable", "epoch", "fenced", "held",
-        "id", "lease", "lock", "mail", "needs", "read", "seq", "state", "uid", "until",
+        "id", "lease", "lock", "mail", "needs", "read", "seq", "state", "turn", "uid", "until",
     )  # fmt: skip
 
     def __init__(self, id: str, uid: str, lease: float, epoch: int = 1, seq: int = 0, until: float = 0.0) -> None:
@@ -20,6 +20,7 @@ class Journal:
         self.lock = threading.RLock()
         self.until = until  # the end of the lease, as the database last acknowledged it
         self.held = True
+        self.turn = 0
         self.fenced = False  # someone else owns the saga
         self.appended = self.durable = 0  # counts of events
         self.mail = self.read = 0  # rows known to be in the inbox, and rows taken in
@@ -55,9 +56,10 @@ class Journal:
             if self._sealed is None and self.wants_write(now):
                 events = self._buffer
                 due = self.due if not self.held else now + self.lease if self._ageing(now) else self.until
+                self.turn += 1
                 self._sealed = Write(
                     self.id, self.uid, self.epoch, self.state, self.attention, self.held, due, self.needs, self.read,
-                    now, self.seq + bool(events), dumps(events) if events else None,
+                    now, self.turn, self.seq + bool(events), dumps(events) if events else None,
                 )  # fmt: skip
                 self._sealed_events, self._buffer = events, []
             return None if self.fenced else self._sealed

@@ -45,7 +45,7 @@ _BATCH = f"""
 WITH w AS (
     SELECT * FROM jsonb_to_recordset($1::jsonb) AS w(
         id text, uid text, epoch int, state text, attention bool, held bool, due float8, needs text, mail int,
-        updated float8, seq int, events text)
+        updated float8, turn int, seq int, events text)
 ), kept AS (
     INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS} FROM w {ON_CONFLICT} RETURNING s.uid, s.mail
 ), appended AS (

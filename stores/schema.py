@@ -17,6 +17,7 @@ sagas = Table(
     Column("state", Text, nullable=False),
     Column("attention", Boolean, nullable=False),
     Column("epoch", Integer, nullable=False),  # the fencing token: each new owner raises it
+    Column("turn", Integer, nullable=False),  # the number of that owner's latest write
     Column("held", Boolean, nullable=False),
     Column("due", Double),  # while held, the end of the lease; otherwise when a worker is next needed
     Column("lapsed", Double),  # when the last owner's lease ran out, if it did not let go

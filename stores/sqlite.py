@@ -17,7 +17,7 @@ from . import forks
 from .errors import StoreError
 from .store import COLUMNS, ON_CONFLICT, Store, Write
 
-_UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 10)}) {ON_CONFLICT} RETURNING mail"
+_UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 11)}) {ON_CONFLICT} RETURNING mail"
 _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
@@ -65,7 +65,7 @@ class SqliteStore(Store):
             with self._writer or self._open() as connection:
                 connection.execute("BEGIN IMMEDIATE")
                 for write in writes:
-                    for (mail,) in connection.execute(_UPSERT, write[:10]).fetchall():
+                    for (mail,) in connection.execute(_UPSERT, write[:11]).fetchall():
                         kept[write.uid] = mail
                         if write.events is not None:
                             connection.execute(_APPEND, (write.uid, write.seq, write.events))

@@ -51,6 +51,7 @@ class Write(NamedTuple):
     needs: str | None
     mail: int  # how much of the inbox the owner has taken in; with more than that, a released saga is due at once
     updated: float
+    turn: int  # counts this owner's writes, renewals too, so that one that arrives late is refused
     seq: int
     events: str | None  # None only renews the lease
 
@@ -294,7 +295,7 @@ class Store(ABC):
         free = free.with_for_update(skip_locked=True)
         known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
         due = free.where(sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
-        take = update(sagas).returning(*_HEAD)
+        take = update(sagas).values(turn=0).returning(*_HEAD)
         take = take.values(
             epoch=sagas.c.epoch + 1, held=True, due=now + bindparam("lease"), lapsed=case((sagas.c.held, sagas.c.due))
         )
@@ -355,6 +356,6 @@ ON_CONFLICT = """
 ON CONFLICT (id) DO UPDATE SET
     state = excluded.state, attention = excluded.attention, held = excluded.held, updated = excluded.updated,
     due = CASE WHEN NOT excluded.held AND s.mail > excluded.mail THEN excluded.updated ELSE excluded.due END,
-    needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END
-WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND (s.held OR NOT excluded.held)
+    needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END, turn = excluded.turn
+WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND s.turn <= excluded.turn AND (s.held OR NOT excluded.held)
 """

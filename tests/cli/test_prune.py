@@ -212,7 +212,7 @@ def test_what_was_under_way_when_a_saga_was_pruned_cannot_revive_it(shop, store,
     with pytest.raises(Pruned):
         coordinator.report(sent.key, Rejected("bounced"))
     assert store.claim("order", 600) is None
-    again = Write("order", last.uid, last.epoch, "committed", False, False, None, None, 0, store.now(), last.seq, "[]")
+    again = Write("order", last.uid, last.epoch, "committed", False, False, None, None, 0, 0.0, 99, last.seq, "[]")
     assert store.write([again]) == {}
     assert rows(store) == expected
 

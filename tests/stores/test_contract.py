@@ -41,7 +41,7 @@ def store(connect):
 
 def write(store, id="a", *, seq=1, events=({"e": "one"},), due_in=600, **fields):
     now = store.now()
-    row = Write(id, f"uid-{id}", 1, "open", False, True, None, None, 0, now, seq, events and json.dumps(events))
+    row = Write(id, f"uid-{id}", 1, "open", False, True, None, None, 0, now, 1, seq, events and json.dumps(events))
     return row._replace(due=None if due_in is None else now + due_in, **fields)
 
 
@@ -102,6 +102,29 @@ def test_a_released_saga_is_free_and_a_delayed_heartbeat_does_not_take_it_back(s
     assert store.write([write(store, events=None)]) == {}
     assert due(store) == []
     assert store.claim("a", 600).lapsed is None
+
+
+def test_a_write_that_arrives_after_later_ones_changes_nothing(store):
+    journal, sent = Journal("a", "u", lease=600), []
+    for age, state in ((3000, "open"), (2000, "committing"), (1000, None), (0, None)):  # the last two only renew
+        if state:
+            journal.state = state
+            journal.append({"e": state})
+        sent.append(journal.seal(store.now() - age))
+        journal.acknowledge(store.write(sent[-1:])["u"])
+    latest = store.load("a")
+    for late in sent[:-1]:
+        store.write([late])
+        assert store.load("a") == latest
+    assert (latest.state, store.claim("a", 600), store.write(sent[-1:])) == ("committing", None, {"u": 0})
+
+    journal.release(None, None)
+    write_all(store, [journal])
+    claimed = store.claim("a", 600)
+    successor = Journal("a", "u", 600, claimed.epoch, claimed.seq, claimed.due)
+    successor.append({"e": "claimed"})
+    write_all(store, [successor])
+    assert (successor.fenced, successor.durable) == (False, 1)
 
 
 def test_due_sagas_go_oldest_first_and_only_to_those_who_have_their_effects(store):

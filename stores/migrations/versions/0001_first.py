@@ -31,6 +31,7 @@ def upgrade() -> None:
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("attention", sa.Boolean, nullable=False),
         sa.Column("epoch", sa.Integer, nullable=False),
+        sa.Column("turn", sa.Integer, nullable=False),
         sa.Column("held", sa.Boolean, nullable=False),
         sa.Column("due", sa.Double),
         sa.Column("lapsed", sa.Double),
