@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from sqlalchemy import Connection, NestedTransaction, RootTransaction, event, exc
+from sqlalchemy import Connection, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
 from .errors import StoreError
@@ -48,6 +48,7 @@ def _forbid_commit(driver: Any, forbid: bool) -> None:
         driver.commit = _not_yours
     else:
         vars(driver).pop("commit", None)
+        vars(driver).pop("rollback", None)
 
 
 class Transaction:
@@ -60,8 +61,7 @@ class Transaction:
         self._in_use = threading.Lock()
         self._alive = threading.Lock()  # keeps a ping from following the connection back into its pool
         self._outer: RootTransaction | None = None
-        self._savepoint: NestedTransaction | None = None
-        self._closing = self._committing = False
+        self._closing = self._committing = self._marked = False
         self._ended = threading.Event()
         self._pinged = time.monotonic()
 
@@ -96,7 +96,9 @@ class Transaction:
         _forbid_commit(self._driver, True)
         for name in ("begin", "commit"):
             event.listen(connection, name, self._refuse)
+        event.listen(connection, "rollback", self._spare)
         event.listen(connection, "before_cursor_execute", self._screen)
+        vars(connection)["close"] = _not_yours  # after `_spare`, it would go back to its pool in mid-transaction
 
     @property
     def _driver(self) -> Any:
@@ -112,6 +114,11 @@ class Transaction:
     def _refuse(self, _: Connection) -> None:
         if not self._committing:
             _not_yours()
+
+    def _spare(self, _: Connection) -> None:
+        """A rollback in a marked part, as after a failed ORM flush, skips the driver, and fails only that part."""
+        if self._marked and not self._closing and (driver := self._driver):
+            driver.rollback = partial(vars(driver).pop, "rollback")
 
     def _screen(self, _: Connection, cursor: object, statement: str, *rest: object) -> None:
         """Outside the transaction, a statement would commit without the token, or the token without the rest."""
@@ -136,7 +143,7 @@ class Transaction:
         """A step that must not be repeated, so its error is returned."""
 
         def checked() -> T:
-            if (trouble := self.trouble()) and not (mends and self._status() == _FAILED):
+            if (trouble := self.trouble()) and not (mends and self._status() in (_IN_TRANSACTION, _FAILED)):
                 raise trouble
             return work()
 
@@ -158,16 +165,29 @@ class Transaction:
         return StoreError(describe(cause).replace("\\n", " "), self._store._is_transient(cause))
 
     def mark(self) -> StoreError | None:
-        """Begin a part that can be rolled back alone."""
+        """Begin a part that can be rolled back alone.
+
+        SQLAlchemy is not told: an ORM session that sees a savepoint drops what it has flushed when it is closed.
+        """
 
         def begin() -> None:
-            self._savepoint = self.connection.begin_nested()
+            self.connection.exec_driver_sql("SAVEPOINT saga_call")
+            self._marked = True
 
         return self._own(begin)
 
     def end_mark(self, keep: bool) -> StoreError | None:
-        assert self._savepoint
-        return self._own(self._savepoint.commit if keep else self._savepoint.rollback, mends=not keep)
+        def end() -> None:
+            connection = self.connection
+            if connection.in_nested_transaction() or not (self._outer and self._outer.is_active):
+                connection.rollback()  # `_spare` keeps this, like the new beginning, from the database
+                event.remove(connection, "begin", self._refuse)
+                self._outer = connection.begin()
+                event.listen(connection, "begin", self._refuse)
+            connection.exec_driver_sql("RELEASE saga_call" if keep else "ROLLBACK TO saga_call; RELEASE saga_call")
+            self._marked = False
+
+        return self._own(end, mends=not keep)
 
     def commit(self, uid: str, epoch: int, events: list[Event]) -> int | StoreError | None:
         """Returns the token's number in the inbox, or None if the saga has another owner.
@@ -207,7 +227,7 @@ class Transaction:
                     if not self.connection.closed:
                         self.connection.invalidate()
                 with suppress(exc.SQLAlchemyError):
-                    self.connection.close()
+                    Connection.close(self.connection)
         finally:
             self._ended.set()
             self._in_use.release()

@@ -225,19 +225,20 @@ class Counter(Base):
     [("sqlite", "compensate"), ("postgres", "compensate"), ("postgres", "physical")],
     indirect=["url"],
 )
-def test_an_orm_session_joins_the_transaction(make, shop, backout):
+@pytest.mark.parametrize("end", [Session.commit, Session.flush])
+def test_an_orm_session_joins_the_transaction(make, shop, backout, end):
     @shop.declare(stageable=False)
     def create(call: Call, id: int, fail: bool = False) -> None:
         with Session(call.connection) as session:
             session.add(Counter(id=id, n=id))
-            session.commit()
+            end(session)
         if fail:
             raise ValueError("after the session's commit")
 
     with make(shop.effects).saga(backout=backout):
         create(3)
         for arguments in ((4, True), (1,)):
-            with pytest.raises(Rejected):
+            with pytest.raises(Rejected, match=r"after the session|(?i:unique)"):
                 create(*arguments)
         create(5)
     assert shop.counters == [0, 0, 3, 5]

@@ -60,8 +60,37 @@ def test_a_call_that_fails_is_rolled_back_alone(make, shop):
 
 
 @pytest.mark.parametrize("ending", ["commit", "rollback", "close"])
-def test_a_tool_that_ends_the_transaction_aborts_the_saga(make, shop, ending):
-    add, shop.after["b"] = shop.tool(), lambda connection: getattr(connection, ending)()
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_tool_that_tries_to_end_the_transaction_fails_alone(make, shop, ending, goes_on):
+    def end(connection):
+        with suppress(RuntimeError) if goes_on else nullcontext():
+            getattr(connection, ending)()
+        if goes_on:
+            with suppress(Exception):
+                connection.exec_driver_sql("SELECT 1")
+            connection.rollback()
+
+    add, shop.after["b"] = shop.tool(), end
+    with make(shop.effects).saga(**PHYSICAL):
+        add("a")
+        for _ in range(2):
+            with pytest.raises(Rejected):
+                add("b")
+        add("c")
+        assert shop.entries == []
+    assert (shop.entries, shop.open_transactions) == (["a", "c"], [])
+
+
+def test_a_savepoint_left_open_does_not_reach_the_next_call(make, shop):
+    nested, add = [], shop.tool()
+    shop.after = {"a": lambda it: it.begin_nested(), "b": lambda it: nested.append(it.in_nested_transaction())}
+    run(make(shop.effects).saga(**PHYSICAL), [(add, "a"), (add, "b")])
+    assert (shop.entries, nested) == (["a", "b"], [False])
+
+
+@pytest.mark.parametrize("ending", ["rollback", "close"])
+def test_a_tool_that_ends_the_transaction_through_the_driver_aborts_the_saga(make, shop, ending):
+    add, shop.after["b"] = shop.tool(), lambda connection: getattr(connection.connection, ending)()
     with pytest.raises(Aborted), make(shop.effects).saga(**PHYSICAL):
         add("a")
         with suppress(Rejected):
