@@ -29,7 +29,8 @@ _ENDED = (
     " call.connection.begin_nested(), and do not end the transaction with SQL"
 )
 _ENDS_FIRST = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+\w+)?\s+to\b))\b", re.IGNORECASE)
-_ENDS_LAST = re.compile(r";\s*commit[\s;]*$", re.IGNORECASE)
+# PostgreSQL runs a held cursor's query at COMMIT. This one fails, so nothing commits until it is closed.
+_GUARD = "DECLARE saga_guard CURSOR WITH HOLD FOR SELECT current_setting('do not COMMIT on call.connection')"
 
 
 def _not_yours(*_: object) -> NoReturn:
@@ -88,6 +89,8 @@ class Transaction:
             try:
                 outer = connection.begin()
                 store._begin(connection, idle=max(self._lease, 1.0))
+                if connection.dialect.name == "postgresql":
+                    connection.exec_driver_sql(_GUARD)
             except BaseException:
                 connection.close()
                 raise
@@ -128,7 +131,7 @@ class Transaction:
             raise StoreError("its database transaction has ended")
         if self._status() == _IDLE:
             raise RuntimeError(_ENDED)
-        if _ENDS_FIRST.match(statement) or _ENDS_LAST.search(statement[-80:]):
+        if _ENDS_FIRST.match(statement):
             _not_yours()
 
     def trouble(self) -> StoreError | None:
@@ -201,7 +204,7 @@ class Transaction:
                 self._closing = self._committing = True
             if self.connection.dialect.name == "postgresql":
                 # A deferred check may wait for a lock. With the saga's row held, the journal would wait behind it.
-                self.connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+                self.connection.exec_driver_sql("CLOSE saga_guard; SET CONSTRAINTS ALL IMMEDIATE")
             seq = self._store.post_on(self.connection, uid, events, epoch)
             if seq is not None:
                 _forbid_commit(self._driver, False)

@@ -100,6 +100,8 @@ ENDINGS = {
     "close": lambda connection: connection.close(),
     "COMMIT": lambda connection: connection.execute(text(" commit;")),
     "a script": lambda connection: connection.exec_driver_sql(f"{MORE}; COMMIT;"),
+    "inside a script": lambda connection: connection.exec_driver_sql(f"BEGIN; {MORE}; COMMIT; {MORE}"),
+    "after a comment": lambda connection: connection.exec_driver_sql("-- done\nCOMMIT AND CHAIN"),
     "ROLLBACK": lambda connection: connection.execute(text("ROLLBACK")),
     "the driver's commit": lambda connection: connection.connection.commit(),
     "the driver's rollback": lambda connection: connection.connection.rollback(),
