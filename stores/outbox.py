@@ -24,10 +24,10 @@ def add(store: Store, connection: Any, write: Write) -> bool:
         import psycopg
 
         *adding, take_back = _compiled(store, write)
-        with psycopg.Cursor(connection) as cursor:
+        with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
             for statement in adding:
                 cursor.execute(*statement)
-            if not (added := cursor.rowcount == 1):
+            if not (added := bool(cursor.fetchall())):
                 cursor.execute(*take_back)
         return added
     if hasattr(connection, "get_bind"):
@@ -38,10 +38,10 @@ def add(store: Store, connection: Any, write: Write) -> bool:
     if connection.dialect.name == "sqlite":
         _check_file(store, connection)
     store.prepare_beside(connection)
-    options = {"schema_translate_map": {None: store.schema}, "preserve_rowcount": True}
+    options = {"schema_translate_map": {None: store.schema}}
     log, row, unlog = _statements(store, write)
     connection.execute(log, execution_options=options)
-    if not (added := connection.execute(row, execution_options=options).rowcount == 1):
+    if not (added := bool(connection.execute(row, execution_options=options).all())):
         connection.execute(unlog, execution_options=options)
     return added
 
@@ -51,10 +51,10 @@ async def aadd(store: Store, connection: Any, write: Write) -> bool:
         import psycopg
 
         *adding, take_back = _compiled(store, write)
-        async with psycopg.AsyncCursor(connection) as cursor:
+        async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
             for statement in adding:
                 await cursor.execute(*statement)
-            if not (added := cursor.rowcount == 1):
+            if not (added := bool(await cursor.fetchall())):
                 await cursor.execute(*take_back)
         return added
     if hasattr(connection, "get_bind"):
@@ -90,7 +90,7 @@ def _statements(store: Store, write: Write) -> list[Any]:
     row = {name: value for name, value in write._asdict().items() if name in sagas.c}
     return [
         history.insert().values(uid=write.uid, seq=write.seq, events=write.events),
-        store.insert(sagas).values(row).on_conflict_do_nothing(),
+        store.insert(sagas).values(row).on_conflict_do_nothing().returning(sagas.c.uid),
         history.delete().where(history.c.uid == write.uid),
     ]
 

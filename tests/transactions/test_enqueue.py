@@ -77,6 +77,23 @@ def test_on_every_kind_of_connection_from_an_empty_database(make, shop, world, u
     assert (shop.entries, sent(world), coordinator.receipt("order").state) == (["kept"], ["100% kept"], "committed")
 
 
+@on_postgres
+def test_in_a_psycopg_pipeline(make, world, url):
+    mail = world.tool("mail")
+    coordinator = make([mail])
+
+    async def main():
+        async with await psycopg.AsyncConnection.connect(url) as connection, connection.pipeline():
+            await coordinator.enqueue(connection, mail, "async")
+
+    asyncio.run(main())
+    with psycopg.connect(url) as connection, connection.pipeline():
+        coordinator.saga("order").enqueue(connection, mail, "sync")
+        with pytest.raises(Conflict):
+            coordinator.saga("order").enqueue(connection, mail, "again")
+    assert (coordinator.recover(), sent(world)) == (2, ["async", "sync"])
+
+
 def test_a_savepoint_that_rolls_back_takes_it_along(make, shop, world):
     mail = world.tool("mail")
     coordinator = make([mail])
