@@ -15,6 +15,7 @@ from ._engine.conversation import part
 from ._engine.inputs import DEPS_PARAMETERS
 from ._engine.turns import TurnState
 from ._receipt import Event, Receipt, receipt_of
+from ._rules.gate import TURN
 from ._runtime import Runtime
 from ._saga import Saga
 from ._turn import Turn
@@ -131,7 +132,7 @@ class Coordinator:
         is replaced by the receipt's statement; with `keep_answer` it is followed by it.
         """
         options = _options(scope, actor, context, None, (), None)
-        chat = "turn:" + ":".join(map(part, filter(None, (scope, _id(conversation))))) + "/"
+        chat = TURN + ":".join(map(part, filter(None, (scope, _id(conversation))))) + "/"
         name, idle = uuid4().hex if id is None else _id(id), seconds(resume_within, "resume_within", positive=True)
         return Turn(self._open, TurnState(self._runtime, chat, name, options, idle, keep_answer))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from ._rules import sharing
+from ._rules import gate, sharing
 from ._rules.state import Op, SagaState
 from ._rules.transitions import LANDED, OPEN
 from .effects.operation import OperationState
@@ -68,7 +68,8 @@ class Receipt:
         return graph
 
     def __str__(self) -> str:
-        lines = [f"{self.id}: {self.state}. {_HEADLINES[self.state]}"]
+        in_chat = self.id.startswith(gate.TURN)  # its reader never chose the id, and has no use for it
+        lines = [_IN_CHAT[self.state] if in_chat else f"{self.id}: {self.state}. {_HEADLINES[self.state]}"]
         lines += [f"- {op.effect}: {op.text}" for op in self.operations if not op.read_only]
         if self.needs_attention:
             lines.append("A person needs to look at this.")
@@ -91,6 +92,13 @@ _HEADLINES = {
     "committed": "It is complete.",
     "aborting": "It did not go through, and is still being undone.",
     "aborted": "It did not go through.",
+}
+_IN_CHAT = {
+    "open": "This is not finished yet:",
+    "committing": "This is not finished yet:",
+    "committed": "This is what happened:",
+    "aborting": "This did not go through, and is still being undone:",
+    "aborted": "This did not go through:",
 }
 _WORDS = {
     "staged": "not done yet",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ._engine.model import Result
 from ._engine.steps import Procedure
-from ._engine.turns import Answer, TurnState
+from ._engine.turns import PAUSE_WITHIN, Answer, TurnState
 from .effects.durations import Duration, seconds
 from .effects.outcomes import describe
 
@@ -45,13 +45,11 @@ class Turn:
         return await self._drivers.arun(self._state.invoke(name, arguments, call_id))
 
     def stream(self, text: str) -> str:
-        """The part of the model's streamed text that may be shown now. After an unconfirmed write, none may."""
-        state = self._state
-        state.streamed = True
-        if state.holding or state.held:
-            state.held += text
-            return ""
-        return text
+        """The part of the model's streamed text that may be shown now. After an unconfirmed write, none may.
+
+        It does no I/O, so it holds everything until `news` or `invoke` has read the journal.
+        """
+        return self._state.stream(text)
 
     def finish(self, answer: str = "", *, claims: Iterable[str] = ()) -> Answer:
         """The gate: commit, then judge the model's answer. `claims` names the effects that it says were done."""
@@ -60,18 +58,18 @@ class Turn:
     async def afinish(self, answer: str = "", *, claims: Iterable[str] = ()) -> Answer:
         return await self._drivers.arun(self._finish(answer, claims))
 
-    def pause(self, timeout: Duration = 24 * 3600) -> None:
+    def pause(self, timeout: Duration = PAUSE_WITHIN) -> None:
         """The turn waits for a person. Nothing is undone, unless it is not resumed within `timeout`."""
         self._drivers.run(self._state.pause(seconds(timeout, "timeout")))
 
-    async def apause(self, timeout: Duration = 24 * 3600) -> None:
+    async def apause(self, timeout: Duration = PAUSE_WITHIN) -> None:
         await self._drivers.arun(self._state.pause(seconds(timeout, "timeout")))
 
     def abort(self, reason: str = "its turn was given up") -> None:
-        self._drivers.run(self._state.decide(str(reason) or "aborted"))
+        self._drivers.run(self._state.abort(str(reason) or "aborted"))
 
     async def aabort(self, reason: str = "its turn was given up") -> None:
-        await self._drivers.arun(self._state.decide(str(reason) or "aborted"))
+        await self._drivers.arun(self._state.abort(str(reason) or "aborted"))
 
     def __enter__(self) -> Self:
         return self
@@ -90,6 +88,6 @@ class Turn:
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
         if isinstance(error, self._state.host.pauses):
-            yield from self._state.pause(24 * 3600.0)
+            yield from self._state.pause(PAUSE_WITHIN)
         elif error is not None:
-            yield from self._state.decide(f"its turn raised {describe(error)}")
+            yield from self._state.abort(f"its turn raised {describe(error)}")

@@ -261,8 +261,7 @@ class Store(ABC):
         among = select(*_HEAD).where(sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0")
         order = sagas.c.state.in_(["committed", "aborted"]), sagas.c.updated.desc()
         with self.connection() as connection:
-            found = self._fill(connection, connection.execute(among.order_by(*order).limit(limit)).all())
-        return [saga for saga in found if not saga.torn]
+            return self._fill(connection, connection.execute(among.order_by(*order).limit(limit)).all())
 
     def claim(self, id: str, lease: float) -> Stored | None:
         """Become a saga's owner, unless it has a live one."""

@@ -117,6 +117,9 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
     handle = Handle(run, op)
     if session.replaying:
         handle.retraced = session.retraces_a_loser
+        if handle.retraced and op.labels and not op.staged:
+            with run.lock:
+                session.saw(op)
         return handle
     try:
         if fresh and not op.admitted:
@@ -176,7 +179,7 @@ def _tell(session: Session, handle: Handle, patient: bool) -> None:
 
 def _leave(session: Session, op: Op) -> None:
     """The caller goes on without the operation's final outcome."""
-    if op.state != "staged":
+    if op.state != "staged" and not op.do.paused:
         session.saw(op)
     session.offer(op)
     if not op.unresolved:

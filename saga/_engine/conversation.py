@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from urllib.parse import quote
 
@@ -19,6 +19,8 @@ from .steps import Procedure, Query
 
 REMEMBERED = 32  # sagas of a conversation that are looked at: the unsettled ones, then those that changed last
 
+Changed = list[tuple[Run, list[Op]]]
+
 
 def part(name: str) -> str:
     """A name as one step of a saga's id."""
@@ -26,13 +28,17 @@ def part(name: str) -> str:
     return text if len(text) <= 72 else f"{text[:39]}+{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
-def load(host: Host, prefix: str) -> Procedure[list[Run]]:
-    """Onlookers of the sagas whose ids start so, oldest first."""
+def load(host: Host, prefix: str, needed: str) -> Procedure[list[Run]]:
+    """Onlookers of the sagas whose ids start so, oldest first. Those that start with `needed` must be readable."""
     found = yield Query(partial(host.store.starting_with, prefix, REMEMBERED))
-    return [Run.onlooker(host, stored) for stored in sorted(found, key=lambda stored: stored.uid) if stored.events]
+    for stored in found:
+        if stored.torn and stored.id.startswith(needed):
+            yield Query(partial(host.store.load, stored.id))  # raises
+    whole = (stored for stored in found if stored.events and not stored.torn)
+    return [Run.onlooker(host, stored) for stored in sorted(whole, key=lambda stored: stored.uid)]
 
 
-def news(changed: Iterable[tuple[Run, list[Op]]]) -> str:
+def news(changed: Changed) -> str:
     """For a model: how these writes stand."""
     lines = ["These are the real outcomes of earlier calls. They replace what you were told about them."]
     for run, ops in changed:
@@ -57,18 +63,23 @@ def _result(run: Run, op: Op) -> object:
         return None
 
 
-def statement(runs: Iterable[Run], unsupported: Iterable[str] = ()) -> str:
+def statement(earlier: Sequence[Run], ours: Sequence[Run], unsupported: Iterable[str]) -> str:
     """For a user: each receipt's own text, and when what is open will be checked again."""
-    lines = []
-    for run in runs:
-        saga = run.saga
-        called = {op.effect for op in gate.writes(saga)}
-        never_called = [name for name in (*saga.blocking, *saga.excused) if name not in called]
-        if called or never_called:
-            lines += [str(run.receipt()), *(f"- {printable(name)}: not done" for name in never_called)]
-        if (seconds := _next_check(run.host, saga)) is not None:
-            lines.append(f"This will be checked again {_in(seconds)}.")
-    lines += [f"- {printable(claim[:200])}: there is no record that this was done" for claim in unsupported]
+    paragraphs = [_about(run) for run in ours]
+    paragraphs += [f"About an earlier request. {text}" for run in earlier if (text := _about(run))]
+    stated = {name for run in (*earlier, *ours) for op in gate.writes(run.saga) for name in (op.effect, op.key)}
+    unstated = dict.fromkeys(printable(claim[:200]) for claim in unsupported if claim not in stated)
+    paragraphs.append("\n".join(f"There is no record that this was done: {claim}" for claim in unstated))
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _about(run: Run) -> str:
+    saga = run.saga
+    failed = {op.effect for op in gate.writes(saga) if op.state == "failed"}
+    unsent = [f"- {printable(name)}: not sent" for name in saga.blocking | saga.excused if name not in failed]
+    lines = [str(run.receipt()), *unsent] if unsent or any(gate.writes(saga)) else []
+    if lines and (seconds := _next_check(run.host, saga)) is not None:
+        lines.append(f"This will be checked again {_in(seconds)}.")
     return "\n".join(lines)
 
 

@@ -52,7 +52,7 @@ def invoke(
         known = ", ".join(sorted(run.host.contracts))
         return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
     try:
-        request = yield from calling.prepare(session, contract, (), parse(session, name, arguments))
+        request = yield from calling.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from calling.in_turn(session, contract, partial(_find_or_create, session, request, call_id))
         if how == "reworded":
             return (yield from _refuse_rewording(session, op))
@@ -104,6 +104,18 @@ def parse(session: Session, name: str, arguments: Mapping[str, Any] | str | None
     return parsed or {}
 
 
+def arguments_of(session: Session, contract: Contract, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
+    """In strict mode a model must send every argument, so `null` is how it leaves out an optional one."""
+    given, parameters = dict(parse(session, contract.name, arguments)), contract.parameters
+    for name in parameters.defaults:
+        if name in given and given[name] is None:
+            try:
+                parameters.shapes[name].validate(None)
+            except ValueError:
+                del given[name]
+    return given
+
+
 def _replayed(session: Session, request: Request, call_id: str | None) -> Op | None:
     """Models reuse ids, so an id means a replay only with the same name and arguments."""
     if call_id is None or request.contract.read_only:
@@ -122,7 +134,7 @@ def _reworded(session: Session, request: Request) -> Op | None:
     unknown = [leg.op for leg in session.run.saga.open if leg.state == "unknown"]
     for op in (*unknown, *(op for op in session.doubts if op.unresolved and op.state != "failed")):
         elsewhere = request.writes and op.writes and set(request.writes).isdisjoint(op.writes)
-        if op.effect == request.contract.name and not elsewhere:
+        if op.effect == request.contract.name and not (elsewhere or op.do.paused):
             return op
     return None
 

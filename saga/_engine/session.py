@@ -54,7 +54,7 @@ class Session:
                 if not (op.read_only or op.lost):
                     self.unmatched[op] = None
             else:
-                if not op.staged:
+                if not (op.staged or op.do.paused):
                     self.saw(op)
                 if op.unresolved or op.state == "staged":
                     self.offer(op)
