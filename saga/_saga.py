@@ -61,6 +61,8 @@ class Saga(Scope):
 
     def enqueue(self, connection: Any, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """In place of the block: `coordinator.enqueue`, with this saga's id, scope, actor and context."""
+        if isinstance(connection, Effect):
+            raise TypeError(f"enqueue takes your connection first: enqueue(connection, {connection.name}, ...)")
         runtime, contract = self._runtime, self._contract(effect)
         self._take_entry().close()
         return enqueuing.enqueue(
