@@ -75,6 +75,7 @@ def _draining(run: Run, linger: float | None) -> bool:
 def _sort_out(run: Run, plan: Plan, deadlines: dict[Leg, float], linger: float | None) -> tuple[list[Move], float]:
     """The moves to make now, and until when it is worth waiting for another."""
     now, moves, until = run.now(), list(plan.starts), math.inf
+    looks: list[Move] = []  # at joined operations whose own wait is over
     for leg, wait, advice in plan.open:
         move = advice.move
         if leg in run.busy and run.tasks:
@@ -87,6 +88,10 @@ def _sort_out(run: Run, plan: Plan, deadlines: dict[Leg, float], linger: float |
                 until = min(until, move.at, advice.review_at or math.inf)
         elif linger is None and now < deadline and (leg.in_flight or leg not in run.saga.flags):
             until = min(until, deadline, advice.review_at or math.inf)
+        elif move and move.kind == "watch":
+            looks.append(move)
+    if moves or until < math.inf:  # it stays anyway, perhaps for a gate that only these can open
+        moves += [look for look in looks if look.at <= now]
     return moves, until
 
 
