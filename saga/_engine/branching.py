@@ -83,6 +83,21 @@ def back_out(run: Run, linger: float | None = None) -> Procedure[None]:
                 yield from run.locks.let_go()
 
 
+def _awaited_for_loser(session: Session, effect: str, loser: Op) -> Branch | None:
+    """The running branch, if any, whose write rests on a loser. One that this call is holding up is not waited for."""
+    saga, awaited = session.run.saga, None
+    for user in branches.pinning(saga, loser):
+        awaited = branches.holder(user)
+        if awaited is None or (session.branch and session.branch.within(awaited)):
+            assert loser.branch
+            raise Busy(
+                f"saga {saga.id!r}: {effect} was not sent. What it needs is held by {loser.effect}, of the discarded"
+                f" branch {loser.branch.path!r}, which cannot be undone while {user.effect} rests on it. Discard the"
+                " branch of that too, or abort the saga"
+            )
+    return awaited
+
+
 def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure[None]:
     """Wait a while for an operation of another branch."""
     run, saga = session.run, session.run.saga
@@ -90,8 +105,9 @@ def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure
         seen, held_by = run.changed.count, branches.holder(other)
         if held_by is None or other.void:
             return
-        edge = session.branch, held_by
-        cycle = None if other.lost else branches.cycle(run.branch_waits, *edge)
+        awaited = _awaited_for_loser(session, effect, other) if other.lost else held_by
+        edge = session.branch, awaited or held_by
+        cycle = branches.cycle(run.branch_waits, *edge) if awaited else None
         run.branch_waits.append(edge)
     try:
         if cycle:

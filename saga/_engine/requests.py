@@ -171,6 +171,8 @@ def _place(session: Session, request: Request, staged: bool, details: Event) -> 
     """Order a call behind its refs and resources. Returns whether it is staged, and what it comes after."""
     saga, contract = session.run.saga, request.contract
     writes, reads = request.writes or [], request.reads or []
+    for used in (saga.ops[n] for n in request.uses if branches.on_its_way_out(saga.ops[n])):
+        raise invalid(session, contract.name, f"it needs the result of {used.effect}, whose branch was discarded")
     behind = next((saga.ops[n] for n in request.uses if saga.ops[n].state == "staged"), None)
     behind = behind or order.staged_on(saga, writes, contract.commutes)
     if behind and (contract.read_only or contract.stageable is False):

@@ -116,6 +116,22 @@ def users_of_losers(saga: SagaState) -> Iterator[tuple[Op, Op]]:
                 del theirs[id]
 
 
+def resting_on_losers(saga: SagaState) -> set[Op]:
+    """The kept writes that must be undone before a loser is. What is read, staged or joined has nothing to undo."""
+    users = (user for user, used in users_of_losers(saga) if user is not used)
+    return {user for user in users if not (user.read_only or user.staged or user.joined)}
+
+
+def pinning(saga: SagaState, loser: Op) -> Iterator[Op]:
+    """The kept writes that hold up a loser's undo."""
+    resting, later = resting_on_losers(saga), {loser.n}
+    for op in saga.ops[loser.n :] if resting else ():
+        if not later.isdisjoint(op.after):
+            later.add(op.n)
+            if op in resting:
+                yield op
+
+
 def _ids(value: Any) -> Iterator[str]:
     """The parts of a stored value that look like ids: words with both a digit and a letter."""
     if isinstance(value, dict | list):

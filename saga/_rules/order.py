@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 
-from .branches import users_of_losers
+from .branches import resting_on_losers
 from .state import Leg, Op, Resource, SagaState
 from .transitions import LANDED, OPEN
 
@@ -204,10 +204,10 @@ class UndoWalk(Walk):
 
 
 class LoserWalk(UndoWalk):
-    """Backs out discarded branches. What a kept operation used stays in place, for the abort that must follow."""
+    """Backs out discarded branches. What a kept write rests on stays in place, until that is backed out too."""
 
     def __init__(self, saga: SagaState) -> None:
-        self._users = {user for user, used in users_of_losers(saga) if user is not used}
+        self._users = resting_on_losers(saga)
         super().__init__(saga)
 
     def work(self, node: int) -> Leg | None:
