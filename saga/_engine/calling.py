@@ -166,7 +166,8 @@ def _tell(session: Session, handle: Handle, patient: bool) -> None:
     if session.ended and state == "failed":
         return  # the plan is closed, so nobody can act on it, and it spoils the commit
     if state == "confirmed" or state == "failed":
-        session.saw(op)
+        if op.joined or op.labels or not op.staged:  # a preview's refusal puts nothing behind other staged calls
+            session.saw(op)
         if op.unresolved or (state == "failed" and not op.told):
             run.record(about(op.do, "told"), urgent=True)
         if op.do.cut and op.do.cut == str(TooLarge()) and op.do in run.values:
