@@ -3,6 +3,6 @@
     python -m tests.simulator --schedules 1000
     python -m tests.simulator --seed 17 --schedules 1 --trace
 
-`contracts` and `plans` draw what runs, `callers` and `process` drive it, and `faults` decides what goes wrong. `service`
-and `people` stand in for the outside world, and `checks` and `isolation` hold the sagas to what that world recorded.
+`contracts` and `plans` draw what runs, `callers` and `process` drive it, and `faults` decides what goes wrong.
+`service` and `people` stand in for the outside world, and `checks` and `isolation` hold the sagas to its ledger.
 """

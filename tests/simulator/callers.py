@@ -229,7 +229,7 @@ class Caller:
 
         def discard_the_rest():
             for name in [name for name in entered if name != winners[0]]:
-                yield from self._discard(session, path, Discard("", name), notes)
+                yield from self._discard(session, path, Discard(name), notes)
 
         def compete(fork):
             try:

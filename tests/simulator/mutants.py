@@ -162,7 +162,7 @@ MUTANTS = {
     "reads-are-not-followed": Mutant("A6", (reading,), "_ask_writers", _no_writers),
     "readers-do-not-wait": Mutant("A6", (planner,), "_ready", _ready_without("reads")),
     "aborts-do-not-cascade": Mutant("A6", (sharing,), "overwritten", _forgets_backouts),
-    "losers-may-be-used": Mutant("A6", (branches, order), "users_of_losers", _returns(())),
+    "losers-may-be-used": Mutant("A6", (branches,), "users_of_losers", _returns(())),
     "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
     "writers-do-not-queue": Mutant("A7", (sharing,), "ahead_of", _returns([])),
     "any-groups-commute": Mutant("A7", (sharing,), "ahead_of", _any_groups_commute),

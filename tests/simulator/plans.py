@@ -31,20 +31,17 @@ class Fork(NamedTuple):
 class Race(NamedTuple):
     """Branches side by side. The first to be kept may discard the others: `at once`, or `after` they end."""
 
-    name: str
     forks: list[Fork]
     discards: str | None
 
 
 class Discard(NamedTuple):
-    name: str
     branch: str
 
 
 class Stop(NamedTuple):
     """The caller suspends the saga, or its process dies. It remembers how far it had come."""
 
-    name: str
     dies: bool
 
 
@@ -74,20 +71,25 @@ class Plan:
         for _ in range(length):
             n = next(self._serial)
             if not (self._branching and depth < 2 and rng.random() < (0.25 if depth else 0.55)):
-                items += self._calls()
+                first, *then = self._calls()
+                items += [first, *self._stop(racing), *then]
             elif rng.random() < 0.6:
                 forks.append(self._fork(f"fork{n}", depth, racing))
                 items.append(forks[-1])
             else:
                 rivals = [self._fork(f"race{n}{letter}", depth, True) for letter in "abc"[: rng.choice((2, 2, 3))]]
-                items.append(Race(f"race{n}", rivals, rng.choice((None, "at once", "after"))))
+                items.append(Race(rivals, rng.choice((None, "at once", "after"))))
                 forks += rivals
             if forks and rng.random() < 0.25:
-                items.append(Discard(f"discard{n}", forks.pop(rng.randrange(len(forks))).name))
-            if self._stops and not racing and rng.random() < 0.4:
-                self._stops = False
-                items.append(Stop(f"stop{n}", rng.random() < 0.4))
+                items.append(Discard(forks.pop(rng.randrange(len(forks))).name))
+            items += self._stop(racing)
         return items
+
+    def _stop(self, racing):
+        if racing or not self._stops or self._rng.random() < 0.7:
+            return []
+        self._stops = False
+        return [Stop(self._rng.random() < 0.5)]
 
     def _fork(self, name, depth, racing):
         ending = self._rng.choice(("keep", "keep", "keep", "keep", "raise", "discard"))
