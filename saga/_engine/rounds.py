@@ -56,11 +56,9 @@ class Rounds:
     def begin(self) -> Procedure[None]:
         """Look, and if this turn is new, end the earlier ones that never came to their gate."""
         yield from self.look()
-        if not self.ours and (left := [run.saga for run in self.earlier if not run.saga.decided]):
-            for saga in left:
-                with suppress(Aborted, Unsettled, Busy):
-                    yield from lifecycle.decide(self.host, saga.id, "the conversation went on without its answer")
-            yield from self.look()
+        if not self.ours:
+            left = [run for run in self.earlier if not run.saga.decided]
+            yield from self.decide(left, "the conversation went on without its answer")
 
     def _number(self, run: Run) -> int:
         return int(run.saga.id.removeprefix(self.prefix))
@@ -130,11 +128,13 @@ class Rounds:
         finally:
             self._switched()
 
-    def decide(self, abort_because: str | None) -> Procedure[None]:
-        """Commit or abort the last saga. If another process has it, that carries on."""
-        with suppress(Aborted, Unsettled, Busy):
-            yield from lifecycle.decide(self.host, self.ours[-1].saga.id, abort_because)
-        yield from self.look()
+    def decide(self, runs: list[Run], abort_because: str | None) -> Procedure[None]:
+        """Commit or abort these sagas. If another process has one, that carries on."""
+        for run in runs:
+            with suppress(Aborted, Unsettled, Busy):
+                yield from lifecycle.decide(self.host, run.saga.id, abort_because)
+        if runs:
+            yield from self.look()
 
     def leave_a_record(self) -> Procedure[None]:
         """Give a turn that made no call an empty saga."""

@@ -119,8 +119,8 @@ class TurnState:
     def abort(self, reason: str) -> Procedure[None]:
         def abort() -> Procedure[None]:
             yield from self.rounds.look()
-            if self.rounds.undecided:
-                yield from self.rounds.decide(reason)
+            if run := self.rounds.undecided:
+                yield from self.rounds.decide([run], reason)
 
         return self.rounds.exclusively(abort())
 
@@ -145,8 +145,9 @@ class TurnState:
     def _finish(self, text: str, claims: list[str]) -> Procedure[Answer]:
         rounds, calls = self.rounds, self._calls
         yield from rounds.begin()
-        if rounds.undecided or (rounds.ours and rounds.ours[-1].saga.state not in SETTLED and not self._returns):
-            yield from rounds.decide(None)
+        unsettled = [run for run in rounds.ours if run.saga.state not in SETTLED]
+        # One that was decided before the answer was sent back has had its wait.
+        yield from rounds.decide([run for run in unsettled if not (self._returns and run.saga.decided)], None)
         ours = [run.saga for run in rounds.ours]
         changed, why = calls.unheard(rounds.everything), gate.objection(ours)
         false = gate.unsupported(claims, (run.saga for run in rounds.everything))
