@@ -72,7 +72,7 @@ def assess(contract: Contract, *, physical: bool = False) -> Assessment:
     if contract.read_only:
         findings = dict.fromkeys(ANOMALIES, Finding("it changes nothing")) | {"A6": _of_a_read(contract)}
         return Assessment(contract.name, findings)
-    physical = physical and contract.transactional and contract.approval is not True
+    physical = physical and contract.transactional and not contract.approval
     staged = contract.approval is True or (contract.waits_for_commit and not physical)
     undone = contract.undo is not None and not physical and not (staged and contract.irreversible)
     use = _Use(contract, staged, physical, undone)
@@ -109,7 +109,7 @@ def _resolution(contract: Contract, kind: str, *, may_resend: bool = True) -> Fi
         why = f"a lost reply{its} is resolved by {' or '.join(_MEANS[name] for name in means)}"
         return Finding(why, rests_on=tuple(name if kind == "do" else f"{kind}.{name}" for name in means))
     where = "" if kind == "do" else f" on its {kind}"
-    if action.probe:
+    if action.probe and not action.probe.needs_handle:
         why = f"its probe cannot show that a lost request{its} never landed, so a person decides"
         return Finding(why, f"settles_within= on {'its probe' if kind == 'do' else f'the probe of its {kind}'}")
     if not may_resend:

@@ -115,7 +115,10 @@ class Scope:
         assert isinstance(operation, Handle) and operation.op.branch
         if operation.run is session.run and not (session.branch and session.branch.within(operation.op.branch)):
             with session.run.lock:
-                session.peeked.add(operation.op.n)
+                if operation.op.labels:
+                    session.seen.add(operation.op.n)
+                if not operation.op.read_only:
+                    session.peeked.add(operation.op.n)
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
         token, self._token = self._token, None

@@ -16,11 +16,13 @@ def confine(label: str = "secret") -> Callable[[Plan], None]:
 
     Checks run at commit, so with this one such an effect is also refused if it would run at once, and gets no preview.
     """
+    if not (isinstance(label, str) and label):
+        raise TypeError(f'confine takes one label, such as "secret", not {label!r:.80}')
 
     def check(plan: Plan) -> None:
         for op in plan.operations:
             assert isinstance(op, Handle)
-            if op.open_world and label in op.op.inherited and op.approved_by is None:
+            if op.open_world and label in op.op.inherited and not (op.approved_by or op.op.joined):
                 raise Rejected(f"{op.effect} is open-world, comes after a result labelled {label}, and is not approved")
 
     check.__name__ = f"confine({label!r})"

@@ -10,6 +10,7 @@ from .._receipt import entry_of
 from .._rules import authority
 from .._rules.fold import about
 from .._rules.state import Event
+from ..effects.outcomes import InvalidCall
 from ..effects.values import decode
 from ..stores import places
 from . import verdicts
@@ -53,8 +54,8 @@ def answer(host: Host, key: str, by: str, why: str, life: float | None) -> Proce
         raise verdicts.refusal(saga, leg, "it needs no approval")
     if life is not None and leg.state == "failed" and leg.failure == "denied" and leg in saga.flags:
         events = [about(leg, "retried", seen=leg.state, **signed)]  # its authority had run out at its release
-    elif op.state != "staged":
-        problem = f"its saga is {saga.state}, and only a staged call can be approved or denied"
+    elif op.state not in ("staged", "running") or leg.in_doubt:
+        problem = f"its saga is {saga.state}, and only a call that waits to be sent can be approved or denied"
         raise verdicts.refusal(saga, leg, problem, op.state)
     elif life is not None and op.denied:
         raise verdicts.refusal(saga, leg, op.denied)
@@ -62,3 +63,10 @@ def answer(host: Host, key: str, by: str, why: str, life: float | None) -> Proce
         about(leg, "denied", **signed) if life is None else about(leg, "approved", until=signed["t"] + life, **signed)
     )
     yield from verdicts.post(host, saga, word, *events)
+    if life is None:  # an attempt that is not in the journal by now is called off
+        saga, leg = yield from verdicts.find(host, key)
+        if leg.may_have_landed:
+            raise InvalidCall(
+                f"saga {saga.id!r}: the denial of {op.effect} ({op.key}) is recorded, but may be too late, as the call"
+                f" is {leg.state}. The saga aborts if it still can; see its receipt"
+            )

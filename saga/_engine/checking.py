@@ -42,18 +42,20 @@ class Plan:
 
 
 def check(run: Run, move: Move) -> Procedure[None]:
-    """A check that breaks has not passed, so it aborts too."""
+    """A check passes by returning None or True. One that breaks has not passed, so it aborts too."""
     saga = run.saga
+    yield from run.flush()  # with the request journaled, a worker goes on if this owner stops
     with run.lock:
         kept: list[Operation[Any]] = [Handle(run, op) for op in saga.ops if not (op.void or op.lost)]
     plan = Plan(saga.id, kept, saga.scope, saga.actor, decode(saga.context) or {}, run)
-    for function in run.host.checks:
+    for name, function in run.host.checks.items():
         try:
-            if (yield inputs.ask(function, plan)) is False:
-                raise Rejected("it returned False")
+            answer = yield inputs.ask(function, plan)
+            if answer is not None and answer is not True:
+                raise answer if isinstance(answer, Rejected) else Rejected(f"it returned {answer!r}")
         except Exception as error:
             verb = "refused the plan" if isinstance(error, Rejected) else "could not be run"
-            return run.doom(f"the check {function.name} {verb}: {describe(error)}")
+            return run.doom(f"the {name} {verb}: {describe(error)}")
     if saga.approvals:
         yield from run.read_mail()  # an approval may have been taken back meanwhile
     with run.lock:

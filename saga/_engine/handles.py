@@ -60,7 +60,7 @@ class Handle(Operation[Any]):
         op = self.op
         if (op.do if self.retraced else op).state != "confirmed":
             raise self.error()
-        if op.branch and not op.read_only and (scope := current.get()):
+        if op.branch and (op.labels or not op.read_only) and (scope := current.get()):
             scope._note_use(self)
         if self.whole or op.do in self.run.values:
             return self.whole[0] if self.whole else self.run.values[op.do]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
@@ -24,7 +24,6 @@ log = logging.getLogger("saga")
 
 
 class Host:
-    checks: tuple[Function, ...] = ()
     check_names: tuple[str, ...] = ()
     confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
@@ -43,13 +42,20 @@ class Host:
         self.lease = lease
         self.deps = deps
         self.on_event = on_event
+        self.checks: dict[str, Function] = {}
         self.live: dict[str, Run] = {}  # by uid: the sagas that this process owns
         self.late: deque[tuple[str, list[Event]]] = deque()  # evidence for sagas that it no longer owns
 
     def add_checks(self, checks: Iterable[Function]) -> None:
-        self.checks = tuple(checks)
-        self.check_names = tuple(dict.fromkeys(f"check {check.name}" for check in self.checks))
-        self.confined = frozenset(filter(None, (getattr(check.fn, "confines", None) for check in self.checks)))
+        """Those of one name are numbered, so that a worker with only some of them is not taken to have all."""
+        counts = Counter[str]()
+        for check in checks:
+            name = f"check {getattr(check.fn.func, '__name__', '') if isinstance(check.fn, partial) else check.name}"
+            counts[name] += 1
+            self.checks[name if counts[name] == 1 else f"{name} #{counts[name]}"] = check
+            if label := getattr(check.fn, "confines", None):
+                self.confined |= {label}
+        self.check_names = tuple(self.checks)
 
     @property
     def names(self) -> list[str]:

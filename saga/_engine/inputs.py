@@ -134,6 +134,8 @@ def make_call(
     # Authority is checked again at release. A re-send only learns what an authorised attempt did.
     if op.staged and intent is not None and leg.kind == "do" and (tx or not leg.in_doubt):
         needed = op.needs_approval or (yield from needs_approval(contract, call))
+        if needed and tx is None and authority.lacks(op, run.now()):
+            yield from run.read_mail()  # it may have been renewed
         if needed and (lack := authority.lacks(op, run.now())):
             raise Denied(lack)
     if leg.kind != "do":

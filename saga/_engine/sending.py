@@ -6,6 +6,7 @@ import math
 from functools import partial
 from typing import Any
 
+from .._rules import authority
 from .._rules.fold import about
 from .._rules.resolution import Move, can_be_found_again, key_alive
 from .._rules.state import Event, Leg
@@ -36,6 +37,7 @@ def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
         if not move.stands(run.saga):
             return
         rests_on_key = leg.in_doubt and not leg.forced
+        rests_on_approval = leg.op.approved_until and leg.kind == "do" and not leg.in_doubt
         run.record(intent | _terms(action))
         move.revision = leg.revision
 
@@ -47,6 +49,9 @@ def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
     except BaseException:
         reply(run, leg, call.attempt, {"is": "not_sent", "reason": "it was interrupted before it was sent"})
         raise
+    if rests_on_approval and (lack := authority.lacks(leg.op, run.now())):
+        reply(run, leg, call.attempt, {"is": "denied", "reason": lack})
+        return
     if not move.stands(run.saga) or (rests_on_key and not key_alive(leg, action, run.now())):
         reply(run, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
         return

@@ -17,7 +17,9 @@ def approved(saga: SagaState, leg: Leg, event: Event) -> None:
 
 def denied(saga: SagaState, leg: Leg, event: Event) -> None:
     op = leg.op
-    op.approved_by, op.denied = None, f"{event['by']} denied it{f': {why}' if (why := event['why']) else ''}"
+    op.denied = f"{event['by']} denied it{f': {why}' if (why := event['why']) else ''}"
+    if not leg.may_have_landed:
+        op.approved_by = None
     leg.revision += 1  # an attempt that is about to leave is called off
     if not (op.void or op.lost):
         saga.doom = saga.doom or f"{op.effect} needs approval, and {op.denied}"
@@ -36,6 +38,6 @@ def awaited(saga: SagaState, now: float) -> list[Op]:
 
 def lacks(op: Op, now: float) -> str | None:
     """Why an operation that needs approval may not be sent now."""
-    if op.approved_by is None:
+    if op.denied or op.approved_by is None:
         return op.denied or "it needs approval, and has none"
     return f"its approval by {op.approved_by} has expired" if now >= op.approved_until else None

@@ -57,8 +57,8 @@ def plan(
         result.records.append(moved("aborting", reason))
         return result
     needs = _unregistered(saga, contracts)
-    if saga.checks and saga.state == "open" and saga.decided:
-        needs = needs or next((name for name in saga.checks if name not in checks), None)
+    if (saga.checks or checks) and saga.state == "open" and saga.decided:
+        needs = needs or _missing_for_checks(saga, contracts, checks)
     if needs != saga.needs:
         result.records.append({"e": "parked", "needs": needs})
     if needs or result.records:
@@ -128,6 +128,12 @@ def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> str | N
     return next((op.effect for op in saga.ops if op.effect not in contracts and _has_work(saga, op)), None)
 
 
+def _missing_for_checks(saga: SagaState, contracts: Mapping[str, Contract], checks: Collection[str]) -> str | None:
+    """A check that is not registered; or an effect, since a check may read any operation's arguments and preview."""
+    missing = [name for name in saga.checks if name not in checks] or saga.effects - contracts.keys()
+    return min(missing, default=None)
+
+
 def _has_work(saga: SagaState, op: Op) -> bool:
     if op in saga.joins or any(leg in saga.open for leg in op.legs):
         return True
@@ -157,6 +163,7 @@ def _ready(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy:
         result.open.append((op.do, _wait(contracts, op), Advice()))
         if op.approved_by is not None:
             result.records.append(about(op.do, "expired"))
+    result.alarms += [op.approved_until for op in saga.approvals if op.state == "staged" and op.approved_until > now]
     return not (result.open or saga.entering or (saga.walk and not saga.walk.finished))
 
 

@@ -1,0 +1,357 @@
+"""Checks over the whole plan, and labels along the DAG, judged by what the services recorded."""
+
+import asyncio
+import signal
+from decimal import Decimal
+from functools import partial
+
+import pytest
+from sqlalchemy import text
+
+from saga import Aborted, Call, Coordinator, Denied, Rejected, effect
+from saga.checks import confine
+from tests.settling.world import Dropped, on_sqlite, recovered
+
+from .policies import both_callers, die, play
+
+
+def quoted(world, name, **options):
+    tool = world.tool(name, idempotent=True, **options)
+
+    @tool.preview
+    def quote(call: Call) -> Decimal:
+        world.note("preview", name)
+        return Decimal(call.args["data"])
+
+    return tool
+
+
+def budget(plan):
+    total = sum(op.preview or 0 for op in plan.operations)
+    if total > plan.context.get("budget", 1500):
+        raise Rejected(f"{total} is over budget")
+
+
+async def async_budget(plan):
+    await asyncio.sleep(0)
+    budget(plan)
+
+
+@both_callers
+@pytest.mark.parametrize("check", [budget, async_budget])
+def test_a_plan_over_budget_buys_nothing(make, world, caller, check):
+    deposit, flight, hotel = world.tool("deposit", undo=True), quoted(world, "flight"), quoted(world, "hotel")
+    coordinator = make(world.effects, checks=[check])
+
+    async def trip(call):
+        await call(deposit)
+        await call(flight, 900)
+        await call(hotel, 700)
+
+    with pytest.raises(Aborted, match="budget refused the plan: 1600 is over budget"):
+        play(caller, coordinator.saga("dear"), trip)
+    play(caller, coordinator.saga("fair", context={"budget": 1600}), trip)
+    assert world.of("dear", "request") == ["deposit", "undo deposit"]
+    assert world.of("fair") == ["deposit", "flight", "hotel"]
+
+
+@on_sqlite
+def test_a_check_sees_what_is_kept_and_nothing_else(make, world):
+    read, buy, plans = world.tool("read", read_only=True), quoted(world, "buy"), []
+    with make(world.effects, checks=[plans.append]).saga("s", scope="t", actor="a", context={"n": 1}) as s:
+        first = read()
+        s.withdraw(buy(1))
+        with s.branch("loser") as loser:
+            buy(2)
+        loser.discard()
+        kept = buy(3)
+    (plan,) = plans
+    assert (plan.id, plan.scope, plan.actor, plan.context) == ("s", "t", "a", {"n": 1})
+    assert [(op.effect, op.args["data"], op.preview) for op in plan.operations] == [("read", None, None), ("buy", 3, 3)]
+    assert plan.dag.has_edge(first.key, kept.key)
+    assert plan.dag.nodes[kept.key]["operation"].preview == 3
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("check", "reason"),
+    [
+        (lambda plan: 1 / 0, "could not be run: ZeroDivisionError"),
+        (lambda plan: False, "it returned False"),
+        (lambda plan: Rejected("too dear"), "refused the plan: too dear"),
+        (lambda plan: "too dear", "returned 'too dear'"),
+        (lambda plan: 0, "returned 0"),
+    ],
+)
+def test_a_check_passes_only_by_returning_none_or_true(make, world, check, reason):
+    mail = world.tool("mail")
+    with pytest.raises(Aborted, match=reason), make([mail], checks=[lambda plan: True, check]).saga():
+        mail()
+    assert world.requests == []
+
+
+@on_sqlite
+@pytest.mark.parametrize("checks", [[confine], ["budget"], [lambda: None]])
+def test_what_is_not_a_check_is_refused(make, checks):
+    with pytest.raises(TypeError, match="check"):
+        make(checks=checks)
+
+
+@pytest.mark.parametrize("label", ["", None, ["secret"]])
+def test_confine_takes_one_label(label):
+    with pytest.raises(TypeError, match="one label"):
+        confine(label)
+
+
+def test_a_worker_without_the_check_parks_the_saga(make, world):
+    flight = quoted(world, "flight")
+    checking, unchecking = make([flight], checks=[budget]), make([flight])
+    for id, price in (("dear", 1600), ("fair", 900)):
+        with checking.saga(id) as s:
+            flight(price)
+            s.commit_later(60)
+    assert "check budget" in recovered(unchecking, "dear", "flagged").reason
+    assert unchecking.commit("fair").state == "open"
+    assert world.requests == []
+    assert not recovered(checking, "dear", "aborted").needs_attention
+    recovered(checking, "fair", "committed")
+    assert [row["data"] for row in world.rows("request")] == [900]
+
+
+@on_sqlite
+def test_a_worker_with_the_check_but_not_an_effect_parks_the_saga(make, world):
+    deposit, flight = world.tool("deposit", undo=True), quoted(world, "flight")
+    with (whole := make(world.effects, checks=[budget])).saga("s") as s:
+        deposit()
+        flight(900)
+        s.commit_later(60)
+    receipt = recovered(make([flight], checks=[budget]), "s", "flagged")
+    assert (receipt.state, "'deposit'" in receipt.reason) == ("open", True)
+    recovered(whole, "s", "committed")
+
+
+@on_sqlite
+def test_checks_of_one_name_do_not_stand_in_for_each_other(make, world):
+    def at_most(count, plan):
+        return len(plan.operations) <= count
+
+    mail, checks = world.tool("mail"), [partial(at_most, 5), partial(at_most, 0)]
+    with (whole := make([mail], checks=checks)).saga("s") as s:
+        mail()
+        s.commit_later(60)
+    assert "at_most" in recovered(make([mail], checks=checks[:1]), "s", "flagged").reason
+    recovered(whole, "s", "aborted")
+    assert world.requests == []
+
+
+@on_sqlite
+def test_the_checks_of_a_coordinator_that_resumes_bind_the_saga_too(make, world):
+    flight = quoted(world, "flight")
+    checking, unchecking = make([flight], checks=[budget]), make([flight])
+    with unchecking.saga("s") as s:
+        s.suspend(60)
+    with checking.resume("s") as s:
+        flight(1600)
+        s.commit_later(60)
+    unchecking.recover()
+    assert world.requests == []
+    recovered(checking, "s", "aborted")
+
+
+def killed_in_its_check(url, world, id, price):
+    def budget(plan):
+        die()
+
+    flight = quoted(world, "flight")
+    with Coordinator(url, [flight], checks=[budget], lease=0.5, background=False).saga(id):
+        flight(price)
+
+
+def test_a_check_that_was_cut_short_by_a_kill_is_run_again(make, url, world, children):
+    for id, price in (("dear", 1600), ("fair", 900)):
+        assert children.run(killed_in_its_check, url, world, id, price) == -signal.SIGKILL
+    worker = make([quoted(world, "flight")], checks=[budget])
+    recovered(worker, "dear", "aborted")
+    recovered(worker, "fair", "committed")
+    assert [row["data"] for row in world.rows("request")] == [900]
+
+
+def small(plan):
+    return all(op.args["data"] < 100 for op in plan.operations)
+
+
+def test_what_is_enqueued_is_checked(make, world):
+    mail = world.tool("mail")
+    coordinator = make([mail], checks=[small])
+    coordinator.recover()
+    with coordinator._runtime.store.transaction() as connection:
+        big, little = (coordinator.enqueue(connection, mail, n).id for n in (100, 1))
+    recovered(coordinator, big, "aborted")
+    recovered(coordinator, little, "committed")
+    assert [row["data"] for row in world.rows("request")] == [1]
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_refused_plan_is_rolled_back_physically(make):
+    @effect(transactional=True)
+    def insert(call: Call, data: int) -> None:
+        call.connection.execute(text("insert into numbers values (:n)"), {"n": data})
+
+    coordinator = make([insert], checks=[small])
+    with coordinator._runtime.store.transaction() as connection:
+        connection.execute(text("create table numbers (n int)"))
+    with pytest.raises(Aborted, match="small"), coordinator.saga(backout="physical"):
+        insert(100)
+    with coordinator.saga(backout="physical"):
+        insert(1)
+    with coordinator._runtime.store.connection() as connection:
+        assert connection.scalars(text("select n from numbers")).all() == [1]
+
+
+# Labels
+
+
+@pytest.fixture
+def secret(world):
+    return world.tool("secret", read_only=True, labels="secret")
+
+
+@pytest.fixture
+def post(world):
+    return world.tool("post", open_world=True)
+
+
+def leak():
+    return pytest.raises(Aborted, match="post is open-world, comes after a result labelled secret")
+
+
+@both_callers
+def test_only_what_comes_after_a_secret_is_confined(make, world, secret, post, caller):
+    note = world.tool("note", undo=True, labels="internal")
+    coordinator = make(world.effects, checks=[confine()])
+
+    async def plan(tools, call):
+        return [(await call(tool)).labels for tool in tools]
+
+    with leak():
+        play(caller, coordinator.saga("leak"), partial(plan, [secret, note, post]))
+    labels = play(caller, coordinator.saga("fine"), partial(plan, [post, secret, note]))
+    assert labels == [set(), {"secret"}, {"secret", "internal"}]
+    assert [op.labels for op in coordinator.receipt("fine").operations] == labels
+    assert (world.of("leak"), world.of("fine")) == (["secret", "note", "undo note"], ["secret", "note", "post"])
+
+
+@on_sqlite
+def test_labels_follow_refs_and_resources_among_staged_calls(make, world, post):
+    export = world.tool("export", labels="secret", writes="file")
+    archive = world.tool("archive", writes="file")
+    coordinator = make(world.effects, checks=[confine()])
+    with leak(), coordinator.saga():
+        post({"link": export().ref("id")})
+    with leak(), coordinator.saga():
+        export()
+        post(archive())
+    assert world.requests == []
+    with coordinator.saga():
+        export()
+        post()
+    assert world.ledger == ["export", "post"]
+
+
+@on_sqlite
+def test_a_discarded_branch_does_not_take_back_what_it_showed(make, world, secret, post):
+    coordinator = make(world.effects, checks=[confine()])
+
+    def look(s):
+        with pytest.raises(Dropped), s.branch("look"):
+            secret()
+            raise Dropped
+
+    with leak(), coordinator.saga() as s:
+        look(s)
+        post()
+    with coordinator.saga("again") as s:
+        look(s)
+        s.suspend(60)
+    with leak(), coordinator.saga("again") as s:
+        look(s)
+        post()
+    assert "post" not in world.requests
+
+
+@on_sqlite
+@pytest.mark.parametrize("uses_it", [True, False])
+def test_a_branch_gets_the_labels_of_a_rival_whose_value_it_reads(make, world, secret, post, uses_it):
+    coordinator, found = make(world.effects, checks=[confine()]), []
+
+    async def race():
+        entered, read, posted = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        async def reader(s):
+            await entered.wait()
+            async with s.branch("reader") as b:
+                found.append(await b.acall(secret))
+                read.set()
+                await posted.wait()
+
+        async def poster(s):
+            async with s.branch("poster") as b:
+                entered.set()
+                await read.wait()
+                await b.acall(post, found[0].value if uses_it else None)
+                posted.set()
+
+        async with coordinator.saga() as s:
+            await asyncio.gather(reader(s), poster(s))
+
+    if uses_it:
+        with leak():
+            asyncio.run(race())
+    else:
+        asyncio.run(race())
+    assert ("post" in world.requests) != uses_it
+
+
+def killed_after_a_secret(url, world):
+    secret, note = world.tool("secret", read_only=True, labels="secret"), world.tool("note")
+    with Coordinator(url, world.effects, checks=[confine()], lease=0.5, background=False).saga("s"):
+        secret()
+        note()
+        die()
+
+
+def test_labels_outlive_a_kill(make, url, world, children, post):
+    assert children.run(killed_after_a_secret, url, world) == -signal.SIGKILL
+    world.tool("secret", read_only=True), world.tool("note")
+    with leak(), make(world.effects, checks=[confine()]).resume("s") as s:
+        s.invoke("post", {})
+    assert world.requests == ["secret"]
+
+
+@on_sqlite
+def test_nothing_confined_leaves_before_the_check_whoever_resumes(make, world, secret):
+    shout, mail = world.tool("shout", open_world=True, stageable=False), quoted(world, "mail", open_world=True)
+    with make(world.effects, checks=[confine()]).saga("s") as s:
+        secret()
+        with pytest.raises(Denied, match="would run at once"):
+            shout()
+        s.suspend(60)
+    with make(world.effects).resume("s") as s:
+        assert s.invoke("shout", {}).state == "failed"
+        assert mail(1).preview is None
+        s.suspend(60)
+    assert (world.requests, world.rows("preview")) == (["secret"], [])
+
+
+@on_sqlite
+def test_an_approval_lets_a_secret_out_and_a_repeat_needs_none(make, world, secret):
+    mail = world.tool("mail", open_world=True, key="mail:{data}", approval=lambda call: "secret" in call.labels)
+    coordinator = make(world.effects, checks=[confine()])
+    with coordinator.saga():
+        mail("before")
+        secret()
+        coordinator.approve(mail("after").key, by="officer")
+    with coordinator.saga():
+        secret()
+        mail("after")
+    assert [row["data"] for row in world.rows("request") if row["name"] == "mail"] == ["before", "after"]
