@@ -41,6 +41,7 @@ class Probe:
     settles_within: float | None
     every: float | None
     give_up_after: float | None
+    needs_handle: bool = False  # it can only poll what `Pending` named, and knows nothing of a lost request
 
 
 class Action:

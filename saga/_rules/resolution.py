@@ -124,7 +124,7 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     resend = (
         not leg.accepted and (_wanted(saga, leg) or not leg.irreversible) and key_alive(leg, action, max(send_at, now))
     )
-    if probe is None:
+    if probe is None or (probe.needs_handle and leg.handle is None):
         if resend:
             return Advice(move(saga, "send", leg, send_at)), "its attempts ran out with no answer" if spent else None
         if leg.state == "pending" and not saga.backs_out(leg.op):
