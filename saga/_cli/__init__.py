@@ -2,13 +2,14 @@
 
 import typer
 
-from . import check, demo, journal, worker
+from . import check, demo, journal, mcp, worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(demo.commands)
 app.add_typer(check.commands)
 app.add_typer(worker.commands)
 app.add_typer(journal.commands)
+app.add_typer(mcp.commands)
 
 
 @app.callback()

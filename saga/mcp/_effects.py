@@ -1,0 +1,250 @@
+"""From a tool's contract to an effect. Every rule about outcomes is the coordinator's: this only reports them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..effects.call import Call
+from ..effects.contract import Retry
+from ..effects.declare import Effect, effect
+from ..effects.outcomes import Absent, Denied, Failure, NotSent, Pending, Rejected
+from ..effects.values import Ref
+from . import _templates, _tools
+from ._format import Contract, FollowUp, Look, Probe, Snapshot, Step, Terms
+from ._templates import Unmapped, holds, render
+from ._upstream import Json, Lost, ServerError, Upstream
+
+_PATIENCE = 1.0  # a poll that is due sooner than this is waited for
+
+
+def _matches(patterns: list[str], error: Exception) -> bool:
+    return any(re.search(pattern, str(error)) for pattern in patterns)
+
+
+def _merged(given: Mapping[str, Any], ours: Json) -> Json:
+    both = {key for key in ours if isinstance(ours[key], dict) and isinstance(given.get(key), dict)}
+    return {**given, **ours, **{key: _merged(given[key], ours[key]) for key in both}}
+
+
+def _seen(reply: Json | None) -> Json:
+    return {"reply": reply and _tools.data_of(reply), "text": _tools.text_of(reply) if reply else ""}
+
+
+def offered_schema(tool: Json, contract: Contract) -> Json:
+    """The input schema, less the arguments that the contract fills in."""
+    schema, ours = dict(tool["inputSchema"]), {k for k, v in contract.arguments.items() if not isinstance(v, dict)}
+    if "properties" in schema:
+        schema["properties"] = {name: it for name, it in schema["properties"].items() if name not in ours}
+    if "required" in schema:
+        schema["required"] = [name for name in schema["required"] if name not in contract.arguments]
+    return schema
+
+
+class _Tool:
+    """The functions of one effect. They run on the loop of its server's connection."""
+
+    def __init__(self, upstream: Upstream, name: str, contract: Contract) -> None:
+        self.upstream, self.name, self.contract = upstream, name, contract
+
+    def _scope(self, call: Call) -> Json:
+        result = None if call.result is None else _tools.data_of(_tools.reply_of(call.result))
+        known = {"args": dict(call.args), "key": call.key, "before": call.before, "result": result}
+        return known | {"server": self.upstream.name}
+
+    def _request(self, call: Call) -> tuple[Json, Json]:
+        """The arguments and `_meta` to send. What the schema forbids is refused here, where that is sure."""
+        scope = self._scope(call)
+        try:
+            arguments = _merged(call.args, render(self.contract.arguments, scope))
+            meta = render(self.contract.meta, scope)
+        except Unmapped as error:
+            raise Denied(f"it was not sent: {error}") from None
+        if problem := _tools.misfit(arguments, self.upstream.tools[self.name]["inputSchema"]):
+            raise Denied(f"it was not sent, as its arguments do not fit: {problem}")
+        return arguments, meta
+
+    def check(self, call: Call) -> None:
+        if not _templates.reads([self.contract.arguments, self.contract.meta]) & {("before",)}:
+            try:
+                self._request(call)
+            except Denied as error:
+                raise Rejected(error.reason) from None
+
+    def _judge(self, terms: Terms, error: ServerError, *, only_attempt: bool) -> Exception:
+        server = self.upstream.server
+        if _matches(terms.try_again + server.try_again, error):
+            return NotSent(error)
+        if self.contract.read_only or _matches(terms.no_effect + server.no_effect, error):
+            # "Already exists" may be the work of an earlier attempt, so it speaks for this one alone.
+            return Rejected(error) if only_attempt else Denied(error)
+        return error
+
+    def _accept(self, terms: Terms, reply: Json | Pending) -> Json | Pending:
+        if terms.error_if and not isinstance(reply, Pending) and holds(terms.error_if, _seen(reply)):
+            raise ServerError(self.upstream.redact(_tools.text_of(reply) or str(_tools.data_of(reply))))
+        return reply
+
+    async def send(self, call: Call) -> Json | Pending:
+        arguments, meta = self._request(call)
+        try:
+            reply = await _tools.call(self.upstream, self.name, arguments, meta, self._caller(call))
+            return self._accept(self.contract, reply)
+        except ServerError as error:
+            raise self._judge(self.contract, error, only_attempt=call.attempt == 1) from None
+
+    def _caller(self, call: Call) -> Any:
+        return self.upstream.callers.get(call.saga_id)
+
+    async def _step(self, step: Step, call: Call) -> Json | Pending:
+        scope = self._scope(call)
+        try:
+            arguments, meta = render(step.arguments, scope), render(step.meta, scope)
+        except Unmapped as error:
+            raise Denied(f"{step.tool} was not sent: {error}") from None
+        if problem := _tools.misfit(arguments, self.upstream.tools[step.tool]["inputSchema"]):
+            raise Denied(f"{step.tool} was not sent, as the arguments that the contract maps do not fit: {problem}")
+        return await _tools.call(self.upstream, step.tool, arguments, meta, self._caller(call))
+
+    async def _look(self, look: Look, call: Call) -> Json | None:
+        try:
+            return await _tools.finish(self.upstream, await self._step(look, call), self._caller(call))
+        except ServerError as error:
+            if _matches(look.missing, error):
+                return None
+            raise
+
+    async def snapshot(self, snapshot: Snapshot, call: Call) -> Any:
+        self.check(call)
+        try:
+            scope = self._scope(call) | _seen(await self._look(snapshot, call))
+            if snapshot.only_if and not holds(snapshot.only_if, scope):
+                raise Denied(f"it was not sent, as it could not be undone: {snapshot.only_if} does not hold")
+            return render(snapshot.keep, scope)
+        except (ServerError, Unmapped) as error:
+            again = _matches(self.contract.try_again + self.upstream.server.try_again, error)
+            raise (NotSent if again else Denied)(f"it was not sent, as the old state cannot be read: {error}") from None
+
+    async def follow_up(self, terms: FollowUp, call: Call) -> Json | Pending:
+        reply: Json | Pending = {}
+        for n, step in enumerate(terms.calls, 1):
+            try:
+                try:
+                    reply = await self._step(step, call)
+                    if n < len(terms.calls):
+                        reply = await _tools.finish(self.upstream, reply, self._caller(call))
+                    self._accept(terms, reply)
+                except ServerError as error:
+                    raise self._judge(terms, error, only_attempt=call.attempt == 1) from None
+            except Failure as failure:
+                if n > 1:
+                    raise Lost(f"it stopped at step {n}, after the earlier ones: {failure}") from None
+                raise
+        return reply
+
+    async def probe(self, terms: Terms, call: Call) -> Json | Pending | Absent:
+        own = terms is self.contract
+        known = _tools.reply_of(call.result) if own and call.result is not None else None
+        if call.handle is not None:
+            try:
+                reply = self._accept(
+                    terms, await _tools.poll(self.upstream, call.handle, self._caller(call), _PATIENCE)
+                )
+                if isinstance(reply, Pending) or not (own and self.contract.verify):
+                    return reply
+                known = call.result = reply
+            except (ServerError, Lost) as error:
+                if isinstance(error, ServerError):
+                    whole = not isinstance(terms, FollowUp) or len(terms.calls) == 1
+                    if whole and isinstance(self._judge(terms, error, only_attempt=True), Failure):
+                        raise Rejected(error) from None
+                if terms.probe is None:
+                    raise
+        assert terms.probe
+        return await self._ask(terms.probe, call, known)
+
+    async def _ask(self, probe: Probe, call: Call, known: Json | None) -> Json | Pending | Absent:
+        reply = await self._look(probe, call)
+        scope = self._scope(call) | _seen(reply)
+        if probe.rejected and holds(probe.rejected, scope):
+            raise Rejected(f"{probe.tool} shows that it failed: {self.upstream.redact(scope['text'])[:300]}")
+        if probe.pending and holds(probe.pending, scope):
+            return Pending()
+        if not holds(probe.found, scope):
+            return Absent()
+        if known is None and probe.result is not None:
+            return _tools.reply_of(render(probe.result, scope))
+        return known or reply or _tools.reply_of("Done.")
+
+    def names(self, template: str) -> Callable[..., list[str]]:
+        def name(args: Json, result: Any = None) -> list[str]:
+            scope = self._scope(Call("", args, result=result))
+            try:
+                return _templates.names(template, scope)
+            except Unmapped:
+                schema = offered_schema(self.upstream.tools[self.name], self.contract)
+                if not any(isinstance(it, Ref) for it in args.values()) and (problem := _tools.misfit(args, schema)):
+                    raise ValueError(problem) from None
+                raise
+
+        if ("result",) in _templates.reads(template):
+            return lambda result, **args: name(args, result)
+        return lambda **args: name(args)
+
+
+def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json]:
+    tool, run = _Tool(upstream, name, contract), upstream.run
+
+    def options(terms: Terms) -> Any:
+        timeout, retry = terms.timeout or upstream.server.timeout, Retry(**terms.retry.model_dump())
+        return {"idempotent": terms.idempotent, "timeout": timeout, "wait": terms.wait, "retry": retry}
+
+    def add_probe(target: Any, terms: Terms) -> None:
+        async def probe(call: Call) -> dict[str, Any] | Pending | Absent:
+            return await run(tool.probe(terms, call))
+
+        timing = terms.probe.model_dump(include={"settles_within", "every", "give_up_after"}) if terms.probe else {}
+        target.probe(**timing)(probe)
+        if terms.probe is None:  # any call may come back as a task
+            target._action.probe = replace(target._action.probe, needs_handle=True)
+
+    def add_follow_up(attach: Any, terms: FollowUp, **more: Any) -> None:
+        async def follow_up(call: Call) -> dict[str, Any] | Pending:
+            return await run(tool.follow_up(terms, call))
+
+        add_probe(attach(**options(terms), **more)(follow_up), terms)
+
+    async def send(_saga_call: Call, /, **arguments: Any) -> dict[str, Any] | Pending:
+        return await run(tool.send(_saga_call))
+
+    send.__doc__ = upstream.tools[name].get("description")
+    made: Effect[..., Json] = effect(
+        send,
+        name=upstream.server.prefix + name,
+        read_only=contract.read_only,
+        open_world=contract.open_world,
+        stageable=contract.stageable,
+        verify=contract.verify,
+        approval=contract.approval,
+        commutes=contract.commutes,
+        writes=[tool.names(template) for template in contract.writes],
+        reads=[tool.names(template) for template in contract.reads],
+        key=tool.names(contract.business_key) if contract.business_key else None,
+        **options(contract),
+    )
+    add_probe(made, contract)
+    if not contract.read_only:
+        made.preview(tool.check)
+    if snapshot := contract.snapshot:
+
+        @made.snapshot
+        async def read_old_state(call: Call) -> Any:
+            return await run(tool.snapshot(snapshot, call))
+
+    if contract.undo:
+        add_follow_up(made.compensate, contract.undo)
+    if contract.confirm:
+        add_follow_up(made.confirm, contract.confirm, expires_in=contract.confirm.expires_in)
+    return made

@@ -1,0 +1,161 @@
+"""One client request from start to end: its work, and the questions that a server puts to the client meanwhile.
+
+A 2025 client is sent a question on its open request. A 2026 client is given it as the result, and sends the request
+again with the answer; the work waits here in between.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from mcp import types
+from mcp.server import ServerRequestContext
+from mcp.shared.exceptions import MCPError
+from mcp.shared.message import ServerMessageMetadata
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from ._upstream import Json, dump
+
+Context = ServerRequestContext[Any, Any]
+Question = tuple[Json, "asyncio.Future[Json | None]"]
+
+_ANSWER_WITHIN = 900.0
+_ASKED: dict[str, Any] = {
+    "elicitation/create": ("elicitation", types.ElicitRequest, types.ElicitResult),
+    "sampling/createMessage": ("sampling", types.CreateMessageRequest, types.CreateMessageResult),
+}
+
+
+class Exchange:
+    work: asyncio.Task[Json]
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.subject = context, _subject(context)
+        # Over stdio there is one client. Over HTTP, nothing shows that two requests are from the same one.
+        self.client: object = self if context.request else "stdio"
+        self.on_leave: Callable[[], None] | None = None
+        """Called if the client goes away without the result."""
+        self.questions: asyncio.Queue[Question] = asyncio.Queue()
+        self.waiting: list[asyncio.Future[Json | None]] = []
+        self.gone = False
+
+    async def ask(self, request: Json) -> Json | None:
+        kind = _ASKED.get(request.get("method", ""))
+        if self.gone or not (kind and getattr(self.context.session.client_capabilities, kind[0], None)):
+            return None
+        answer: asyncio.Future[Json | None] = asyncio.get_running_loop().create_future()
+        self.waiting.append(answer)
+        self.questions.put_nowait((request, answer))
+        return await answer
+
+    async def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        if not self.gone:
+            await self.context.session.report_progress(progress, total, message)
+
+    def leave(self) -> None:
+        self.gone = True
+        for answer in self.waiting:
+            _give(answer, None)
+        if self.on_leave:
+            self.on_leave()
+
+
+def _subject(context: Context) -> object:
+    return context.method, *((context.params or {}).get(key) for key in ("name", "uri", "arguments"))
+
+
+def _give(answer: asyncio.Future[Json | None], value: Json | None) -> None:
+    if not answer.done():
+        answer.set_result(value)
+
+
+class Exchanges:
+    """Work goes on when its client leaves: stopping a call in flight would only make its outcome unknown."""
+
+    def __init__(self) -> None:
+        self._parked: dict[str, tuple[Exchange, asyncio.Future[Json | None], asyncio.TimerHandle]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # its client may have left
+        return task
+
+    async def drain(self, within: float) -> None:
+        for token in list(self._parked):
+            self._expire(token)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=within)
+
+    async def serve(
+        self,
+        context: Context,
+        params: types.InputResponseRequestParams,
+        work: Callable[[Exchange], Coroutine[Any, Any, Json]],
+    ) -> Json:
+        if params.request_state is None:
+            exchange = Exchange(context)
+            exchange.work = self.spawn(work(exchange))
+        else:
+            exchange = self._take_up(context, params)
+        try:
+            while question := await _next_question(exchange):
+                if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                    return self._park(exchange, question)
+                await _ask_directly(exchange, question)
+        except asyncio.CancelledError:
+            exchange.leave()
+            raise
+        return exchange.work.result()
+
+    def _park(self, exchange: Exchange, question: Question) -> Json:
+        token = secrets.token_urlsafe(24)
+        timer = asyncio.get_running_loop().call_later(_ANSWER_WITHIN, self._expire, token)
+        self._parked[token] = exchange, question[1], timer
+        return {"resultType": "input_required", "inputRequests": {"input": question[0]}, "requestState": token}
+
+    def _expire(self, token: str) -> None:
+        exchange, _, timer = self._parked.pop(token)
+        timer.cancel()
+        exchange.leave()
+
+    def _take_up(self, context: Context, params: types.InputResponseRequestParams) -> Exchange:
+        token = params.request_state or ""
+        if token not in self._parked or self._parked[token][0].subject != _subject(context):
+            raise MCPError(
+                types.INVALID_PARAMS,
+                "No such request is waiting for input: it has expired, or the gateway was restarted. The answer was"
+                " not passed on, and the request may have had an effect. Check before repeating it.",
+            )
+        exchange, answer, timer = self._parked.pop(token)
+        timer.cancel()
+        exchange.context = context
+        given = (params.input_responses or {}).get("input")
+        _give(answer, None if given is None else dump(given))
+        return exchange
+
+
+async def _next_question(exchange: Exchange) -> Question | None:
+    """None once the work is done."""
+    asked = asyncio.ensure_future(exchange.questions.get())
+    try:
+        await asyncio.wait([asked, exchange.work], return_when=asyncio.FIRST_COMPLETED)
+        return None if exchange.work.done() else asked.result()
+    finally:
+        asked.cancel()
+
+
+async def _ask_directly(exchange: Exchange, question: Question) -> None:
+    (request, answer), context = question, exchange.context
+    _, request_type, result_type = _ASKED[request["method"]]
+    related = ServerMessageMetadata(related_request_id=context.request_id)
+    with suppress(MCPError, ValueError):  # the client cannot answer, or its protocol cannot carry the question
+        sent = request_type.model_validate(request)
+        _give(answer, dump(await context.session.send_request(sent, result_type, _ANSWER_WITHIN, related)))
+    _give(answer, None)

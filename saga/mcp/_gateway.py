@@ -1,0 +1,112 @@
+"""The gateway: an MCP server whose tools are those of other servers, run through a coordinator."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from mcp import types
+from mcp.server import Server
+from mcp.shared.exceptions import MCPError
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+
+from .._coordinator import Coordinator
+from .._errors import Aborted, Unsettled
+from .._receipt import Event
+from ..effects.outcomes import InvalidCall, SagaError, describe
+from . import _catalog, _plans, _replies
+from ._calls import Calls
+from ._catalog import HANDLE, Catalog
+from ._config import ConfigError
+from ._exchanges import Context, Exchange, Exchanges
+from ._format import Config
+from ._relay import FRESH, Relay
+from ._upstream import Json
+
+log = logging.getLogger("saga")
+
+_DRAIN = 10.0
+
+
+class Gateway:
+    def __init__(self, config: Config, catalog: Catalog, coordinator: Coordinator) -> None:
+        self.exchanges = Exchanges()
+        self._offered = {name: entry for name, entry in catalog.entries.items() if not entry.contract.hidden}
+        self._calls = Calls(coordinator, catalog, self.exchanges, plans=config.plans)
+        self._plans = _plans.Plans(coordinator, catalog, config.plan_timeout) if config.plans else None
+        advice = [upstream.instructions for upstream in catalog.upstreams] + [_plans.INSTRUCTIONS] * config.plans
+        self.server: Server[Any] = Server(
+            "staged-saga", version=version("staged-saga"), instructions="\n\n".join(filter(None, advice)) or None
+        )
+        self.server.add_request_handler("tools/list", types.PaginatedRequestParams, self._list)
+        self.server.add_request_handler("tools/call", types.CallToolRequestParams, self._call)
+        Relay(catalog.upstreams, self.exchanges).attach(self.server)
+
+    async def _list(self, context: Context, params: object) -> Json:
+        modern, plans = context.protocol_version in MODERN_PROTOCOL_VERSIONS, self._plans is not None
+        tools = [_replies.listed(name, entry, plans=plans, modern=modern) for name, entry in self._offered.items()]
+        return {"tools": [*tools, *(_plans.TOOLS.values() if plans else ())], "resultType": "complete", **FRESH}
+
+    async def _call(self, context: Context, params: types.CallToolRequestParams) -> Json:
+        name, arguments = params.name, dict(params.arguments or {})
+        if name not in self._offered and not (self._plans and name in _plans.TOOLS):
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool named {name[:200]!r}. Nothing was sent")
+        reply = await self.exchanges.serve(context, params, lambda exchange: self._work(name, arguments, exchange))
+        if (
+            context.protocol_version not in MODERN_PROTOCOL_VERSIONS
+            and type(reply.get("structuredContent")) is not dict
+        ):
+            reply.pop("structuredContent", None)
+        return {"resultType": "complete"} | reply
+
+    async def _work(self, name: str, arguments: Json, exchange: Exchange) -> Json:
+        try:
+            if self._plans and name in _plans.TOOLS:
+                return await self._plans.control(name, arguments, exchange)
+            if self._plans and (handle := arguments.pop(HANDLE, None)) is not None:
+                return await self._plans.call(name, arguments, handle, exchange)
+            if HANDLE in arguments and HANDLE not in self._offered[name].tool["inputSchema"].get("properties", ()):
+                raise InvalidCall(f"this gateway has no plans, so it takes no {HANDLE}. Its file needs plans = true")
+            return await self._calls.call(name, arguments, exchange)
+        except InvalidCall as error:
+            return _replies.refusal(f"Not done: {describe(error)}.")
+        except (Aborted, Unsettled) as error:
+            return _replies.refusal(_replies.account(error.receipt))
+        except SagaError as error:
+            return _replies.refusal(describe(error))
+
+
+def _on_event(event: Event) -> None:
+    for op in event.receipt.operations:
+        if event.kind == "attention" and op.needs_attention:
+            log.warning("%s needs a person: %s (%s) is %s: %s", event.saga_id, op.effect, op.key, op.state, op.reason)
+        elif event.kind == "approval" and op.state == "staged" and op.reason:
+            log.warning("%s: %s (%s): %s", event.saga_id, op.effect, op.key, op.reason)
+
+
+@asynccontextmanager
+async def running(config: Config, source: Path, database: str, schema: str | None) -> AsyncIterator[Server[Any]]:
+    async with _catalog.opened(config, source) as catalog:
+        effects = [entry.effect for entry in catalog.entries.values()]
+        try:
+            coordinator = Coordinator(
+                database, effects, schema=schema, lease=config.lease, background=False, on_event=_on_event
+            )
+        except ValueError as error:
+            raise ConfigError(source, f"database: {error}") from None
+        try:
+            coordinator._runtime.store.prepare()
+            gateway = Gateway(config, catalog, coordinator)  # notes what a crash left, before that is recovered
+            coordinator._runtime.background = True
+            coordinator._runtime.wake()
+            try:
+                yield gateway.server
+            finally:
+                await gateway.exchanges.drain(_DRAIN)
+        finally:
+            await asyncio.to_thread(coordinator.close)

@@ -1,0 +1,118 @@
+"""Calling a server's tool, following the task that it may start, and reading its reply."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from jsonschema.exceptions import best_match
+from jsonschema.validators import Draft202012Validator, validator_for
+from referencing import Registry
+
+from ..effects.outcomes import Failure, Pending
+from ._upstream import Caller, Json, Lost, ServerError, Upstream
+
+_POLL_MS = 1000
+
+
+def text_of(reply: Json) -> str:
+    return "\n".join(block["text"] for block in reply.get("content", ()) if block.get("type") == "text")
+
+
+def data_of(reply: Json) -> Any:
+    """What an expression sees: the structured content, or else the text, parsed if it is a JSON object or list."""
+    if reply.get("structuredContent") is not None:
+        return reply["structuredContent"]
+    text = text_of(reply)
+    try:
+        return json.loads(text) if text.lstrip().startswith(("{", "[")) else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def reply_of(value: Any) -> Json:
+    """A reply that holds this value. A person's verdict may give either."""
+    content = value.get("content") if isinstance(value, dict) else None
+    if isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content):
+        return dict(value)
+    if isinstance(value, str):
+        return {"content": [{"type": "text", "text": value}]}
+    return {"content": [{"type": "text", "text": json.dumps(value, default=str)}], "structuredContent": value}
+
+
+def misfit(value: Any, schema: Json) -> str | None:
+    """How a value breaks a server's schema. A schema that is broken, or refers elsewhere, is the server's to apply."""
+    try:
+        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+        error = best_match(validator.iter_errors(value))
+    except Exception:
+        return None
+    return error and f"{'.'.join(map(str, error.absolute_path)) or 'arguments'}: {error.message[-300:]}"
+
+
+async def call(upstream: Upstream, tool: str, arguments: Json, meta: Json, caller: Caller | None) -> Json | Pending:
+    """The reply, or the handle of a task. Raises `ServerError` for an error reply."""
+    params: Json = {"name": tool, "arguments": arguments, **({"_meta": meta} if meta else {})}
+    if upstream.tools[tool].get("execution", {}).get("taskSupport") == "required":
+        params["task"] = {}  # under the 2025 protocol it is the client that asks for a task
+    result = await upstream.request("tools/call", params, caller)
+    if result.get("resultType") == "task":
+        return _pending(result, legacy=False)
+    if "task" in params and "task" in result:
+        return _pending(result["task"], legacy=True)
+    return _reply(upstream, result)
+
+
+def _reply(upstream: Upstream, result: Json) -> Json:
+    if result.get("isError"):
+        raise ServerError(upstream.redact(text_of(result)) or "the tool reported an error")
+    reply = {key: result[key] for key in ("content", "structuredContent") if key in result}
+    own = {key: v for key, v in (result.get("_meta") or {}).items() if not key.startswith("io.modelcontextprotocol/")}
+    return reply | ({"_meta": own} if own else {})
+
+
+def _pending(task: Json, *, legacy: bool, answered: list[str] | None = None) -> Pending:
+    """The handle is journaled, so it holds all that another process needs to go on polling."""
+    interval = task.get("pollIntervalMs", task.get("pollInterval"))
+    seconds = (interval if isinstance(interval, int | float) else _POLL_MS) / 1000
+    return Pending({"task": task["taskId"], "legacy": legacy, "due": time.time() + seconds, "answered": answered or []})
+
+
+async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience: float) -> Json | Pending:
+    """Ask after a task, no sooner than its server wishes. `Lost` if it ended in a way that proves nothing."""
+    early = handle["due"] - time.time()
+    if early > patience:
+        return Pending(handle)
+    await asyncio.sleep(early)
+    about, legacy, answered = {"taskId": handle["task"]}, handle["legacy"], list(handle["answered"])
+    try:
+        task = await upstream.request("tasks/get", about)
+        status = task.get("status")
+        if legacy and status in ("completed", "failed", "input_required"):
+            # This also delivers its requests for input, and gives an error result for a task that counts as failed.
+            status, task["result"] = "completed", await upstream.request("tasks/result", about, caller)
+        elif status == "input_required":
+            new = {key: it for key, it in (task.get("inputRequests") or {}).items() if key not in answered}
+            if new:
+                await upstream.request("tasks/update", about | {"inputResponses": await upstream.answers(new, caller)})
+                answered += new
+    except ServerError as error:
+        raise Lost(f"the server cannot say how its task ended: {error}") from None
+    if status == "completed":
+        return _reply(upstream, task["result"])
+    if status in ("working", "input_required"):
+        return _pending(about | task, legacy=legacy, answered=answered)
+    why = upstream.redact(str((task.get("error") or {}).get("message") or task.get("statusMessage") or ""))
+    raise Lost(f"its task is {status}{why and f' ({why})'}, which does not show that nothing happened")
+
+
+async def finish(upstream: Upstream, reply: Json | Pending, caller: Caller | None) -> Json:
+    """Wait for a task here, for a call that has no journal entry of its own."""
+    try:
+        while isinstance(reply, Pending):
+            reply = await poll(upstream, reply.handle, caller, float("inf"))
+    except Failure as failure:
+        raise Lost(f"it had begun as a task, and then {failure}") from None
+    return reply

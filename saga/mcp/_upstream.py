@@ -1,0 +1,310 @@
+"""The connection to one server: kept up, made again when it dies, and clear on whether a request left."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import anyio
+import httpx2
+from mcp import Client, StdioServerParameters, stdio_client, types
+from mcp.client.extension import advertise
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from pydantic import TypeAdapter
+
+from ..effects.outcomes import Denied, Failure, NotSent, describe
+from ._format import Server
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+TASKS = "io.modelcontextprotocol/tasks"
+_RAW = TypeAdapter(Json)
+_MAX_ROUNDS = 20
+_MAX_PAGES = 1000
+_MAX_EVENT = 64 << 20
+_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+
+
+class Caller(Protocol):
+    """The client on whose behalf a request is made."""
+
+    client: object
+
+    async def ask(self, request: Json) -> Json | None:
+        """Its answer to a server's request for input, or None if it cannot give one."""
+
+    async def progress(self, progress: float, total: float | None, message: str | None) -> None: ...
+
+
+class ServerError(Exception):
+    """The server answered with a JSON-RPC error, or an error result."""
+
+    def __init__(self, text: str, error: types.ErrorData | None = None) -> None:
+        super().__init__(text)
+        self.error = error
+
+
+class Lost(Exception):
+    """A request may have reached the server, and has no answer."""
+
+
+class _TurnedAway(httpx2.RequestError):
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__(f"it answered HTTP {response.status_code}")
+        self.status, self.retry_after = response.status_code, response.headers.get("retry-after", "")
+
+
+async def _note_refusal(response: httpx2.Response) -> None:
+    """The SDK reports every status alike, and these come before any tool runs."""
+    if response.request.method == "POST" and response.status_code in (401, 403, 429):
+        raise _TurnedAway(response)
+
+
+class _Request(types.Request[Json, str]):
+    pass
+
+
+class _TaskRequest(_Request):
+    name_param: ClassVar[str | None] = "taskId"
+
+
+class _Link:
+    """One connection. A task of its own holds it, since the SDK's contexts must end in the task that began them."""
+
+    def __init__(self) -> None:
+        self.ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        self.ended = asyncio.Event()
+
+
+class Upstream:
+    """It lives on the event loop that made it. From any other, go through `run`."""
+
+    def __init__(self, name: str, server: Server, secrets: Collection[str] = ()) -> None:
+        self.name, self.server = name, server
+        self.tools: dict[str, Json] = {}
+        self.capabilities = types.ServerCapabilities()
+        self.instructions: str | None = None
+        self.callers: dict[str, Caller] = {}  # by saga id
+        self._secrets = sorted((secret for secret in secrets if len(secret) >= 6), key=len, reverse=True)
+        self._loop = asyncio.get_running_loop()
+        self._link: _Link | None = None
+        self._holders: set[asyncio.Task[None]] = set()
+        self._in_flight: list[Caller | None] = []
+        self._closed = False
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._closed:
+            work.close()
+            raise Denied(f"the connection to the server {self.name} was closed")
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    async def close(self) -> None:
+        self._closed = True
+        for holder in self._holders:
+            holder.cancel()
+        await asyncio.gather(*self._holders, return_exceptions=True)
+
+    async def connect(self) -> tuple[_Link, Client]:
+        if self._closed:
+            raise NotSent(f"the connection to the server {self.name} was closed")
+        if self._link is None or self._link.ended.is_set():
+            self._link = _Link()
+            holder = asyncio.create_task(self._hold(self._link))
+            self._holders.add(holder)
+            holder.add_done_callback(self._holders.discard)
+        link = self._link
+        return link, await asyncio.shield(link.ready)
+
+    async def _hold(self, link: _Link) -> None:
+        trouble: BaseException = ConnectionError("it was closed")
+        try:
+            client = Client(
+                self._transport(link),
+                mode=self.server.protocol,
+                client_info=types.Implementation(name="staged-saga", version="1"),
+                extensions=[advertise(TASKS)],
+                elicitation_callback=self._on_elicit,
+                sampling_callback=self._on_sample,
+                cache=None,
+            )
+            async with asyncio.timeout(self.server.timeout) as starting, client:
+                self.capabilities, self.instructions = client.server_capabilities, client.instructions
+                tools = await self._list_tools(client) if self.capabilities.tools else {}
+                self.tools = self.tools or tools  # the contracts were made for the first listing
+                starting.reschedule(None)
+                link.ready.set_result(client)
+                await link.ended.wait()
+        except Exception as error:
+            trouble = error
+        finally:
+            link.ended.set()
+            if not link.ready.done():
+                link.ready.set_exception(NotSent(f"the server {self.name} cannot be reached: {self._cause(trouble)}"))
+                link.ready.exception()  # its caller may have gone
+
+    async def _list_tools(self, client: Client) -> dict[str, Json]:
+        tools, cursor = {}, None
+        for _ in range(_MAX_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            tools |= {tool.name: dump(tool) for tool in page.tools}
+            if not (cursor := page.next_cursor):
+                return tools
+        raise ValueError(f"its list of tools has over {_MAX_PAGES} pages")
+
+    def _cause(self, error: BaseException) -> str:
+        while inner := (error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None):
+            error = inner
+        if isinstance(error, TimeoutError):
+            return f"no answer within {self.server.timeout:g} s"
+        error = error.__cause__ or error if isinstance(error, MCPError) else error
+        return describe(self.redact(str(error) or type(error).__name__))
+
+    @asynccontextmanager
+    async def _transport(self, link: _Link) -> AsyncIterator[Any]:
+        server = self.server
+        async with AsyncExitStack() as stack:
+            if server.url:
+                http = httpx2.AsyncClient(
+                    headers=server.headers,
+                    timeout=httpx2.Timeout(None, connect=min(10, server.timeout / 2)),
+                    limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+                    event_hooks={"response": [_note_refusal]},
+                )
+                transport = streamable_http_client(
+                    server.url,
+                    http_client=await stack.enter_async_context(http),
+                    max_sse_event_size=_MAX_EVENT,
+                    keep_open_on_network_error=True,
+                )
+            else:
+                process = StdioServerParameters(
+                    command=server.command or "", args=server.args, env=server.env, cwd=server.cwd
+                )
+                transport = stdio_client(process, errlog=sys.__stderr__ or sys.stderr)
+            incoming, outgoing = await stack.enter_async_context(transport)
+            send, receive = anyio.create_memory_object_stream[Any]()
+
+            async def watch() -> None:
+                try:
+                    async for item in incoming:
+                        result = getattr(getattr(item, "message", None), "result", None)
+                        if isinstance(result, dict) and ("task" in result or result.get("resultType") == "task"):
+                            result.setdefault("content", [])  # without it, the SDK refuses a task in reply to a call
+                        await send.send(item)
+                except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+                    pass
+                finally:
+                    send.close()
+                    link.ended.set()
+
+            stack.callback(asyncio.create_task(watch()).cancel)
+            yield receive, outgoing
+
+    async def request(self, method: str, params: Json, caller: Caller | None = None) -> Json:
+        """The result, after any rounds of input. Raises `NotSent` or `Denied` only if the server did not get it."""
+        result = await self._send(method, params, caller)
+        for _ in range(_MAX_ROUNDS):
+            if result.get("resultType") != "input_required":
+                return result
+            answers = await self.answers(result.get("inputRequests") or {}, caller)
+            if not answers:
+                await asyncio.sleep(0.25)
+            again = {"inputResponses": answers or None, "requestState": result.get("requestState")}
+            try:
+                result = await self._send(method, params | {k: v for k, v in again.items() if v is not None}, caller)
+            except Failure as failure:
+                raise Lost(f"it had begun and asked for input, and then {failure}") from None
+        raise Lost(f"the server {self.name} asked for input more than {_MAX_ROUNDS} times")
+
+    async def _send(self, method: str, params: Json, caller: Caller | None) -> Json:
+        link, client = await self.connect()
+        if link.ended.is_set():
+            raise NotSent(f"the server {self.name} has stopped")
+        request = (_TaskRequest if method.startswith("tasks/") else _Request)(method=method, params=params)
+        try:
+            with self._serving(caller):
+                progress = caller.progress if caller else None
+                return await client.session.send_request(request, _RAW, progress_callback=progress)
+        except SessionNotFoundError:
+            link.ended.set()
+            raise NotSent(f"the server {self.name} has forgotten the session") from None
+        except ConnectionClosedError as error:
+            if not self.server.url:
+                link.ended.set()
+            raise self._no_answer(error) from None
+        except MCPError as error:
+            told = types.ErrorData(code=error.code, message=self.redact(error.message), data=error.data)
+            raise ServerError(f"MCP error {told.code}: {told.message}", told) from None
+
+    def _no_answer(self, error: ConnectionClosedError) -> Exception:
+        cause, words = error.__cause__, f"the server {self.name} did not answer: {self._cause(error)}"
+        # A failure to connect is also the cause when a reply broke off and could not be picked up again.
+        if not error.message.startswith("HTTP request failed"):
+            return Lost(words)
+        if isinstance(cause, _TurnedAway) and cause.status == 429:
+            return NotSent(words, retry_after=int(cause.retry_after[:9]) if cause.retry_after.isdecimal() else None)
+        if isinstance(cause, _TurnedAway):
+            return Denied(f"the server {self.name} refused its credentials with HTTP {cause.status}. Check its headers")
+        return NotSent(words) if isinstance(cause, _NEVER_LEFT) else Lost(words)
+
+    @contextmanager
+    def _serving(self, caller: Caller | None) -> Iterator[None]:
+        self._in_flight.append(caller)
+        try:
+            yield
+        finally:
+            self._in_flight.remove(caller)
+
+    async def answers(self, requests: dict[str, Json], caller: Caller | None) -> dict[str, Json]:
+        return {key: await self._answer(request, caller) for key, request in requests.items()}
+
+    async def _answer(self, request: Json, caller: Caller | None) -> Json:
+        if caller and (answer := await caller.ask(request)) is not None:
+            return answer
+        if request.get("method") == "elicitation/create":
+            return {"action": "cancel"}
+        raise Lost(f"the server {self.name} asked for {request.get('method')}, and no client could answer")
+
+    def _sole_caller(self) -> Caller | None:
+        """A 2025 server does not say which call it asks about, and one client must never get another's question."""
+        clients = {caller and caller.client for caller in self._in_flight}
+        return self._in_flight[-1] if len(clients) == 1 else None
+
+    async def _on_elicit(self, context: object, params: types.ElicitRequestParams) -> types.ElicitResult:
+        request = {"method": "elicitation/create", "params": dump(params)}
+        return types.ElicitResult.model_validate(await self._answer(request, self._sole_caller()))
+
+    async def _on_sample(
+        self, context: object, params: types.CreateMessageRequestParams
+    ) -> types.CreateMessageResult | types.ErrorData:
+        request = {"method": "sampling/createMessage", "params": dump(params)}
+        try:
+            return types.CreateMessageResult.model_validate(await self._answer(request, self._sole_caller()))
+        except Lost:
+            return types.ErrorData(code=types.INVALID_REQUEST, message="The client does not offer sampling")
+
+    async def pages(self, method: str, field: str) -> list[Json]:
+        items: list[Json] = []
+        params: Json = {}
+        for _ in range(_MAX_PAGES):
+            page = await self.request(method, params)
+            items += page[field]
+            if not page.get("nextCursor"):
+                return items
+            params = {"cursor": page["nextCursor"]}
+        raise Lost(f"the server {self.name} gave over {_MAX_PAGES} pages for {method}")
+
+
+def dump(model: Any) -> Json:
+    data: Json = model.model_dump(by_alias=True, mode="json", exclude_none=True)
+    return data
