@@ -12,7 +12,7 @@ TRAJECTORIES ?=
 LOCAL_UV := .tools/bin/uv
 UV ?= $(if $(shell uv --version 2>/dev/null),uv,$(LOCAL_UV))
 NEEDS_UV := $(filter $(LOCAL_UV),$(UV))
-RUN := $(UV) run --locked
+RUN := $(UV) run --locked --all-extras
 
 .PHONY: demo test bench lint format
 

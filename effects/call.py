@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,3 +27,16 @@ class Call:
     labels: frozenset[str] = frozenset()
     """Those of the results that this call comes after."""
     deps: Any = field(default=None, repr=False)
+    last_read: Any = field(default=None, repr=False)
+    """The result of the saga's latest read of a resource that this effect writes."""
+
+
+def uid_of(key: str) -> str:
+    """The part of a key that all calls of one saga share. Unlike the saga's id, no other saga ever has it."""
+    return key.partition("-")[0]
+
+
+def operation_of(key: str) -> str:
+    """An operation's key, from that of its undo or its confirm."""
+    return key.rstrip(string.ascii_lowercase).removesuffix("-")
+    _injected: Mapping[str, Any] | None = field(default=None, repr=False)

@@ -13,6 +13,7 @@ from pydantic import PydanticUserError
 from pydantic.fields import FieldInfo
 
 from .call import Call
+from .injection import Injected, recognise
 from .outcomes import Absent, Partial, Pending
 from .values import ANY, Encoder, Shape, Unstorable, decode, is_plain
 
@@ -79,12 +80,13 @@ class Function:
 
 
 class Parameters:
-    """An effect's arguments, without the optional `call`. Problems are raised as `ValueError`."""
+    """An effect's arguments, without the optional `call` and what a framework injects. Problems are raised as `ValueError`."""
 
     def __init__(self, function: Function) -> None:
         self.shapes: dict[str, Shape] = {}
         self.defaults: dict[str, Any] = {}
         self.extra: Shape | None = None
+        self.injected: dict[str, Injected] = {}
         self._call: str | None = None
         self._positional: list[str] = []
         self._positional_only: list[str] = []
@@ -106,6 +108,9 @@ class Parameters:
         if hint in (Call, Call | None) or (name == "call" and parameter.annotation is _EMPTY):
             self._call = name
             return
+        if injected := recognise(hint):
+            self.injected[name] = injected
+            return
         if isinstance(default, FieldInfo):
             hint = Annotated[hint, default]
         if default is not _EMPTY and not (isinstance(default, FieldInfo) and default.is_required()):
@@ -122,7 +127,7 @@ class Parameters:
         for name, value in kwargs.items():
             if name in given:
                 raise ValueError(f"{name} is given twice")
-            reserved = name == self._call or name in self._bound
+            reserved = name == self._call or name in self._bound or name in self.injected
             if name not in self.shapes and (self.extra is None or reserved or type(name) is not str):
                 raise ValueError(f"it has no argument {name!r}; it takes {', '.join(self.shapes) or 'none'}")
             given[name] = value
@@ -164,9 +169,10 @@ class Parameters:
         return args
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:
-        if not self._positional_only:
+        if not (self._positional_only or self.injected):
             return fn(**call.args, **{self._call: call}) if self._call else fn(**call.args)
         kwargs = {**call.args, self._call: call} if self._call else dict(call.args)
+        kwargs.update(call._injected or {})
         return fn(*[kwargs.pop(name) for name in self._positional_only], **kwargs)
 
     def _default(self, name: str) -> Any:

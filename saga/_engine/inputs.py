@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from .._rules import authority
 from .._rules.state import Event, Leg, Op
 from .._rules.transitions import LANDED
+from ..effects import injection
 from ..effects.call import Call
 from ..effects.contract import Contract
 from ..effects.outcomes import Denied, describe
@@ -127,6 +129,10 @@ def make_call(
             call.before = contract.snapshot.result.load(op.before) if contract.snapshot else decode(op.before)
     except ValueError as error:
         raise Denied(f"what was journaled no longer fits {op.effect}: {describe(str(error))}") from None
+    if intent is not None and leg.kind == "do" and (wanted := contract.parameters.injected):
+        call._injected = injection.supply(contract.name, call, wanted)
+    if op.writes and leg.kind == "do":
+        call.last_read = _last_read(run, op)
     if leg.handle is not None:
         call.handle = decode(leg.handle)
     if saga.context or saga.labelled or run.host.deps:
@@ -155,6 +161,17 @@ def make_call(
         except ValueError as error:
             raise Denied(f"its snapshot cannot be journaled: {error}") from None
     return call
+
+
+def _last_read(run: Run, op: Op) -> Any:
+    found = []
+    for name in op.writes:
+        readers = reversed(run.saga.resources[name].readers)
+        found += islice((it for it in readers if it.n < op.n and it.state == "confirmed" and not it.lost), 1)
+    try:
+        return stored_result(run, max(found, key=lambda it: it.n)) if found else None
+    except ValueError:
+        return None
 
 
 def surround(run: Run, call: Call, labels: frozenset[str]) -> Procedure[None]:

@@ -127,6 +127,9 @@ def reply(
 ) -> bool:
     if isinstance(error, run.host.pauses) and leg.kind == "do" and not leg.op.staged:
         outcome = {"is": "not_sent", "reason": "it was paused to ask a person", "paused": True}
+    elif isinstance(error, run.host.pauses):
+        why = "it stopped to ask a person, which a release or an undo cannot. Use approval=True or stageable=False"
+        outcome = {"is": "denied", "reason": why}
     return _learn(run, leg, about(leg, "outcome", attempt=attempt, **outcome), error, result)
 
 

@@ -9,7 +9,7 @@ from .._errors import Aborted, Unsettled
 from .._rules import gate
 from .._rules.state import Event
 from .._rules.transitions import SETTLED
-from . import conversation, lifecycle
+from . import calling, conversation, lifecycle
 from .host import Host
 from .model import Result
 from .ownership import Run
@@ -92,6 +92,18 @@ class TurnState:
         yield from self.rounds.let_go()
         return result
 
+    def refuse(self, name: str, reason: str) -> Procedure[None]:
+        """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does."""
+        if (contract := self.host.contracts.get(name)) and not contract.read_only:
+            session = yield from self.rounds.hold()
+            session.run.record(calling.refused(name, reason, None), urgent=True)
+            yield from self.rounds.let_go()
+
+    def call_ids(self, key: str) -> list[str]:
+        """Those under which the model asked for an operation."""
+        known = (item for run in self.rounds.ours for item in list(run.saga.call_ids.items()))
+        return [id for id, ops in known if any(op.key == key for op in ops)]
+
     @property
     def holding(self) -> bool:
         """Whether the gate may yet have to stop what the model says now."""
@@ -137,12 +149,20 @@ class TurnState:
             yield from self.rounds.hold()
             yield from self.rounds.let_go()
 
-    def finish(self, text: str, claims: Iterable[str]) -> Procedure[Answer]:
-        answer = yield from self.rounds.exclusively(self._finish(text, [str(claim) for claim in claims]))
+    def linger(self, timeout: float) -> Procedure[None]:
+        """Let the saga wait that long for its next call, and as usual after it."""
+        if self.rounds.undecided:
+            usual, self.rounds.idle = self.rounds.idle, timeout
+            yield from self.rounds.hold()
+            yield from self.rounds.let_go()
+            self.rounds.idle = usual
+
+    def finish(self, text: str, claims: Iterable[str], *, ask_again: bool = True) -> Procedure[Answer]:
+        answer = yield from self.rounds.exclusively(self._finish(text, [str(claim) for claim in claims], ask_again))
         self._held, self._streamed = "", False
         return answer
 
-    def _finish(self, text: str, claims: list[str]) -> Procedure[Answer]:
+    def _finish(self, text: str, claims: list[str], ask_again: bool) -> Procedure[Answer]:
         rounds, calls = self.rounds, self._calls
         yield from rounds.begin()
         unsettled = [run for run in rounds.ours if run.saga.state not in SETTLED]
@@ -152,7 +172,8 @@ class TurnState:
         changed, why = calls.unheard(rounds.everything), gate.objection(ours)
         false = gate.unsupported(claims, (run.saga for run in rounds.everything))
         returns = max(self._returns, sum(saga.interceptions.count("unseen") for saga in ours))
-        if returns < MAX_RETURNS and (changed or (false and why != "open" and not self._asked_about_claims)):
+        may_return = ask_again and returns < MAX_RETURNS
+        if may_return and (changed or (false and why != "open" and not self._asked_about_claims)):
             self._returns += 1
             yield from self._record("unseen" if changed else "claim")
             said = calls.give(changed) if changed else f"There is no record that this was done: {', '.join(false)}."

@@ -1,0 +1,283 @@
+"""Pydantic AI: a capability that makes each turn of an agent a saga."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import AsyncIterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, Unpack, cast
+
+from pydantic_ai import (
+    Agent,
+    AgentRunResult,
+    ApprovalRequired,
+    CallDeferred,
+    DeferredToolRequests,
+    FunctionToolset,
+    ModelMessage,
+    ModelRequest,
+    ModelRequestNode,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    RetryPromptPart,
+    RunContext,
+    TextPart,
+    TextPartDelta,
+    Tool,
+    ToolReturnPart,
+    ToolsetTool,
+    UserError,
+    UserPromptNode,
+    UserPromptPart,
+    WrapperToolset,
+)
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.toolsets.function import FunctionToolsetTool
+from pydantic_graph import End
+
+from .. import _schemas
+from .._coordinator import Coordinator
+from ..effects.declare import Effect, EffectOptions, effect
+from ._run import AgentRun, Options, Setup, Withheld, aside, outside, schema_of
+
+__all__ = ["SagaCapability", "as_effect", "as_tool", "stream_text"]
+
+KEY = "saga_turn"  # in the metadata of a response, its turn; in that of a request, that it is news or feedback
+
+
+class _Run(AgentRun):
+    live = False  # the text of the model's current response may be streamed
+    shown = False  # and some was
+    rest = ""
+
+    def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
+        return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
+
+
+class SagaCapability(AbstractCapability[Any]):
+    """Makes each turn of an agent a saga. A function given as an option receives the `RunContext`."""
+
+    def __init__(self, coordinator: Coordinator, **options: Unpack[Options]) -> None:
+        self._setup = Setup(coordinator, options, (ApprovalRequired, CallDeferred))
+        self._toolset = FunctionToolset([_tool(control) for control in self._setup.controls])
+        self._run: _Run | None = None
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        return copy.copy(self)
+
+    def get_toolset(self) -> AbstractToolset[Any]:
+        return self._toolset
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Routed(toolset, self)
+
+    def _current(self, ctx: RunContext[Any]) -> _Run:
+        if self._run is None:
+            raise UserError("SagaCapability must be active from the start of a run, which begins with a prompt")
+        self._run.source = ctx
+        return self._run
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        try:
+            result: AgentRunResult[Any] = await handler()
+        except BaseException as error:
+            if self._run and not isinstance(error, GeneratorExit):
+                await self._run.adrive(self._run.fail(error))
+            raise
+        if run := self._run:
+            if isinstance(result.output, DeferredToolRequests):
+                await run.adrive(run.pause())
+            elif run.unjudged:  # `run_stream` has handed the answer over already
+                answer = await run.adrive(run.judge(result.output, ask_again=False))
+                if answer.statement is not None:
+                    raise Withheld(answer.statement, None if answer.withheld else result.output)
+        return result
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        if isinstance(node, UserPromptNode):
+            turn = _unfinished_turn(ctx.messages, node) or ctx.run_id
+            self._run = _Run(self._setup, ctx, str(ctx.conversation_id), turn)
+            if (seen := _streaming.get()) is not None and not seen:
+                seen.append(self._run)
+        return node
+
+    async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
+        run = self._current(ctx)
+        news = await run.adrive(run.before_model(_stopped(messages, run.ids[1])))
+        run.live, run.shown = not run.holding, False
+        return [*messages, _note(news, ctx)] if news else messages
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        run, parts = self._current(ctx), response.parts
+        if response.tool_calls and not run.live:
+            parts = [part for part in parts if not isinstance(part, TextPart)]
+        return replace(response, parts=parts, metadata={**(response.metadata or {}), KEY: run.ids[1]})
+
+    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
+        """The gate. It needs no output retry, and an answer that it stops is taken out of the history."""
+        if not isinstance(result, End) or isinstance(result.data.output, DeferredToolRequests):
+            return result
+        run, output = self._current(ctx), result.data.output
+        at = max(i for i, message in enumerate(ctx.messages) if isinstance(message, ModelResponse))
+        try:
+            await run.adrive(run.refuse(_stopped(ctx.messages, run.ids[1])))
+            answer = await run.adrive(run.judge(output, shown=run.shown))
+        except Withheld as withheld:
+            _unsay(ctx.messages, at, result.data.tool_call_id)
+            ctx.messages.append(_said(withheld.statement, ctx))
+            raise
+        run.rest = answer.rest
+        if answer.feedback is None and answer.statement is None:
+            return result
+        _unsay(ctx.messages, at, result.data.tool_call_id)
+        if answer.feedback is not None:
+            return ModelRequestNode(_note(aside(answer.feedback), ctx))
+        ctx.messages.append(_said(answer.text, ctx))
+        return End(replace(result.data, output=answer.text, tool_name=None, tool_call_id=None))
+
+
+@dataclass
+class _Routed(WrapperToolset[Any]):
+    """Swaps only the function of an effect's tool, so that validation, approvals and other wrappers still apply."""
+
+    capability: SagaCapability
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools, setup = await super().get_tools(ctx), self.capability._setup
+        return {name: self._swap(name, tool) if setup.handles(name) else tool for name, tool in tools.items()}
+
+    def _swap(self, name: str, tool: Any) -> Any:
+        async def send(arguments: dict[str, Any], ctx: RunContext[Any]) -> str:
+            run = self.capability._current(ctx)
+            return await run.adrive(run.call(name, arguments, ctx.tool_call_id or "", ctx))
+
+        if isinstance(tool, FunctionToolsetTool):
+            return replace(tool, call_func=send)
+        if hasattr(tool, "source_tool"):
+            return replace(tool, source_tool=self._swap(name, tool.source_tool))
+        raise UserError(f"the tool {name!r} has an effect's name and is not a function tool. Offer as_tool({name})")
+
+
+_streaming: ContextVar[list[_Run] | None] = ContextVar("saga.streaming", default=None)
+
+
+async def stream_text(
+    agent: Agent[Any, str], prompt: Any = None, /, **options: Any
+) -> AsyncIterator[str | AgentRunResult[Any]]:
+    """Run an agent that has the capability. Yields the text that may be shown as it comes, and last the result."""
+    seen: list[_Run] = []
+    async with agent.iter(prompt, **options) as running:
+        token = _streaming.set(seen)
+        try:
+            node = await running.next(running.next_node)
+        finally:
+            _streaming.reset(token)
+        if not seen:
+            raise UserError("stream_text needs an agent that has a SagaCapability")
+        run = seen[0]
+        while not isinstance(node, End):
+            if isinstance(node, ModelRequestNode):
+                async with node.stream(running.ctx) as events:
+                    async for event in events:
+                        if run.live and (text := _text_of(event)):
+                            run.shown = True
+                            yield text
+            node = await running.next(node)
+    if run.rest:
+        yield run.rest
+    assert running.result
+    yield running.result
+
+
+def as_effect(tool: Tool[Any], /, **options: Unpack[EffectOptions]) -> Effect[..., Any]:
+    """Declare a `Tool`'s function as an effect of the same name. A function under `@agent.tool` needs only `effect`."""
+    if not isinstance(tool, Tool):
+        raise TypeError(f"as_effect takes a Tool, not {tool!r:.80}. For a function, use effect(function, ...)")
+    return cast("Effect[..., Any]", effect(tool.function, **cast(Any, {"name": tool.name, **options})))
+
+
+def as_tool(effect: Effect[..., Any], /) -> Tool[Any]:
+    """A tool for an effect that was declared with `@effect`."""
+    return _tool(schema_of(effect))
+
+
+def _tool(schema: _schemas.Tool) -> Tool[Any]:
+    return Tool.from_schema(lambda **_: outside(schema.name, "SagaCapability"), *schema)
+
+
+def _text_of(event: object) -> str:
+    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+        return event.part.content
+    if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+        return event.delta.content_delta
+    return ""
+
+
+def _note(text: str, ctx: RunContext[Any]) -> ModelRequest:
+    parts = [UserPromptPart(text)]
+    return ModelRequest(parts, run_id=ctx.run_id, conversation_id=ctx.conversation_id, metadata={KEY: None})
+
+
+def _said(text: str, ctx: RunContext[Any]) -> ModelResponse:
+    return ModelResponse([TextPart(text)], run_id=ctx.run_id, conversation_id=ctx.conversation_id)
+
+
+def _unsay(messages: list[ModelMessage], at: int, output_call: str | None) -> None:
+    """Take an answer out of the history. The calls that came with it stay, with their results."""
+    kept: list[Any] = []
+    for message in messages[at:]:
+        parts = [
+            part
+            for part in message.parts
+            if not isinstance(part, TextPart) and getattr(part, "tool_call_id", "") != output_call
+        ]
+        if any(hasattr(part, "tool_call_id") for part in parts):
+            kept.append(replace(cast(Any, message), parts=parts))
+    messages[at:] = kept
+
+
+def _last_response(messages: Sequence[ModelMessage]) -> tuple[ModelResponse | None, list[Any]]:
+    """With the parts that follow it, apart from news and feedback."""
+    after: list[Any] = []
+    for message in reversed(messages):
+        if isinstance(message, ModelResponse):
+            return message, after
+        if KEY not in (message.metadata or {}):
+            after += message.parts
+    return None, after
+
+
+def _turn_of(response: ModelResponse) -> str | None:
+    """A history that has lost its metadata still has the call's id, which is the same each time it is resumed."""
+    turn = (response.metadata or {}).get(KEY) or response.run_id
+    return turn or next((call.tool_call_id for call in response.tool_calls), None)
+
+
+def _unfinished_turn(messages: Sequence[ModelMessage], node: UserPromptNode[Any, Any]) -> str | None:
+    response, after = _last_response(messages)
+    prompted = node.user_prompt is not None or any(isinstance(part, UserPromptPart) for part in after)
+    if response and response.tool_calls and (node.deferred_tool_results is not None or not prompted):
+        return _turn_of(response)
+    return None
+
+
+def _stopped(messages: Sequence[ModelMessage], turn: str | None) -> list[str]:
+    """The model's last calls that validation, a person or another capability answered."""
+    response, after = _last_response(messages)
+    if response is None or _turn_of(response) != turn:
+        return []
+    return [
+        part.tool_name or ""
+        for part in after
+        if isinstance(part, RetryPromptPart) or (isinstance(part, ToolReturnPart) and part.outcome != "success")
+    ]
