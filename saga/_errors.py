@@ -30,7 +30,7 @@ class Busy(SagaError):
 
 
 class Conflict(SagaError):
-    """A business key or a saga's id is already in use for something else. Nothing was sent."""
+    """A business key or a saga's id is in use for something else, or a branch's read is stale. Nothing was sent."""
 
 
 class Diverged(SagaError):

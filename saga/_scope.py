@@ -168,6 +168,8 @@ class Scope:
             change(session, subject)
             if session.run.unflushed:
                 yield from session.run.flush()
+            if session.run.saga.has_places and not session.run.closed:
+                yield from session.run.locks.let_go()
 
         self._runtime.drivers.run(self._guarded(amend))
 

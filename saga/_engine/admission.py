@@ -18,14 +18,18 @@ from .steps import Procedure
 def clear(run: Run, op: Op, wait: float) -> Procedure[Event]:
     """Get an operation its business key and its resources. Returns the event that admits it."""
     saga, admitted = run.saga, about(op.do, "admitted")
-    if op.business_key is not None and (joined := (yield from joining.claim(run, op, wait))):
-        return admitted | {"joined": joined}
+    if op.business_key is not None:
+        joined = yield from joining.claim(run, op, wait)
+        if saga.has_places and any(mode == sharing.AWAIT for _, mode in run.locks.granted.copy()):
+            yield from run.locks.let_go()  # a wait that is over must not look like part of a deadlock
+        if joined:
+            return admitted | {"joined": joined}
     if op.claims or (op.reads and saga.touches):
         yield from run.locks.acquire(op, wait)
         with run.lock:
             if saga.reads and (reason := sharing.lost_update(saga, op)):
                 run.doom(reason)
-    if not op.discarded and (names := sharing.tracked_reads(saga, op)):
+    if not op.discarded and (names := sharing.tracked_reads(saga, op)) and not run.host.contracts[op.effect].isolated:
         admitted["reading"] = yield from reading.begin(run, names)
     if op.needs_approval and not op.discarded:
         yield from run.locks.join([APPROVALS])

@@ -31,10 +31,10 @@ def enter(outer: Session, name: str) -> Procedure[Session]:
 
 
 def named(outer: Session, name: str) -> Branch:
-    """The latest branch of this name in a scope."""
-    saga = outer.run.saga
+    """The latest branch of this name in a scope, or of this path below it."""
+    saga, here = outer.run.saga, outer.branch
     for branch in reversed(saga.branches):
-        if branch.name == name and branch.parent is outer.branch:
+        if (branch.within(here) and branch.path == f"{here.path}/{name}") if here else branch.path == name:
             return branch
     raise NotFound(f"saga {saga.id!r} has no branch {name!r} here. Enter it with `with s.branch(name):`")
 

@@ -17,7 +17,7 @@ from . import settling
 from .host import Host, refuse_pruned, view
 from .ownership import Doomed, Lost, Run
 from .session import Session
-from .steps import Procedure, Query, sleep
+from .steps import Procedure, Query, Spawn, sleep
 
 T = TypeVar("T")
 log = logging.getLogger("saga")
@@ -40,8 +40,12 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
         assert id is not None
     except GeneratorExit:
         raise
-    except BaseException:
-        run.abandon()
+    except BaseException as error:
+        if isinstance(error, Exception) or run.closed or run.journal.fenced or not run.saga.has_places:
+            run.abandon()
+        else:  # others must not queue behind it until its lease has run out
+            run.doom("its caller was interrupted")
+            yield Spawn(settling.work(run), elsewhere=True)
         raise
 
     def check_scope(saga: SagaState) -> None:
@@ -170,7 +174,7 @@ def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
     diverged = error if isinstance(error, Diverged) else None
     if error is None and not suspending and (session.unmatched or session.retraced):
         try:
-            session.check_not_diverged("its commit", commit=True)
+            session.check_not_diverged("its commit")
         except Diverged as found:
             diverged = found
     if onlooker:

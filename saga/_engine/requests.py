@@ -142,7 +142,8 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
                 f"saga {saga.id!r}: {contract.name} was not sent. It is open-world, comes after a result labelled"
                 f" {label}, and would run at once, with no approval. Declare it stageable, with approval="
             )
-    if session.unmatched and not contract.read_only and not session.adopt(contract.name, request.args, session.branch):
+    behind = (session.unmatched or session.retraced) and not contract.read_only
+    if behind and not session.adopt(contract.name, request.args, session.branch):
         session.check_not_diverged(f"a new call of {contract.name}")
     if staged:
         details["staged"] = True
@@ -199,6 +200,8 @@ def _in_branch(session: Session, request: Request, details: Event) -> set[int]:
     access = saga, session.branch, request.writes or (), request.reads or (), contract.commutes
     if other := branches.in_the_way(*access):
         raise Held(other)
+    if contract.commutes is None and (why := branches.lost_update(saga, session.branch, request.writes or ())):
+        raise Conflict(f"saga {saga.id!r}: {contract.name} was not sent. {why}")
     built_on = branches.built_on(*access)
     if not contract.read_only:
         built_on |= {n for n in session.peeked if not saga.ops[n].lost}

@@ -6,6 +6,7 @@ import copy
 from collections import deque
 
 from .._errors import Diverged
+from .._rules.branches import rivals
 from .._rules.state import Branch, Op
 from .._rules.transitions import OPEN
 from ..effects.outcomes import NoSaga
@@ -138,14 +139,14 @@ class Session:
             del self.unmatched[op]
             self.recorded[_signature(op)].remove(op)
 
-    def check_not_diverged(self, what: str, *, commit: bool = False) -> None:
+    def check_not_diverged(self, what: str) -> None:
         """Recorded branches may have run side by side, so one can go on before its rivals have caught up."""
         saga, ours = self.run.saga, self.branch if self.continues else None
         missing = (op for op in self.unmatched if not (op.void or op.lost))
-        if missed := next((op for op in missing if not _rivals(op.branch, ours)), None):
+        if missed := next((op for op in missing if not rivals(op.branch, ours)), None):
             lapse = f"repeating {missed.effect} ({missed.key}, {missed.state})"
-        elif commit and self.retraced:
-            lapse = f"discarding the branch {next(iter(self.retraced)).path!r} again"
+        elif losers := sorted(it.path for it in self.retraced if not rivals(it, ours)):
+            lapse = f"discarding the branch {losers[0]!r} again"
         else:
             return
         raise Diverged(
@@ -153,10 +154,6 @@ class Session:
             f" saga is still {saga.state}. Repeat the recorded calls with the same arguments, continue with"
             " coordinator.resume(id), or abort it"
         )
-
-
-def _rivals(theirs: Branch | None, ours: Branch | None) -> bool:
-    return bool(theirs and ours and not (ours.within(theirs) or theirs.within(ours)))
 
 
 def _unfinished(op: Op) -> bool:

@@ -23,11 +23,21 @@ def kept(saga: SagaState, event: Event) -> None:
 
 def lost(saga: SagaState, event: Event) -> None:
     _lose(saga, saga.branches[event["branch"]])
+    _block_again(saga)
+
+
+def _block_again(saga: SagaState) -> None:
+    """A loser's failed write is not missing from the plan, and its success makes up for no other."""
+    saga.blocking = {}
+    for effect, blocks in saga.blocks.items():
+        if block := next((it for it in reversed(blocks) if not (it.branch and it.branch.state == "lost")), None):
+            later = (op for op in saga.ops[block.since :] if op.effect == effect and op.admitted and not op.lost)
+            if not any(op.do.state == "confirmed" or op.staged or op.joined for op in later):
+                saga.blocking[effect] = block
 
 
 def _lose(saga: SagaState, branch: Branch) -> None:
     branch.state, saga.walk, saga.has_losers = "lost", None, True
-    saga.blocking = {effect: block for effect, block in saga.blocking.items() if block.branch is not branch}
     for op in branch.ops:
         op.lost = True
         saga.spoilers.pop(op, None)
@@ -43,6 +53,7 @@ def close(saga: SagaState) -> None:
     for branch in saga.branches:
         if branch.state == "active":
             _lose(saga, branch)
+            _block_again(saga)
     for user, used in users_of_losers(saga):
         assert used.branch
         who = "a call that was kept" if user is used else user.effect
@@ -88,6 +99,26 @@ def built_on(
     """The writes of other branches that a new call finds in its resources."""
     found = (*_latest_writes(saga, branch, writes, commutes), *_latest_writes(saga, branch, reads, None))
     return {op.n for op in found}
+
+
+def rivals(one: Branch | None, other: Branch | None) -> bool:
+    return bool(one and other and not (one.within(other) or other.within(one)))
+
+
+def lost_update(saga: SagaState, branch: Branch | None, writes: Sequence[str]) -> str | None:
+    """Why a branch must not make a write: a rival has changed the resource since the branch last read it."""
+    for name in writes if branch else ():
+        theirs = [op for op in _latest_writes(saga, branch, [name], None) if rivals(op.branch, branch)]
+        reads = (op for op in reversed(saga.ops if theirs else ()) if name in op.reads and not (op.void or op.lost))
+        read = next((op for op in reads if op.branch and not rivals(op.branch, branch)), None)
+        for write in theirs:
+            assert write.branch
+            if read and rivals(read.branch, write.branch) and (write.n > read.n or write.do.changed > read.at):
+                return (
+                    f"It would overwrite {name}, which the branch {write.branch.path!r} changed after {read.effect}"
+                    " read it. Read it again"
+                )
+    return None
 
 
 def users_of_losers(saga: SagaState) -> Iterator[tuple[Op, Op]]:

@@ -87,6 +87,8 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Event) -> bool:
     if not event.get("still_running"):
         attempt.ended = event["t"]
     leg.replied = event["t"]
+    if said == "lost" and "retry_after" in event:
+        leg.not_before = event["t"] + event["retry_after"]
     if said in ("not_sent", "denied"):
         attempt.open = attempt.written_off = False
         leg.not_before = event["t"] + event.get("retry_after", 0.0)
@@ -198,7 +200,7 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
     if (saga.spoilers or leg.state in ("partial", "failed")) and not op.lost:
         _mark(saga.spoilers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
     if leg.state in ("failed", "partial") and op.by_model and not (op.read_only or op.lost or saga.decided):
-        saga.blocking[op.effect] = Block(len(saga.ops), leg.reason or "failed", False, op.branch)
+        block(saga, op.effect, Block(len(saga.ops), leg.reason or "failed", False, op.branch))
     elif leg.state == "confirmed" and not op.lost:
         unblock(saga, leg)
         if op.physical and saga.state == "open":
@@ -228,6 +230,11 @@ def call_off(saga: SagaState, op: Op, reason: str) -> None:
     needs_no_answer = op.do.state in OPEN and (op.read_only or op.joined or op.physical)
     if not op.discarded and (op.do.state == "staged" or needs_no_answer):
         discard(saga, op, reason)
+
+
+def block(saga: SagaState, effect: str, missing: Block) -> None:
+    saga.blocking[effect] = missing
+    saga.blocks.setdefault(effect, []).append(missing)
 
 
 def unblock(saga: SagaState, leg: Leg) -> None:

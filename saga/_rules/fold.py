@@ -242,8 +242,8 @@ def _refused(saga: SagaState, event: Event) -> None:
     earlier = saga.blocking.get(event["effect"])
     branch = saga.branches[event["branch"]] if event.get("branch") is not None else None
     if not (branch and branch.state == "lost"):
-        refused, branch = (earlier.refused, earlier.branch) if earlier else (True, branch)
-        saga.blocking[event["effect"]] = Block(len(saga.ops), event["reason"], refused, branch)
+        refused = earlier.refused if earlier else True
+        evidence.block(saga, event["effect"], Block(len(saga.ops), event["reason"], refused, branch))
 
 
 def _shared(saga: SagaState, leg: Leg, event: Event) -> None:
@@ -259,6 +259,7 @@ def _checked(saga: SagaState, event: Event) -> None:
 
 
 def _excused(saga: SagaState, event: Event) -> None:
+    saga.blocks.pop(event["effect"], None)
     if (block := saga.blocking.pop(event["effect"], None)) and not event.get("corrected"):
         saga.excused[event["effect"]] = block.since
 

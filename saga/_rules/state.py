@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..effects.call import uid_of as uid_of
 from .transitions import LANDED, OPEN
 
 if TYPE_CHECKING:
@@ -233,11 +234,12 @@ class Op:
 class Resource:
     """The latest calls on one resource. Those in `current` share a `mode`, and need no order among themselves."""
 
-    __slots__ = ("by_branch", "current", "mode", "previous", "staged", "writers")
+    __slots__ = ("by_branch", "current", "mode", "previous", "readers", "staged", "writers")
 
     def __init__(self) -> None:
         self.writers: list[Op] = []
         self.by_branch: dict[Branch, list[Op]] = {}  # those of them that are in one
+        self.readers: list[Op] = []  # the read-only ones
         self.previous: list[int] = []
         self.current: list[int] = []
         self.mode: tuple[str, str | None] | None = None
@@ -304,6 +306,7 @@ class SagaState:
         self.business_keys: dict[str, Op] = {}
         self.call_ids: dict[str, list[Op]] = {}
         self.blocking: dict[str, Block] = {}  # by effect
+        self.blocks: dict[str, list[Block]] = {}  # all that were not excused: a loser may have hidden one
         self.excused: dict[str, int] = {}  # the effects that no longer block, each with its block's `since`
         self.interceptions: list[str] = []  # why the gate stepped in, each time
         self.news: list[str] = []
@@ -343,7 +346,3 @@ class SagaState:
         if len(parts) < 3 or not (parts[2].isdecimal() and len(parts[2]) < 9 and int(parts[2]) < len(self.ops)):
             return None
         return next((leg for leg in self.ops[int(parts[2])].legs if leg.key == key), None)
-
-
-def uid_of(key: str) -> str:
-    return key.partition("-")[0]
