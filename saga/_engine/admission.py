@@ -46,7 +46,7 @@ def preview(run: Run, contract: Contract, op: Op, admitted: Event) -> Procedure[
     assert contract.preview
     try:
         call = yield from inputs.make_call(run, contract, op.do)
-        step = inputs.ask(contract.preview, call, timeout=contract.do.timeout)
+        step = inputs.ask(contract.preview, call, timeout=contract.do.timeout, leg=op.do, role="preview")
         value = (yield from transacting.dry_run(run, step, call)) if contract.transactional else (yield step)
         admitted["preview"] = contract.preview.result.store(contract.preview.result.validate(value))
     except Exception as error:

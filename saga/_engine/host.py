@@ -27,6 +27,7 @@ class Host:
     check_names: tuple[str, ...] = ()
     confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
+    polls_mail = True  # False where all mail comes from this process, which rings
     draining = False  # its workers make no more moves, and let go of their sagas
 
     def __init__(

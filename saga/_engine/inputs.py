@@ -102,15 +102,15 @@ def whole_result(run: Run, op: Op) -> Procedure[Any]:
     if contract is None or contract.do.probe is None:
         raise Denied(f"{problem}, and it has no probe to ask")
     call = yield from make_call(run, contract, op.do)
-    answer = yield ask(contract.do.probe.function, call, timeout=contract.do.timeout)
+    answer = yield ask(contract.do.probe.function, call, timeout=contract.do.timeout, leg=op.do, role="probe")
     outcome, value = replies.of_probe(contract.do, "do", answer, None)
     if outcome["is"] not in ("done", "partial"):
         raise LookupError(f"{problem}, and its probe did not return it")
     return value
 
 
-def ask(function: Function, *args: Any, timeout: float | None = None) -> Invoke:
-    return Invoke(partial(function.fn, *args), function.is_async, timeout)
+def ask(function: Function, *args: Any, timeout: float | None = None, leg: Leg | None = None, role: str = "") -> Invoke:
+    return Invoke(partial(function.fn, *args), function.is_async, timeout, leg=leg, role=role)
 
 
 def make_call(
@@ -153,7 +153,7 @@ def make_call(
             call.result = None  # the probe can still look it up by its key
     if intent is not None and leg.kind == "do" and contract.snapshot and not op.has_before:
         shape = contract.snapshot.result
-        step = ask(contract.snapshot, call, timeout=contract.do.timeout)
+        step = ask(contract.snapshot, call, timeout=contract.do.timeout, leg=leg, role="snapshot")
         before = (yield from tx.invoke(step, call)) if tx else (yield step)
         try:
             call.before = shape.validate(before)

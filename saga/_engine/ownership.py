@@ -216,7 +216,7 @@ class Run:
             yield from self.flush()
         seconds = until - self.now()
         if seconds > 0 and not self.has_mail:
-            yield Pause(min(seconds, MAIL_POLL), self.changed, seen)
+            yield Pause(min(seconds, MAIL_POLL) if self.host.polls_mail else seconds, self.changed, seen)
         if self.has_mail or (seconds >= MAIL_POLL and self.changed.count == seen) or self.journal.mail > self.saga.read:
             yield from self.read_mail()
 

@@ -70,7 +70,7 @@ def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
         if not answered(value, error):
             yield from run.host.deliver_late()
 
-    step = Invoke(bind(contract, action, leg, call), action.function.is_async, action.timeout)
+    step = Invoke(bind(contract, action, leg, call), action.function.is_async, action.timeout, leg=leg)
     step.late = None if contract.read_only else late
     try:
         value = yield step
@@ -156,7 +156,7 @@ def probe(run: Run, contract: Contract, leg: Leg) -> Procedure[None]:
         outcome, result = {"is": "error", "reason": f"its probe could not be prepared: {describe(error)}"}, None
     else:
         try:
-            value = yield inputs.ask(action.probe.function, call, timeout=action.timeout)
+            value = yield inputs.ask(action.probe.function, call, timeout=action.timeout, leg=leg, role="probe")
         except Exception as error:
             outcome, result = replies.of_probe(action, leg.kind, None, error)
         else:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .._rules.state import Leg
 from ..stores.journal import Journal
 
 T = TypeVar("T")
@@ -38,6 +39,8 @@ class Invoke:
     timeout: float | None = None
     late: Callable[[Any, BaseException | None], Procedure[None]] | None = None
     left_running: bool = False
+    leg: Leg | None = None  # for an outside call: what it is about
+    role: str = ""  # `probe`, `snapshot` or `preview`, unless it is the attempt itself
 
 
 class Signal:
