@@ -92,11 +92,13 @@ class Contract:
     commutes: str | None
     approval: Function | bool = False
     labels: tuple[str, ...] = ()
+    isolated: bool = False
     undo: Action | None = None
     confirm: Action | None = None
     expires_in: float | None = None
     snapshot: Function | None = None
     preview: Function | None = None
+    input_schema: dict[str, Any] | None = None  # for a tool whose arguments no signature describes
     registered: bool = field(default=False, repr=False)
 
     @cached_property

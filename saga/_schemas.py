@@ -42,6 +42,8 @@ def tool_of(contract: Contract) -> Tool:
     name, parameters = contract.name, contract.parameters
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise InvalidCall(f"a model's tool is named by 1 to 64 of A-Z, a-z, 0-9, _ and -, so give {name!r} a name=")
+    if contract.input_schema is not None:
+        return Tool(name, inspect.getdoc(contract.do.function.inner) or "", contract.input_schema)
     extra = {"**": parameters.extra} if parameters.extra else {}
     try:
         properties, definitions = json_schemas({**parameters.shapes, **extra})

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from .._engine.inputs import find_in
 from ..effects.call import Call
 from ..effects.contract import Retry
 from ..effects.declare import Effect, effect
@@ -15,7 +16,7 @@ from ..effects.values import Ref
 from . import _templates, _tools
 from ._format import Contract, FollowUp, Look, Probe, Snapshot, Step, Terms
 from ._templates import Unmapped, holds, render
-from ._upstream import Json, Lost, ServerError, Upstream
+from ._upstream import Caller, Json, Lost, ServerError, Upstream
 
 _PATIENCE = 1.0  # a poll that is due sooner than this is waited for
 
@@ -95,7 +96,7 @@ class _Tool:
         except ServerError as error:
             raise self._judge(self.contract, error, only_attempt=call.attempt == 1) from None
 
-    def _caller(self, call: Call) -> Any:
+    def _caller(self, call: Call) -> Caller | None:
         return self.upstream.callers.get(call.saga_id)
 
     async def _step(self, step: Step, call: Call) -> Json | Pending:
@@ -178,14 +179,24 @@ class _Tool:
             return _tools.reply_of(render(probe.result, scope))
         return known or reply or _tools.reply_of("Done.")
 
-    def names(self, template: str) -> Callable[..., list[str]]:
+    def business_key(self, template: str) -> Any:
+        used, name = {path[1] for path in _templates.reads(template) if path[1:]}, self.names(template)
+
+        def key(**args: Any) -> Any:
+            if find_in([args.get(argument) for argument in used], (Ref,)):
+                raise ValueError("a business key cannot be made from a result that is not confirmed")
+            return name(**args)
+
+        return key
+
+    def names(self, template: str) -> Any:
         def name(args: Json, result: Any = None) -> list[str]:
             scope = self._scope(Call("", args, result=result))
             try:
                 return _templates.names(template, scope)
             except Unmapped:
                 schema = offered_schema(self.upstream.tools[self.name], self.contract)
-                if not any(isinstance(it, Ref) for it in args.values()) and (problem := _tools.misfit(args, schema)):
+                if not find_in(args, (Ref,)) and (problem := _tools.misfit(args, schema)):
                     raise ValueError(problem) from None
                 raise
 
@@ -231,9 +242,10 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
         commutes=contract.commutes,
         writes=[tool.names(template) for template in contract.writes],
         reads=[tool.names(template) for template in contract.reads],
-        key=tool.names(contract.business_key) if contract.business_key else None,
+        key=tool.business_key(contract.business_key) if contract.business_key else None,
         **options(contract),
     )
+    made._contract.input_schema = offered_schema(upstream.tools[name], contract)
     add_probe(made, contract)
     if not contract.read_only:
         made.preview(tool.check)

@@ -31,11 +31,13 @@ async def _input_lines() -> AsyncIterator[str]:
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
     def read() -> None:
-        with suppress(RuntimeError, OSError):  # the loop has closed
-            with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False) as stream:
-                for line in stream:
-                    loop.call_soon_threadsafe(lines.put_nowait, line)
-        with suppress(RuntimeError):
+        with (
+            suppress(RuntimeError, OSError),
+            open(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False) as stream,
+        ):
+            for line in stream:
+                loop.call_soon_threadsafe(lines.put_nowait, line)
+        with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(lines.put_nowait, None)
 
     threading.Thread(target=read, name="saga-stdin", daemon=True).start()
@@ -47,8 +49,8 @@ async def over_stdio(server: Server[Any], stop: asyncio.Event) -> None:
     """While it runs, the SDK sends whatever else is written to stdout to stderr."""
 
     async def serve() -> None:
-        async with stdio_server(stdin=cast(Any, _input_lines())) as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with stdio_server(stdin=cast(Any, _input_lines())) as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
 
     serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stop.wait())
     await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -53,7 +53,7 @@ class _Functions(Functions):
 
 
 _OPTIONS = jmespath.Options(custom_functions=_Functions())
-_FUNCTIONS: Mapping[str, Any] = _Functions.FUNCTION_TABLE  # type: ignore[attr-defined]
+_FUNCTIONS: Mapping[str, Any] = _Functions.FUNCTION_TABLE
 _ONE_BRACE = re.compile(r"\$?\{ *([\w.]+) *\}")
 # In these nodes only the first child starts from the top; the others see what it gave.
 _CHAINS = {"subexpression", "index_expression", "projection", "value_projection", "filter_projection", "pipe"}

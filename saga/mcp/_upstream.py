@@ -23,7 +23,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 TASKS = "io.modelcontextprotocol/tasks"
-_RAW = TypeAdapter(Json)
+_RAW: Any = TypeAdapter(Json)
 _MAX_ROUNDS = 20
 _MAX_PAGES = 1000
 _MAX_EVENT = 64 << 20
@@ -153,7 +153,8 @@ class Upstream:
                 link.ready.exception()  # its caller may have gone
 
     async def _list_tools(self, client: Client) -> dict[str, Json]:
-        tools, cursor = {}, None
+        tools: dict[str, Json] = {}
+        cursor = None
         for _ in range(_MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
             tools |= {tool.name: dump(tool) for tool in page.tools}
@@ -234,7 +235,8 @@ class Upstream:
         try:
             with self._serving(caller):
                 progress = caller.progress if caller else None
-                return await client.session.send_request(request, _RAW, progress_callback=progress)
+                result: Any = await client.session.send_request(request, _RAW, progress_callback=progress)
+                return dict(result)
         except SessionNotFoundError:
             link.ended.set()
             raise NotSent(f"the server {self.name} has forgotten the session") from None
