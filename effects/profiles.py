@@ -178,6 +178,8 @@ def _premature(use: _Use) -> Finding:
 
 
 def _of_a_read(contract: Contract) -> Finding:
+    if contract.isolated:
+        return Finding("it cannot see other sagas' unsettled writes", rests_on=("isolated",))
     if contract.reads:
         return Finding("its saga's commit waits for the writers that it may have seen", rests_on=("reads",))
     return Finding("it may see a write that is later undone, and its saga would still commit", "reads=")

@@ -31,6 +31,7 @@ def each(anomalies, fix):
         ({}, each("A1 A2", "idempotent=") | {"A7": "writes="}),
         ({"read_only": True}, {"A6": "reads="}),
         ({"read_only": True, "reads": "it"}, {}),
+        ({"read_only": True, "isolated": True}, {}),
         (SOUND, {}),
         ({"transactional": True, "undo": True, "writes": "it"}, {}),
         (SOUND | {"idempotent": False, "probe": True}, {}),
