@@ -1,6 +1,7 @@
 """The timed benchmarks at tiny sizes: they do their work, notice when it is wrong, and report what they saved."""
 
 import json
+from collections import Counter
 from contextlib import contextmanager
 
 import psycopg
@@ -10,7 +11,7 @@ from benchmarks import postgres, timing
 from benchmarks.backout import __main__ as backout
 from benchmarks.backout import run, shop
 from benchmarks.speed import __main__ as speed
-from benchmarks.speed import report, storage, throughput
+from benchmarks.speed import contention, report, storage, throughput, workflow
 from saga import Coordinator
 
 
@@ -66,6 +67,14 @@ def test_speed_runs_without_peers(postgres_binaries, monkeypatch, tmp_path, caps
     assert "jsonb_to_recordset" in queries and "SKIP LOCKED" in queries
     assert speed.main([*where, "--report"]) == 0
     assert printed.endswith(capsys.readouterr().out)
+
+
+def test_contention_is_measured_and_notices_writers_that_do_not_take_turns(postgres_url, monkeypatch):
+    assert contention.trial("1 shared, touches", postgres_url, 3, 0.05)["workflows"] >= 3
+    monkeypatch.setattr(contention, "_steps", Counter({"item:0": 1}))  # as if another saga had made a step
+    monkeypatch.setattr(contention, "_interleaved", workflow.Tally())
+    with pytest.raises(timing.WrongResult, match="another saga"):
+        contention.trial("1 shared", postgres_url, 1, 0.01)
 
 
 def test_a_contestant_that_skips_its_steps_fails(monkeypatch):

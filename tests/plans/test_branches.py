@@ -63,6 +63,7 @@ def test_a_branch_that_raises_is_backed_out_alone_before_the_fallback(make, bank
     ]
 
 
+@on_sqlite
 @pytest.mark.parametrize(("loser", "undone"), [("inner", ["train"]), ("outer", ["hotel", "train", "flight"])])
 def test_a_discard_takes_nested_branches_with_it_and_no_others(make, bank, loser, undone):
     flight, train, hotel, _ = travel(bank)
@@ -99,6 +100,7 @@ def test_a_branch_discarded_inside_its_block_sends_no_more(make, bank):
     assert bank.ledger == ["flight", "undo flight", "train"]
 
 
+@on_sqlite
 def test_an_abort_undoes_kept_branches_and_no_loser_twice(make, bank):
     flight, train, *_ = travel(bank)
     with pytest.raises(Dropped), make(bank.effects).saga() as s:
@@ -130,6 +132,7 @@ def test_after_a_resume_a_branch_is_discarded_by_name(make, bank):
     assert bank.ledger == ["flight", "train", "hotel", "undo flight", "undo hotel"]
 
 
+@on_sqlite
 @pytest.mark.parametrize("continued", [True, False])
 def test_a_branch_cut_short_by_a_suspension_is_a_loser_unless_it_is_continued(make, bank, continued):
     flight, _, hotel, _ = travel(bank)
@@ -195,6 +198,7 @@ def test_a_race_cancels_a_loser_whose_call_is_in_flight(make, bank, side):
     assert bank.rows("landed")[-1]["data"] == "train"
 
 
+@on_sqlite
 @pytest.mark.parametrize("awaited", [True, False])
 def test_in_async_code_a_discard_may_be_awaited(make, bank, awaited):
     flight, *_, mail = travel(bank)
@@ -258,6 +262,7 @@ def test_a_branch_that_is_unfinished_at_the_commit_is_a_loser(make, bank):
     assert (s.receipt.state, bank.ledger) == ("committed", ["flight", "undo flight"])
 
 
+@on_sqlite
 @pytest.mark.parametrize("kept", [True, False])
 def test_a_rival_waits_for_what_a_branch_has_written(make, bank, kept):
     _, put = bank.tools()
@@ -391,6 +396,7 @@ def test_a_losers_id_that_is_used_after_the_discard_aborts(make, bank):
     assert bank.ledger == ["flight", "undo flight"]
 
 
+@on_sqlite
 def test_what_merely_came_after_a_loser_is_kept(make, bank):
     get, put = bank.tools()
     flight, train, hotel, _ = travel(bank)
@@ -421,6 +427,7 @@ def test_a_loser_may_use_a_loser(make, bank):
     assert bank.ledger == ["flight", "hotel", "undo hotel", "undo flight"]
 
 
+@on_sqlite
 def test_the_receipt_names_what_a_loser_left(make, bank):
     wire = bank.tool("wire", stageable=False)
     post = bank.tool("post", open_world=True, stageable=False, undo=True)
@@ -432,6 +439,7 @@ def test_the_receipt_names_what_a_loser_left(make, bank):
     assert [[op.effect for op in ops] for ops in (s.receipt.residue, s.receipt.exposed)] == [["wire"], ["post"]]
 
 
+@on_sqlite
 @pytest.mark.parametrize("verdict", ["retry", "waive"])
 def test_a_loser_whose_undo_fails_holds_the_commit(make, bank, verdict):
     flight, *_, mail = travel(bank)
@@ -450,6 +458,7 @@ def test_a_loser_whose_undo_fails_holds_the_commit(make, bank, verdict):
     assert [op.effect for op in receipt.residue] == ["flight"] * (verdict == "waive")
 
 
+@on_sqlite
 def test_a_losers_unknown_call_holds_the_commit_and_is_not_undone_on_a_guess(make, bank):
     flight, mail = bank.tool("flight", undo=True, wait=0.05), bank.tool("mail", open_world=True)
     bank.after["flight"] = raises(TimeoutError())
@@ -464,6 +473,7 @@ def test_a_losers_unknown_call_holds_the_commit_and_is_not_undone_on_a_guess(mak
     assert bank.requests == ["flight", "undo flight", "mail"]
 
 
+@on_sqlite
 def test_a_losers_hold_is_released_and_its_expiry_no_longer_matters(make, bank):
     brief = bank.tool("brief", confirm={"expires_in": 0.001}, **SAFE)
     room = bank.tool("room", confirm=True, **SAFE)
@@ -564,6 +574,7 @@ def choose(s, tools):
 CHOSEN = ["flight", "undo flight", "hotel", "train", "undo hotel", "mail"]
 
 
+@on_sqlite
 def test_a_committed_saga_replays_through_kept_and_lost_branches(make, bank):
     tools = travel(bank)
     for _ in range(2):

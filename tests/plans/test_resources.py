@@ -172,6 +172,7 @@ def test_a_slow_saga_that_said_what_it_touches_is_not_overtaken(make, bank):
     assert puts(bank) == [101, 202]
 
 
+@on_sqlite
 def test_a_saga_that_is_cancelled_as_it_takes_its_places_gives_them_up(make, bank, monkeypatch):
     coordinator, joined, go_on, join = make(), threading.Event(), threading.Event(), places.join
     monkeypatch.setattr(places, "join", lambda *args: (join(*args), joined.set(), go_on.wait(30))[0])
@@ -191,6 +192,7 @@ def test_a_saga_that_is_cancelled_as_it_takes_its_places_gives_them_up(make, ban
     until(lambda: coordinator.receipt("trip").state == "aborted", within=10)
 
 
+@on_sqlite
 def test_scopes_do_not_share_resources(make, bank):
     get, put = bank.tools(wait=0)
     coordinator = make(bank.effects)
@@ -203,6 +205,7 @@ def test_scopes_do_not_share_resources(make, bank):
     assert puts(bank) == [1, 2, 3]
 
 
+@on_sqlite
 @pytest.mark.parametrize("how", ["at once", "pending"])
 def test_a_resource_that_a_write_created_is_held(make, bank, how):
     create = bank.tool("create", writes="order:{result.id}", undo=True, probe=True)

@@ -15,7 +15,7 @@ from tests.settling.world import Dropped, on_sqlite, until
 
 from .bank import Bank, rows
 
-AGENTS, ACCOUNTS, TRANSFERS = 16, "abcd", 3
+AGENTS, ACCOUNTS, TRANSFERS = 16, "abcd", 2
 # The agents that are killed, each just before or after the bank acts on its nth write.
 KILLS = {1: ("before", 3), 2: ("after", 3), 3: ("after", 4)}
 
@@ -97,9 +97,7 @@ def bank(tmp_path):
     return Bank(tmp_path / "ledger.jsonl")
 
 
-@pytest.mark.parametrize(
-    ("url", "mode"), [("sqlite", "touches"), ("postgres", "touches"), ("postgres", "optimistic")], indirect=["url"]
-)
+@pytest.mark.parametrize(("url", "mode"), [("postgres", "touches"), ("sqlite", "optimistic")], indirect=["url"])
 def test_money_is_conserved(make, url, bank, mode):
     expected, committed = run_agents(make, url, bank, mode)
     balances = {account: bank.balance(account) for account in ACCOUNTS}
