@@ -37,7 +37,7 @@ def project(tmp_path):
     copy = tmp_path / "project"
     for folder in SOURCES:
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "pytest_saga.py"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -81,7 +81,7 @@ def install(requirement, tmp_path):
 
 
 @pytest.mark.parametrize("options", [["--wheel"], []], ids=["from the sources", "from the sdist"])
-def test_a_wheel_holds_every_source_file_and_all_inside_saga(project, options):
+def test_a_wheel_holds_every_source_file_and_all_but_the_pytest_plugin_inside_saga(project, options):
     expected = [
         f"{target}/{(Path(folder) / name).relative_to(project / source).as_posix()}"
         for source, target in SOURCES.items()
@@ -90,7 +90,7 @@ def test_a_wheel_holds_every_source_file_and_all_inside_saga(project, options):
     ]
     with zipfile.ZipFile(build_wheel(project, *options)) as wheel:
         packed = wheel.namelist()
-    assert sorted(name for name in packed if ".dist-info/" not in name) == sorted(expected)
+    assert sorted(name for name in packed if ".dist-info/" not in name) == sorted([*expected, "pytest_saga.py"])
     assert "saga/py.typed" in packed
     assert any(name.startswith("saga/stores/migrations/") for name in packed)
     assert any(name.endswith("/LICENSE") for name in packed)
