@@ -29,6 +29,7 @@ class Call:
     deps: Any = field(default=None, repr=False)
     last_read: Any = field(default=None, repr=False)
     """The result of the saga's latest read of a resource that this effect writes."""
+    _injected: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
 def uid_of(key: str) -> str:
@@ -39,4 +40,3 @@ def uid_of(key: str) -> str:
 def operation_of(key: str) -> str:
     """An operation's key, from that of its undo or its confirm."""
     return key.rstrip(string.ascii_lowercase).removesuffix("-")
-    _injected: Mapping[str, Any] | None = field(default=None, repr=False)

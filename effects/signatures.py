@@ -80,7 +80,7 @@ class Function:
 
 
 class Parameters:
-    """An effect's arguments, without the optional `call` and what a framework injects. Problems are raised as `ValueError`."""
+    """An effect's arguments, without `call` and what a framework injects. Problems are raised as `ValueError`."""
 
     def __init__(self, function: Function) -> None:
         self.shapes: dict[str, Shape] = {}

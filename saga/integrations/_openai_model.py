@@ -134,7 +134,7 @@ class GatedModel(Model):
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         run = current.get()
         run = run if run and run.agent else None
-        live, held, items = run is None or not run.holding, [], []
+        live, held, items = run is None or not run.holding, list[Any](), list[Any]()
         async with aclosing(cast(Any, self._model.stream_response(*args, **kwargs))) as events:
             async for event in events:
                 if event.type == "response.output_item.done":

@@ -119,7 +119,7 @@ class _Run(AgentRun):
                 if answer.statement is not None:
                     said = AIMessage(answer.text, id=said.id, name=said.name, usage_metadata=said.usage_metadata)
                     if not holding:
-                        push_message(AIMessageChunk(answer.rest, id=said.id), state_key=None)
+                        push_message(AIMessageChunk(content=answer.rest, id=said.id), state_key=None)
                 break
             notes = [*notes, _note(aside(answer.feedback))]
         return ModelResponse([*notes, *response.result[:at], said, *response.result[at + 1 :]], output)

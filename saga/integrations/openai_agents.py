@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
+import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, Unpack, cast
 from uuid import uuid4
@@ -41,6 +43,7 @@ __all__ = ["SagaRunner", "as_effect", "as_tool"]
 
 KEY = "saga_turn"  # in the context's `tool_input`, which a RunState keeps: the conversation and the turn
 _ON_THE_SERVER = ("conversation_id", "previous_response_id", "auto_previous_response_id")
+_thread = threading.local()
 
 Input = str | list[Any] | RunState[Any]
 
@@ -108,9 +111,9 @@ class SagaRunner:
         return result
 
     def run_sync(self, agent: Agent[Any], input: Input, **options: Any) -> RunResult:
-        """Always on the same event loop, to which the model's client is bound."""
-        work = self._setup.coordinator._open.drivers.threads.on_loop(self.run(agent, input, **options))
-        return work.result()
+        if not hasattr(_thread, "runner"):  # one loop for all of a thread's runs, as the model's client is bound to it
+            _thread.runner = asyncio.Runner()
+        return cast(RunResult, _thread.runner.run(self.run(agent, input, **options), context=copy_context()))
 
     @asynccontextmanager
     async def run_streamed(self, agent: Agent[Any], input: Input, **options: Any) -> AsyncIterator[RunResultStreaming]:
@@ -141,12 +144,13 @@ class SagaRunner:
         source = RunContextWrapper(options.get("context"))
         if isinstance(input, RunState):
             agent, saved = input._starting_agent or agent, input._context
-            if _family(agent) is None or saved is None or KEY not in (saved.tool_input or {}):
+            ids = (saved.tool_input or {}).get(KEY) if saved else None
+            if _family(agent) is None or saved is None or ids is None:
                 raise UserError(
                     "resume a state that a SagaRunner paused, and load it with"
                     " RunState.from_string(runner.protect(agent), text)"
                 )
-            (conversation, turn), source = saved.tool_input[KEY], saved if source.context is None else source
+            (conversation, turn), source = ids, saved if source.context is None else source
         agent = self.protect(agent)
         conversation = conversation or getattr(options.get("session"), "session_id", None) or config.group_id
         run = OpenAIRun(self._setup, source, conversation or turn or uuid4().hex, turn or uuid4().hex)
