@@ -239,7 +239,7 @@ def _await_turn(run: Run, op: Op, deadline: float) -> Procedure[None]:
                 f" {other.effect} ({other.key}), which turned out to have failed: {other.do.reason}"
             )
         yield from pursue(run, other, deadline=deadline)
-        if other.state in (*OPEN, "partial"):
+        if other.state in (*OPEN, "partial") or other in run.saga.entering:
             error = Handle(run, other).error()
             error.args = (f"{error}. {op.effect} comes after it, and was not sent: call it again",)
             raise error

@@ -51,7 +51,8 @@ def end(run: Run, op: Op) -> Procedure[None]:
     found = yield Query(partial(places.in_queues, run.host.store, [run.locks.queue(name) for name in names]))
     seen = yield from _ask_writers(run, names, found, sharing.visible)
     yield from run.locks.catch_up(found)
-    run.record(about(op.do, "read", seen={name: keys for name, keys in seen.items() if keys}))
+    # Urgent: a caller who is resumed after a crash may still act on this read.
+    run.record(about(op.do, "read", seen={name: keys for name, keys in seen.items() if keys}), urgent=True)
 
 
 def await_others(run: Run) -> Procedure[None]:

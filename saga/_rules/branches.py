@@ -101,6 +101,14 @@ def built_on(
     return {op.n for op in found}
 
 
+def overtakes_reads(saga: SagaState, write: Op) -> None:
+    """A branch's write is being sent, so the reads that are still under way may find it too."""
+    for op in (*(leg.op for leg in saga.open if leg.kind == "do"), *saga.entering) if write.writes else ():
+        reading = not op.staged and op.branch is not write.branch and not set(op.reads).isdisjoint(write.writes)
+        if reading and write.n not in op.built_on:
+            op.built_on += (write.n,)
+
+
 def rivals(one: Branch | None, other: Branch | None) -> bool:
     return bool(one and other and not (one.within(other) or other.within(one)))
 
@@ -139,7 +147,8 @@ def users_of_losers(saga: SagaState) -> Iterator[tuple[Op, Op]]:
             if any(branch is None or branch.state != "lost" for branch in op.shared_with):
                 yield op, op
         elif not op.void:
-            used = (*(saga.ops[n] for n in (*op.uses, *op.built_on)), *(theirs[id] for id in given & theirs.keys()))
+            found = (n for n in op.built_on if saga.ops[n].state not in ("failed", "discarded"))
+            used = (*(saga.ops[n] for n in (*op.uses, *found)), *(theirs[id] for id in given & theirs.keys()))
             if loser := next((it for it in used if it.lost), None):
                 yield op, loser
             known |= given | set(_ids(op.do.value))

@@ -156,6 +156,12 @@ def _admitted(saga: SagaState, leg: Leg, event: Event) -> None:
         _admit(saga, op)
 
 
+def _sent(saga: SagaState, leg: Leg, event: Event) -> None:
+    evidence.sent(saga, leg, event)
+    if leg.op.branch and leg.kind == "do":
+        branches.overtakes_reads(saga, leg.op)
+
+
 def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
     evidence.outcome(saga, leg, event)
     evidence.note_inputs(leg, event)
@@ -321,7 +327,7 @@ def _pruned(saga: SagaState, event: Event) -> None:
 
 _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "admitted": _admitted,
-    "sent": evidence.sent,
+    "sent": _sent,
     "outcome": _outcome,
     "given_up": _given_up,
     "discarded": _discarded,

@@ -45,6 +45,8 @@ def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[
             resource.writers.append(op)
             if op.branch:
                 resource.by_branch.setdefault(op.branch, []).append(op)
+        elif op.read_only:
+            resource.readers.append(op)
         if mode[0] == "read" and resource.staged and not op.staged:
             continue  # it sees the state before those writes, so it does not stand between them and later ones
         if not resource.shares(mode):
@@ -60,7 +62,8 @@ def in_the_way(saga: SagaState, after: Sequence[int], op: Op) -> Op | None:
     That is an unfinished write to the same resource; and for what cannot be taken back, anything it comes after
     that is unfinished or has already spoiled the commit.
     """
-    unfinished = [other for other in (*(leg.op for leg in saga.open), *saga.entering) if other.n < op.n]
+    under_way = (leg.op for leg in saga.open if leg.kind == "do")
+    unfinished = [other for other in (*under_way, *saga.entering) if other.n < op.n]
     for other in unfinished:
         if op.writes and op.conflicts(other):
             return other

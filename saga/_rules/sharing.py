@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from .branches import rivals
 from .state import Event, Leg, Op, Read, SagaState
 from .transitions import LANDED, SETTLED
 
@@ -157,13 +158,21 @@ def looks(saga: SagaState) -> Iterator[Read]:
     return (look for reads in saga.reads.values() for look in reads if not (look.op.lost or look.op.void))
 
 
+def _last_reads(saga: SagaState, op: Op, name: str) -> Iterator[Read]:
+    """The reads that a write may be worked out from. A later one in a rival branch does not replace its own."""
+    for look in reversed(saga.reads.get(name, ())):
+        if look.op.n < op.n and not (look.op.lost or look.op.void):
+            yield look
+            if not rivals(look.op.branch, op.branch):
+                return
+
+
 def lost_update(saga: SagaState, op: Op) -> str | None:
     """Why a write that has got its turn must not be made: what the saga last read of the resource is out of date."""
-    for name in op.writes:
-        reads = (look for look in reversed(saga.reads.get(name, ())) if not (look.op.lost or look.op.void))
-        if (look := next(reads, None)) and look.fault:
+    for name, look in ((name, look) for name in op.writes for look in _last_reads(saga, op, name)):
+        if look.fault:
             return look.fault
-        if look and look.stale and op.commutes is None:
+        if look.stale and op.commutes is None:
             return (
                 f"{op.effect} would overwrite {name}, which saga {look.stale!r} changed after {look.op.effect} read it."
                 " To wait for a turn before reading, name it in saga(touches=[...])"

@@ -5,6 +5,8 @@ from itertools import combinations
 
 from saga._rules.transitions import SETTLED
 
+from .plans import side_by_side
+
 _DELAYS = ("freeze", "failed write", "lost commit reply")  # faults that put time between a look at a clock and a send
 
 
@@ -144,5 +146,7 @@ class Isolation:
             if notes.kept(path) and notes.kept(read_in) and tag in records:
                 self.world.tally["update of what was read"] += 1
                 for other in records[tag].found:
-                    missed = other.saga != id and reading.resource in other.writes and other not in reading.saw
+                    rival = any(side_by_side(read_in, at) for at, step in notes.calls if step == other.tag)
+                    missed = (other.saga != id or rival) and reading.resource in other.writes
+                    missed = missed and other not in reading.saw
                     self.require(not missed, "lost update", f"{records[tag].key} overwrote {other.key}, unread")

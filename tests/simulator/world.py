@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sqlite3
 import tempfile
 import traceback
@@ -34,6 +35,7 @@ _QUIET = 100.0  # seconds in which nothing is sent, lands or changes state: a fr
 _QUEUE_POLL = 1.0  # the longest pause in a queue; the real one spends most of a schedule's steps on looking again
 _MOST_STEPS = 60_000
 _MOST_VISITS = 30
+_MOST_SECONDS = 20  # of CPU for a schedule: the engine can loop without yielding a step
 _ABORTS = {
     "a deadlock": "youngest in a deadlock",
     "a deadlock of branches": "branches were in a deadlock",
@@ -209,7 +211,7 @@ class World:
                 self.stir("a person looks in")
                 self.desk.start(people.give_verdicts(self, unsettled))
             self.checks.require(False, "progress", "a person's verdicts do not settle it", always=True)
-        except Exception as error:
+        except (Exception, Spinning) as error:
             self.log("%s", traceback.format_exc())
             self.checks.require(False, "error", repr(error), always=True)
         return self
@@ -231,6 +233,24 @@ def _ending(saga):
     return f"saga {saga.state}" if saga.state in SETTLED else "saga left for a person"
 
 
+class Spinning(BaseException):
+    pass
+
+
+@contextmanager
+def _watchdog():
+    def bark(*_):
+        raise Spinning
+
+    before = signal.signal(signal.SIGVTALRM, bark)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
 def simulate(store, seed, crash_at=None, until=None):
     """Run one schedule, up to its first violation, or its first of the rule `until`.
 
@@ -239,7 +259,7 @@ def simulate(store, seed, crash_at=None, until=None):
     logging.disable(logging.WARNING)  # the engine warns of each injected outage
     world = World(store, seed, crash_at, until)
     try:
-        with patch.object(locking, "_LONGEST_PAUSE", _QUEUE_POLL):
+        with patch.multiple(locking, _LONGEST_PAUSE=_QUEUE_POLL, _DETECT_EVERY=_QUEUE_POLL), _watchdog():
             return world.run()
     finally:
         for generator in world.generators:  # left to the collector, they would be closed in any order, at any time
