@@ -568,3 +568,23 @@ def test_tickets_are_unique_whatever_the_schema_and_the_default_isolation(postgr
         for done in [beside(increment) for _ in range(6)]:
             done.result(60)
         assert (bank.balance("a"), rows(coordinator)) == (130, 0)
+
+
+def test_places_are_taken_and_given_up_through_lost_connections(postgres_url, bank, caplog):
+    _, put = bank.tools()
+    store = open_store(postgres_url)
+
+    def cut():
+        with store.connection() as connection:
+            connection.exec_driver_sql(
+                "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity"
+                " WHERE datname = current_database() AND pid <> pg_backend_pid() AND backend_type = 'client backend'"
+            )
+
+    with Coordinator(postgres_url, bank.effects, background=False) as coordinator:
+        with coordinator.saga():
+            cut()
+            put("a", 1)
+            cut()
+        assert (puts(bank), rows(coordinator), caplog.text) == ([1], 0, "")
+    store.close()
