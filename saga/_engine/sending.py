@@ -70,7 +70,7 @@ def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
         if not answered(value, error):
             yield from run.host.deliver_late()
 
-    step = Invoke(bind(contract, action, leg, call), action.function.is_async, action.timeout, leg=leg)
+    step = Invoke(bind(contract, action, leg.kind, call), action.function.is_async, action.timeout, leg=leg)
     step.late = None if contract.read_only else late
     try:
         value = yield step
@@ -84,8 +84,8 @@ def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
         answered(value, None)
 
 
-def bind(contract: Contract, action: Action, leg: Leg, call: Call) -> partial[Any]:
-    if leg.kind == "do":
+def bind(contract: Contract, action: Action, kind: str, call: Call) -> partial[Any]:
+    if kind == "do":
         return partial(contract.parameters.apply, action.function.fn, call)
     return (
         partial(action.function.fn, call, call.result)

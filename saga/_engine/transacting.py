@@ -87,7 +87,7 @@ def _attempt(run: Run, tx: Open, leg: Leg) -> Procedure[Event]:
         outcome = sending.unsent(raised)
         raise (Denied if outcome["is"] == "denied" else NotSent)(outcome["reason"]) from raised
     try:
-        step = Invoke(sending.bind(contract, action, leg, call), action.function.is_async, leg=leg)
+        step = Invoke(sending.bind(contract, action, leg.kind, call), action.function.is_async, leg=leg)
         value = yield from tx.invoke(step, call)
     except Exception as raised:
         error = raised
