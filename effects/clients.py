@@ -1,0 +1,34 @@
+"""What the ready-made effects share: their optional packages, and where their clients come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+from .call import Call
+from .outcomes import Failure, NotSent, describe
+
+C = TypeVar("C")
+
+Source: TypeAlias = C | Callable[[Call], C]
+"""A client, or a function that finds one, such as `lambda call: call.deps.stripe`. Neither is journaled."""
+
+
+@contextmanager
+def extra(name: str, package: str) -> Iterator[None]:
+    """Import an extra's package in this block."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"saga.effects.{name} needs {package}. Install it with: pip install 'staged-saga[{name}]'"
+        raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def client_for(call: Call, source: Any) -> Any:
+    try:
+        return source(call) if callable(source) else source
+    except Failure:
+        raise
+    except Exception as error:
+        raise NotSent(f"its client could not be had: {describe(error)}") from error

@@ -1,0 +1,298 @@
+"""Calls to an HTTP service, for use inside an effect, an undo or a probe: each reply becomes a true outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Generator, Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from enum import Enum
+from typing import Any, Literal
+from urllib.parse import quote
+
+from . import names
+from .call import Call
+from .clients import Source, client_for, extra
+from .outcomes import Denied, NotSent, Pending, Rejected, Unknown, describe
+
+with extra("http", "httpx"):
+    import httpx
+
+__all__ = ["Service"]
+
+_Exchange = Generator[httpx.Request, httpx.Response, Any]
+
+# Only with redirects off: with them, the connection that failed may be the second.
+_NEVER_SENT = httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout
+_LONGEST_WAIT = 24 * 3600.0
+_RUNNING = {"pending", "queued", "accepted", "notstarted", "started", "running", "processing", "inprogress"}
+_DONE = {"done", "succeeded", "success", "complete", "completed"}
+_FAILED = {"failed", "rejected", "declined"}
+
+
+class Service:
+    """One origin, reached through an httpx client that has its `base_url` and credentials.
+
+    `classify` sees each `httpx.Response` first, and returns a result, an outcome, or None to leave it to the rules.
+    """
+
+    def __init__(
+        self,
+        client: Source[httpx.Client | httpx.AsyncClient],
+        *,
+        key: Literal["quoted", "bare"] | None = "quoted",
+        key_header: str = "Idempotency-Key",
+        classify: Callable[[httpx.Response], Any] | None = None,
+    ) -> None:
+        if key not in ("quoted", "bare", None):
+            raise ValueError(f'key is the form of the {key_header} header: "quoted", "bare" or None, not {key!r}')
+        if not (callable(client) or isinstance(client, httpx.Client | httpx.AsyncClient)):
+            raise TypeError("client must be an httpx.Client, an httpx.AsyncClient, or a function from a call to one")
+        self._client, self._key, self._key_header, self._classify = client, key, key_header, classify
+
+    def send(self, call: Call, method: str, path: str, **request: Any) -> Any:
+        """Make one request, and return its body or `Pending`, or raise what is known.
+
+        `path` is a template over the call's arguments and `result`. `request` is for httpx: `json`, `params`,
+        `headers`, `data`, `content`, `files` or `timeout`.
+        """
+        return self._run(call, lambda client: self._send(client, call, method, path, request))
+
+    async def asend(self, call: Call, method: str, path: str, **request: Any) -> Any:
+        return await self._arun(call, lambda client: self._send(client, call, method, path, request))
+
+    def poll(self, call: Call) -> Any:
+        """A probe that asks the status URL of a 202."""
+        return self._run(call, lambda client: self._poll(client, call))
+
+    async def apoll(self, call: Call) -> Any:
+        return await self._arun(call, lambda client: self._poll(client, call))
+
+    def _run(self, call: Call, begin: Callable[[Any], _Exchange]) -> Any:
+        client = self._client_for(call, httpx.Client, "send and poll")
+        exchange, response = begin(client), None
+        try:
+            while True:
+                request = exchange.send(response)  # type: ignore[arg-type]
+                try:
+                    response = client.send(request, follow_redirects=False)
+                except httpx.HTTPError as error:
+                    response = _despite(error, request)
+        except StopIteration as end:
+            return end.value
+
+    async def _arun(self, call: Call, begin: Callable[[Any], _Exchange]) -> Any:
+        client = self._client_for(call, httpx.AsyncClient, "asend and apoll")
+        exchange, response = begin(client), None
+        try:
+            while True:
+                request = exchange.send(response)  # type: ignore[arg-type]
+                try:
+                    response = await client.send(request, follow_redirects=False)
+                except httpx.HTTPError as error:
+                    response = _despite(error, request)
+        except StopIteration as end:
+            return end.value
+
+    def _client_for(self, call: Call, kind: type[httpx.Client | httpx.AsyncClient], methods: str) -> Any:
+        client = client_for(call, self._client)
+        if not isinstance(client, kind):
+            raise Denied(f"{methods} need an httpx.{kind.__name__}, not a {type(client).__name__}")
+        if client.base_url.scheme not in ("http", "https") or not client.base_url.host:
+            raise Denied("its httpx client needs a base_url that starts with http:// or https://")
+        if client.is_closed:
+            raise NotSent("its httpx client is closed")
+        return client
+
+    def _send(self, client: httpx.Client, call: Call, method: str, path: str, options: dict[str, Any]) -> _Exchange:
+        try:
+            request = _build(client, method, _fill(path, call), options)
+        except (ValueError, TypeError, httpx.InvalidURL) as error:
+            raise Denied(f"its request cannot be made: {describe(str(error))}") from None
+        if self._key and request.method not in ("GET", "HEAD"):
+            request.headers[self._key_header] = f'"{call.key}"' if self._key == "quoted" else call.key
+        response = yield request
+        verdict = self._verdict(response)
+        return _outcome(response, first=call.attempt == 1) if verdict is None else verdict
+
+    def _poll(self, client: httpx.Client, call: Call) -> _Exchange:
+        if not (isinstance(call.handle, Mapping) and call.handle.get("url")):
+            raise Unknown("the service has given no status URL")
+        if time.time() < call.handle.get("not_before", 0):
+            return Pending()
+        response = yield _get(client, call.handle["url"])
+        if (verdict := self._verdict(response)) is not None:
+            return verdict
+        if response.status_code == 303 and (location := _link(response, "Location")):
+            response = yield _get(client, location)  # the job is over, and this is what it made
+            if (verdict := self._verdict(response)) is not None:
+                return verdict
+            if response.status_code == 200:
+                return _result(response)
+        status = _status(response) if response.status_code in (200, 201, 202) else None
+        if status in _FAILED:
+            raise Rejected(_account(response))
+        if response.status_code == 202 or status in _RUNNING or _retry_after(response):
+            return _pending(response, call.handle["url"])
+        if status in _DONE:
+            return _result(response)
+        raise Unknown(f"its status URL does not say how it ended. {_account(response)}")
+
+    def _verdict(self, response: httpx.Response) -> Any:
+        verdict = self._classify(response) if self._classify else None
+        if isinstance(verdict, BaseException):
+            raise verdict
+        if isinstance(verdict, bool):
+            if verdict:
+                raise Unknown("classify returned True; it must return an outcome, a result or None")
+            return None
+        return verdict
+
+
+def _fill(template: str, call: Call) -> str:
+    """Each value is one piece of text: it cannot add a segment, a query or a host."""
+
+    def text(field: re.Match[str]) -> str:
+        try:
+            value = names.lookup(field[1], {"result": call.result, **call.args})
+        except (LookupError, AttributeError, TypeError):
+            raise ValueError(f"its path uses {field[0]}, which is not an argument or a part of the result") from None
+        value = value.value if isinstance(value, Enum) else value
+        if value is None or ("?" not in template[: field.start()] and value in ("", ".", "..")):
+            raise ValueError(f"{field[1]} is {value!r}, which in a path would name something else")
+        return quote(value if isinstance(value, bytes) else str(value), safe="")
+
+    if template.startswith("//") or re.match(r"[^/?]*:", template):
+        raise ValueError("its path must be relative to the client's base_url, such as /orders/{id}")
+    return "/" + re.sub(r"\{([^{}]*)\}", text, template).lstrip("/")
+
+
+def _build(client: httpx.Client, method: str, path: str, options: Mapping[str, Any]) -> httpx.Request:
+    if not re.fullmatch(r"[A-Za-z-]+", method):
+        raise ValueError(f"{method!r:.40} is not an HTTP method")
+    # Given any params, httpx drops the query that a URL already has.
+    path, _, query = path.partition("?")
+    params = httpx.QueryParams(query).merge(options.get("params"))
+    return _sendable(client.build_request(method, path, **{**options, "params": params or None}))
+
+
+def _sendable(request: httpx.Request) -> httpx.Request:
+    """httpx refuses a bad header only as it sends, and quotes the value, which may be a credential."""
+    for name, value in request.headers.raw:
+        if not re.fullmatch(rb"[\w!#$%&'*+.^`|~-]+", name) or not re.fullmatch(rb"(?![ \t])[ -~\t]*(?<![ \t])", value):
+            raise ValueError(
+                f"the header {name.decode('latin-1')!r:.60} must be one line of ASCII, with no outer space"
+            )
+    return request
+
+
+def _get(client: httpx.Client, address: str) -> httpx.Request:
+    url, base = httpx.URL(address), client.base_url
+    if (url.scheme, url.host, url.port) != (base.scheme, base.host, base.port):
+        raise Unknown(
+            f"its status URL is on another origin, {url.scheme}://{url.netloc.decode()}, and was not asked."
+            " To trust it, probe with a Service for that origin"
+        )
+    request = client.build_request("GET", base)
+    target = base.copy_with(raw_path=url.raw_path)
+    request.url = target.copy_merge_params(client.params) if client.params else target
+    return _sendable(request)
+
+
+def _despite(error: httpx.HTTPError, request: httpx.Request) -> httpx.Response:
+    """The response that a client's hook raised over. Any other error is an outcome."""
+    if isinstance(error, httpx.HTTPStatusError) and error.request is request:
+        return error.response
+    if isinstance(error, _NEVER_SENT):
+        raise NotSent(f"{request.url.host} could not be reached: {describe(error)}") from error
+    raise error
+
+
+def _outcome(response: httpx.Response, *, first: bool) -> Any:
+    code, wait = response.status_code, _retry_after(response)
+    if code == 202:
+        return _pending(response, _link(response, "Operation-Location", "Location", "Content-Location"))
+    if response.is_success and code != 207:
+        return _result(response)
+    account = _account(response)
+    if code in (408, 425, 429):
+        raise NotSent(account, retry_after=wait)
+    if code in (401, 403, 407):
+        raise Denied(account)
+    if code in (307, 308):
+        raise Denied(f"{account}. Redirects are not followed: correct the base_url or the path")
+    if not response.is_client_error or code == 499:
+        raise Unknown(account, retry_after=wait)
+    # A refusal of a re-send may come before its key is looked at, or because the first attempt worked.
+    if code == 402 or response.headers.get("Idempotent-Replayed", "").lower() == "true":
+        raise Rejected(account)
+    if code == 409 and (wait is not None or not first):
+        raise Unknown(account, retry_after=wait)  # a request with this key is still running
+    raise Rejected(account) if first else Denied(account)
+
+
+def _result(response: httpx.Response) -> Any:
+    body = _body(response)
+    fields = body if isinstance(body, dict) else {}
+    flagged = fields.get("error") or fields.get("errors") or fields.get("ok") is False or fields.get("success") is False
+    if flagged or _status(response) in (*_FAILED, "error"):
+        raise Unknown(f"the reply holds an error; if that means no effect, say so with classify=. {_account(response)}")
+    return body
+
+
+def _body(response: httpx.Response) -> Any:
+    """JSON if it says that it is, else text, or None if it is empty."""
+    try:
+        if not response.content:
+            return None
+    except httpx.ResponseNotRead:  # a hook raised before it was read
+        return None
+    return response.json() if "json" in response.headers.get("Content-Type", "").lower() else response.text
+
+
+def _status(response: httpx.Response) -> str | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(body := _body(response), dict):
+            return re.sub(r"[ _-]", "", str(body.get("status", body.get("state")))).lower()
+    return None
+
+
+def _account(response: httpx.Response) -> str:
+    """The query is left out, as is the body of a refused login: both may hold a credential."""
+    line = f"{response.request.method} {response.request.url.path[:200]} got {response.status_code}"
+    with contextlib.suppress(httpx.ResponseNotRead):
+        if response.content and not (response.status_code in (401, 403, 407) or 300 <= response.status_code < 400):
+            return f"{line}: {' '.join(response.text[:300].split())}"
+    return line
+
+
+def _pending(response: httpx.Response, url: str | None) -> Pending:
+    wait = _retry_after(response)
+    return Pending({"url": url, "not_before": time.time() + wait if wait else 0.0} if url else None)
+
+
+def _link(response: httpx.Response, *headers: str) -> str | None:
+    """An absolute URL that has inherited none of the request's credentials, as it is journaled."""
+    for value in filter(None, map(response.headers.get, headers)):
+        with contextlib.suppress(httpx.InvalidURL, ValueError):
+            return str(response.request.url.copy_with(query=None).join(value).copy_with(userinfo=b""))
+    return None
+
+
+def _retry_after(response: httpx.Response) -> float | None:
+    """Seconds, or a date, which is read by the server's own clock if it sent one."""
+
+    def moment(text: str) -> float:
+        parsed = parsedate_to_datetime(text)
+        return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+
+    value, now = response.headers.get("Retry-After", "").strip(), time.time()
+    with contextlib.suppress(ValueError, OverflowError):
+        now = moment(response.headers.get("Date", ""))
+    try:
+        wait = float(value) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value) else moment(value) - now
+    except (ValueError, OverflowError):
+        return None
+    return min(max(wait, 0.0), _LONGEST_WAIT)

@@ -1,0 +1,137 @@
+"""Access to the files under one folder. Each step is opened from the last, following no link, so none leads out."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from .outcomes import Rejected
+
+_MAX_PATH = 1000
+_MAX_NAME = 255
+_MAX_DEPTH = 50
+
+
+def _is_link(name: str, folder: int) -> bool:
+    try:
+        return stat.S_ISLNK(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
+    except OSError:
+        return False
+
+
+class Root:
+    """Paths here are those that `relative` gives. Problems are raised as `Rejected` or `OSError`."""
+
+    def __init__(self, folder: Path, given: Path, hidden: Path) -> None:
+        self.folder, self._spellings, self._hidden = folder, (folder, given), os.stat(hidden)
+
+    def relative(self, path: str) -> str:
+        """The one spelling of a path, which is empty for the root itself. It does not look at the disk."""
+        if len(path) > _MAX_PATH or any(c < " " or c == "\\" or "\ud800" <= c <= "\udfff" for c in path):
+            raise ValueError(f"a path has up to {_MAX_PATH} characters, / between its parts, and no control character")
+        clean = posixpath.normpath(path)
+        inside = (str(Path(clean).relative_to(it)) for it in self._spellings if Path(clean).is_relative_to(it))
+        parts = next(inside, clean).split("/")
+        if parts[0] in ("", "..", "~"):
+            raise ValueError(f"{path!r} is outside the workspace; give a path relative to it")
+        if len(parts) > _MAX_DEPTH or any(len(part.encode()) > _MAX_NAME for part in parts):
+            raise ValueError(f"a path has up to {_MAX_DEPTH} parts, each of up to {_MAX_NAME} bytes")
+        return "" if parts == ["."] else "/".join(parts)
+
+    @contextlib.contextmanager
+    def descend(self, folder: str, *, create: bool = False) -> Iterator[tuple[int, bool]]:
+        """The deepest folder on the way that exists, and whether it is the one that was asked for."""
+        here, whole = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY), True
+        try:
+            for name in filter(None, folder.split("/")):
+                if create:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=here)
+                        os.fsync(here)
+                if (inner := self._open(name, here, os.O_DIRECTORY)) is None:
+                    whole = False
+                    break
+                os.close(here)
+                here = inner
+                if os.path.samestat(os.fstat(here), self._hidden):
+                    raise Rejected(f"{name} holds the changes that are not committed, and cannot be used")
+            yield here, whole
+        finally:
+            os.close(here)
+
+    def _open(self, name: str, folder: int, flags: int) -> int | None:
+        try:
+            return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if _is_link(name, folder):
+                raise Rejected(f"{name} is a symbolic link, and links are not followed") from None
+            if isinstance(error, NotADirectoryError):
+                raise Rejected(f"{name} is a file, not a folder") from None
+            raise
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[io.BufferedReader | None]:
+        """None if there is no such file."""
+        folder, name = posixpath.split(path)
+        with self.descend(folder) as (here, whole):
+            file = self._open(name or ".", here, 0) if whole else None
+        if file is None:
+            yield None
+            return
+        if not stat.S_ISREG(mode := os.fstat(file).st_mode):
+            os.close(file)
+            raise Rejected(f"{path or 'the workspace'} is {'a folder' if stat.S_ISDIR(mode) else 'not a plain file'}")
+        with open(file, "rb") as opened:
+            yield opened
+
+    def digest(self, path: str) -> str | None:
+        with self.open(path) as file:
+            return None if file is None else hashlib.file_digest(file, "sha256").hexdigest()
+
+    def require_writable(self, path: str) -> None:
+        folder, name = posixpath.split(path)
+        with self.descend(folder) as (here, whole):
+            if os.fstat(here).st_dev != self._hidden.st_dev:
+                raise Rejected(f"{path} is on another file system than the shadow folder")
+            exists = whole and os.access(name, os.F_OK, dir_fd=here)
+            if not os.access(".", os.W_OK, dir_fd=here) or (exists and not os.access(name, os.W_OK, dir_fd=here)):
+                raise Rejected(f"{path} is read-only")
+
+    def names(self, folder: str) -> set[str] | None:
+        """What a folder holds, with a slash after each folder."""
+        with self.descend(folder) as (here, whole):
+            if not whole:
+                return None
+            with os.scandir(here) as entries:
+                shown = (it for it in entries if not os.path.samestat(it.stat(follow_symlinks=False), self._hidden))
+                return {it.name + "/" * it.is_dir(follow_symlinks=False) for it in shown}
+
+    def move_in(self, source: Path, path: str) -> None:
+        """Atomically. A file that is replaced hands on its permissions, and its owner where that is allowed."""
+        folder, name = posixpath.split(path)
+        with self.descend(folder, create=True) as (here, whole):
+            if not whole:
+                raise FileNotFoundError(f"{folder} was removed as it was made")
+            with contextlib.suppress(FileNotFoundError):
+                old = os.stat(name, dir_fd=here, follow_symlinks=False)
+                os.chmod(source, old.st_mode & 0o777)
+                with contextlib.suppress(PermissionError):
+                    os.chown(source, old.st_uid, old.st_gid)
+            os.replace(source, name, dst_dir_fd=here)
+            os.fsync(here)
+
+    def move_out(self, path: str, target: Path) -> None:
+        folder, name = posixpath.split(path)
+        with self.descend(folder) as (here, whole):
+            if not whole:
+                raise FileNotFoundError(f"{folder} was removed")
+            os.replace(name, target, src_dir_fd=here)
+            os.fsync(here)

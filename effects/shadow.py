@@ -1,0 +1,107 @@
+"""One saga's uncommitted changes to files, kept on disk so that any process can apply or drop them.
+
+The saga's folder mirrors the paths that it changed, each part by its hash. There a change is `KEY.json`, with its text
+in `KEY.new`. It is applied by one rename, which is also the proof that it was: `KEY.new` is gone, or for a deletion
+`KEY.old` has appeared.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    turn: int  # among the changes to this path
+    key: str
+    path: str
+    base: str | None  # the digest of the real file before the first of them, or None if there was none
+    digest: str | None  # None for a deletion
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+class Shadow:
+    """The caller holds the workspace's lock."""
+
+    def __init__(self, home: Path, uid: str) -> None:
+        self._home, self._folder = home, home / uid
+        self._begun = self._folder / "begun"
+
+    def _place(self, path: str) -> Path:
+        return self._folder.joinpath(*(digest_of(part.encode())[:24] for part in path.split("/") if part))
+
+    def file(self, entry: Entry, kind: str) -> Path:
+        return self._place(entry.path) / f"{entry.key}.{kind}"
+
+    def at(self, path: str) -> list[Entry]:
+        """The changes to one path, oldest first."""
+        return sorted(map(_load, self._place(path).glob("*.json")))
+
+    def under(self, folder: str) -> Iterator[Entry]:
+        """The last change to each path inside a folder."""
+        entries = sorted(map(_load, self._place(folder).glob("*/**/*.json")))
+        return iter({entry.path: entry for entry in entries}.values())
+
+    def add(self, entry: Entry, content: bytes | None) -> None:
+        place = self._place(entry.path)
+        place.mkdir(parents=True, exist_ok=True)
+        if content is not None:
+            _save(self.file(entry, "new"), content)
+        _save(self.file(entry, "part"), json.dumps(entry).encode())
+        self.file(entry, "part").replace(self.file(entry, "json"))
+        for folder in (place, *self._above(place), self._home):
+            _sync(folder)
+
+    def was_applied(self, entry: Entry) -> bool:
+        return self.file(entry, "old").exists() if entry.digest is None else not self.file(entry, "new").exists()
+
+    @property
+    def begun(self) -> bool:
+        """Whether its commit has passed the point of no return."""
+        return self._begun.exists()
+
+    def begin(self) -> None:
+        self._begun.touch()
+
+    def remove(self, path: str, key: str) -> None:
+        """Whatever there is of a change, and the folders that this leaves empty."""
+        place = self._place(path)
+        for kind in "json", "part", "new", "old":
+            with contextlib.suppress(FileNotFoundError):
+                (place / f"{key}.{kind}").unlink()
+                _sync(place)  # were the record to outlast its text, it would seem to have been applied
+        for folder in (place, *self._above(place)):
+            if folder == self._folder and self.begun and os.listdir(folder) == [self._begun.name]:
+                self._begun.unlink()
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def _above(self, place: Path) -> list[Path]:
+        return [folder for folder in place.parents if folder.is_relative_to(self._folder)]
+
+
+def _load(record: Path) -> Entry:
+    return Entry(*json.loads(record.read_bytes()))
+
+
+def _save(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
