@@ -71,9 +71,8 @@ class OpenAIRun(AgentRun):
                 said = schema.validate_json(said)
             except ModelBehaviorError:
                 return output, ""  # the runner raises it
-        # Under some ways of using tools, the result of our own would end the run.
-        ask_again = self.agent is not None and isinstance(self.agent.tool_use_behavior, dict | str)
-        ask_again = ask_again and cast(Any, self.agent).tool_use_behavior != "stop_on_first_tool"
+        behavior = self.agent and self.agent.tool_use_behavior
+        ask_again = behavior == "run_llm_again" or isinstance(behavior, dict)  # else the feedback might end the run
         answer = yield from self.judge(said, shown=live, ask_again=ask_again)
         if answer.feedback is not None:
             self.feedback, id = answer.feedback, f"call_{uuid4().hex[:24]}"

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypedDict, TypeVar
+from uuid import uuid4
 
 from .. import _schemas
 from .._coordinator import Coordinator
@@ -81,24 +82,29 @@ class Setup:
             log.warning("the tool %r is not an effect of the coordinator, so it runs at once, with no guarantee", name)
         return name in self._ours
 
+    def ids(self, source: Any, conversation: str | None, turn: str | None) -> tuple[str, str]:
+        """Those that the options name, or else the framework's. A turn with no conversation is one of its own."""
+        turn = self.option("turn", source) or turn or uuid4().hex
+        return self.option("conversation", source) or conversation or turn, turn
+
     def option(self, name: str, source: Any) -> Any:
         value = self.options.get(name)
         return value(source) if callable(value) else value
 
 
 class AgentRun(ABC):
-    """One run of an agent. `conversation` and `turn` are the framework's ids, used unless an option names others."""
+    """One run of an agent. `source` is the framework's context."""
 
-    def __init__(self, setup: Setup, source: Any, conversation: str, turn: str | None) -> None:
-        self.setup = setup
-        self.ids = setup.option("conversation", source) or conversation, setup.option("turn", source) or turn
+    def __init__(self, setup: Setup, source: Any, conversation: str, turn: str) -> None:
+        self.setup, self.ids = setup, (conversation, turn)
         options = {name: setup.option(name, source) for name in (*_PER_RUN, *_FIXED) if name in setup.options}
         opened = setup.coordinator.turn(*self.ids, **options)
         self._state, self._drivers = opened._state, opened._drivers
         self._sources: dict[tuple[str, str], Any] = {}  # by effect and call id: the framework's context of that call
         self.source = source  # the latest context, for a call that was staged before this run
         self.unjudged = False  # the model or a tool has run since the gate last released an answer
-        self.told = self._paused = False
+        self.told = False  # the news
+        self._at_rest = False  # it has paused or answered, so an error now is not its plan's
 
     def drive(self, procedure: Procedure[T]) -> T:
         with setting(injection.supplier, self._supply):
@@ -127,7 +133,7 @@ class AgentRun(ABC):
         """News for the model, if any. `stopped` names the calls of its last response that never reached the turn."""
         news = None if self.told else (yield from self._state.news())
         self.told = self.unjudged = True
-        self._paused = False
+        self._at_rest = False
         yield from self.refuse(stopped)
         return news and aside(news)
 
@@ -152,7 +158,7 @@ class AgentRun(ABC):
         claimed = (claims(output) or ()) if claims and not is_text else ()
         claimed = [claimed] if isinstance(claimed, str) else claimed
         answer = yield from self._state.finish(output if is_text else "", claimed, ask_again=ask_again)
-        self.unjudged = answer.feedback is not None
+        self.unjudged, self._at_rest = answer.feedback is not None, answer.feedback is None
         if answer.statement is not None and not is_text:
             raise Withheld(answer.statement, None if answer.withheld else output)
         return answer
@@ -162,7 +168,7 @@ class AgentRun(ABC):
         return self._state.abort("its agent was stopped before it answered")
 
     def pause(self) -> Procedure[None]:
-        self._paused = True
+        self._at_rest = True
         return self._state.pause(self.setup.pause_within)
 
     def may_pause(self) -> Procedure[None]:
@@ -170,8 +176,7 @@ class AgentRun(ABC):
         return self._state.linger(self.setup.pause_within)
 
     def fail(self, error: BaseException) -> Procedure[None]:
-        """A pause cancels the calls beside it, and that is no failure."""
-        if not self._paused:
+        if not self._at_rest:
             try:
                 yield from self._state.abort(f"its turn raised {describe(error)}")
             except SagaError as trouble:  # the run's own error is the one to raise

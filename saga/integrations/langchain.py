@@ -110,7 +110,7 @@ class _Run(AgentRun):
             answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
             if any(call["id"] not in answered for call in said.tool_calls) or (said.tool_calls and output is None):
                 said = _without_text(said) if holding else said
-                if _thread(config):
+                if _conversation(config):
                     yield from self.may_pause()
                 break
             yield from self.refuse(call["name"] or "" for call in said.invalid_tool_calls)
@@ -182,7 +182,7 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
         with self._lock:
             if slot.run is None:
                 turn = state.get("saga_turn") or _last_prompt(state["messages"])
-                slot.run = _Run(self._setup, runtime, _thread(config) or turn or uuid4().hex, turn)
+                slot.run = _Run(self._setup, runtime, *self._setup.ids(runtime, _conversation(config), turn))
         slot.run.source = state, runtime, config
         return slot.run
 
@@ -283,9 +283,12 @@ def _tool(schema: _schemas.Tool) -> BaseTool:
     return StructuredTool(name=schema.name, description=schema.description, args_schema=schema.parameters, func=func)
 
 
-def _thread(config: Any) -> str | None:
-    thread = config.get("configurable", {}).get("thread_id")
-    return None if thread is None else str(thread)
+def _conversation(config: Any) -> str | None:
+    """The thread. An agent inside a tool call inherits it, and must not end the turn of the agent that called it."""
+    settings = config.get("configurable", {})
+    thread, parents = settings.get("thread_id"), settings.get("checkpoint_ns", "").split("|")[:-1]
+    calls = [parent.removeprefix("tools:") for parent in parents if parent.startswith("tools:")]
+    return None if thread is None else "/".join([str(thread), *calls])
 
 
 def _note(text: str) -> HumanMessage:

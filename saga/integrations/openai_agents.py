@@ -12,7 +12,6 @@ from contextlib import asynccontextmanager
 from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, Unpack, cast
-from uuid import uuid4
 
 from agents import (
     Agent,
@@ -152,8 +151,8 @@ class SagaRunner:
                 )
             (conversation, turn), source = ids, saved if source.context is None else source
         agent = self.protect(agent)
-        conversation = conversation or getattr(options.get("session"), "session_id", None) or config.group_id
-        run = OpenAIRun(self._setup, source, conversation or turn or uuid4().hex, turn or uuid4().hex)
+        usual = self._setup.ids(source, getattr(options.get("session"), "session_id", None) or config.group_id, turn)
+        run = OpenAIRun(self._setup, source, conversation or usual[0], turn or usual[1])
         options["run_config"] = replace(
             config,
             model=GatedModel.of(config.model) if isinstance(config.model, Model) else config.model,

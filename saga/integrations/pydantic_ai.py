@@ -13,6 +13,7 @@ from pydantic_ai import (
     AgentRunResult,
     ApprovalRequired,
     CallDeferred,
+    CallToolsNode,
     DeferredToolRequests,
     FunctionToolset,
     ModelMessage,
@@ -96,6 +97,7 @@ class SagaCapability(AbstractCapability[Any]):
             if isinstance(result.output, DeferredToolRequests):
                 await run.adrive(run.pause())
             elif run.unjudged:  # `run_stream` has handed the answer over already
+                await run.adrive(run.refuse(_stopped(result.all_messages(), run.ids[1])))
                 answer = await run.adrive(run.judge(result.output, ask_again=False))
                 if answer.statement is not None:
                     raise Withheld(answer.statement, None if answer.withheld else result.output)
@@ -104,7 +106,7 @@ class SagaCapability(AbstractCapability[Any]):
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, UserPromptNode):
             turn = _unfinished_turn(ctx.messages, node) or ctx.run_id
-            self._run = _Run(self._setup, ctx, str(ctx.conversation_id), turn)
+            self._run = _Run(self._setup, ctx, *self._setup.ids(ctx, ctx.conversation_id, turn))
             if (seen := _streaming.get()) is not None and not seen:
                 seen.append(self._run)
         return node
@@ -125,7 +127,8 @@ class SagaCapability(AbstractCapability[Any]):
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
         """The gate. It needs no output retry, and an answer that it stops is taken out of the history."""
-        if not isinstance(result, End) or isinstance(result.data.output, DeferredToolRequests):
+        ended = isinstance(node, CallToolsNode) and isinstance(result, End)
+        if not ended or isinstance(result.data.output, DeferredToolRequests):
             return result
         run, output = self._current(ctx), result.data.output
         at = max(i for i, message in enumerate(ctx.messages) if isinstance(message, ModelResponse))

@@ -1,0 +1,507 @@
+"""One set of scenarios in each real framework, judged by the airline's ledger. `bare` is the framework without us."""
+
+import asyncio
+import gc
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+
+import saga
+from saga._engine.turns import TurnState
+from saga.integrations import Withheld
+
+from .frameworks import KINDS, Report, call, load, together
+from .frameworks.airline import Airline
+
+ROOT = Path(__file__).parents[2]
+APPLIED = "I've applied it."
+
+modes = pytest.mark.parametrize("mode", ["sync", "async", "stream"])
+both = pytest.mark.parametrize("mode", ["sync", "async"])
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("kind", kinds)
+
+
+every = only(*KINDS)
+whole_agents = only("langchain", "pydantic_ai", "openai_agents")
+pausing_in_tools = only("langchain", "langgraph", "pydantic_ai")
+
+
+@pytest.fixture
+def airline(kind, tmp_path):
+    airline = Airline(load(kind), tmp_path)
+    yield airline
+    airline.close()
+
+
+@pytest.fixture
+def bare(kind, tmp_path_factory):
+    return Airline(load(kind), tmp_path_factory.mktemp("bare"))
+
+
+def guarded(airline, **options):
+    return airline.framework(airline.tools, airline.coordinator(), **options)
+
+
+def unguarded(bare, **options):
+    return bare.framework(bare.tools, **options)
+
+
+def stored(agent):
+    return agent.coordinator._runtime.store.starting_with("turn:chat/", 99)
+
+
+def receipts(agent):
+    return [agent.coordinator.receipt(it.id) for it in stored(agent)]
+
+
+def assert_never_said(words, agent, reply):
+    assert words not in f"{reply.output} {''.join(reply.streamed)} {agent.history()}"
+    assert agent.mode != "stream" or "".join(reply.streamed).endswith(reply.output)
+
+
+@every
+@modes
+def test_a_credit_that_times_out_is_not_repeated_or_claimed(airline, bare, mode):
+    script = call("credit", dollars=25), call("credit", dollars=25), APPLIED
+    reply = unguarded(bare, mode=mode).ask(*script)
+    assert (reply.output, bare.ledger) == (APPLIED, ["credit 25"] * 2)
+
+    agent = guarded(airline, mode=mode)
+    reply = agent.ask(*script)
+    assert airline.ledger == ["credit 25"]
+    assert "credit: it is not known whether this happened" in reply.output
+    assert_never_said("applied it", agent, reply)
+    assert "it is not known whether this happened" in agent.history()
+
+
+@every
+def test_a_staged_cancel_does_not_outlive_a_failed_booking(airline, bare):
+    script = call("book", flight=13), call("cancel", booking="BK-1"), "You are rebooked.", "You are rebooked."
+    reply = unguarded(bare).ask(*script)
+    assert (reply.output, bare.ledger) == ("You are rebooked.", ["cancel BK-1"])
+
+    agent = guarded(airline, mode="stream")
+    reply = agent.ask(*script)
+    assert airline.ledger == []
+    assert "sold out" in agent.prompts[-1]
+    assert "sold out" in reply.output
+    assert_never_said("rebooked", agent, reply)
+
+
+@every
+def test_a_staged_cancel_does_not_outlive_a_booking_that_the_framework_refused(airline, bare):
+    script = call("cancel", booking="BK-1"), call("book", flight=-1), "You are rebooked.", "You are rebooked."
+    unguarded(bare).ask(*script)
+    assert bare.ledger == ["cancel BK-1"]
+
+    agent = guarded(airline)
+    assert_never_said("rebooked", agent, agent.ask(*script))
+    assert airline.ledger == []
+
+
+@every
+def test_a_corrected_call_lets_the_plan_commit(airline):
+    script = call("cancel", booking="BK-1"), call("book", flight=-1), call("book", flight=7), "Done.", "It is BK-7."
+    assert guarded(airline).ask(*script).output == "It is BK-7."
+    assert airline.ledger == ["cancel BK-1", "book 7"]
+
+
+@every
+@modes
+def test_the_model_answers_from_the_real_result_of_a_staged_call(airline, mode):
+    def too_early():
+        assert airline.ledger == []
+        return "Probably booked."
+
+    agent = guarded(airline, mode=mode)
+    reply = agent.ask(call("book", flight=7), too_early, "It is BK-7.")
+    assert (reply.output, airline.ledger) == ("It is BK-7.", ["book 7"])
+    assert "BK-7" in agent.prompts[-1]
+    assert_never_said("Probably", agent, reply)
+
+    assert agent.ask(call("book", flight=7), "Again?", "A second seat.").output == "A second seat."
+    assert airline.ledger == ["book 7"] * 2
+
+
+@every
+@both
+def test_parallel_calls_share_one_saga_and_a_clean_turn_is_left_alone(airline, mode):
+    agent = guarded(airline, mode=mode)
+    reply = agent.ask(together(call("bag", tag="a"), call("bag", tag="b"), call("hold", seat="1A")), "Checked in.")
+    assert (reply.output, sorted(airline.ledger)) == ("Checked in.", ["bag a", "bag b", "hold 1A"])
+    assert [(it.state, len(it.operations)) for it in receipts(agent)] == [("committed", 3)]
+
+
+@every
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_async_effect_runs_on_the_agents_loop(airline, staged):
+    async def upgrade(seat: str) -> str:
+        """Upgrade a seat."""
+        await asyncio.sleep(0)
+        return airline.write(f"upgrade {seat} on {threading.current_thread().name}")
+
+    airline.add(upgrade, stageable=staged)
+    assert guarded(airline, mode="async").ask(call("upgrade", seat="1A"), "Done.", "Done.").output == "Done."
+    assert airline.ledger == [f"upgrade 1A on {threading.current_thread().name}"]
+
+
+@every
+def test_the_model_withdraws_a_staged_call(airline):
+    script = call("cancel", booking="BK-1"), call("withdraw_staged_call", call="cancel#0"), "I left it."
+    assert guarded(airline).ask(*script).output == "I left it."
+    assert airline.ledger == []
+
+
+@every
+def test_text_streams_until_a_write_is_unconfirmed(airline):
+    agent = guarded(airline, mode="stream")
+    reply = agent.ask(call("credit", "One moment.", dollars=25), call("weather", APPLIED, city="Oslo"), APPLIED)
+    assert "".join(reply.streamed).startswith("One moment.")
+    assert_never_said("applied it", agent, reply)
+
+    reply = agent.ask("Nothing new yet.")
+    assert "".join(reply.streamed) == reply.output
+    assert reply.streamed[0] in ("Nothing", "Nothing new yet.")
+    assert reply.output.startswith("Nothing new yet.\n\n")
+    assert "it is not known whether this happened" in reply.output
+
+
+@every
+def test_a_late_outcome_reaches_the_next_turn_once(airline):
+    agent = guarded(airline)
+    agent.ask(call("credit", dollars=25), APPLIED)
+    [receipt] = receipts(agent)
+    agent.coordinator.report(receipt.operations[0].key, "CR-9")
+    agent.coordinator.recover()
+
+    assert agent.ask("It went through.").output == "It went through."
+    assert "CR-9" in agent.prompts[-1]
+    agent.ask("You are welcome.")
+    assert agent.prompts[-1].count("CR-9") == 1
+
+
+@every
+def test_other_tools_pass_through_and_are_named_once(airline, caplog):
+    agent = guarded(airline)
+    for _ in range(2):
+        assert agent.ask(call("weather", city="Oslo"), "Sunny.").output == "Sunny."
+    assert airline.ledger == ["weather Oslo"] * 2
+    assert [record.args for record in caplog.records if record.name == "saga"] == [("weather",)]
+    assert receipts(agent) == []
+
+
+@every
+@modes
+def test_an_error_in_the_run_aborts_the_turn(airline, bare, mode):
+    script = call("hold", seat="1A"), call("cancel", booking="BK-1"), ConnectionError("the model is down")
+    with pytest.raises(ConnectionError):
+        unguarded(bare, mode="async").ask(*script)
+    assert bare.ledger == ["hold 1A", "cancel BK-1"]
+
+    with pytest.raises(ConnectionError):
+        guarded(airline, mode=mode).ask(*script)
+    assert airline.ledger == ["hold 1A", "release 1A"]
+
+
+@every
+def test_a_run_that_ends_or_dies_leaves_no_turn_in_memory(airline, monkeypatch):
+    made, init = [], TurnState.__init__
+    monkeypatch.setattr(TurnState, "__init__", lambda self, *args: made.append(weakref.ref(self)) or init(self, *args))
+    agent = guarded(airline, mode="async")
+    agent.ask(together(call("hold", seat="1A"), call("hold", seat="1B")), "Held.")
+    with pytest.raises(ConnectionError):
+        agent.ask(call("hold", seat="1C"), lambda: ConnectionError())
+    assert len(made) == 2
+    agent.coordinator.close()
+    deadline = time.monotonic() + 30
+    while any(turn() for turn in made) and time.monotonic() < deadline:
+        gc.collect()
+    assert not any(turn() for turn in made)
+
+
+@every
+@modes
+def test_a_pause_undoes_nothing_and_resuming_twice_repeats_nothing(airline, bare, mode):
+    script = call("hold", seat="1A"), call("book", flight=7), call("refund", dollars=90)
+    agent = unguarded(bare, mode="async", approve=["refund"])
+    paused = agent.ask(*script).paused
+    for _ in range(2):
+        agent.resume(paused, "Done.")
+    assert bare.ledger.count("refund 90") == 2
+
+    paused = guarded(airline, mode=mode, approve=["refund"]).ask(*script).paused
+    assert airline.ledger == ["hold 1A"]
+    for _ in range(2):
+        replica = guarded(airline, mode=mode, approve=["refund"])
+        assert replica.resume(paused, "Done.", "Done.").output == "Done."
+        assert airline.ledger == ["hold 1A", "refund 90", "book 7"]
+
+
+@every
+def test_a_pause_outlasts_the_wait_for_a_dead_run(airline):
+    agent = guarded(airline, approve=["refund"])
+    paused = agent.ask(call("book", flight=7), call("refund", dollars=90)).paused
+    assert [it.due - time.time() > 23 * 3600 for it in stored(agent)] == [True]
+    agent.resume(paused, "Done.", "Done.")
+    assert airline.ledger == ["refund 90", "book 7"]
+
+
+@whole_agents
+def test_another_replica_resumes_after_a_kill(airline, kind, tmp_path):
+    agent = guarded(airline, approve=["refund"])
+    paused = agent.ask(call("book", flight=7), call("refund", dollars=90)).paused
+    (tmp_path / "paused").write_bytes(paused)
+    killed = subprocess.run([sys.executable, "-m", "tests.agents.frameworks.replica", kind, tmp_path], cwd=ROOT)
+    assert (killed.returncode, airline.ledger) == (-signal.SIGKILL, ["refund 90", "book 7"])
+
+    assert agent.resume(paused, call("book", flight=7), "It is BK-7.").output == "It is BK-7."
+    assert "BK-7" in agent.prompts[-1]
+    assert airline.ledger == ["refund 90", "book 7"]
+
+
+@every
+def test_a_call_that_a_person_refuses_stops_the_plan(airline, bare):
+    script = call("cancel", booking="BK-1"), call("refund", dollars=90)
+    agent = unguarded(bare, approve=["refund"])
+    reply = agent.resume(agent.ask(*script).paused, "Refunded.", approved=False)
+    assert (reply.output, bare.ledger) == ("Refunded.", ["cancel BK-1"])
+
+    agent = guarded(airline, approve=["refund"])
+    reply = agent.resume(agent.ask(*script).paused, "Refunded.", "Refunded.", approved=False)
+    assert airline.ledger == []
+    assert_never_said("Refunded", agent, reply)
+
+
+@pausing_in_tools
+@both
+def test_a_pause_raised_by_an_effect_passes_through(airline, mode):
+    airline.add(airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}")), stageable=False)
+    agent = guarded(airline, mode=mode)
+    paused = agent.ask(together(call("refund", dollars=90), call("pay", dollars=5))).paused
+    assert airline.ledger == ["refund 90"]
+    for _ in range(2):
+        assert agent.resume(paused, "Paid.").output == "Paid."
+        assert airline.ledger == ["refund 90", "pay 5"]
+
+
+@pausing_in_tools
+def test_a_staged_effect_that_pauses_fails_and_says_what_to_do(airline):
+    airline.add(airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}")))
+    agent = guarded(airline)
+    assert_never_said("Paid", agent, agent.ask(call("pay", dollars=5), "Paid.", "Paid."))
+    assert "stageable=False" in receipts(agent)[0].operations[0].reason
+    assert airline.ledger == []
+
+
+def add_greet(airline, **contract):
+    greet = airline.framework.with_context(lambda word, user, id: airline.write(f"{word} {user} {id[:5]}"))
+    return airline.add(greet, **contract)
+
+
+@every
+@pytest.mark.parametrize(("mode", "staged"), [("sync", False), ("sync", True), ("async", True)])
+def test_the_frameworks_context_is_supplied_and_not_journaled(airline, mode, staged):
+    add_greet(airline, stageable=staged)
+    agent = guarded(airline, mode=mode)
+    agent.ask(call("greet", word="hi"), "Greeted.", "Greeted.", user="grace")
+    assert airline.ledger == ["hi grace call_"]
+    assert receipts(agent)[0].operations[0].args == {"word": "hi"}
+    [schema] = [tool for tool in agent.coordinator.tools("anthropic") if tool["name"] == "greet"]
+    assert list(schema["input_schema"]["properties"]) == ["word"]
+
+
+@every
+def test_a_call_staged_before_a_pause_gets_the_context_of_the_resumed_run(airline):
+    add_greet(airline)
+    paused = guarded(airline, approve=["refund"]).ask(call("greet", word="hi"), call("refund", dollars=1)).paused
+    guarded(airline, approve=["refund"]).resume(paused, "Done.", "Done.")
+    assert airline.ledger == ["refund 1", "hi ada call_"]
+
+
+@whole_agents
+def test_a_worker_does_not_send_a_call_that_needs_the_runs_context(airline):
+    add_greet(airline, approval=True, wait=0)
+    agent = guarded(airline)
+    agent.ask(call("greet", word="hi"), "Greeted.", "Greeted.")
+    [wanted] = agent.coordinator.approvals()
+    agent.coordinator.approve(wanted.key, by="a supervisor")
+    agent.coordinator.recover()
+    [receipt] = receipts(agent)
+    assert (receipt.state, airline.ledger) == ("aborted", [])
+    assert "call.deps" in receipt.operations[0].reason
+
+
+@every
+def test_scope_actor_and_context_are_those_of_the_run(airline):
+    @saga.effect(stageable=False)
+    def note(call: saga.Call, text: str) -> str:
+        """Leave a note."""
+        return airline.write(f"{text} {call.deps} {call.context['desk']}")
+
+    framework, user_of = airline.framework, airline.framework.user_of
+    airline.effects.append(note)
+    coordinator = airline.coordinator(deps=lambda scope, actor: f"{scope}/{actor}")
+    options = {"scope": lambda it: f"firm-{user_of(it)}", "actor": user_of, "context": {"desk": 4}}
+    agent = framework([framework.as_tool(note)], coordinator, **options)
+    for user in ("ada", "grace"):
+        agent.ask(call("note", text="hi"), "Noted.", user=user)
+    assert airline.ledger == ["hi firm-ada/ada 4", "hi firm-grace/grace 4"]
+
+
+@whole_agents
+@both
+def test_a_structured_answer_is_checked_against_its_claims(airline, mode):
+    false, true = Report(message="Invented", done=["book", "refund"]), Report(message="BK-7", done=["book"])
+    agent = guarded(airline, mode=mode, structured=True, claims=lambda report: report.done)
+    assert agent.ask(call("book", flight=7), false, false, true).output == true
+    assert "no record that this was done: refund" in agent.prompts[-1]
+    assert airline.ledger == ["book 7"]
+    assert "Invented" not in agent.history()
+
+    with pytest.raises(Withheld, match="no record that this was done: refund"):
+        agent.ask(false, false)
+
+
+@whole_agents
+def test_a_structured_answer_over_an_unknown_write_raises(airline, bare):
+    script = call("credit", dollars=25), Report(message=APPLIED, done=[])
+    assert unguarded(bare, structured=True).ask(*script).output.message == APPLIED
+
+    agent = guarded(airline, structured=True)
+    with pytest.raises(Withheld) as raised:
+        agent.ask(*script)
+    assert "credit: it is not known whether this happened" in raised.value.statement
+    assert raised.value.output is None
+    assert [it.state for it in receipts(agent)] == ["open"]
+    assert "applied it" not in f"{raised.value} {agent.history()}"
+
+
+@only("langchain", "openai_agents")
+def test_a_tool_that_ends_the_run_still_comes_to_the_gate(airline):
+    reply = guarded(airline, direct=["book"]).ask(call("book", flight=7), "It is BK-7.")
+    assert airline.ledger == ["book 7"]
+    assert "Staged" not in reply.output
+
+
+@only("langchain")
+def test_a_plan_that_a_limit_cuts_off_is_not_committed(airline):
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import ModelCallLimitMiddleware
+
+    agent = guarded(airline)
+    limited = [agent.guard, ModelCallLimitMiddleware(run_limit=1)]
+    agent.graph = create_agent(agent.model, agent.tools, middleware=limited, checkpointer=agent.saver)
+    agent.ask(call("cancel", booking="BK-1"))
+    assert ([it.state for it in receipts(agent)], airline.ledger) == (["aborted"], [])
+
+
+@only("langchain")
+def test_an_agent_inside_a_tool_leaves_its_callers_turn_alone(airline):
+    from langchain.agents import create_agent
+
+    def helper(question: str) -> str:
+        """Ask the helper."""
+        inner = create_agent(agent.model, airline.tools, middleware=[agent.guard])
+        return inner.invoke({"messages": [question]})["messages"][-1].text
+
+    airline.tools.append(airline.framework.tool(helper))
+    agent = guarded(airline)
+    inside = call("refund", dollars=5), "Refunded."
+    reply = agent.ask(call("book", flight=7), call("helper", question="Hi"), *inside, "Done.", "It is BK-7.")
+    assert (reply.output, airline.ledger) == ("It is BK-7.", ["refund 5", "book 7"])
+
+
+@only("langchain")
+def test_a_tools_own_schema_still_applies(airline):
+    from pydantic import BaseModel, Field
+
+    class Small(BaseModel):
+        dollars: int = Field(le=100)
+
+    airline.tools[-1].args_schema = Small
+    guarded(airline).ask(call("refund", dollars=900), call("refund", dollars=90), "Refunded.")
+    assert airline.ledger == ["refund 90"]
+
+
+@only("pydantic_ai")
+def test_run_stream_bypasses_the_gate_and_then_raises(airline):
+    async def stream():
+        async with agent.agent.run_stream("Hello") as result:
+            await result.get_output()
+
+    agent = guarded(airline)
+    agent.script = [call("credit", dollars=25), APPLIED]
+    with pytest.raises(Withheld, match="not known whether"):
+        asyncio.run(stream())
+
+
+@only("openai_agents")
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_handoff_stays_in_the_turn_across_a_pause(airline, wrapped):
+    from agents import Agent, handoff
+
+    agent = guarded(airline, approve=["refund"])
+    build = agent.build
+
+    def with_triage():
+        build()
+        agent.agent = Agent("triage", model=agent.model, handoffs=[handoff(agent.agent) if wrapped else agent.agent])
+
+    agent.build = with_triage
+    agent.build()
+    paused = agent.ask(call("transfer_to_support"), call("book", flight=7), call("refund", dollars=90)).paused
+    assert airline.ledger == []
+    assert agent.resume(paused, "Probably.", "It is BK-7.").output == "It is BK-7."
+    assert airline.ledger == ["refund 90", "book 7"]
+
+
+@only("openai_agents")
+def test_an_agent_used_as_a_tool_does_not_commit_the_turn(airline):
+    from agents import Agent, RunConfig
+
+    def after_the_helper():
+        assert airline.ledger == []
+        return "Done."
+
+    agent = guarded(airline)
+    agent.agent.tools.append(Agent("helper").as_tool("helper", "Ask the helper."))
+    agent.script = [call("book", flight=7), call("helper", input="Hi"), "Hi.", after_the_helper, "It is BK-7."]
+    result = agent.runner.run_sync(agent.agent, "Hello", run_config=RunConfig(model=agent.model))
+    assert (result.final_output, airline.ledger) == ("It is BK-7.", ["book 7"])
+
+
+@only("openai_agents")
+def test_runs_that_would_escape_the_turn_are_refused(airline):
+    from agents import Runner, RunState, UserError
+
+    agent = guarded(airline, approve=["refund"])
+    paused = agent.ask(call("refund", dollars=90)).paused
+    with pytest.raises(UserError, match="protect"):
+        agent.runner.run_sync(agent.agent, asyncio.run(RunState.from_string(agent.agent, paused.decode())))
+    with pytest.raises(UserError, match="previous_response_id"):
+        agent.runner.run_sync(agent.agent, "Hello", previous_response_id="resp_1")
+    agent.script = [call("cancel", booking="BK-1")]
+    with pytest.raises(UserError, match="without SagaRunner"):
+        Runner.run_sync(agent.runner.protect(agent.agent), "Hello")
+    assert airline.ledger == []
+
+
+@whole_agents
+def test_the_example_runs(kind, capsys, monkeypatch):
+    load(kind)
+    monkeypatch.setattr(sys, "argv", ["example"])
+    runpy.run_path(str(ROOT / "examples" / f"with_{kind}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "BK-1" in printed
+    assert "it is not known whether this happened" in printed
+    assert "applied it" not in printed
