@@ -40,6 +40,7 @@ class EffectOptions(ActionOptions, total=False):
     writes: names.NameSpec | None
     reads: names.NameSpec | None
     commutes: str | None
+    isolated: bool
     verify: bool
     transactional: bool
     approval: bool | Callable[[Call], Any]
@@ -254,7 +255,7 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
     """Declare a tool as an effect. Works bare, with options, or as `effect(existing_tool, ...)`."""
     if unknown := sorted(options.keys() - EffectOptions.__annotations__.keys()):
         raise TypeError(f"@effect has no option {unknown[0]!r}; it has {', '.join(EffectOptions.__annotations__)}")
-    for flag in ("read_only", "open_world", "stageable", "verify", "transactional"):
+    for flag in ("read_only", "open_world", "stageable", "isolated", "verify", "transactional"):
         if not isinstance(options.get(flag), bool | None):
             raise TypeError(f"{flag} must be True or False, not {options.get(flag)!r}")
     if not isinstance(options.get("commutes"), str | None):
@@ -278,6 +279,7 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
             writes=names.parse(options.get("writes"), "writes"),
             reads=names.parse(options.get("reads"), "reads"),
             commutes=options.get("commutes"),
+            isolated=bool(options.get("isolated")),
             approval=_approval(options.get("approval")),
             labels=names.literal(options.get("labels"), "labels"),
         )

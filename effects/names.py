@@ -32,6 +32,11 @@ def _steps(field_name: str) -> list[str]:
 _FORMATTER = _Formatter()
 
 
+def lookup(field: str, values: Mapping[str, Any]) -> Any:
+    """What `{field}` stands for in a template."""
+    return _FORMATTER.get_field(field, (), values)[0]
+
+
 class Name:
     """One template or function, and the arguments it reads."""
 

@@ -71,6 +71,14 @@ class NotSent(Failure):
         self.retry_after = None if retry_after is None else seconds(retry_after, "retry_after")
 
 
+class Unknown(SagaError):
+    """It may have happened, as with any other error. It is not sent again sooner than `retry_after`."""
+
+    def __init__(self, reason: object = "", *, retry_after: Duration | None = None) -> None:
+        super().__init__(reason)
+        self.retry_after = None if retry_after is None else seconds(retry_after, "retry_after")
+
+
 _CREDENTIAL = re.compile(
     r"""(?<=://)[^\s/:@]*:\S*(?=@)                                            # user:password in a URL
       | (?<=bearer\ )[\w.~+/=-]{8,} | (?<=authorization:\ basic\ )\S+

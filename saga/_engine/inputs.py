@@ -164,7 +164,7 @@ def make_call(
 
 
 def _last_read(run: Run, op: Op) -> Any:
-    found = []
+    found: list[Op] = []
     for name in op.writes:
         readers = reversed(run.saga.resources[name].readers)
         found += islice((it for it in readers if it.n < op.n and it.state == "confirmed" and not it.lost), 1)

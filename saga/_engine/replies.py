@@ -9,7 +9,7 @@ from typing import Any
 
 from .._rules.state import Event
 from ..effects.contract import Action
-from ..effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Rejected, describe
+from ..effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Rejected, Unknown, describe
 from ..effects.signatures import Function
 from ..effects.values import ANY, Shape, Unstorable, is_plain
 
@@ -77,6 +77,8 @@ def of_error(error: BaseException) -> Event:
         return {"is": "denied", "reason": reason}
     if isinstance(error, NotSent):
         return {"is": "not_sent", "reason": reason, "retry_after": error.retry_after or 0.0}
+    if isinstance(error, Unknown) and error.retry_after:
+        return {"is": "lost", "reason": reason, "retry_after": error.retry_after}
     return {"is": "lost", "reason": reason}
 
 
