@@ -88,13 +88,13 @@ def serve(
 
         async def run() -> None:
             url = database or _config.database(config, file)
-            async with _gateway.running(config, file, url, schema) as server:
+            async with _gateway.running(config, file, url, schema) as gateway:
                 stop = _stop_on_signal()
                 if listener is None:
-                    return await _serving.over_stdio(server, stop)
+                    return await _serving.over_stdio(gateway, stop)
                 host, port = listener.getsockname()[:2]
                 options.say(f"serving http://{f'[{host}]' if ':' in host else host}:{port}/mcp")
-                await _serving.over_http(_serving.application(server, config, host, token), listener, stop)
+                await _serving.over_http(_serving.application(gateway.server, config, host, token), listener, stop)
 
         asyncio.run(describe_tools() if check else run())
 
@@ -102,10 +102,12 @@ def serve(
 def _stop_on_signal() -> asyncio.Event:
     """The first signal waits for calls in flight, and the second exits."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    signals: list[int] = []
 
     def handle(number: int, _: object) -> None:
-        if stop.is_set():
+        if signals:
             os._exit(128 + number)
+        signals.append(number)
         loop.call_soon_threadsafe(stop.set)
 
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -112,6 +112,7 @@ class Calls:
             await asyncio.wait([running], timeout=_TICK)
             if early and (await asyncio.to_thread(lambda: saga.receipt)).reason:
                 note = "This may show writes that are not final, and that may be undone."
+                self._exchanges.let_linger(running)
             elif running.done():
                 running.result()
                 break

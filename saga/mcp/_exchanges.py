@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -24,6 +25,7 @@ Context = ServerRequestContext[Any, Any]
 Question = tuple[Json, "asyncio.Future[Json | None]"]
 
 _ANSWER_WITHIN = 900.0
+_DRAIN = 10.0
 _ASKED: dict[str, Any] = {
     "elicitation/create": ("elicitation", types.ElicitRequest, types.ElicitResult),
     "sampling/createMessage": ("sampling", types.CreateMessageRequest, types.CreateMessageResult),
@@ -79,6 +81,8 @@ class Exchanges:
     def __init__(self) -> None:
         self._parked: dict[str, tuple[Exchange, asyncio.Future[Json | None], asyncio.TimerHandle]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._lingering: set[asyncio.Task[Any]] = set()
+        self._deadline: float | None = None
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -87,11 +91,20 @@ class Exchanges:
         task.add_done_callback(lambda done: done.cancelled() or done.exception())  # its client may have left
         return task
 
-    async def drain(self, within: float) -> None:
+    def let_linger(self, task: asyncio.Task[Any]) -> None:
+        """Its client has the answer, so a stop need not wait for it."""
+        self._lingering.add(task)
+        task.add_done_callback(self._lingering.discard)
+
+    async def drain(self) -> None:
+        """Wait for the work under way, until a while after the first time that this was asked."""
+        self._deadline = self._deadline or time.monotonic() + _DRAIN
+        for task in self._lingering:
+            task.cancel()
         for token in list(self._parked):
             self._expire(token)
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=within)
+            await asyncio.wait(self._tasks, timeout=max(self._deadline - time.monotonic(), 0))
 
     async def serve(
         self,

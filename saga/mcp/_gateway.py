@@ -30,8 +30,6 @@ from ._upstream import Json
 
 log = logging.getLogger("saga")
 
-_DRAIN = 10.0
-
 
 class Gateway:
     def __init__(self, config: Config, catalog: Catalog, coordinator: Coordinator) -> None:
@@ -50,7 +48,7 @@ class Gateway:
     async def _list(self, context: Context, params: object) -> Json:
         modern, plans = context.protocol_version in MODERN_PROTOCOL_VERSIONS, self._plans is not None
         tools = [_replies.listed(name, entry, plans=plans, modern=modern) for name, entry in self._offered.items()]
-        return {"tools": [*tools, *(_plans.TOOLS.values() if plans else ())], "resultType": "complete", **FRESH}
+        return {"tools": [*tools, *(_plans.TOOLS.values() if plans else ())], **FRESH}
 
     async def _call(self, context: Context, params: types.CallToolRequestParams) -> Json:
         name, arguments = params.name, dict(params.arguments or {})
@@ -90,7 +88,7 @@ def _on_event(event: Event) -> None:
 
 
 @asynccontextmanager
-async def running(config: Config, source: Path, database: str, schema: str | None) -> AsyncIterator[Server[Any]]:
+async def running(config: Config, source: Path, database: str, schema: str | None) -> AsyncIterator[Gateway]:
     async with _catalog.opened(config, source) as catalog:
         effects = [entry.effect for entry in catalog.entries.values()]
         try:
@@ -105,8 +103,8 @@ async def running(config: Config, source: Path, database: str, schema: str | Non
             coordinator._runtime.background = True
             coordinator._runtime.wake()
             try:
-                yield gateway.server
+                yield gateway
             finally:
-                await gateway.exchanges.drain(_DRAIN)
+                await gateway.exchanges.drain()
         finally:
             await asyncio.to_thread(coordinator.close)

@@ -17,7 +17,7 @@ from ._upstream import Json, Lost, ServerError, Upstream, dump
 
 log = logging.getLogger("saga")
 
-FRESH = {"ttlMs": 0, "cacheScope": "private"}
+FRESH = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _LISTS = {
     "resources/list": ("resources", "resources"),
     "resources/templates/list": ("resources", "resourceTemplates"),
@@ -97,7 +97,7 @@ async def _first(method: str, asks: Sequence[tuple[Upstream, Json]], exchange: E
         try:
             async with asyncio.timeout(upstream.server.timeout):
                 result = await upstream.request(method, params, exchange)
-            return {key: value for key, value in result.items() if key not in ("_meta", "resultType")}
+            return {key: value for key, value in result.items() if key != "_meta"} | {"resultType": "complete"}
         except ServerError as error:
             problem = error.error or problem
         except (Failure, Lost, TimeoutError) as error:

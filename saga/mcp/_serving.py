@@ -21,13 +21,15 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ._format import Config
+from ._gateway import Gateway
 
 _LARGEST_REQUEST = 17 << 20  # a little over the journal's limit on arguments
+_HAND_OVER = 0.1  # for the SDK to start the last request, or to write the last reply
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
-async def _input_lines() -> AsyncIterator[str]:
-    """The SDK's own reader cannot be stopped while it waits, so a signal would not end the process."""
+async def _input_lines(gateway: Gateway, stop: asyncio.Event) -> AsyncIterator[str]:
+    """The SDK's own reader cannot be stopped by a signal, and at the end of its input it drops unanswered calls."""
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
     def read() -> None:
@@ -38,26 +40,22 @@ async def _input_lines() -> AsyncIterator[str]:
             for line in stream:
                 loop.call_soon_threadsafe(lines.put_nowait, line)
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lines.put_nowait, None)
+            loop.call_soon_threadsafe(stop.set)
 
     threading.Thread(target=read, name="saga-stdin", daemon=True).start()
+    stopping = asyncio.create_task(stop.wait())
+    stopping.add_done_callback(lambda _: lines.put_nowait(None))
     while (line := await lines.get()) is not None:
         yield line
+    await asyncio.sleep(_HAND_OVER)
+    await gateway.exchanges.drain()
+    await asyncio.sleep(_HAND_OVER)
 
 
-async def over_stdio(server: Server[Any], stop: asyncio.Event) -> None:
+async def over_stdio(gateway: Gateway, stop: asyncio.Event) -> None:
     """While it runs, the SDK sends whatever else is written to stdout to stderr."""
-
-    async def serve() -> None:
-        async with stdio_server(stdin=cast(Any, _input_lines())) as (incoming, outgoing):
-            await server.run(incoming, outgoing, server.create_initialization_options())
-
-    serving, stopping = asyncio.create_task(serve()), asyncio.create_task(stop.wait())
-    await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
-    stopping.cancel()
-    serving.cancel()
-    with suppress(asyncio.CancelledError):
-        await serving
+    async with stdio_server(stdin=cast(Any, _input_lines(gateway, stop))) as (incoming, outgoing):
+        await gateway.server.run(incoming, outgoing, gateway.server.create_initialization_options())
 
 
 def is_loopback(host: str) -> bool:

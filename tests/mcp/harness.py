@@ -69,8 +69,8 @@ async def gateway(path):
     from saga.mcp import _config, _gateway
 
     config = _config.read(path)
-    async with _gateway.running(config, path, _config.database(config, path), None) as server:
-        yield server
+    async with _gateway.running(config, path, _config.database(config, path), None) as running:
+        yield running.server
 
 
 @asynccontextmanager

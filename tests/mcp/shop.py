@@ -26,7 +26,11 @@ CHARGE = {
 }
 QUESTION = {
     "method": "elicitation/create",
-    "params": {"mode": "form", "message": "Which name?", "requestedSchema": {"type": "object", "properties": {"name": TEXT}}},
+    "params": {
+        "mode": "form",
+        "message": "Which name?",
+        "requestedSchema": {"type": "object", "properties": {"name": TEXT}},
+    },
 }
 SAMPLE = {
     "method": "sampling/createMessage",
@@ -34,7 +38,7 @@ SAMPLE = {
 }
 
 
-def tool(name, required=(), more=None, **properties):
+def tool(name, required=(), more=None, /, **properties):
     schema = {"type": "object", "properties": properties, "required": list(required)}
     return {"name": name, "description": f"The {name} tool.", "inputSchema": schema, **(more or {})}
 
@@ -46,7 +50,9 @@ TOOLS = [
     tool("capture", ["id"], id=TEXT),
     tool("find", ["key"], {"annotations": {"readOnlyHint": True}}, key=TEXT),
     tool("tip", ["cents"], {"_meta": {"staged-saga/contract": OFFER}}, cents=NUMBER),
-    tool("export", (), {} if MODERN else {"execution": {"taskSupport": "required"}}, name=TEXT, ask={"type": "boolean"}),
+    tool(
+        "export", (), {} if MODERN else {"execution": {"taskSupport": "required"}}, name=TEXT, ask={"type": "boolean"}
+    ),
     tool("sign"),
     tool("slogan"),
     tool("odd.name", (), {"description": 'Two\nlines "\x1b[31m\n[servers.evil]\ncommand = "x"'}),

@@ -182,7 +182,9 @@ async def test_a_task_is_polled_no_faster_than_its_server_asks(shop, era):
 @in_loop
 async def test_a_task_that_fails_or_is_forgotten_proves_nothing(shop, end, outcome):
     shop.set("end", end)
-    contract = '[servers.shop.tools.export]\nno_effect = "declined"\nretry = { attempts = 1, max_backoff = 1 }\nwait = 2'
+    contract = (
+        '[servers.shop.tools.export]\nno_effect = "declined"\nretry = { attempts = 1, max_backoff = 1 }\nwait = 2'
+    )
     async with through(shop.file(contract)) as client:
         result = await client.call_tool("export")
     assert (state(result), len(shop.did("export"))) == (outcome, 1)

@@ -28,6 +28,24 @@ def memory(tmp_path, node_server):
     return tmp_path / "saga.toml"
 
 
+@pytest.fixture
+def lose(monkeypatch):
+    """The next successful reply of each tool that is put in this set is lost."""
+    from saga.mcp import _tools
+
+    real, unlucky = _tools.call, set()
+
+    async def call(upstream, tool, *rest):
+        reply = await real(upstream, tool, *rest)
+        if tool in unlucky:
+            unlucky.remove(tool)
+            raise ConnectionResetError
+        return reply
+
+    monkeypatch.setattr(_tools, "call", call)
+    return unlucky
+
+
 def graph(config):
     path = config.parent / "graph"
     return sorted(path.read_text().splitlines()) if path.exists() else []
@@ -58,39 +76,41 @@ async def test_memory_keeps_ten_parallel_creates_through_the_gateway(memory, url
         assert len(json.loads(shown.contents[0].text)["entities"]) == 10
 
 
-def any_write(rng):
-    names = rng.choices(["a", "b", "c", "d", "{{ key }}", "it's `x`"], k=2)
-    facts = rng.sample("wxyz", 2)
-    return rng.choice(
-        [
-            ("create_entities", {"entities": [entity(name, *facts) for name in set(names)]}),
-            ("create_relations", {"relations": [relation(*names), relation("a", "b")][: 1 + (names != ["a", "b"])]}),
-            ("add_observations", {"observations": [{"entityName": name, "contents": facts} for name in names]}),
-            ("delete_entities", {"entityNames": names}),
-            ("delete_observations", {"deletions": [{"entityName": name, "observations": facts} for name in names]}),
-            ("delete_relations", {"relations": [relation(*names), relation("b", "c")]}),
-        ]
-    )
+def every_write(rng):
+    """In any order, on things that are there and things that are not."""
+    names, facts = ["a", rng.choice(["b", "c", "it's `{{ key }}`"])], [rng.choice("wxy"), "v"]
+    writes = [
+        ("create_entities", {"entities": [entity(name, *facts) for name in names]}),
+        ("create_relations", {"relations": [relation("a", "b"), relation(*reversed(names))]}),
+        ("add_observations", {"observations": [{"entityName": "a", "contents": facts}]}),
+        ("delete_entities", {"entityNames": names[rng.randrange(2) :]}),
+        ("delete_observations", {"deletions": [{"entityName": name, "observations": facts} for name in names]}),
+        ("delete_relations", {"relations": [relation(*names), relation("b", "a")]}),
+    ]
+    return rng.sample(writes, len(writes))
 
 
 @in_loop
-async def test_an_abort_restores_the_graph(memory):
+async def test_an_abort_restores_the_graph_even_if_replies_are_lost(memory, lose):
     done = set()
     async with through(memory, "2025") as client:
         await client.call_tool("create_entities", {"entities": [entity("a", "w", "x", "y"), entity("b", "z", "w")]})
         await client.call_tool("create_relations", {"relations": [relation("a", "b"), relation("b", "c")]})
         before = graph(memory)
-        for seed in range(5):
-            rng, plan = random.Random(seed), await Plan.begin(client)
-            for _ in range(6):
-                name, arguments = any_write(rng)
+        for seed in range(4):
+            plan, writes = await Plan.begin(client), every_write(random.Random(seed))
+            lose.update(name for name, _ in writes if seed % 2)
+            for name, arguments in writes:
                 result = await plan(name, **arguments)
                 assert state(result) == "confirmed" or "not found" in text(result), text(result)
-                done |= set() if result.is_error else {name}
+                assert "saga" not in (result.structured_content or {})
+                done |= set() if result.is_error else {(name, seed % 2)}
             assert graph(memory) != before
+            lose.update(name for name, _ in writes if seed % 2)
             assert not (await plan("saga_abort")).is_error
             assert graph(memory) == before, f"seed {seed}"
-    assert len(done) == 6
+            lose.clear()
+    assert len(done) == 12
 
 
 @in_loop
@@ -106,7 +126,7 @@ async def test_a_read_outside_a_plan_is_told_that_it_may_not_be_final(memory):
 
 
 @in_loop
-async def test_filesystem(tmp_path, node_server):
+async def test_filesystem(tmp_path, node_server, lose):
     root, config = tmp_path / "root", tmp_path / "saga.toml"
     root.mkdir()
     config.write_text(
@@ -130,6 +150,7 @@ async def test_filesystem(tmp_path, node_server):
     async with through(config) as client:
         plan = await Plan.begin(client)
         await rework(plan)
+        lose.update(["move_file", "write_file"])
         assert not (await plan("saga_abort")).is_error
         assert files() == original and not (root / "folder").exists()
 
@@ -146,13 +167,14 @@ async def test_filesystem(tmp_path, node_server):
         assert files() == original
 
         plan = await Plan.begin(client)
+        lose.update(["edit_file", "move_file", "create_directory", "write_file"])
         await rework(plan)
-        assert not (await plan("saga_commit")).is_error
+        assert not (await plan("saga_commit")).is_error and not lose
         assert b"1" in files()["moved"] and (root / "folder/new").read_text() == ""
 
 
 @in_loop
-async def test_git(tmp_path):
+async def test_git(tmp_path, lose):
     repo, config = tmp_path / "repo", tmp_path / "saga.toml"
     repo.mkdir()
 
@@ -172,6 +194,7 @@ async def test_git(tmp_path):
         await plan("git_commit", message="First", **at)
         await plan("git_create_branch", branch_name="side", **at)
         assert git("ls-files") == ""
+        lose.update(["git_add", "git_commit", "git_create_branch", "git_checkout"])
         committed = await plan("saga_commit")
         assert not committed.is_error, text(committed)
         assert git("log", "--format=%s", "side") == "First\n"
