@@ -14,7 +14,7 @@ from pydantic import Field
 
 from .call import Call, operation_of, uid_of
 from .declare import ActionOptions, Effect, SyncEffect, effect
-from .outcomes import Rejected, Unknown
+from .outcomes import NotSent, Rejected, Unknown
 from .rooted import Root
 from .shadow import Entry, Shadow, digest_of
 
@@ -156,6 +156,8 @@ class Workspace:
     def _hold(self, call: Call, path: str, compose: Callable[[Shadow, str], str | None]) -> Change:
         path = self._root.relative(path)
         with self._shadow(call.key) as shadow:
+            if shadow.was_dropped(path, call.key):
+                raise NotSent("it has been undone")
             entries = shadow.at(path)
             entry = next((it for it in entries if it.key == call.key), None)
             if entry is None:
@@ -189,7 +191,7 @@ class Workspace:
 
     def _drop(self, call: Call, change: Change) -> None:
         with self._shadow(call.key) as shadow:
-            shadow.remove(change.path, operation_of(call.key))
+            shadow.drop(change.path, operation_of(call.key))
 
     def _apply(self, call: Call, change: Change) -> None:
         """The saga's first confirm looks at all of its files, so a conflict is found while it can still abort."""

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from . import names
 from .call import Call
 from .clients import Source, client_for, extra
-from .outcomes import Denied, NotSent, Pending, Rejected, Unknown, describe
+from .outcomes import Absent, Denied, NotSent, Pending, Rejected, Unknown, describe
 
 with extra("http", "httpx"):
     import httpx
@@ -55,7 +55,7 @@ class Service:
     def send(self, call: Call, method: str, path: str, **request: Any) -> Any:
         """Make one request, and return its body or `Pending`, or raise what is known.
 
-        `path` is a template over the call's arguments and `result`. `request` is for httpx: `json`, `params`,
+        `path` is a template over the call's arguments, `result` and `call`. `request` is for httpx: `json`, `params`,
         `headers`, `data`, `content`, `files` or `timeout`.
         """
         return self._run(call, lambda client: self._send(client, call, method, path, request))
@@ -70,8 +70,15 @@ class Service:
     async def apoll(self, call: Call) -> Any:
         return await self._arun(call, lambda client: self._poll(client, call))
 
+    def find(self, call: Call, path: str, **request: Any) -> Any:
+        """For a probe: GET what the operation made, as at `/orders/{call.key}`. A 404 is `Absent()`."""
+        return self._run(call, lambda client: self._send(client, call, "GET", path, request, finding=True))
+
+    async def afind(self, call: Call, path: str, **request: Any) -> Any:
+        return await self._arun(call, lambda client: self._send(client, call, "GET", path, request, finding=True))
+
     def _run(self, call: Call, begin: Callable[[Any], _Exchange]) -> Any:
-        client = self._client_for(call, httpx.Client, "send and poll")
+        client = self._client_for(call, httpx.Client, "send, poll and find")
         exchange, response = begin(client), None
         try:
             while True:
@@ -84,7 +91,7 @@ class Service:
             return end.value
 
     async def _arun(self, call: Call, begin: Callable[[Any], _Exchange]) -> Any:
-        client = self._client_for(call, httpx.AsyncClient, "asend and apoll")
+        client = self._client_for(call, httpx.AsyncClient, "asend, apoll and afind")
         exchange, response = begin(client), None
         try:
             while True:
@@ -106,16 +113,33 @@ class Service:
             raise NotSent("its httpx client is closed")
         return client
 
-    def _send(self, client: httpx.Client, call: Call, method: str, path: str, options: dict[str, Any]) -> _Exchange:
+    def _send(
+        self,
+        client: httpx.Client,
+        call: Call,
+        method: str,
+        path: str,
+        options: dict[str, Any],
+        *,
+        finding: bool = False,
+    ) -> _Exchange:
         try:
             request = _build(client, method, _fill(path, call), options)
         except (ValueError, TypeError, httpx.InvalidURL) as error:
             raise Denied(f"its request cannot be made: {describe(str(error))}") from None
-        if self._key and request.method not in ("GET", "HEAD"):
+        is_write = request.method not in ("GET", "HEAD")
+        if self._key and is_write:
             request.headers[self._key_header] = f'"{call.key}"' if self._key == "quoted" else call.key
         response = yield request
-        verdict = self._verdict(response)
-        return _outcome(response, first=call.attempt == 1) if verdict is None else verdict
+        if (verdict := self._verdict(response)) is not None:
+            return verdict
+        if finding and response.status_code == 404:
+            return Absent()
+        try:
+            return _outcome(response, first=call.attempt == 1)
+        except Rejected as refusal:
+            # In a probe, the refusal of a read would be taken for the last word on the write.
+            raise refusal if is_write else Denied(refusal.reason) from None
 
     def _poll(self, client: httpx.Client, call: Call) -> _Exchange:
         if not (isinstance(call.handle, Mapping) and call.handle.get("url")):
@@ -134,10 +158,10 @@ class Service:
         status = _status(response) if response.status_code in (200, 201, 202) else None
         if status in _FAILED:
             raise Rejected(_account(response))
+        if status in _DONE and response.status_code != 202:
+            return _result(response)
         if response.status_code == 202 or status in _RUNNING or _retry_after(response):
             return _pending(response, call.handle["url"])
-        if status in _DONE:
-            return _result(response)
         raise Unknown(f"its status URL does not say how it ended. {_account(response)}")
 
     def _verdict(self, response: httpx.Response) -> Any:
@@ -156,7 +180,7 @@ def _fill(template: str, call: Call) -> str:
 
     def text(field: re.Match[str]) -> str:
         try:
-            value = names.lookup(field[1], {"result": call.result, **call.args})
+            value = names.lookup(field[1], {"call": call, "result": call.result, **call.args})
         except (LookupError, AttributeError, TypeError):
             raise ValueError(f"its path uses {field[0]}, which is not an argument or a part of the result") from None
         value = value.value if isinstance(value, Enum) else value

@@ -71,6 +71,15 @@ class Shadow:
     def begin(self) -> None:
         self._begun.touch()
 
+    def drop(self, path: str, key: str) -> None:
+        """Undo a change. While the path has others, a mark keeps a late attempt from coming back on top of them."""
+        if self.at(path):
+            (self._place(path) / f"{key}.dropped").touch()
+        self.remove(path, key)
+
+    def was_dropped(self, path: str, key: str) -> bool:
+        return (self._place(path) / f"{key}.dropped").exists()
+
     def remove(self, path: str, key: str) -> None:
         """Whatever there is of a change, and the folders that this leaves empty."""
         place = self._place(path)
@@ -78,6 +87,8 @@ class Shadow:
             with contextlib.suppress(FileNotFoundError):
                 (place / f"{key}.{kind}").unlink()
                 _sync(place)  # were the record to outlast its text, it would seem to have been applied
+        for mark in [] if any(place.glob("*.json")) else list(place.glob("*.dropped")):
+            mark.unlink()
         for folder in (place, *self._above(place)):
             if folder == self._folder and self.begun and os.listdir(folder) == [self._begun.name]:
                 self._begun.unlink()

@@ -34,7 +34,7 @@ class Keyed(Server):
     def forget_keys(self):
         time.sleep(0.01)
         with self._engine.begin() as db:
-            assert once.expire(db, 0)
+            assert once.expire(db, 0.001)
 
 
 class Shop(Keyed):

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from saga import Aborted, Busy, Coordinator, InvalidCall, Rejected, Unsettled, effect
+from saga import Aborted, Busy, Call, Coordinator, InvalidCall, NotSent, Rejected, Unsettled, effect
 from saga.effects.files import MAX_BYTES, Workspace
 from tests.settling.children import Children
 from tests.settling.world import recovered
@@ -119,6 +119,17 @@ def test_a_discarded_branchs_writes_vanish(make, root, files):
         assert files.read("a.txt").value.text == "parent"
         with s.branch("kept"):
             files.edit("a.txt", "parent", "kept")
+    assert tree(root) == BEFORE | {"a.txt": "kept"}
+
+
+def test_a_late_attempt_of_a_discarded_write_does_not_come_back(make, root, files):
+    with make(files.effects).saga() as s:
+        files.write("a.txt", "kept")
+        with s.branch("lost") as lost:
+            key = files.write("a.txt", "lost").key
+        lost.discard()
+        with pytest.raises(NotSent):
+            files.write.fn(Call(key), "a.txt", "lost")
     assert tree(root) == BEFORE | {"a.txt": "kept"}
 
 

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
-from saga import Aborted, Call, Denied, NotSent, Pending, Rejected, Retry, SagaError, Unresolved, effect
+from saga import Aborted, Absent, Call, Denied, NotSent, Pending, Rejected, Retry, SagaError, Unresolved, effect
 from tests.ready_made.keyed import Shop, as_json
 from tests.ready_made.services import LossyProxy, Reply, Server
 from tests.settling.world import recovered
@@ -160,6 +160,16 @@ def test_retry_after_is_waited_for(make, enter, status, headers):
     assert times[1] - times[0] >= 0.95
 
 
+def test_a_probe_that_is_refused_or_finds_nothing_yet_does_not_fail_the_write(make, enter):
+    server = enter(scripted(None, Reply(400), Reply(404), as_json(200, {"id": 1})))
+    order = ordering(api := service(server.url))
+    order.probe(settles_within=60)(lambda call: api.find(call, "/orders/{call.key}"))
+    assert attempt(make, order) == ("confirmed", {"id": 1})
+    key = server.requests[0].headers["Idempotency-Key"].strip('"')
+    assert [it.path for it in server.requests] == ["/orders", *[f"/orders/{key}"] * 3]
+    assert service(enter(scripted(Reply(404))).url).find(Call("k"), "/orders/{call.key}") == Absent()
+
+
 def test_classify_names_the_errors_inside_a_200(make, enter):
     server = enter(scripted(as_json(200, {"ok": False, "error": "sold_out"})))
     api = service(server.url, classify=lambda reply: None if reply.json()["ok"] else Rejected(reply.json()["error"]))
@@ -175,7 +185,7 @@ def test_a_hook_that_raises_for_status_changes_nothing(make, enter):
 @pytest.mark.parametrize(
     ("ending", "state"),
     [
-        ([as_json(200, {"state": "SUCCEEDED"})], "confirmed"),
+        ([as_json(200, {"state": "SUCCEEDED"}, {"Retry-After": "60"})], "confirmed"),
         ([Reply(303, headers={"Location": "/orders/1"}), as_json(200, {"id": 1})], "confirmed"),
         ([as_json(200, {"status": "failed"})], "failed"),
         ([as_json(200, {"done": False})], "pending"),
