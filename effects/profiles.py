@@ -5,7 +5,7 @@ An anomaly is excluded if the coordinator prevents it unaided. One that a person
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +56,14 @@ class Assessment:
         """The open anomalies that keep it from these profiles."""
         wanted = {anomaly for profile in profiles for anomaly in PROFILES[profile]}
         return {anomaly: it for anomaly, it in self.findings.items() if anomaly in wanted and not it.excluded}
+
+    def without(self, disproved: Collection[str]) -> Assessment:
+        """An exclusion falls with any promise that it rests on: the coordinator acts on each, true or not."""
+        findings = dict(self.findings)
+        for anomaly, it in findings.items():
+            if false := " and ".join(name for name in dict.fromkeys(it.rests_on) if name in disproved):
+                findings[anomaly] = Finding(f"a test disproved {false}", "only what the service does", it.rests_on)
+        return Assessment(self.effect, findings)
 
 
 def parse(given: object) -> tuple[str, ...]:

@@ -4,15 +4,20 @@ import json
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ..effects import profiles
+from ..effects import profiles, tested
+from ..effects.outcomes import printable
 from ..effects.profiles import ANOMALIES, PROFILES, Assessment
+from ..effects.tested import Standing
 from . import options
 
 commands = typer.Typer()
+
+_WORDS = {"tested": "tested", "declared": "only declared", "disproved": "DISPROVED"}
 
 
 @commands.command()
@@ -24,23 +29,40 @@ def check(
             metavar="PROFILE", help=f"Exit with 1 unless every effect earns it. Repeatable: {', '.join(PROFILES)}."
         ),
     ] = None,
+    results: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help=f"What saga.testing.check_contract saved. Default: {tested.FILE}, if any."),
+    ] = None,
+    require_tested: Annotated[
+        bool, typer.Option("--require-tested", help="Exit with 1 if a promise is only declared.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the grounds of each exclusion.")] = False,
 ) -> None:
-    """Show which anomalies each effect's contract excludes, and what would close each gap. It calls no tool."""
+    """Show which anomalies each effect's contract excludes, what would close each gap, and what is tested."""
     try:
         required = profiles.parse(require or ())
+        if results and not (results := results.expanduser()).exists():
+            raise ValueError(f"there is no file {results}. Run the tests that call check_contract, or mend --results")
+        saved = tested.read(results or Path(tested.FILE))
     except ValueError as error:
         options.fail(str(error), 2)
     with redirect_stdout(sys.stderr), options.load(target) as coordinator:
-        found = [profiles.assess(contract) for contract in coordinator._runtime.contracts.values()]
+        contracts = coordinator._runtime.contracts
+    promises = {name: tested.standings(contract, saved) for name, contract in contracts.items()}
+    found = [profiles.assess(it).without(_with(promises[name], "disproved")) for name, it in contracts.items()]
     if not found:
         options.fail(f"{target} has no effects to check. Name the coordinator that was given effects=[...]", 2)
-    failing = [it.effect for it in found if it.gaps(required)]
+    faults = ("disproved", "declared") if require_tested else ("disproved",)
+    failing = [it.effect for it in found if it.gaps(required) or _with(promises[it.effect], *faults)]
     if as_json:
-        typer.echo(json.dumps({"effects": list(map(_as_data, found)), "required": required, "failing": failing}))
+        effects = [_as_data(it, promises[it.effect]) for it in found]
+        typer.echo(json.dumps({"effects": effects, "required": required, "failing": failing}))
     else:
-        typer.echo("\n".join([*_table(found), *(line for it in found for line in _gaps(it))]))
+        typer.echo("\n".join([*_table(found), *(line for it in found for line in _gaps(it)), *_promises(promises)]))
     for it in found:
+        for status in faults:
+            if names := _with(promises[it.effect], status):
+                options.say(f"{it.effect} has promises that are {_WORDS[status]}: {', '.join(names)}")
         for profile in required:
             if gaps := it.gaps([profile]):
                 options.say(f"{it.effect} is not {profile}: it leaves {', '.join(gaps)} open")
@@ -48,12 +70,28 @@ def check(
         raise typer.Exit(1)
 
 
-def _as_data(assessment: Assessment) -> dict[str, Any]:
+def _with(promises: dict[str, Standing], *statuses: str) -> list[str]:
+    return [name for name, it in promises.items() if it.status in statuses]
+
+
+def _promises(by_effect: dict[str, dict[str, Standing]]) -> list[str]:
+    rows = [
+        (effect, name, _WORDS[it.status] + (f": {printable(it.why)}" if it.why and it.status != "tested" else ""))
+        for effect, promises in by_effect.items()
+        for name, it in promises.items()
+    ]
+    rows = rows and [("effect", "promise", "standing"), *rows]
+    first, second = (max((len(row[n]) for row in rows), default=0) for n in (0, 1))
+    return [""] * bool(rows) + [f"{effect:{first}}  {name:{second}}  {standing}" for effect, name, standing in rows]
+
+
+def _as_data(assessment: Assessment, promises: dict[str, Standing]) -> dict[str, Any]:
     anomalies = {
         anomaly: {"name": ANOMALIES[anomaly], "excluded": finding.excluded, **asdict(finding)}
         for anomaly, finding in assessment.findings.items()
     }
-    return {"effect": assessment.effect, "profiles": assessment.profiles, "anomalies": anomalies}
+    standings = {name: it._asdict() for name, it in promises.items()}
+    return {"effect": assessment.effect, "profiles": assessment.profiles, "anomalies": anomalies, "promises": standings}
 
 
 def _table(found: list[Assessment]) -> list[str]:

@@ -7,21 +7,16 @@ import math
 from collections.abc import Iterable
 from typing import Any, Self
 
-from sqlalchemy import select
-
 from .._coordinator import Coordinator
 from .._engine.steps import Procedure
 from .._receipt import Receipt
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
-from ..stores.schema import sagas
 from . import _faults
 from ._clock import Clock
 from ._faults import CRASHES, Fault, Script
 from ._process import Process
 from ._stage import Scratch, Stage
-
-_IDS = select(sagas.c.id).where(~sagas.c.pruned).order_by(sagas.c.uid)
 
 
 class TestCoordinator(Coordinator):
@@ -71,7 +66,7 @@ class TestCoordinator(Coordinator):
         """Of all its sagas, oldest first."""
         for run in list(self._process.live.values()):
             self._runtime.writer.flush(run.journal)
-        return [self.receipt(id) for (id,) in self._runtime.stage.rows(_IDS)]
+        return [self.receipt(it.id) for it in self._runtime.stage.scratch.heads()]
 
     def advance(self, duration: Duration) -> None:
         """Let time pass. Late requests arrive, and workers do what falls due."""

@@ -7,14 +7,13 @@ import copy
 import inspect
 import logging
 import os
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypeVar
-
-from sqlalchemy import select
 
 from .._engine.steps import Procedure
 from .._receipt import Receipt
@@ -23,7 +22,6 @@ from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
 from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe
 from ..effects.signatures import Function
-from ..stores.schema import sagas
 from . import _faults
 from ._clock import Clock
 from ._coordinator import TestCoordinator
@@ -38,7 +36,6 @@ Effects = Iterable[Effect[..., Any]]
 HORIZON = 30 * 24 * 3600.0  # how long workers are given after the plan
 _FLAGGED_FOR = 3600.0  # and for how long after the longest `settles_within`, once only flagged sagas are left
 _TRACE_ENDS = 30  # lines shown from each end of a long trace
-_HEADS = select(sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.attention)
 
 
 @dataclass
@@ -95,7 +92,7 @@ def explore(
     if in_a_loop():
         raise RuntimeError("explore starts an event loop for each run, so call it from a test that is not async")
     delay = None if late_by is None else seconds(late_by, "late_by")
-    listed = effects if callable(effects) and not isinstance(effects, Effect) else list(effects)  # type: ignore[arg-type]
+    listed = effects if callable(effects) and not isinstance(effects, Effect) else list(effects)
     with closing(Scratch()) as scratch, _quiet():
         subject = _Subject(
             _taking(plan, "plan", "(coordinator) or (coordinator, world)", 1, 2),
@@ -228,7 +225,7 @@ class _Trial:
     def _judge(self, world: Any) -> Receipt:
         __tracebackhide__ = True
         receipts = self.coordinator.receipts()
-        self._named = not any(it.id == it.uid for it in self.stage.rows(_HEADS))
+        self._named = not any(it.id == it.uid for it in self.stage.scratch.heads())
         receipt = receipts[0] if receipts else Receipt("", "aborted", False, "it never began", [], [], [])
         try:
             if self._finish(self.subject.invariant(world, receipt, self.coordinator)) is False:
@@ -322,7 +319,7 @@ class _Trial:
             return not stage.delayed and stage.next_due(process.names, process.live) is None
 
         def stuck() -> bool:
-            heads = stage.rows(_HEADS)
+            heads = stage.scratch.heads()
             return idle() or (not stage.delayed and all(it.state in SETTLED or it.attention for it in heads))
 
         while True:
@@ -340,7 +337,7 @@ class _Trial:
         text, trace, count = ", ".join(map(str, self.schedule)), self.stage.trace, len(self.schedule)
         if len(trace) > 2 * _TRACE_ENDS + 1:
             trace[_TRACE_ENDS:-_TRACE_ENDS] = [f"{'':13}({len(trace) - 2 * _TRACE_ENDS} more lines)"]
-        said = next(iter(str(error).splitlines()), "")
+        said = next(iter(str(error).splitlines()), traceback.extract_tb(error.__traceback__)[-1].line)
         test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
         failure = Counterexample(
             "\n".join([

@@ -5,26 +5,36 @@ from __future__ import annotations
 import os
 import sqlite3
 import tempfile
+import threading
 from collections.abc import Callable, Collection
-from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import NamedTuple
 
-from sqlalchemy import event, select
+from sqlalchemy import event
 
 from .._engine.steps import Invoke
 from ..effects.outcomes import printable
 from ..stores.connect import open_store
-from ..stores.schema import VERSION_TABLE, metadata, sagas
+from ..stores.schema import VERSION_TABLE, metadata
 from ..stores.sqlite import SqliteStore
 from ._clock import Clock, Waiting
 from ._faults import Fault, Script
 
 before_statement: ContextVar[Callable[[str], None] | None] = ContextVar("before_statement", default=None)
 
-_DUE = select(sagas.c.uid, sagas.c.due, sagas.c.needs).where(sagas.c.due.is_not(None))
+
+class Head(NamedTuple):
+    id: str
+    uid: str
+    state: str
+    attention: bool
+    due: float | None
+    needs: str | None
+
+
+_HEADS = f"SELECT {', '.join(Head._fields)} FROM saga_sagas WHERE NOT pruned ORDER BY uid"
 
 
 def _on_statement(connection: object, cursor: object, statement: str, *rest: object) -> None:
@@ -50,20 +60,25 @@ class Scratch:
         for engine in (store.engine, store.user_engine):
             event.listen(engine, "before_cursor_execute", _on_statement)
         store.prepare()
+        self._side = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+        self._lock = threading.Lock()
+        _skip_syncing(self._side, None)
 
     def empty(self) -> None:
         """Clear the journal, and drop the tables that a test put beside it."""
-        with closing(sqlite3.connect(self._path, isolation_level=None)) as connection:
-            _skip_syncing(connection, None)
-            listed = "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite_%'"
-            for kind, name in connection.execute(listed).fetchall():
-                quoted = '"' + name.replace('"', '""') + '"'
-                if name != VERSION_TABLE:
-                    connection.execute(
-                        f"DELETE FROM {quoted}" if name in metadata.tables else f"DROP {kind} IF EXISTS {quoted}"
-                    )
+        listed = "SELECT type, name FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite_%'"
+        for kind, name in self._side.execute(listed).fetchall():
+            it = '"' + name.replace('"', '""') + '"'
+            if name != VERSION_TABLE:
+                self._side.execute(f"DELETE FROM {it}" if name in metadata.tables else f"DROP {kind} IF EXISTS {it}")
+
+    def heads(self) -> list[Head]:
+        """Oldest first."""
+        with self._lock:
+            return [Head(*row) for row in self._side.execute(_HEADS)]
 
     def close(self) -> None:
+        self._side.close()
         self.store.close()
         self._folder.cleanup()
 
@@ -99,11 +114,7 @@ class Stage:
     def trace(self) -> list[str]:
         return [f"{at - self._began:9.2f} s  {printable(text)}" for at, text in self._trace]
 
-    def rows(self, query: Any) -> list[Any]:
-        with self.store.connection() as connection:
-            return list(connection.execute(query))
-
     def next_due(self, names: Collection[str], owned: Collection[str]) -> float | None:
         """When a worker that has these names is next needed."""
-        rows = self.rows(_DUE)
-        return min((due for uid, due, needs in rows if uid not in owned and needs in (None, *names)), default=None)
+        free = [it for it in self.scratch.heads() if it.uid not in owned and it.needs in (None, *names)]
+        return min((it.due for it in free if it.due is not None), default=None)
