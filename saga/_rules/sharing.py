@@ -169,12 +169,12 @@ def _last_reads(saga: SagaState, op: Op, name: str) -> Iterator[Read]:
 
 def lost_update(saga: SagaState, op: Op) -> str | None:
     """Why a write that has got its turn must not be made: what the saga last read of the resource is out of date."""
-    for name, look in ((name, look) for name in op.writes for look in _last_reads(saga, op, name)):
+    for look in (it for name in op.writes for it in _last_reads(saga, op, name)):
         if look.fault:
             return look.fault
         if look.stale and op.commutes is None:
             return (
-                f"{op.effect} would overwrite {name}, which saga {look.stale!r} changed after {look.op.effect} read it."
-                " To wait for a turn before reading, name it in saga(touches=[...])"
+                f"{op.effect} would overwrite {look.name}, which saga {look.stale!r} changed after {look.op.effect} read"
+                " it. To wait for a turn before reading, name it in saga(touches=[...])"
             )
     return None

@@ -100,7 +100,11 @@ def _any_groups_commute(real):
 
 
 def _forgets_backouts(real):
-    return lambda saga, event: real(saga, {**event, "failed": event["failed"] + event["aborted"], "aborted": []})
+    def notices(saga, kept):
+        told = real(saga, kept)
+        return {name: {**it, "failed": it["failed"] + it["aborted"], "aborted": []} for name, it in told.items()}
+
+    return notices
 
 
 def _no_writers(real):
@@ -161,7 +165,7 @@ MUTANTS = {
     "never-aborts-alone": Mutant("progress", (SagaState,), "can_abort", lambda _: False),
     "reads-are-not-followed": Mutant("A6", (reading,), "_ask_writers", _no_writers),
     "readers-do-not-wait": Mutant("A6", (planner,), "_ready", _ready_without("reads")),
-    "aborts-do-not-cascade": Mutant("A6", (sharing,), "overwritten", _forgets_backouts),
+    "aborts-do-not-cascade": Mutant("A6", (sharing,), "notices", _forgets_backouts),
     "losers-may-be-used": Mutant("A6", (branches,), "users_of_losers", _returns(())),
     "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
     "writers-do-not-queue": Mutant("A7", (sharing,), "ahead_of", _returns([])),
