@@ -236,11 +236,12 @@ class _Judge:
         for record in self.records:
             history = self.histories.get(record.saga)
             if history and (record.action == "confirm" or (record.action == "do" and record.irreversible)):
-                what = f"{'the confirm of ' * (record.action == 'confirm')}{_name(record)} cannot be taken back"
+                about = record if record.action == "do" else Record(0, record.saga, f"{record.key}-confirm")
+                what = f"{_name(about)} cannot be taken back"
                 if history.decided is not None and record.at < history.decided:
-                    yield self.anomaly("A5", record, f"{what}, and went out before any decision", record.at, record)
+                    yield self.anomaly("A5", about, f"{what}, and went out before any decision", record.at, record)
                 elif record.landed and history.state == "aborted":
-                    yield self.anomaly("A5", record, f"{what}, and went out for a saga that aborted", END, record)
+                    yield self.anomaly("A5", about, f"{what}, and went out for a saga that aborted", END, record)
 
     # What sagas and outsiders do to each other.
 
