@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import inspect
+import json
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -31,6 +32,7 @@ from agents import (
 )
 from agents.run_config import CallModelData, ModelInputData
 from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
 
 from .. import _schemas
 from .._coordinator import Coordinator
@@ -100,7 +102,15 @@ class SagaRunner:
             run.expected.pop(context.tool_call_id, None)
             return await run.adrive(run.call(tool.name, arguments, context.tool_call_id, context))
 
-        return replace(tool, on_invoke_tool=invoke, output_json_schema=None, _output_type_adapter=None)
+        async def needs_approval(context: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str) -> bool:
+            # The SDK's own test, which asks a person if validation would change what the tool's predicate sees.
+            verdict = await evaluate_function_tool_approval(tool, context, json.dumps(arguments), call_id)
+            return verdict.outcome != "invoke"
+
+        approval = needs_approval if callable(tool.needs_approval) else tool.needs_approval
+        return replace(
+            tool, on_invoke_tool=invoke, needs_approval=approval, output_json_schema=None, _output_type_adapter=None
+        )
 
     async def run(self, agent: Agent[Any], input: Input, **options: Any) -> RunResult:
         async with self._turn(agent, input, options) as (run, agent, input):

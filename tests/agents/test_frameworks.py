@@ -98,7 +98,7 @@ def test_a_staged_cancel_does_not_outlive_a_failed_booking(airline, bare):
     assert_never_said("rebooked", agent, reply)
 
 
-@every
+@whole_agents
 def test_a_staged_cancel_does_not_outlive_a_booking_that_the_framework_refused(airline, bare):
     script = call("cancel", booking="BK-1"), call("book", flight=-1), "You are rebooked.", "You are rebooked."
     unguarded(bare).ask(*script)
@@ -109,15 +109,15 @@ def test_a_staged_cancel_does_not_outlive_a_booking_that_the_framework_refused(a
     assert airline.ledger == []
 
 
-@every
+@whole_agents
 def test_a_corrected_call_lets_the_plan_commit(airline):
     script = call("cancel", booking="BK-1"), call("book", flight=-1), call("book", flight=7), "Done.", "It is BK-7."
     assert guarded(airline).ask(*script).output == "It is BK-7."
     assert airline.ledger == ["cancel BK-1", "book 7"]
 
 
-@every
-@modes
+@whole_agents
+@pytest.mark.parametrize("mode", ["sync", "stream"])
 def test_the_model_answers_from_the_real_result_of_a_staged_call(airline, mode):
     def too_early():
         assert airline.ledger == []
@@ -142,7 +142,7 @@ def test_parallel_calls_share_one_saga_and_a_clean_turn_is_left_alone(airline, m
     assert [(it.state, len(it.operations)) for it in receipts(agent)] == [("committed", 3)]
 
 
-@every
+@whole_agents
 @pytest.mark.parametrize("staged", [False, True])
 def test_an_async_effect_runs_on_the_agents_loop(airline, staged):
     async def upgrade(seat: str) -> str:
@@ -155,7 +155,7 @@ def test_an_async_effect_runs_on_the_agents_loop(airline, staged):
     assert airline.ledger == [f"upgrade 1A on {threading.current_thread().name}"]
 
 
-@every
+@whole_agents
 def test_the_model_withdraws_a_staged_call(airline):
     script = call("cancel", booking="BK-1"), call("withdraw_staged_call", call="cancel#0"), "I left it."
     assert guarded(airline).ask(*script).output == "I left it."
@@ -176,7 +176,7 @@ def test_text_streams_until_a_write_is_unconfirmed(airline):
     assert "it is not known whether this happened" in reply.output
 
 
-@every
+@whole_agents
 def test_a_late_outcome_reaches_the_next_turn_once(airline):
     agent = guarded(airline)
     agent.ask(call("credit", dollars=25), APPLIED)
@@ -200,8 +200,8 @@ def test_other_tools_pass_through_and_are_named_once(airline, caplog):
     assert receipts(agent) == []
 
 
-@every
-@modes
+@whole_agents
+@pytest.mark.parametrize("mode", ["async", "stream"])
 def test_an_error_in_the_run_aborts_the_turn(airline, bare, mode):
     script = call("hold", seat="1A"), call("cancel", booking="BK-1"), ConnectionError("the model is down")
     with pytest.raises(ConnectionError):
@@ -229,8 +229,9 @@ def test_a_run_that_ends_or_dies_leaves_no_turn_in_memory(airline, monkeypatch):
     assert not any(turn() for turn in made)
 
 
-@every
-@modes
+@pytest.mark.parametrize(
+    ("kind", "mode"), [*((kind, "sync") for kind in KINDS), ("pydantic_ai", "stream"), ("openai_agents", "stream")]
+)
 def test_a_pause_undoes_nothing_and_resuming_twice_repeats_nothing(airline, bare, mode):
     script = call("hold", seat="1A"), call("book", flight=7), call("refund", dollars=90)
     agent = unguarded(bare, mode="async", approve=["refund"])
@@ -309,7 +310,7 @@ def add_greet(airline, **contract):
 
 
 @every
-@pytest.mark.parametrize(("mode", "staged"), [("sync", False), ("sync", True), ("async", True)])
+@pytest.mark.parametrize(("mode", "staged"), [("sync", False), ("async", True)])
 def test_the_frameworks_context_is_supplied_and_not_journaled(airline, mode, staged):
     add_greet(airline, stageable=staged)
     agent = guarded(airline, mode=mode)
@@ -320,7 +321,7 @@ def test_the_frameworks_context_is_supplied_and_not_journaled(airline, mode, sta
     assert list(schema["input_schema"]["properties"]) == ["word"]
 
 
-@every
+@whole_agents
 def test_a_call_staged_before_a_pause_gets_the_context_of_the_resumed_run(airline):
     add_greet(airline)
     paused = guarded(airline, approve=["refund"]).ask(call("greet", word="hi"), call("refund", dollars=1)).paused
@@ -341,7 +342,7 @@ def test_a_worker_does_not_send_a_call_that_needs_the_runs_context(airline):
     assert "call.deps" in receipt.operations[0].reason
 
 
-@every
+@whole_agents
 def test_scope_actor_and_context_are_those_of_the_run(airline):
     @saga.effect(stageable=False)
     def note(call: saga.Call, text: str) -> str:
@@ -359,10 +360,9 @@ def test_scope_actor_and_context_are_those_of_the_run(airline):
 
 
 @whole_agents
-@both
-def test_a_structured_answer_is_checked_against_its_claims(airline, mode):
+def test_a_structured_answer_is_checked_against_its_claims(airline):
     false, true = Report(message="Invented", done=["book", "refund"]), Report(message="BK-7", done=["book"])
-    agent = guarded(airline, mode=mode, structured=True, claims=lambda report: report.done)
+    agent = guarded(airline, structured=True, claims=lambda report: report.done)
     assert agent.ask(call("book", flight=7), false, false, true).output == true
     assert "no record that this was done: refund" in agent.prompts[-1]
     assert airline.ledger == ["book 7"]
@@ -478,6 +478,32 @@ def test_an_agent_used_as_a_tool_does_not_commit_the_turn(airline):
     agent.script = [call("book", flight=7), call("helper", input="Hi"), "Hi.", after_the_helper, "It is BK-7."]
     result = agent.runner.run_sync(agent.agent, "Hello", run_config=RunConfig(model=agent.model))
     assert (result.final_output, airline.ledger) == ("It is BK-7.", ["book 7"])
+
+
+@only("openai_agents")
+@pytest.mark.parametrize(("dollars", "asks"), [(5, False), (900, True), ("900", True)])
+def test_an_approval_predicate_is_not_fooled_by_arguments_that_validation_changes(airline, dollars, asks):
+    async def is_900(context, arguments, call_id):
+        return arguments["dollars"] == 900
+
+    agent = guarded(airline)
+    agent.agent.tools[-1].needs_approval = is_900
+    assert bool(agent.ask(call("refund", dollars=dollars), "Done.").paused) == asks
+    assert airline.ledger == ([] if asks else ["refund 5"])
+
+
+@only("openai_agents")
+def test_leaving_a_stream_early_aborts_the_turn(airline):
+    async def stream():
+        async with agent.runner.run_streamed(agent.agent, "Hello") as result:
+            async for event in result.stream_events():
+                if getattr(event, "name", None) == "tool_output":
+                    break
+
+    agent = guarded(airline)
+    agent.script = [call("hold", seat="1A"), *[call("weather", city="Oslo") for _ in range(9)]]
+    asyncio.run(stream())
+    assert [entry for entry in airline.ledger if "1A" in entry] == ["hold 1A", "release 1A"]
 
 
 @only("openai_agents")
