@@ -174,7 +174,7 @@ def lost_update(saga: SagaState, op: Op) -> str | None:
             return look.fault
         if look.stale and op.commutes is None:
             return (
-                f"{op.effect} would overwrite {look.name}, which saga {look.stale!r} changed after {look.op.effect} read"
-                " it. To wait for a turn before reading, name it in saga(touches=[...])"
+                f"{op.effect} would overwrite {look.name}, which saga {look.stale!r} changed after {look.op.effect}"
+                " read it. To wait for a turn before reading, name it in saga(touches=[...])"
             )
     return None

@@ -147,6 +147,7 @@ class Isolation:
                 self.world.tally["update of what was read"] += 1
                 for other in records[tag].found:
                     rival = any(side_by_side(read_in, at) for at, step in notes.calls if step == other.tag)
+                    rival = rival and not other.released  # no read can see what is staged
                     missed = (other.saga != id or rival) and reading.resource in other.writes
                     missed = missed and other not in reading.saw
                     self.require(not missed, "lost update", f"{records[tag].key} overwrote {other.key}, unread")
