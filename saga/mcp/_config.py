@@ -100,6 +100,8 @@ def _toml(path: Path) -> dict[str, Any]:
 
 def _syntax_fix(text: str, number: int) -> str:
     line = text.split("\n")[number - 1]
+    if line.startswith("```"):
+        return "Remove this Markdown fence"
     if text.lstrip().startswith("{"):
         return "This looks like JSON. Write TOML, as `saga mcp init` does"
     if odd := re.search(r"[\u2018\u2019\u201c\u201d\u00a0\u200b\u202f\ufeff]|\r(?!$)", line):
@@ -153,6 +155,8 @@ def _explain(error: ErrorDetails, holder: type[BaseModel]) -> str:
         return "it names no server. Add a [servers.NAME] table, or draft one with `saga mcp init`"
     if kind == "missing":
         return f"{last} is missing. Add it"
+    if kind == "string_too_short":
+        return "it is empty. Fill it in, or remove it"
     if kind in _KINDS:
         return f"write {_KINDS[kind]}" + (", or a number of seconds" if "idempotent" in error["loc"][-2:] else "")
     return error["msg"].removeprefix("Value error, ").replace("Input should", "it must")

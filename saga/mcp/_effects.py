@@ -158,7 +158,7 @@ class _Tool:
                 known = call.result = reply
             except (ServerError, Lost) as error:
                 if isinstance(error, ServerError):
-                    whole = not isinstance(terms, FollowUp) or len(terms.calls) == 1
+                    whole = call.attempt == 1 and not (isinstance(terms, FollowUp) and len(terms.calls) > 1)
                     if whole and isinstance(self._judge(terms, error, only_attempt=True), Failure):
                         raise Rejected(error) from None
                 if terms.probe is None:

@@ -62,6 +62,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1), AfterValidator(_pattern)]], _several(str)]
 Condition = Annotated[str, AfterValidator(_condition)]
 Table = dict[str, JsonValue]
+Name = Annotated[str, Field(min_length=1)]
 Word = Annotated[str, AfterValidator(_no_escapes)]
 
 
@@ -175,10 +176,10 @@ class Contract(Terms):
     approval: bool = False
     hidden: bool = False
     """Not offered to clients. Contracts can still call it."""
-    writes: Annotated[list[str], _several(str), _knowing("args", "server", "result")] = []
-    reads: Annotated[list[str], _several(str), _knowing("args", "server")] = []
+    writes: Annotated[list[Name], _several(str), _knowing("args", "server", "result")] = []
+    reads: Annotated[list[Name], _several(str), _knowing("args", "server")] = []
     commutes: str | None = None
-    business_key: Annotated[str, _knowing("args", "server")] | None = None
+    business_key: Annotated[Name, _knowing("args", "server")] | None = None
     """A repeat with this identity, in any saga, gets the first call's result."""
     arguments: Annotated[Table, _knowing(*_SENT)] = {}
     """Added to the caller's arguments, and hidden from it. Put "{{ key }}" where the idempotency key goes."""

@@ -49,6 +49,7 @@ MISTAKES = [
     (TOOL + 'verify = "yes"', "charge.verify: write true or false"),
     (TOOL + 'idempotent = "1d"', "charge.idempotent: write true or false, with no quotes, or a number of seconds"),
     (TOOL + "wait = -1", "charge.wait: it must be greater than or equal to 0"),
+    (TOOL + 'writes = ""', "charge.writes: it is empty"),
     (TOOL + 'undo = "refund"', "charge.undo: write a table"),
     (TOOL + 'probe = { tool = "find" }', "charge.probe: found is missing"),
     (TOOL + 'probe = { tool = "find", found = "reply.id" }', "charge.probe.found: a condition is one expression"),

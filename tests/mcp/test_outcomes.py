@@ -120,6 +120,7 @@ async def test_a_server_that_died_is_started_again_and_a_call_meanwhile_was_not_
         shop.set("down")
         os.kill(pid := shop.did("start")[0]["pid"], signal.SIGKILL)
         await until(lambda: has_ended(pid))
+        await asyncio.sleep(0.2)  # this loop also carries the news of it
         result = await client.call_tool("charge", {"cents": 900})
         assert state(result) == "failed" and "cannot be reached" in text(result)
         (shop.folder / "down").unlink()
@@ -183,11 +184,14 @@ async def test_a_task_is_polled_no_faster_than_its_server_asks(shop, era):
 async def test_a_task_that_fails_or_is_forgotten_proves_nothing(shop, end, outcome):
     shop.set("end", end)
     contract = (
-        '[servers.shop.tools.export]\nno_effect = "declined"\nretry = { attempts = 1, max_backoff = 1 }\nwait = 2'
+        '[servers.shop.tools.export]\nno_effect = "declined"\nretry = { attempts = 1, max_backoff = 1 }\nwait = 0.5'
     )
     async with through(shop.file(contract)) as client:
         result = await client.call_tool("export")
-    assert (state(result), len(shop.did("export"))) == (outcome, 1)
+        while state(result) == "pending" and "A person" not in text(result):
+            result = await client.call_tool("export")
+    assert (state(result), result.is_error) == (outcome, True)
+    assert len(shop.did("export")) == 1 or outcome == "failed"  # which may be tried again
     assert ("A person needs to look" in text(result)) == (outcome == "pending")
 
 

@@ -61,7 +61,12 @@ async def test_a_failed_write_blocks_the_commit_unless_it_is_given_up(shop, with
 
 @in_loop
 async def test_a_hold_is_confirmed_with_a_key_in_meta(shop):
-    confirm = 'confirm = { tool = "capture", arguments.id = "{{ result.id }}", meta."shop/key" = "{{ key }}", idempotent = true }'
+    confirm = """
+    confirm.tool = "capture"
+    confirm.arguments.id = "{{ result.id }}"
+    confirm.meta."shop/key" = "{{ key }}"
+    confirm.idempotent = true
+    """
     async with through(shop.file(CHARGE + UNDO + confirm, top=PLANS)) as client:
         plan = await Plan.begin(client)
         assert "reserved" in text(await plan("charge", cents=900)) and not shop.did("capture")
