@@ -61,6 +61,6 @@ def _history(stored: Stored, names: Collection[str] | None) -> History:
             "A2": flagged | waived,
             "A4": flagged | {it.key for it in receipt.residue},
             "A5": {op.key for op in saga.ops if op.irreversible and not op.staged},
-            "A8": {it.key for it in receipt.exposed},
+            "A8": {it.key for it in receipt.exposed} | {op.key for op in saga.ops if op.undo and not op.void},
         },
     )
