@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID, uuid4
 
 from . import _schemas, _worker
-from ._engine import approving, lifecycle, pruning, verdicts
+from ._engine import approving, lifecycle, pruning, routing, verdicts
 from ._engine.approving import Approval
 from ._engine.checking import Plan
 from ._engine.conversation import part
@@ -42,6 +42,7 @@ class Coordinator:
 
     `lease` is how long a saga stays its owner's after the last heartbeat. `deps` builds `call.deps` from any of
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
+    `routes` maps a Temporal task queue to the effects whose calls only its workers make.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Coordinator:
         deps: Callable[..., Any] | None = None,
         on_event: Callable[[Event], Any] | None = None,
         checks: Iterable[Callable[[Plan], Any]] = (),
+        routes: Mapping[str, Iterable[Effect[..., Any]]] | None = None,
     ) -> None:
         self._closed = False
         self._runtime = Runtime(
@@ -66,6 +68,7 @@ class Coordinator:
             None if on_event is None else Function(on_event),
         )
         self._runtime.add_checks(map(_check, checks))
+        self._runtime.routes = routing.parse(routes or {}, self._runtime.contracts)
         self._runtime.background = background and _worker.in_background.get()
         self._runtime.wake()
         atexit.register(self._at_exit)

@@ -1,10 +1,13 @@
 """`saga worker`."""
 
+import asyncio
+import importlib.util
 import logging
 import os
 import signal
 import time
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +15,9 @@ from .._worker import CONCURRENCY, POLL, Worker
 from ..stores.errors import StoreError
 from ..stores.store import Store
 from . import options
+
+if TYPE_CHECKING:
+    from ..temporal._serving import Serving
 
 commands = typer.Typer()
 
@@ -28,9 +34,21 @@ def worker(
     drain: Annotated[
         str, typer.Option(metavar="TIME", help="How long to wait for calls in flight after SIGTERM or SIGINT.")
     ] = "25s",
+    temporal: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Take the work from this Temporal server: localhost:7233.")
+    ] = None,
+    task_queue: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --temporal: the task queue. The default is saga.")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --temporal: overrides TEMPORAL_NAMESPACE.")
+    ] = None,
 ) -> None:
     """Carry on the sagas that are due: releases, undos, probes and recovery. Run as many as you like."""
     limit = min(options.duration(drain, "--drain", needs_unit=False), _LONGEST_DRAIN)
+    if temporal is None and (task_queue or namespace):
+        options.fail("--task-queue and --namespace need --temporal ADDRESS", 2)
+    server = None if temporal is None else _temporal(temporal, namespace)
     coordinator = options.load(target)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the application has
     stop = _Stop()
@@ -38,15 +56,29 @@ def worker(
         runtime = coordinator._open
         if not _await_journal(runtime.store, stop):
             return
-        runtime.worker = serving = Worker(runtime, runtime.drivers, concurrency)
-        options.say(
-            f"worker {os.getpid()} is ready on {options.place(runtime.store)}"
-            f" (effects: {len(runtime.contracts)}, concurrency: {concurrency})"
-        )
-        stop.wait()
-        serving.drain()
-        options.say(f"draining, for at most {limit:g} s. Another signal exits at once")
-        drained = serving.stop(limit)
+
+        def ready(on: str = "") -> None:
+            served = sum(map(runtime.serves, runtime.contracts))
+            options.say(
+                f"worker {os.getpid()} is ready on {options.place(runtime.store)}{on}"
+                f" (effects: {served}, concurrency: {concurrency})"
+            )
+
+        def draining() -> None:
+            options.say(f"draining, for at most {limit:g} s. Another signal exits at once")
+
+        if server:
+            queue = (task_queue or "").strip() or "saga"
+            role = "its routed effects" if queue in runtime.routes.values() else "unrouted effects and settlement"
+            began = partial(ready, f" and {server.place}, task queue {queue}, for {role}")
+            drained = asyncio.run(server.run(coordinator, queue, concurrency, limit, stop.is_asked, began, draining))
+        else:
+            runtime.worker = serving = Worker(runtime, runtime.drivers, concurrency)
+            ready()
+            stop.wait()
+            serving.drain()
+            draining()
+            drained = serving.stop(limit)
         left = ", ".join(repr(run.saga.id) for run in list(runtime.live.values()))
         coordinator.close(0)
     if not drained:
@@ -55,6 +87,17 @@ def worker(
             f" once the lease of {runtime.lease:g} s has run out. To wait longer, raise --drain"
         )
     options.say("stopped")
+
+
+def _temporal(address: str, namespace: str | None) -> "Serving":
+    if importlib.util.find_spec("temporalio") is None:
+        options.fail("--temporal needs the extra: pip install 'staged-saga[temporal]'")
+    from ..temporal._serving import Serving, configure
+
+    try:
+        return Serving(configure(address, namespace), options.say)
+    except ValueError as error:
+        options.fail(str(error), 2)
 
 
 class _Stop:
@@ -70,6 +113,9 @@ class _Stop:
         if self.asked:
             os._exit(128 + number)
         self.asked = True
+
+    def is_asked(self) -> bool:
+        return self.asked
 
     def wait(self, seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds

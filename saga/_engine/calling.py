@@ -15,7 +15,7 @@ from ..effects.contract import Contract
 from ..effects.operation import Unresolved
 from ..effects.outcomes import Denied, describe
 from ..effects.values import TooLarge
-from . import admission, branching, inputs, joining, reading, replies, settling
+from . import admission, branching, inputs, joining, reading, replies, routing, settling
 from .handles import Handle
 from .locking import Deadlock
 from .moves import perform
@@ -38,6 +38,11 @@ def call(
         return (known, False) if known else (create(session, request), True)
 
     op, fresh = yield from in_turn(session, contract, find_or_create)
+    return (yield from finish(session, op, fresh=fresh, patient=patient))
+
+
+def finish(session: Session, op: Op, *, fresh: bool, patient: bool) -> Procedure[Handle]:
+    """Take a call's operation as far as it goes, and return it or raise."""
     handle = yield from conduct(session, op, fresh=fresh, patient=patient)
     if op.state in ("confirmed", "staged") or (op.state == "pending" and not patient) or op.withdrawn:
         return handle
@@ -53,6 +58,8 @@ def prepare(
 ) -> Procedure[Request]:
     """Validate a call, fill in what refs can be, name its business key and resources, and see if it needs approval."""
     request = validate(session, contract, args, kwargs)
+    if session.run.host.routes and not session.replaying:
+        _check_route(session, contract)
     if request.uses:
         yield from _fill_early(session, request)
     if contract.key or contract.writes or contract.reads:
@@ -60,6 +67,15 @@ def prepare(
     if contract.approval and not session.replaying:
         request.needs_approval = yield from _needs_approval(session, request)
     return request
+
+
+def _check_route(session: Session, contract: Contract) -> None:
+    """Any process can stage a call, unless that runs the effect's own code."""
+    host, enqueued = session.run.host, session.run.saga.enqueued
+    asks = (contract.preview and not enqueued) or not isinstance(contract.approval, bool)
+    staged = enqueued or contract.approval or (contract.waits_for_commit and not contract.read_only)
+    if not host.serves(contract.name) and (asks or not staged):
+        raise invalid(session, contract.name, f"{routing.elsewhere(host, contract.name)}. Call it from a workflow")
 
 
 def _fill_early(session: Session, request: Request) -> Procedure[None]:
@@ -248,6 +264,8 @@ def _await_turn(run: Run, op: Op, deadline: float) -> Procedure[None]:
 def pursue(run: Run, op: Op, *, patient: bool = True, deadline: float | None = None) -> Procedure[None]:
     """Send and resolve an operation until it is no longer open, or the caller has waited long enough."""
     leg, saga = op.do, run.saga
+    if run.host.routes and not run.host.serves(op.effect):
+        return
     action = run.host.contracts[op.effect].do
     last_attempt = len(leg.attempts) + attempt_limit(leg, action.retry)
     if leg in saga.flags:

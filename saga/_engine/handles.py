@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from .._receipt import reason_of
 from .._rules.state import Op
+from ..effects.contract import Contract
 from ..effects.operation import Operation, OperationState, Unresolved, current
 from ..effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError
 from ..effects.values import Ref, decode
@@ -22,6 +23,31 @@ _NEXT_STEP = {
     "discarded": "It was never sent",
     "compensated": "It was undone",
 }
+
+
+def ref_to(saga_id: str, contract: Contract, key: str, path: tuple[str | int, ...]) -> Ref:
+    steps = tuple(part for step in path for part in (step.split(".") if isinstance(step, str) else [step]))
+    kind = contract.do.function.result.annotation
+    if steps and isinstance(kind, type) and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)):
+        fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", {})
+        extra = getattr(kind, "model_config", {}).get("extra") == "allow"
+        if not (steps[0] in fields or extra or hasattr(kind, str(steps[0]))):
+            raise InvalidCall(
+                f"saga {saga_id!r}: the result of {contract.name} has no {steps[0]!r}; it has {', '.join(fields)}"
+            )
+    return Ref(key, steps)
+
+
+def error_of(saga_id: str, operation: Operation[Any], failure: str, reason: str | None) -> SagaError:
+    """What to raise because an operation is not confirmed. `failure` and `reason` are its first leg's."""
+    state, known = operation.state, operation.reason
+    subject = f"saga {saga_id!r}: {operation.effect} ({operation.key})"
+    if state == "failed":
+        error = _FAILURES[failure](f"{subject} failed, and had no effect: {known}")
+        error.reason, error.operation = reason or "", operation
+        return error
+    step = _NEXT_STEP.get(state, "It may have happened, so do not do it another way; the same call joins it")
+    return Unresolved(f"{subject} is {state}{f' ({known})' if known else ''}. {step}", operation)
 
 
 class Handle(Operation[Any]):
@@ -94,28 +120,11 @@ class Handle(Operation[Any]):
         return self.op.approved_by
 
     def ref(self, *path: str | int) -> Any:
-        steps = tuple(part for step in path for part in (step.split(".") if isinstance(step, str) else [step]))
-        kind = self.run.host.contracts[self.op.effect].do.function.result.annotation
-        if steps and isinstance(kind, type) and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)):
-            fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", {})
-            extra = getattr(kind, "model_config", {}).get("extra") == "allow"
-            if not (steps[0] in fields or extra or hasattr(kind, str(steps[0]))):
-                raise InvalidCall(
-                    f"saga {self.run.saga.id!r}: the result of {self.op.effect} has no {steps[0]!r};"
-                    f" it has {', '.join(fields)}"
-                )
-        return Ref(self.op.key, steps)
+        return ref_to(self.run.saga.id, self.run.host.contracts[self.op.effect], self.op.key, path)
 
     def error(self) -> SagaError:
         """What to raise because the operation is not confirmed."""
-        op, reason = self.op, self.reason
-        subject = f"saga {self.run.saga.id!r}: {op.effect} ({op.key})"
-        error: SagaError
-        if op.state == "failed":
-            error = failure = _FAILURES[op.do.failure](f"{subject} failed, and had no effect: {reason}")
-            failure.reason, failure.operation = op.do.reason or "", self
-        else:
-            step = _NEXT_STEP.get(op.state, "It may have happened, so do not do it another way; the same call joins it")
-            error = Unresolved(f"{subject} is {op.state}{f' ({reason})' if reason else ''}. {step}", self)
+        op = self.op
+        error = error_of(self.run.saga.id, self, op.do.failure, op.do.reason)
         error.__cause__ = self.run.causes.get(op.do)
         return error

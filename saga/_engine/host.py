@@ -7,6 +7,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from .._errors import Pruned
@@ -29,6 +30,8 @@ class Host:
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
     polls_mail = True  # False where all mail comes from this process, which rings
     draining = False  # its workers make no more moves, and let go of their sagas
+    routes: Mapping[str, str] = MappingProxyType({})  # by effect: the task queue whose workers make its calls
+    queues: frozenset[str | None] = frozenset()  # those served here. None, or no queue, stands for unrouted effects
 
     def __init__(
         self,
@@ -61,7 +64,11 @@ class Host:
     @property
     def names(self) -> list[str]:
         """All that a saga may need its worker to have registered."""
-        return [*self.contracts, *self.check_names]
+        return [*filter(self.serves, self.contracts), *self.check_names]
+
+    def serves(self, effect: str) -> bool:
+        """Whether this process makes an effect's calls: its attempts, probes, undo and confirm."""
+        return not self.routes or self.routes.get(effect) in (self.queues or (None,))
 
     def new_uid(self) -> str:
         return f"{int(self.store.now() * 256_000):014x}{os.urandom(9).hex()}"

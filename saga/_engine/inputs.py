@@ -16,7 +16,7 @@ from ..effects.contract import Contract
 from ..effects.outcomes import Denied, describe
 from ..effects.signatures import Function
 from ..effects.values import MAX_DEPTH, Ref, decode
-from . import replies
+from . import replies, routing
 from .open_transaction import Open
 from .ownership import Run
 from .steps import Invoke, Procedure
@@ -118,6 +118,8 @@ def make_call(
 ) -> Procedure[Call]:
     """With `intent`, the call is for a new attempt, and what must be stored with that is added to it."""
     op, saga = leg.op, run.saga
+    if run.host.routes and not run.host.serves(op.effect):
+        raise Denied(routing.elsewhere(run.host, op.effect))
     try:
         if intent is not None and op.uses and op.filled is None:
             intent["filled"] = yield from fill(run, contract, op.args, op.uses, tx)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._rules.transitions import SETTLED
 from ..stores.errors import StoreError
 from ..stores.journal import Journal
 from ..stores.store import Stored
+from . import routing
 from .host import Host, view
 from .locking import Locks
 from .open_transaction import Open
@@ -38,6 +40,7 @@ class Run:
     has_mail = False
     _locks: Locks | None = None
     physical: Open | None = None  # the saga's one transaction, with physical backout
+    ahead: Sequence[str | None] = ()  # once it is released, where there are routes: the effects of its coming moves
     tasks = 0  # moves that the settling loop has in flight
     must_flush = 0  # how many events must be durable before anyone acts on them
 
@@ -76,6 +79,7 @@ class Run:
         saga = fold.replay(stored.id, stored.uid, stored.events)
         run = cls(host, saga, Journal(stored.id, stored.uid, host.lease, stored.epoch, stored.seq, stored.due or 0.0))
         run._take_in(saga.read, stored.inbox[saga.read :])
+        run.journal.heard = run.now()
         claimed: Event = {"e": "claimed", "epoch": stored.epoch}
         run.record(claimed if stored.lapsed is None else {**claimed, "lapsed": stored.lapsed})
         host.live[saga.uid] = run
@@ -180,6 +184,8 @@ class Run:
             yield from self.flush()
             if self.has_mail:
                 yield from self.read_mail()
+            if self.saga.doom and not self.saga.decided:
+                self.doom(self.saga.doom)
             if self.journal.until - self.now() > self.host.lease * _LEASE_MARGIN:
                 return self.check()
         self.abandon(StoreError(f"its writes take longer than the lease of {self.host.lease:g} s; raise `lease`"))
@@ -190,10 +196,19 @@ class Run:
             self.has_mail = True
             self.changed.fire()
 
+    @property
+    def may_have_mail(self) -> bool:
+        """Whether a request to abort could be waiting unseen. A quick saga has just heard, and need not look."""
+        journal = self.journal
+        if not (self.host.polls_mail and journal.seq and self.saga.can_abort):
+            return False
+        return journal.mail > self.saga.read or self.now() - journal.heard > MAIL_POLL
+
     def read_mail(self) -> Procedure[None]:
         self.has_mail = False
-        after = self.saga.read
+        after, asked = self.saga.read, self.now()
         rows = yield Query(partial(self.host.store.mail, self.saga.uid, after))
+        self.journal.heard = asked
         self._take_in(after, rows)
 
     def take_token(self, seq: int, events: list[Event]) -> Procedure[None]:
@@ -239,13 +254,17 @@ class Run:
             if saga.state not in SETTLED or saga.open or saga.needs or (saga.has_losers and not saga.backing_out):
                 self.record({"e": "released"} if suspend is None else {"e": "released", "suspend": suspend})
                 self.busy = set()
-                wake = self.plan().wake()
+                plan = self.plan()
+                wake = plan.wake()
+                if self.host.routes:
+                    self.ahead = routing.ahead(self.host, plan, self.now())
                 times += [0.0] if saga.needs else [] if wake is None else [wake]
             if self.host.on_event and saga.announced < len(saga.news):
                 times.append(self.now() + _ANNOUNCE_AGAIN * unheard)
             due = max(min(times), self.now()) if times else None
+            needs = saga.needs or next(iter(self.ahead), None)
             if not saga.has_places:
-                self.journal.release(due, saga.needs)
+                self.journal.release(due, needs)
             self.closed, self.letting_go = True, saga.has_places
             self.changed.fire()
         if self.letting_go:  # under the lease, so that if this owner stops, the next one does it
@@ -254,7 +273,7 @@ class Run:
             finally:
                 self.letting_go = False
             with self.lock:
-                self.journal.release(due, saga.needs)
+                self.journal.release(due, needs)
         if self.physical:
             yield Query(self.physical.close)
         yield from self.flush()

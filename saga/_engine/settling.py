@@ -13,7 +13,7 @@ from .._rules.state import Leg
 from .._rules.transitions import SETTLED
 from ..effects.outcomes import describe
 from ..stores.errors import StoreError
-from . import inputs
+from . import inputs, routing
 from .moves import perform
 from .ownership import Lost, Run
 from .steps import Procedure, Query, Spawn
@@ -28,10 +28,12 @@ def settle(run: Run, linger: float | None = None, *, losers_only: bool = False) 
     """Make moves until none is left to wait for. An open call is given its `wait`, or else `linger`."""
     deadlines: dict[Leg, float] = {}
     while True:
-        if run.has_mail:
+        if run.has_mail or run.may_have_mail:
             yield from run.read_mail()
         with run.lock:
             plan = run.plan()
+            if run.host.routes:
+                routing.narrow(run.host, plan)
             if losers_only:
                 plan.starts = [start for start in plan.starts if start.leg.op.lost]
                 plan.open = [it for it in plan.open if it[0].op.lost]

@@ -216,6 +216,14 @@ def _repeated(saga: SagaState, leg: Leg, event: Event) -> None:
         saga.call_ids.setdefault(event["call_id"], []).append(leg.op)
 
 
+def _numbered(saga: SagaState, leg: Leg, event: Event) -> None:
+    saga.numbered[event["number"]] = leg.op, event["request"]
+
+
+def _redelivered(saga: SagaState, event: Event) -> None:
+    saga.deliveries[event["delivery"]] = event["attempt"]
+
+
 def _retried(saga: SagaState, leg: Leg, event: Event) -> None:
     if event["seen"] != leg.state or leg.waived:
         return  # an answer came between the person's look and their verdict
@@ -335,6 +343,7 @@ _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "left": _left,
     "told": _told,
     "repeated": _repeated,
+    "numbered": _numbered,
     "retried": _retried,
     "waived": _waived,
     "shared": _shared,
@@ -350,9 +359,11 @@ _OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
     "attended": _attended,
     "released": _released,
     "called": _called,
+    "redelivered": _redelivered,
     "refused": _refused,
     "excused": _excused,
     "commit_requested": _commit_requested,
+    "abort_requested": authority.abort_requested,
     "moved": _moved,
     "queued": _queued,
     "overwritten": sharing.overwritten,

@@ -320,6 +320,16 @@ class SagaState:
         """Stands for the decision, in the moves that lead up to it and are about no one call."""
         return Op(-1, self.uid, {"t": self.updated, "effect": "", "args": {}, "traits": "r", "after": []}).do
 
+    @cached_property
+    def numbered(self) -> dict[int, tuple[Op, str]]:
+        """By the number that a deterministic caller gave a call: its operation, and a digest of what was asked."""
+        return {}
+
+    @cached_property
+    def deliveries(self) -> dict[str, int]:
+        """The latest attempt at each group of numbered calls that was delivered more than once."""
+        return {}
+
     def backs_out(self, op: Op) -> bool:
         return op.lost or self.backing_out
 

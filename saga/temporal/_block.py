@@ -1,0 +1,319 @@
+"""The `async with` block of workflow code. It does no I/O: each step is an activity."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Coroutine, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from inspect import CORO_CREATED, getcoroutinestate
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar
+
+from temporalio import workflow
+from temporalio.exceptions import FailureError, is_cancelled_exception
+
+from .._coordinator import _id, _options
+from .._engine import inputs
+from .._errors import Aborted, Unsettled, not_committed
+from .._receipt import Receipt
+from .._rules.planner import PARALLEL
+from .._rules.transitions import OPEN, SETTLED
+from ..effects.contract import Contract
+from ..effects.declare import Effect
+from ..effects.durations import Duration, seconds
+from ..effects.operation import Operation, current
+from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe, printable
+from ..effects.values import Ref
+from . import _wire
+from ._operation import Reported
+from ._wire import Message
+from ._workflows import FIRST_LEASE, run
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FOR_EVER = 100 * 365 * 86400.0  # the guard ends a saga whose workflow is gone, so no timeout need do it
+_REROUTE_PAUSE = 1.0
+
+
+@dataclass(eq=False)
+class _Call:
+    contract: Contract
+    message: Message
+    answer: asyncio.Future[Operation[Any]]
+
+
+class WorkflowSaga:
+    """A saga in workflow code, for `async with`. Await each effect: it runs as an activity, and happens once.
+
+    Without an `id`, each block of each run is a new saga. `task_queue` is where its activities go, apart from the calls
+    of routed effects; it defaults to the workflow's own. The other options are those of `Coordinator.saga`.
+    """
+
+    def __init__(
+        self,
+        id: str | None = None,
+        *,
+        task_queue: str | None = None,
+        scope: str | None = None,
+        actor: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        touches: str | Iterable[str] = (),
+        profile: str | Collection[str] | None = None,
+    ) -> None:
+        if not workflow.in_workflow():
+            raise NoSaga("WorkflowSaga is for a Temporal workflow's code. Elsewhere, use coordinator.saga()")
+        info, self._nonce = workflow.info(), workflow.uuid4().hex
+        self.id = f"{printable(info.workflow_id)[:200]}/{self._nonce[:16]}" if id is None else _id(id)
+        options = {"scope": None, **_options(scope, actor, context, _FOR_EVER, touches, profile)}
+        self._saga = {"id": self.id, "options": options}
+        self._home = task_queue or info.task_queue
+        self._routes: dict[str, str] = {}
+        self._lease = FIRST_LEASE
+        self._entered = self._open = self._replaying = False
+        self._commit_within: float | None = None
+        self._receipt: Receipt | None = None
+        self._guard: workflow.ChildWorkflowHandle[Any, Any] | None = None
+        self._coroutines: list[tuple[Coroutine[Any, Any, Any], str]] = []
+        self._count = 0
+        self._waiting: list[_Call] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._operations: dict[str, Reported] = {}
+        self._doubts: dict[str, None] = {}  # keys of the operations whose final outcomes this code has not been given
+
+    def __repr__(self) -> str:
+        return f"<saga {self.id!r} in a workflow>"
+
+    @property
+    def receipt(self) -> Receipt:
+        """Where the saga stood when the block ended."""
+        if self._receipt is None:
+            raise NoSaga(f"saga {self.id!r}: a workflow has its receipt only once the block has ended")
+        return self._receipt
+
+    def acall(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
+        """`await effect(...)`, in a form that type checkers accept for a sync effect too."""
+        return self._prepare(effect, args, kwargs, True)
+
+    def astart(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
+        """`acall`, but it does not wait for `Pending`. The commit does, and aborts if the operation fails."""
+        return self._prepare(effect, args, kwargs, False)
+
+    def commit_later(self, deadline: Duration) -> None:
+        """End the block without waiting. Workers commit the saga, or abort it once `deadline` has gone by."""
+        self._check_open("commit_later has no effect")
+        self._commit_within = seconds(deadline, "deadline")
+
+    async def __aenter__(self) -> Self:
+        if self._entered:
+            raise NoSaga("a saga's block can be entered once; make another WorkflowSaga")
+        self._entered = True
+        self._guard = await workflow.start_child_workflow(
+            _wire.GUARD,
+            _wire.pack(self._saga),
+            id=f"saga-guard/{self._nonce}",
+            task_queue=self._home,
+            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+            cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+        )
+        try:
+            reply = await self._run(_wire.BEGIN, self._home, {})
+        except (asyncio.CancelledError, FailureError) as error:
+            await self._abort(error)
+            raise
+        self._replaying = bool(reply.get("decided"))
+        if self._replaying or "error" in reply:  # it is not this run's to abort
+            await self._dismiss_guard()
+        if "error" in reply:
+            raise _wire.error_in(reply["error"])
+        self._open, self._token = True, current.set(_Runner(self))
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._open = False
+        with suppress(ValueError):  # entered in one context and left in another
+            current.reset(self._token)
+        if isinstance(error, GeneratorExit):
+            return
+        if error is None:
+            try:
+                await self._commit()
+            except (Aborted, Unsettled):
+                raise
+            except (asyncio.CancelledError, Exception) as trouble:
+                await self._abort(trouble)
+                raise
+        else:
+            await self._abort(error)
+            if isinstance(error, workflow.ContinueAsNewError):  # the next run would take its effects to be in place
+                raise InvalidCall(f"saga {self.id!r} was not committed: leave its block before continue_as_new")
+
+    async def _commit(self) -> None:
+        if self._sender:
+            await asyncio.shield(self._sender)
+        for name in (name for it, name in self._coroutines if getcoroutinestate(it) == CORO_CREATED):
+            raise InvalidCall(
+                f"saga {self.id!r}: a call of {name} was never awaited, so the plan is not whole and was not"
+                " committed. In a workflow, await every effect"
+            )
+        await self._decide({"count": self._count, "doubts": list(self._doubts), "within": self._commit_within})
+        if self.receipt.state != "committed" and self._commit_within is None:
+            raise not_committed(self.receipt)
+
+    async def _abort(self, error: BaseException) -> None:
+        if self._sender:
+            self._sender.cancel()
+        for coroutine, _ in self._coroutines:
+            if getcoroutinestate(coroutine) == CORO_CREATED:
+                coroutine.close()
+        why = "its workflow was cancelled" if is_cancelled_exception(error) else f"its plan raised {describe(error)}"
+        with suppress(SagaError):
+            await self._decide({"look": True} if self._replaying else {"abort": why})
+
+    async def _decide(self, decision: Message) -> None:
+        """Follow the commit or the abort from queue to queue, until none can take it further within its wait."""
+        queue: str | None = self._home
+        tried = set()
+        while queue:
+            reply = await self._run(_wire.DECIDE, queue, decision)
+            if "error" in reply:
+                raise _wire.error_in(reply["error"])
+            self._receipt = _wire.receipt_in(reply["receipt"])
+            stage = self._receipt.state, *((entry.state, entry.text) for entry in self._receipt.operations)
+            tried.add((queue, stage))
+            wanted = () if self._receipt.state in SETTLED else (it or self._home for it in reply["queues"])
+            queue = next((it for it in wanted if (it, stage) not in tried), None)
+        for entry in self.receipt.operations:
+            known = self._operations.get(entry.key)
+            if known and known.state != entry.state:
+                known.entry = entry
+        await self._dismiss_guard()
+
+    async def _dismiss_guard(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard:
+            with suppress(FailureError):  # it has ended already
+                await guard.signal(_wire.DISMISS)
+
+    async def _run(self, name: str, queue: str, message: Message, summary: str | None = None) -> Message:
+        reply = await run(name, queue, self._saga | message, self._lease, summary)
+        self._routes, self._lease = reply["routes"], reply["lease"]
+        return reply
+
+    def _check_open(self, consequence: str) -> None:
+        if not self._open:
+            raise NoSaga(
+                f"saga {self.id!r}: its block has {'ended' if self._entered else 'not begun'}, so {consequence}"
+            )
+
+    def _prepare(self, effect: Any, args: Any, kwargs: Any, patient: bool) -> Coroutine[Any, Any, Operation[Any]]:
+        if not isinstance(effect, Effect):
+            raise InvalidCall(f"saga {self.id!r}: {effect!r:.80} is not an effect. Declare it with @effect")
+        self._check_open(f"{effect.name} was not sent")
+        contract, kinds = effect._contract, (Operation, Ref)
+        try:
+            given = contract.parameters.bind(args, kwargs)
+            unfilled = [name for name, value in given.items() if inputs.find_in(value, kinds)]
+            for name in unfilled:
+                given[name] = inputs.replace_in(given[name], kinds, lambda it: it if type(it) is Ref else it.ref())
+            stored = contract.parameters.store(given, unfilled)
+            if _wire.size(stored) > _wire.ROOM:
+                raise ValueError("its arguments are larger than the 1 MiB that can pass through Temporal")
+        except ValueError as error:
+            raise InvalidCall(f"saga {self.id!r}: {effect.name} was not sent: {describe(str(error))}") from None
+        coroutine = self._call(contract, {"effect": contract.name, "args": stored, "patient": patient})
+        self._coroutines.append((coroutine, contract.name))
+        return coroutine
+
+    async def _call(self, contract: Contract, message: Message) -> Operation[Any]:
+        self._check_open(f"{contract.name} was not sent")
+        call = _Call(contract, message | {"number": self._count}, asyncio.get_running_loop().create_future())
+        self._count += 1
+        self._waiting.append(call)
+        self._sender = self._sender or asyncio.create_task(self._send())
+        return await call.answer
+
+    async def _send(self) -> None:
+        """A saga has one owner, so it has one activity at a time. Calls that wait together go in the same one."""
+        try:
+            while batch := self._next_batch():
+                queue = self._queue(batch[0])
+                message = {"calls": [call.message for call in batch], "doubts": list(self._doubts)}
+                summary = ", ".join(dict.fromkeys(call.contract.name for call in batch))[:150]
+                reply = await self._run(_wire.CALL, queue, message, summary)
+                answers = [reply] * len(batch) if "error" in reply else reply["answers"]
+                for call, answer in zip(batch, answers, strict=True):
+                    if answer:
+                        self._waiting.remove(call)
+                        self._hand_over(call, answer)
+                    else:
+                        call.message["again"] = True
+                if not any(answers):  # workers disagree on its route, as they may during a deploy
+                    await workflow.sleep(_REROUTE_PAUSE)
+        except FailureError as error:
+            # Temporal gave the activity up, so nothing is known of its calls, and the plan cannot be committed.
+            for call in self._waiting:
+                if not call.answer.done():
+                    call.answer.set_exception(error)
+            self._open = False
+            if not is_cancelled_exception(error):
+                raise
+        else:
+            self._sender = None
+        finally:
+            for call in self._waiting:
+                call.answer.cancel()
+
+    def _queue(self, call: _Call) -> str:
+        return self._routes.get(call.contract.name, self._home)
+
+    def _next_batch(self) -> list[_Call]:
+        self._waiting = [call for call in self._waiting if "again" in call.message or not call.answer.cancelled()]
+        batch: list[_Call] = []
+        room = _wire.ROOM
+        for call in self._waiting[:PARALLEL]:
+            room -= _wire.size(call.message)
+            if batch and (room < 0 or self._queue(call) != self._queue(batch[0])):
+                break
+            batch.append(call)
+        return batch
+
+    def _hand_over(self, call: _Call, answer: Message) -> None:
+        operation = self._note(call, answer["operation"]) if "operation" in answer else None
+        error = _wire.error_in(answer["error"], operation) if "error" in answer else None
+        if operation and answer["own"]:
+            if call.answer.cancelled() or (error and operation.state in (*OPEN, "partial")):
+                self._doubts[operation.key] = None
+            else:
+                self._doubts.pop(operation.key, None)
+        if call.answer.cancelled():
+            return
+        if error:
+            call.answer.set_exception(error)
+        else:
+            assert operation
+            call.answer.set_result(operation)
+
+    def _note(self, call: _Call, report: Message) -> Reported:
+        key = report["entry"]["key"]
+        if key in self._operations:
+            self._operations[key].update(report)
+        else:
+            self._operations[key] = Reported(self.id, call.contract, call.message["args"], report)
+        return self._operations[key]
+
+
+class _Runner:
+    """What an effect finds when it is called in the block. Even a sync one must be awaited there."""
+
+    def __init__(self, saga: WorkflowSaga) -> None:
+        self._saga = saga
+
+    def call(self, effect: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._saga.acall(effect, *args, **kwargs)
+
+    acall = call
+
+    def _note_use(self, operation: Operation[Any]) -> None:
+        """There are no branches to note it in."""

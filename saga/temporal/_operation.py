@@ -1,0 +1,101 @@
+"""The `Operation` that workflow code holds: what the last activity said of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._engine import inputs
+from .._engine.handles import Handle, error_of, ref_to
+from .._receipt import Entry, entry_of
+from ..effects.contract import Contract
+from ..effects.operation import Operation, OperationState
+from ..effects.outcomes import SagaError
+from ..effects.values import Encoder, Ref, decode
+from . import _wire
+from ._wire import Message
+
+_PREVIEW_ROOM = _wire.ROOM // 4
+
+
+def describe(handle: Handle) -> Message:
+    op = handle.op
+    with handle.run.lock:
+        entry = entry_of(handle.run.saga, op)
+        fields = {"open_world": op.open_world, "failure": op.do.failure, "reason": op.do.reason}
+    if _wire.size(op.preview) <= _PREVIEW_ROOM:
+        fields["preview"] = op.preview
+    return {"entry": _wire.entry_out(entry), **fields}
+
+
+def holding_refs(stored: Message) -> list[str]:
+    return [name for name, value in stored.items() if inputs.find_in(decode(value), (Ref,))]
+
+
+class Reported(Operation[Any]):
+    def __init__(self, saga_id: str, contract: Contract, args: Message, report: Message) -> None:
+        self._saga_id, self._contract, self._args = saga_id, contract, args
+        self.update(report)
+
+    def __repr__(self) -> str:
+        return f"<operation {self.effect}: {self.state}>"
+
+    def update(self, report: Message) -> None:
+        self._report = report
+        self.entry: Entry = _wire.entry_in(report["entry"])
+
+    @property
+    def effect(self) -> str:
+        return self.entry.effect
+
+    @property
+    def key(self) -> str:
+        return self.entry.key
+
+    @property
+    def args(self) -> dict[str, Any]:
+        stored = {name: Encoder().encode(value) for name, value in self.entry.args.items()} or self._args
+        return self._contract.parameters.load(stored, holding_refs(stored))
+
+    @property
+    def state(self) -> OperationState:
+        return self.entry.state
+
+    @property
+    def reason(self) -> str | None:
+        return self.entry.reason
+
+    @property
+    def value(self) -> Any:
+        if self.state != "confirmed":
+            raise error_of(self._saga_id, self, self._report["failure"], self._report["reason"] or self.reason)
+        if self.entry.cut:
+            raise self._not_at_hand("result")
+        return self._contract.do.function.result.load(Encoder().encode(self.entry.result))
+
+    @property
+    def preview(self) -> Any:
+        if "preview" not in self._report:
+            raise self._not_at_hand("preview")
+        stored, function = self._report["preview"], self._contract.preview
+        return function.result.load(stored) if function and stored is not None else None
+
+    @property
+    def open_world(self) -> bool:
+        return bool(self._report["open_world"])
+
+    @property
+    def labels(self) -> frozenset[str]:
+        return self.entry.labels
+
+    @property
+    def approved_by(self) -> str | None:
+        return self.entry.approved_by
+
+    def ref(self, *path: str | int) -> Any:
+        return ref_to(self._saga_id, self._contract, self.key, path)
+
+    def _not_at_hand(self, what: str) -> SagaError:
+        return SagaError(
+            f"saga {self._saga_id!r}: {self.effect} ({self.key}) is {self.state}, but its {what} is too large for"
+            " Temporal, or was not stored whole. Pass the operation or its ref() to the call that needs it"
+        )

@@ -1,0 +1,62 @@
+"""What a Temporal worker needs in order to run sagas."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from .._coordinator import Coordinator
+from ..effects.outcomes import SagaError
+from ._activities import activities
+from ._relay import Relay
+from ._workflows import Guard, Settlement
+
+
+class SagaPlugin(SimplePlugin):
+    """For `Worker(plugins=[...])`. It lets workflows use `WorkflowSaga`, and fail with this library's errors.
+
+    With a coordinator, the worker also does the sagas' work: the calls of the effects routed to its task queue; or, if
+    none are, the calls of all unrouted effects, and settlement.
+    """
+
+    def __init__(self, coordinator: Coordinator | None = None) -> None:
+        if not isinstance(coordinator, Coordinator | None):
+            raise TypeError(f"SagaPlugin takes a Coordinator, or nothing, not a {type(coordinator).__name__}")
+        self._coordinator = coordinator
+        super().__init__(
+            "saga",
+            activities=activities(coordinator) if coordinator else None,
+            workflows=[Guard, Settlement] if coordinator else None,
+            workflow_runner=self._runner,
+            workflow_failure_exception_types=[SagaError],
+        )
+
+    def _runner(self, runner: WorkflowRunner | None) -> WorkflowRunner:
+        """The sandbox would import the effects' modules again for each run, and with them clients and coordinators."""
+        runner = runner or SandboxedWorkflowRunner()
+        if not isinstance(runner, SandboxedWorkflowRunner):
+            return runner
+        contracts = self._coordinator._runtime.contracts.values() if self._coordinator else ()
+        modules = {getattr(contract.do.function.inner, "__module__", "saga") for contract in contracts} - {"__main__"}
+        return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("saga", *modules))
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        if self._coordinator:
+            host, queue = self._coordinator._runtime, config.get("task_queue")
+            host.queues |= {queue if queue in host.routes.values() else None}
+        return super().configure_worker(config)
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        host = self._coordinator._open if self._coordinator else None
+        if host is None or worker.task_queue in host.routes.values():
+            return await next(worker)
+        relay = asyncio.create_task(Relay(host, worker.client, worker.task_queue).run())
+        try:
+            await next(worker)
+        finally:
+            relay.cancel()

@@ -1,0 +1,77 @@
+"""From the journal's due rows to settlement workflows. It changes no row, so a start that is lost is made again."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from datetime import timedelta
+from functools import partial
+
+from temporalio.client import Client
+
+from .._runtime import Runtime
+from .._worker import POLL
+from ..effects.outcomes import describe
+from ..stores import due
+from ..stores.due import Due
+from . import _wire, _workflows
+
+log = logging.getLogger("saga")
+
+PAGE = 200
+REMIND_AFTER = 30.0  # seconds. A row that stays as it is gets a reminder then, and each time that its age doubles
+_RPC_TIMEOUT = timedelta(seconds=10)
+_REST = 4  # times as long as a pass spent reading, so that a backlog does not keep the database busy
+
+
+class Relay:
+    def __init__(self, host: Runtime, client: Client, queue: str) -> None:
+        self._host, self._client, self._queue = host, client, queue
+        self._told: dict[Due, tuple[float, float]] = {}  # when each was first told, and when to remind
+
+    async def run(self) -> None:
+        complaint = None
+        while True:
+            reading = 0.0
+            try:
+                reading, complaint = await self.sweep(), None
+            except Exception as error:
+                if describe(error) != complaint:
+                    log.warning("the relay keeps trying: %s", complaint := describe(error))
+            await asyncio.sleep(max(min(POLL, self._host.lease) / 2, _REST * reading))
+
+    async def sweep(self) -> float:
+        """Tell Temporal of each due saga that is news. Returns the seconds spent reading."""
+        store, threads = self._host.store, self._host.drivers.threads
+        await asyncio.wrap_future(threads.submit(store.prepare))
+        by, after, reading, seen = store.now(), None, 0.0, set[Due]()
+        while True:
+            began = time.monotonic()
+            rows = await asyncio.wrap_future(threads.submit(partial(due.page, store, by, after, PAGE)))
+            reading += time.monotonic() - began
+            seen.update(rows)
+            news = [row for row in rows if row not in self._told or self._told[row][1] <= began]
+            for failure in filter(None, await asyncio.gather(*map(self._tell, news), return_exceptions=True)):
+                raise failure
+            if len(rows) < PAGE:
+                break
+            after = rows[-1]
+        self._told = {row: times for row, times in self._told.items() if row in seen}
+        return reading
+
+    async def _tell(self, row: Due) -> None:
+        host = self._host
+        start = {"uid": row.uid, "queue": host.routes.get(row.needs or ""), "lease": host.lease}
+        await self._client.start_workflow(
+            _wire.SETTLEMENT,
+            _wire.pack(start | {"turns": _workflows.TURNS}),
+            id=f"saga-settlement/{row.uid}",
+            task_queue=self._queue,
+            start_signal=_wire.WAKE,
+            static_summary=row.id[:50],
+            rpc_timeout=_RPC_TIMEOUT,
+        )
+        now = time.monotonic()
+        first = self._told[row][0] if row in self._told else now
+        self._told[row] = first, now + max(now - first, REMIND_AFTER)

@@ -1,0 +1,107 @@
+"""What passes between workflows and activities: JSON as bytes, which any data converter leaves as it is."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from .._errors import Aborted, Busy, Conflict, Diverged, Pruned, Unsettled
+from .._receipt import Entry, Receipt
+from ..effects.operation import Operation, Unresolved
+from ..effects.outcomes import Denied, Failure, InvalidCall, NoSaga, NotSent, Rejected, SagaError
+from ..effects.values import Encoder, Unstorable, decode
+from ..stores.store import dumps
+
+Message = dict[str, Any]
+
+# Names in Temporal's histories, which running workflows depend on.
+BEGIN, CALL, DECIDE, WORK = "saga.begin", "saga.call", "saga.decide", "saga.work"
+GUARD, DISMISS, SETTLEMENT, WAKE = "saga.guard", "dismiss", "saga.settlement", "wake"
+
+ROOM = 1024 * 1024  # bytes of values in one message. Temporal refuses a payload of twice that
+
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (Rejected, Denied, NotSent, InvalidCall, NoSaga, Busy, Conflict, Diverged, SagaError)
+}
+
+
+def pack(message: Message) -> bytes:
+    return dumps(message).encode()
+
+
+def unpack(raw: bytes) -> Message:
+    message: Message = json.loads(raw)
+    return message
+
+
+def size(value: object) -> int:
+    return len(dumps(value))
+
+
+def _forms(entry: Entry) -> list[Entry]:
+    """Whole; without the arguments, which the workflow has; and with no values at all."""
+    bare = replace(entry, args={}, result=None, cut=entry.cut or entry.result is not None)
+    return [entry, replace(entry, args={}), bare]
+
+
+def entry_out(entry: Entry, room: int = ROOM) -> Message:
+    *fuller, bare = _forms(entry)
+    for form in fuller:
+        with suppress(Unstorable):
+            if size(fields := _encoded(form)) <= room:
+                return fields
+    return _encoded(bare)
+
+
+def _encoded(entry: Entry) -> Message:
+    return {name: Encoder().encode(value) for name, value in vars(entry).items()}
+
+
+def entry_in(fields: Message) -> Entry:
+    return Entry(**{name: decode(value) for name, value in fields.items()})
+
+
+def receipt_out(receipt: Receipt) -> Message:
+    """One that is too large loses its largest values, and then the operations that need no mention."""
+    entries = [entry_out(entry) for entry in receipt.operations]
+    if size(entries) > ROOM:
+        entries = [entry_out(entry, ROOM // len(entries)) for entry in receipt.operations]
+    named = {"residue": [it.key for it in receipt.residue], "exposed": [it.key for it in receipt.exposed]}
+    if size(entries) > ROOM:
+        notable = {*named["residue"], *named["exposed"]}
+        entries = [it for it in entries if it["key"] in notable or it["needs_attention"]]
+    return {**vars(receipt), **named, "operations": entries}
+
+
+def receipt_in(fields: Message) -> Receipt:
+    entries = {entry.key: entry for entry in map(entry_in, fields["operations"])}
+    lists = {name: [entries[key] for key in fields[name]] for name in ("residue", "exposed")}
+    return Receipt(**{**fields, **lists, "operations": list(entries.values())})
+
+
+def error_out(error: SagaError) -> Message:
+    fields: Message = {"type": type(error).__name__, "message": str(error)}
+    if isinstance(error, Aborted | Unsettled):
+        fields["receipt"] = receipt_out(error.receipt)
+    elif isinstance(error, Pruned):
+        fields["pruned"] = [error.id, error.state]
+    elif isinstance(error, Failure):
+        fields["reason"] = error.reason
+    return fields
+
+
+def error_in(fields: Message, operation: Operation[Any] | None = None) -> SagaError:
+    kind, message = fields["type"], fields["message"]
+    if "receipt" in fields:
+        return (Aborted if kind == "Aborted" else Unsettled)(message, receipt_in(fields["receipt"]))
+    if "pruned" in fields:
+        return Pruned(*fields["pruned"])
+    if kind == "Unresolved" and operation:
+        return Unresolved(message, operation)
+    error = _ERRORS.get(kind, SagaError)(message)
+    if isinstance(error, Failure):
+        error.reason, error.operation = fields["reason"], operation
+    return error
