@@ -178,7 +178,7 @@ class _Judge:
     def _land(self, landing: _Landing) -> None:
         record = landing.record
         for name in dict.fromkeys((record.key, _name(record))):
-            if twin := next((it for it in self.by_name[name] if it.undo is None), None):
+            if twin := next((it for it in self.by_name[name] if it.undo is None or it.record.key == record.key), None):
                 self._twice(twin.record, record)
             self.by_name[name].append(landing)
         self.effects.append(landing)

@@ -80,6 +80,7 @@ class Process(Runtime):
         vars(self).update(vars(like))
         self.stage, self.store, self.works, self.dead = stage, stage.store, works, False
         self.live, self.late = Owned(), type(like.late)()
+        self.routes = {}  # it stands in for the workers of every task queue
         self._start_afresh()
         self.drivers = _Drivers(self)
         # A transaction holds SQLite's one write lock across awaits, so then the event loop must not wait for that.

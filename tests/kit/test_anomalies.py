@@ -32,6 +32,7 @@ B = committed(saga="b")
 CASES = {
     "A1 one key": ([1, 2], (["a k", "a k"], []), (["a k", ("a k", UNHEARD)], [])),
     "A1 two keys": ([1, 2], ([("a k", PAY), ("b l", PAY)], []), ([("a k", PAY), "a k undo", ("b l", PAY)], [])),
+    "A1 after its undo": ([1, 3], (["a k", "a k undo", "a k"], []), (["a k", "a k undo", ("a k", UNHEARD)], [])),
     "A1 an undo": ([2, 3], (["a k", "a k-undo undo", "a k undo"], []), (["a k", "a k-undo undo"], [])),
     "A1 a confirm": ([2, 3], (["a k", "a k confirm", "a k confirm"], []), (["a k", "a k confirm"], [])),
     "A2 dropped": ([], ([("a k", UNHEARD)], [committed("k")]), ([("a k", UNHEARD)], [History("a", "committing", "k")])),
