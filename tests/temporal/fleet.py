@@ -1,0 +1,112 @@
+"""A Temporal server, PostgreSQL, the stand-in service and three worker processes. Workflow code runs in this one."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from temporalio.client import WorkflowFailureError
+
+from benchmarks import temporal
+from saga import NotFound
+
+ROOT = Path(__file__).parent.parent.parent
+PATIENCE = 120
+
+
+class Fleet:
+    def __init__(self, server, service, coordinator, url, folder):
+        self.server, self.service, self.coordinator, self.folder = server, service, coordinator, folder
+        self.variables = temporal.environment() | {"JOURNAL": url, "SERVICE": str(service.port), "MARKERS": str(folder)}
+        self.workers, self.logs, self.payers = {}, [], set()
+        self.client = None
+
+    def command(self, *options):
+        return ["-m", "saga", "worker", "tests.temporal.app:coordinator", "--temporal", self.server.address, *options]
+
+    def spawn(self, *names):
+        commands = {
+            "command": self.command(),
+            "embedded": ["-m", "tests.temporal.app", self.server.address],
+            "payments": self.command("--task-queue", "payments"),
+        }
+        for name in names or commands:
+            self.logs.append(log := self.folder / f"{len(self.logs)}-{name}.log")
+            variables = self.variables | ({"CARD_SECRET": "s3cret"} if name == "payments" else {})
+            with log.open("w") as output:
+                process = subprocess.Popen([sys.executable, *commands[name]], cwd=ROOT, env=variables, stderr=output)
+            self.workers[name] = process, log
+            if name == "payments":
+                self.payers.add(process.pid)
+
+    async def ready(self):
+        for process, log in self.workers.values():
+            await until(lambda: process.poll() is not None or "is ready" in log.read_text())  # noqa: B023
+            assert process.poll() is None, log.read_text()
+
+    def kill(self):
+        for process, _ in self.workers.values():
+            process.kill()
+            process.wait()
+        self.workers = {}
+
+    async def start(self, plan, subject, **options):
+        return await self.client.start_workflow(
+            "Flow", args=[plan, subject], id=f"{plan}-{subject}", task_queue="flows", **options
+        )
+
+    async def run(self, plan, subject, **options):
+        return await (await self.start(plan, subject, **options)).result()
+
+    async def failure(self, plan, subject):
+        return await failure_of(await self.start(plan, subject))
+
+    async def entries(self, subject):
+        return [it for it in await asyncio.to_thread(self.service.ledger) if it.intention.startswith(f"{subject}/")]
+
+    async def done(self, subject):
+        """What the service recorded."""
+        return Counter(entry.tool for entry in await self.entries(subject))
+
+    async def receipt(self, id, condition):
+        def look():
+            try:
+                return condition(receipt := self.coordinator.receipt(id)) and receipt
+            except NotFound:
+                return None
+
+        return await until(look)
+
+    async def settled(self, id):
+        return await self.receipt(id, lambda receipt: receipt.state in ("committed", "aborted"))
+
+    async def stalled(self, subject):
+        await until((self.folder / subject).exists)
+
+    def let_on(self, subject):
+        (self.folder / f"{subject}.go").touch()
+
+    def settlement(self, id):
+        return self.client.get_workflow_handle(f"saga-settlement/{self.coordinator._runtime.store.load(id).uid}")
+
+
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := await asyncio.to_thread(condition)):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        await asyncio.sleep(0.3)
+    return found
+
+
+async def failure_of(handle):
+    try:
+        result = await handle.result()
+    except WorkflowFailureError as error:
+        return error.cause
+    raise AssertionError(f"the workflow returned {result!r}")
+
+
+async def events(handle, kind):
+    return [event for event in (await handle.fetch_history()).events if event.HasField(f"{kind}_event_attributes")]

@@ -1,0 +1,271 @@
+"""What must hold on a fleet. Each scenario has subjects of its own, so that they can run side by side."""
+
+import asyncio
+import sys
+from datetime import timedelta
+from uuid import uuid4
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import CancelledError
+from temporalio.worker import Replayer
+
+from benchmarks.service import Script
+from saga.temporal import SagaPlugin, _wire
+
+from . import shop
+from .fleet import ROOT, events, failure_of, until
+from .flows import Flow
+
+ORDER = {"charge": 1, "ship": 1, "pay_out": 1, "email": 1}
+UNDONE = {"charge": 1, "ship": 1, "refund": 1, "recall": 1}
+
+
+async def an_order_commits_and_its_history_replays(fleet):
+    handle = await fleet.start("order", "o")
+    id, text = await handle.result()
+    assert await fleet.done("o") == ORDER
+    assert (await fleet.entries("o"))[-1].args["text"] == "ch-o"
+    assert text == str(fleet.coordinator.receipt(id))
+    await Replayer(workflows=[Flow], plugins=[SagaPlugin()]).replay_workflow(await handle.fetch_history())
+    (guard,) = await events(handle, "child_workflow_execution_started")
+    guard_id = guard.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id
+    await fleet.client.get_workflow_handle(guard_id).result()
+
+
+async def calls_overlap_and_identical_ones_stay_two(fleet):
+    assert await fleet.run("parallel", "p") == [["a", "b"], 3]
+    assert await fleet.done("p") == {"ship": 2, "charge": 1}
+
+
+async def values_cross_whole_or_are_refused_by_name(fleet):
+    state, result, argument, wrong = await fleet.run("values", "v")
+    assert state == "committed"
+    assert "too large for Temporal" in result and "1 MiB" in argument and "charge was not sent: amount" in wrong
+
+
+async def a_second_run_under_one_id_gets_the_recorded_outcomes(fleet):
+    fleet.service.script({"d/charge": Script("declined", declines=True)})
+    first = await fleet.run("declined", "d")
+    assert first == ["the card was declined", "failed", first[2], "committed"]
+    fleet.service.script({"d/charge": Script()})
+    assert await fleet.run("declined", "d") == first
+    for plan, error in (("other_plan", "Diverged"), ("shorter_plan", "Diverged"), ("other_scope", "Conflict")):
+        assert (await fleet.failure(plan, "d")).type == error
+    assert await fleet.done("d") == {"ship": 1}
+
+
+async def an_unknown_outcome_is_joined_and_waits_for_a_verdict(fleet):
+    fleet.service.script({"u/fax": Script(faults=["lost_reply"])})
+    (first, second), flagged = await fleet.run("unresolved", "u")
+    assert first == second and first[1] == "unknown" and flagged
+    fleet.coordinator.resolve(first[0], "ok", by="operator")
+    assert (await fleet.settled("u")).state == "committed"
+    assert await fleet.done("u") == {"fax": 1}
+
+
+async def a_refused_release_is_undone_on_another_queue(fleet):
+    fleet.service.script({"r/pay_out": Script("declined", declines=True)})
+    (text,) = await fleet.run("refused_release", "r")
+    assert "ship: undone" in text and "the card was declined" in text
+    assert await fleet.done("r") == {"ship": 1, "recall": 1}
+
+
+async def a_failure_aborts_before_the_workflow_ends(fleet):
+    assert (await fleet.failure("fails", "f")).message == "out of stock"
+    assert await fleet.done("f") == UNDONE
+    assert (await fleet.failure("fails", "f")).type == "Aborted"
+
+
+async def _waiting(fleet, subject, **options):
+    handle = await fleet.start("waits", subject, **options)
+    await fleet.receipt(subject, lambda receipt: len(receipt.operations) == 3)
+    return handle
+
+
+async def a_cancellation_aborts(fleet):
+    handle = await _waiting(fleet, "c")
+    await handle.cancel()
+    assert isinstance(await failure_of(handle), CancelledError)
+    assert await fleet.done("c") == UNDONE
+
+
+async def a_cancellation_during_a_call_undoes_that_call(fleet):
+    handle = await fleet.start("waits", subject := "stall-ship-cancelled")
+    await fleet.stalled(subject)
+    await handle.cancel()
+    while not await events(handle, "activity_task_cancel_requested"):
+        await asyncio.sleep(0.3)
+    fleet.let_on(subject)
+    assert isinstance(await failure_of(handle), CancelledError)
+    assert await fleet.done(subject) == UNDONE
+
+
+async def a_termination_aborts(fleet):
+    await (await _waiting(fleet, "t")).terminate()
+    assert (await fleet.settled("t")).reason == "its workflow ended before the block did"
+    assert await fleet.done("t") == UNDONE
+
+
+async def a_timeout_aborts(fleet):
+    await fleet.start("waits", "late", execution_timeout=timedelta(seconds=15))
+    assert (await fleet.settled("late")).state == "aborted"
+    done = await fleet.done("late")
+    assert (done["charge"], done["ship"], done["email"]) == (done["refund"], done["recall"], 0)
+
+
+async def a_waiting_workflow_keeps_its_saga_and_a_reset_repeats_nothing(fleet):
+    handle = await _waiting(fleet, "w")
+    store = fleet.coordinator._runtime.store
+    await until(lambda: not store.load("w").held)
+    assert store.load("w").due > store.now() + 10 * 365 * 86400
+    (begun, *_) = await events(handle, "activity_task_completed")
+    point = next(it for it in await events(handle, "workflow_task_completed") if it.event_id > begun.event_id)
+    await fleet.client.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace="default",
+            workflow_execution=WorkflowExecution(workflow_id=handle.id),
+            workflow_task_finish_event_id=point.event_id,
+            request_id=str(uuid4()),
+        )
+    )
+    handle = fleet.client.get_workflow_handle(handle.id)
+    await handle.signal("proceed")
+    assert await handle.result() == ["committed"]
+    assert await fleet.done("w") == {"charge": 1, "ship": 1, "email": 1}
+
+
+async def a_plan_that_is_not_whole_aborts(fleet):
+    for plan, words in (("forgets", "never awaited"), ("continues", "before continue_as_new")):
+        assert words in (await fleet.failure(plan, plan)).message
+        assert await fleet.done(plan) == {"ship": 1, "recall": 1}
+
+
+async def a_workflow_retry_is_a_new_saga(fleet):
+    await fleet.run("retried", "again", retry_policy=RetryPolicy(timedelta(seconds=0.1), maximum_attempts=2))
+    assert [entry.tool for entry in await fleet.entries("again")] == ["ship", "recall", "ship"]
+
+
+async def a_call_that_was_given_up_is_joined_by_its_repeat(fleet):
+    handle = await fleet.start("impatient", subject := "stall-ship-impatient")
+    await fleet.stalled(subject)
+    await handle.signal("proceed")
+    fleet.let_on(subject)
+    assert await handle.result() == ["committed"]
+    assert await fleet.done(subject) == {"ship": 1}
+
+
+async def settlement_probes_on_timers_and_goes_from_queue_to_queue(fleet):
+    fleet.service.script({"l/ship": Script(faults=["queued"], delay=2)})
+    assert await fleet.run("later", "l") in (["open"], ["committing"])
+    assert (await fleet.settled("l")).state == "committed"
+    assert [entry.tool for entry in await fleet.entries("l")] == ["ship", "pay_out"]
+
+
+async def a_long_settlement_sleeps_on_timers_and_continues_as_new(fleet):
+    id = "long"
+
+    def suspend():
+        with fleet.coordinator.saga(id) as s:
+            s.call(shop.pay_out, id)
+            s.suspend(3600)
+        return fleet.coordinator._runtime.store.load(id).uid
+
+    uid = await asyncio.to_thread(suspend)
+    start = _wire.pack({"uid": uid, "queue": None, "lease": 3, "turns": 1})
+    first = await fleet.client.start_workflow(_wire.SETTLEMENT, start, id=f"saga-settlement/{uid}", task_queue="saga")
+    first = fleet.client.get_workflow_handle(first.id, run_id=first.result_run_id)
+    while not (timers := await events(first, "timer_started")):
+        await asyncio.sleep(0.3)
+    assert 3000 < timers[0].timer_started_event_attributes.start_to_fire_timeout.seconds <= 3600
+    await asyncio.to_thread(fleet.coordinator.commit, id)
+    await first.result()
+    assert await events(first, "workflow_execution_continued_as_new")
+    assert await fleet.done(id) == {"pay_out": 1}
+
+
+async def _program(fleet, *words, cwd=ROOT):
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+    process = await asyncio.create_subprocess_exec(sys.executable, *words, cwd=cwd, env=fleet.variables, **pipes)
+    try:
+        output, _ = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return process.returncode, output.decode()
+
+
+async def the_example_runs(fleet):
+    example = ROOT / "examples" / "temporal_order.py"
+    code, output = await _program(fleet, example, fleet.server.address, cwd=fleet.folder)
+    assert code == 0, output
+    assert "committed. It is complete" in output and "- charge: undone" in output and "charges: [900]" in output
+
+
+CALM = [value for name, value in list(globals().items()) if asyncio.iscoroutinefunction(value) and name[0] != "_"]
+CALM = [scenario for scenario in CALM if scenario.__module__ == __name__]
+
+
+async def kills_and_a_restart(fleet):
+    """Each worker is killed between an effect and its reply, and the server with them."""
+    plans = {
+        "stall-ship-plain": "plain",
+        "stall-ship": "steps",
+        "stall-email": "steps",
+        "stall-charge": "order",
+        "stall-recall": "fails",
+    }
+    handles = {subject: await fleet.start(plan, subject) for subject, plan in plans.items()}
+    for subject in plans:
+        await fleet.stalled(subject)
+    fleet.kill()
+    fleet.server.kill()
+    with fleet.coordinator.saga("outage") as s:  # committed to the database while there is no Temporal to tell
+        s.call(shop.pay_out, "outage")
+        s.commit_later(3600)
+    fleet.spawn("command")
+    await asyncio.to_thread(fleet.server.start)
+    fleet.spawn("embedded")
+    await fleet.ready()
+
+    await handles["stall-ship-plain"].result()
+    assert await fleet.done("stall-ship-plain") == {"ship": 2}
+    for subject in ("stall-ship", "stall-email"):
+        (id,) = await handles[subject].result()
+        assert await fleet.done(subject) == {"ship": 1, "email": 1}
+        assert len(fleet.coordinator.receipt(id).operations) == 2
+
+    # All this time a saga was due and its queue had no worker: nobody else made its call, or kept signalling it.
+    assert not await fleet.done("outage")
+    assert 1 <= len(await events(fleet.settlement("outage"), "workflow_execution_signaled")) <= 6
+    fleet.spawn("payments")
+    assert (await fleet.settled("outage")).state == "committed"
+    assert await fleet.done("outage") == {"pay_out": 1}
+    await handles["stall-charge"].result()
+    assert await fleet.done("stall-charge") == ORDER
+    assert (await failure_of(handles["stall-recall"])).message == "out of stock"
+    assert await fleet.done("stall-recall") == UNDONE
+
+
+async def the_credential_stayed_on_its_worker(fleet):
+    ledger = fleet.service.ledger()
+    routed = {entry.args["pid"] for entry in ledger if entry.tool in ("charge", "refund", "pay_out")}
+    others = {entry.args["pid"] for entry in ledger if entry.tool in ("ship", "recall", "email", "fax")}
+    assert routed == fleet.payers and len(others) > 1 and others.isdisjoint(routed)
+
+
+async def a_worker_that_is_stopped_finishes_its_call(fleet):
+    subject, (process, log) = "stall-pay_out", fleet.workers["payments"]
+    with fleet.coordinator.saga(subject) as s:
+        s.call(shop.pay_out, subject)
+        s.commit_later(3600)
+    await fleet.stalled(subject)
+    process.terminate()
+    await until(lambda: "draining" in log.read_text())
+    fleet.let_on(subject)
+    assert await asyncio.to_thread(process.wait) == 0, log.read_text()
+    assert fleet.coordinator.receipt(subject).state == "committed"
+
+
+IN_TURN = [kills_and_a_restart, the_credential_stayed_on_its_worker, a_worker_that_is_stopped_finishes_its_call]

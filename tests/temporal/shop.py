@@ -1,0 +1,124 @@
+"""Effects over the stand-in service. A subject that starts with `stall-LEG` hangs once, after that leg took effect."""
+
+import asyncio
+import os
+import time
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from benchmarks.service import Client
+from saga import Absent, Call, Pending, Rejected, Retry, effect
+
+WHEN = datetime(2030, 1, 2, 3, 4, tzinfo=UTC)
+ODD = "nul \0, é, 😀"
+
+
+class Charge(BaseModel):
+    id: str
+    amount: Decimal
+    at: datetime
+    proof: bytes
+
+
+def write(subject, leg, args=None, **identity):
+    answer = Client(int(os.environ["SERVICE"])).write(
+        f"{subject}/{leg}", leg, {"pid": os.getpid(), **(args or {})}, **identity
+    )
+    marker = Path(os.environ["MARKERS"], subject)
+    if subject.startswith(f"stall-{leg}") and not marker.exists():
+        marker.touch()
+        while not marker.with_suffix(".go").exists():
+            time.sleep(0.05)
+    if answer.reply == "declined":
+        raise Rejected("the card was declined")
+    return Pending() if answer.status == "queued" else answer.reply
+
+
+def find(call: Call) -> str | Pending | Absent:
+    answer = Client(int(os.environ["SERVICE"])).find(call.key)
+    return {"done": answer.reply, "queued": Pending(), "absent": Absent()}[answer.status]
+
+
+def deps():
+    return os.environ.get("CARD_SECRET")
+
+
+def _authorised(call):
+    assert call.deps == "s3cret", "this worker has no card credential"
+
+
+@effect(idempotent=True, retry=Retry(attempts=3))
+def charge(call: Call, subject: str, amount: Decimal) -> Charge:
+    _authorised(call)
+    write(subject, "charge", key=call.key)
+    return Charge(id=f"ch-{subject}", amount=amount, at=WHEN, proof=b"\xff\0")
+
+
+@charge.compensate(idempotent=True)
+def refund(call: Call, result: Charge) -> None:
+    _authorised(call)
+    write(call.args["subject"], "refund", key=call.key)
+
+
+@effect(open_world=True, idempotent=True)
+def pay_out(call: Call, subject: str) -> str:
+    _authorised(call)
+    return write(subject, "pay_out", key=call.key)
+
+
+@effect
+def ship(call: Call, subject: str) -> str | Pending:
+    """The service takes no key for this, so a second send is a second parcel."""
+    return write(subject, "ship", tag=call.key)
+
+
+@ship.compensate
+def recall(call: Call, result: str) -> str | Pending:
+    return write(call.args["subject"], "recall", tag=call.key)
+
+
+@effect(open_world=True)
+async def email(call: Call, subject: str, text: str = "") -> str | Pending:
+    return await asyncio.to_thread(write, subject, "email", {"text": text}, tag=call.key)
+
+
+@email.preview
+def quote(call: Call) -> Decimal:
+    return Decimal("0.01")
+
+
+for probed in (ship, recall, email):
+    probed.probe(settles_within=30, every=0.4)(find)
+
+
+@effect(stageable=False, wait=0.2)
+def fax(call: Call, subject: str) -> str:
+    return write(subject, "fax")
+
+
+@effect(read_only=True, retry=Retry(attempts=1))
+def meet(subject: str, me: str, other: str) -> str:
+    """Returns only if the other call is in flight at the same time."""
+    Path(os.environ["MARKERS"], f"{subject}-{me}").touch()
+    deadline = time.monotonic() + 30
+    while not Path(os.environ["MARKERS"], f"{subject}-{other}").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return me
+
+
+@effect(read_only=True)
+def repeat(text: str, times: int) -> str:
+    return text * times
+
+
+@effect(read_only=True)
+def length(text: str) -> int:
+    return len(text)
+
+
+EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length]
+ROUTES = {"payments": [charge, pay_out]}

@@ -1,0 +1,65 @@
+"""Sagas on a real Temporal server, judged by the service's ledger. One test, since a fleet is costly to start."""
+
+import asyncio
+import os
+import warnings
+
+import pytest
+
+from benchmarks import service, temporal
+from saga import Coordinator
+
+
+@pytest.fixture
+def fleet(postgres_url, tmp_path):
+    if temporal.find_binary() is None:
+        reason = f"the Temporal tests were NOT RUN: {temporal.HOW_TO_GET_ONE}"
+        warnings.warn(reason, stacklevel=1)
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    from . import shop
+    from .fleet import Fleet
+
+    with (
+        service.start() as outside,
+        Coordinator(postgres_url, shop.EFFECTS, routes=shop.ROUTES, background=False) as coordinator,
+        temporal.Server() as server,
+    ):
+        coordinator.recover()
+        fleet = Fleet(server, outside, coordinator, postgres_url, tmp_path)
+        try:
+            fleet.spawn()
+            yield fleet
+        finally:
+            fleet.kill()
+            for log in fleet.logs:
+                print(log.name, log.read_text()[-6000:], sep="\n")
+
+
+@pytest.mark.timeout(480)
+def test_sagas_on_a_fleet(fleet, subtests):
+    from temporalio.client import Client
+    from temporalio.worker import Worker
+
+    from saga.temporal import SagaPlugin
+
+    from . import scenarios
+    from .fleet import PATIENCE
+    from .flows import Flow
+
+    async def side_by_side(some):
+        tasks = [asyncio.ensure_future(asyncio.wait_for(scenario(fleet), PATIENCE)) for scenario in some]
+        await asyncio.wait(tasks)
+        for scenario, task in zip(some, tasks, strict=True):
+            with subtests.test(scenario.__name__):
+                task.result()
+
+    async def main():
+        fleet.client = await Client.connect(fleet.server.address)
+        await fleet.ready()
+        # Debug mode only turns off the deadlock detector, which a loaded machine would trip.
+        async with Worker(fleet.client, task_queue="flows", workflows=[Flow], plugins=[SagaPlugin()], debug_mode=True):
+            await side_by_side(scenarios.CALM)
+            for scenario in scenarios.IN_TURN:
+                await side_by_side([scenario])
+
+    asyncio.run(main())
