@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -13,6 +14,7 @@ from .._rules.state import Event, SagaState
 from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError, describe
 from ..stores.errors import StoreError
+from ..stores.store import Stored
 from . import settling
 from .host import Host, refuse_pruned, view
 from .ownership import Doomed, Lost, Run
@@ -41,10 +43,11 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
     except GeneratorExit:
         raise
     except BaseException as error:
-        if isinstance(error, Exception) or run.closed or run.journal.fenced or not run.saga.has_places:
+        if isinstance(error, Exception) or run.closed or run.journal.fenced:
             run.abandon()
-        else:  # others must not queue behind it until its lease has run out
-            run.doom("its caller was interrupted")
+        else:  # others must not wait for it until its lease has run out
+            if run.saga.has_places:
+                run.doom("its caller was interrupted")
             yield Spawn(settling.work(run), elsewhere=True)
         raise
 
@@ -112,7 +115,7 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
             return run
         now = host.store.now()
         deadline = deadline or now + host.lease
-        if claimed := (yield Query(partial(host.store.claim, id, host.lease))):
+        if claimed := (yield from _claim(host, id)):
             run = Run.take_over(host, claimed)
             if (run.saga.suspended or run.saga.doom) and not run.saga.decided:
                 with run.lock:
@@ -124,6 +127,30 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
             )
         yield sleep(min(pause, deadline - now))
         pause = min(2 * pause, 0.25)
+
+
+def _claim(host: Host, id: str) -> Procedure[Stored | None]:
+    """A claim goes on in its thread when its caller is cancelled. It is then given back, not left to lapse."""
+    lock, claimed, wanted = threading.Lock(), None, True
+
+    def claim() -> Stored | None:
+        nonlocal claimed
+        with lock:
+            if wanted:
+                claimed = host.store.claim(id, host.lease)
+            return claimed
+
+    try:
+        result: Stored | None = yield Query(claim)
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        wanted = False
+        with suppress(Exception):
+            if taken := (yield Query(claim)):
+                yield from Run.take_over(host, taken).release()
+        raise
+    return result
 
 
 def guarded(run: Run, procedure: Procedure[T]) -> Procedure[T]:

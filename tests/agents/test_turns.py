@@ -453,6 +453,28 @@ def test_cancelling_a_turn_undoes_it_with_the_call_in_flight(turn, coordinator, 
     assert coordinator.receipt("turn:chat/1/0").state == "aborted"
 
 
+@on_sqlite
+def test_a_call_that_is_cancelled_as_it_takes_the_saga_over_gives_the_lease_back(make, world, monkeypatch):
+    coordinator = make(world.effects, lease=3600)
+    chat, store = coordinator.turn("chat", "1"), coordinator._runtime.store
+    chat.invoke("seat")
+    claim, claiming, go = store.claim, threading.Event(), threading.Event()
+    monkeypatch.setattr(store, "claim", lambda *args: (claiming.set(), go.wait(30), claim(*args))[-1])
+
+    async def main():
+        task = asyncio.create_task(chat.ainvoke("credit"))
+        await asyncio.to_thread(claiming.wait, 30)
+        task.cancel()
+        await asyncio.sleep(0)
+        go.set()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        await asyncio.wait_for(chat.aabort(), 30)
+
+    asyncio.run(main())
+    assert world.requests == ["seat", "undo seat"]
+
+
 # Pauses, replicas and crashes.
 
 
