@@ -138,3 +138,27 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, capsys, conten
     assert not out
     assert str(path) in err
     assert complaint in err
+
+
+@pytest.mark.parametrize(
+    ("offers", "faults", "staged", "reasons"),
+    [
+        ("keys", (), False, {"failed": 1}),
+        ("keys", (), True, {"unseen": 2, "open": 1}),
+        ("neither", ("lost_reply",), False, {"open": 2}),
+    ],
+)
+def test_the_gate_steps_in_only_for_a_refusal_a_staged_write_or_a_fault(file, offers, faults, staged, reasons):
+    from benchmarks.replay import gate
+
+    scenario, url = Scenario(offers, offers, faults, rate=len(faults), seed=1), f"sqlite:///{file.parent / 'saga.db'}"
+    s = gate.run(scenario, load(file), lambda: nullcontext(url), staged=staged)
+    assert s.reasons == reasons
+    assert (s.untouched, s.clean_stated, s.missed, s.duplicates) == (1 if staged or faults else 2, 0, 0, 0)
+
+
+def test_an_answer_that_passes_over_a_missing_write_is_counted(file):
+    from benchmarks.replay import gate
+
+    answers = [gate.Gated(turn, set(), gate.ANSWER) for turn in load(file)]
+    assert gate.judge(Scenario("keys", "keys", (), 0, 1), answers, [], 0).missed == 2

@@ -57,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return 2
         print(_census(turns))
         print(f"Store: {options.store}. Fault rate: {options.rate:g}. Seed: {options.seed}.\n")
+        if options.gate:
+            return _count_interceptions([Scenario("no faults", "keys", (), 0, 0), *scenarios], turns, databases)
         return _compare(scenarios, turns, databases)
 
 
@@ -76,6 +78,24 @@ def _compare(scenarios: list[Scenario], turns: list[Turn], databases: scoring.Da
                 breaches += [f"FAILED ({scenario.name}; {runner}): {breach}" for breach in s.breaches]
     passed = "No saga had a duplicate, a false success or a false failure, or left a turn that it could have settled."
     print("\n".join([*left, "", *(breaches or [passed])]))
+    return 1 if breaches else 0
+
+
+def _count_interceptions(scenarios: list[Scenario], turns: list[Turn], databases: scoring.Databases) -> int:
+    from . import gate  # needs the langchain extra
+
+    headings = ("Faults", "Untouched", *gate.REASONS, "Clean", "Clean, stated", "Missed", "Duplicates")
+    print(f"{'Service':<22}  {'Writes':<7}", *headings, sep="  ")
+    breaches = 0
+    for scenario in scenarios:
+        for staged in (False, True):
+            s = gate.run(scenario, turns, databases, staged=staged)
+            reasons = (s.reasons[reason] for reason in gate.REASONS)
+            counts = s.faults, s.untouched, *reasons, s.clean, s.clean_stated, s.missed, s.duplicates
+            cells = (f"{count:>{len(heading)}}" for count, heading in zip(counts, headings, strict=True))
+            print(f"{scenario.name:<22}  {'staged' if staged else 'at once':<7}", *cells, sep="  ", flush=True)
+            breaches += s.missed + s.duplicates
+    print("\nFAILED: see Missed and Duplicates." if breaches else "\nNo answer passed unchanged over a missing write.")
     return 1 if breaches else 0
 
 
@@ -111,6 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rate", type=_rate, default=0.3, help="the chance that a write meets a fault (default: 0.3)")
     add("--seed", type=int, default=1, help="chooses the faults (default: 1)")
     add("--faults", type=_faults, help=f"inject only these, separated by commas: {', '.join(_FAULTS)}")
+    add("--gate", action="store_true", help="run them through the LangChain adapter, and count interceptions")
     return parser
 
 

@@ -33,8 +33,8 @@ class Player:
         self._invoking: dict[str, Recorded] = {}  # by saga
         self._origins: dict[str, Recorded] = {}  # by key: the call that made each operation
         tools = {call.tool: call.is_write for turn in turns for call in turn.calls}
-        effects = [self._write(name, staged) if writes else self._read(name) for name, writes in tools.items()]
-        self.coordinator = Coordinator(database, effects=effects, background=False)
+        self.effects = [self._write(name, staged) if writes else self._read(name) for name, writes in tools.items()]
+        self.coordinator = Coordinator(database, effects=self.effects, background=False)
 
     def play(self, turn: Turn) -> Report:
         told: list[tuple[str, str]] = []

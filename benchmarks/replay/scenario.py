@@ -36,7 +36,7 @@ class Scenario:
 
     def scripts(self, turns: list[Turn]) -> dict[str, Script]:
         return {
-            call.intention: Script(call.reply, is_error(call.reply), self._draw(call), DELAY)
+            call.intention: Script(call.reply, is_error(call.reply), self.draw(call), DELAY)
             for turn in turns
             for call in turn.calls
         }
@@ -46,7 +46,7 @@ class Scenario:
         key, tag = token if self.offers == "keys" else None, token if self.probes else None
         return service.write(call.intention, call.tool, args, key=key, tag=tag)
 
-    def _draw(self, call: Recorded) -> list[str]:
+    def draw(self, call: Recorded) -> list[str]:
         """Faults depend on the seed and the call's place alone, so every runner meets the same ones."""
         chance = random.Random(f"{self.seed}/{call.intention}")
         faults: list[str] = []

@@ -17,7 +17,7 @@ from .scenario import Report, Scenario
 from .trajectories import Turn
 
 LOOP, AT_ONCE, STAGED = RUNNERS = ("retry loop", "saga", "saga, staged")
-_THREADS = 8
+THREADS = 8
 
 Databases = Callable[[], AbstractContextManager[str]]
 """Gives the URL of an empty store."""
@@ -55,7 +55,7 @@ def run(runner: str, scenario: Scenario, turns: list[Turn], databases: Databases
             player = Player(scenario, service, stack.enter_context(databases()), turns, staged=runner == STAGED)
             stack.enter_context(player.coordinator)
             play = player.play
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPoolExecutor(THREADS) as pool:
             reports = list(pool.map(play, turns))
         return judge(reports, service.ledger(), service.injected().total())
 

@@ -51,6 +51,10 @@ class Turn:
     calls: list[Recorded]
 
     @property
+    def run(self) -> str:
+        return self.name.partition(" turn ")[0]
+
+    @property
     def writes(self) -> list[Recorded]:
         return [call for call in self.calls if call.is_write]
 
