@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from ._rules import gate, sharing
-from ._rules.state import Op, SagaState
+from ._rules import gate, masking, sharing
+from ._rules.state import NOT_RECORDED, Op, SagaState
 from ._rules.transitions import LANDED, OPEN
 from .effects.operation import OperationState
 from .effects.outcomes import printable
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Entry:
-    """One operation on a receipt. Values are plain data: a model or a dataclass appears as a dict."""
+    """One operation on a receipt. Values are plain data: a model or a dataclass appears as a dict.
+
+    Those that are sensitive, or were erased, appear as `***`.
+    """
 
     effect: str
     key: str
@@ -122,8 +125,8 @@ def reason_of(saga: SagaState, op: Op) -> str | None:
         parts += [saga.flags.get(leg), saga.disputes.get(leg), "a person waived it" if leg.waived else None]
     if _waits_for_approval(op):
         parts.append("it waits for approval")
-    if op.do.cut:
-        parts.append(f"its result is cut, as {op.do.cut}")
+    if op.do.cut and op.do.cut != NOT_RECORDED and not saga.erased:
+        parts.append(f"its result is cut, as {masking.text(saga, op.do.cut)}")
     if op.joined:
         parts.append(f"it shares the result of {op.joined}, which has the same business key")
     return "; ".join(dict.fromkeys(filter(None, parts))) or None
@@ -133,7 +136,7 @@ def _waits_for_approval(op: Op) -> bool:
     return op.needs_approval and op.state == "staged" and not (op.approved_by or op.joined)
 
 
-def _is_residue(saga: SagaState, op: Op) -> bool:
+def is_residue(saga: SagaState, op: Op) -> bool:
     if not saga.backs_out(op) or op.read_only or op.joined or op.void:
         return False
     return (op.do.state in LANDED and not op.undoable) or any(leg.waived for leg in op.legs)
@@ -156,7 +159,7 @@ def _in_words(saga: SagaState, op: Op) -> str:
     if op.undo and op.undo.state in OPEN and op.undo.in_doubt:
         return f"{words}, and its undo is not confirmed"
     if saga.backs_out(op):
-        return f"{words}, and could not be undone" if _is_residue(saga, op) else f"{words}, and not undone yet"
+        return f"{words}, and could not be undone" if is_residue(saga, op) else f"{words}, and not undone yet"
     if op.is_hold and not (op.confirm and op.confirm.state == "confirmed"):
         return "reserved, but not final"
     return words
@@ -166,10 +169,10 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
     return Entry(
         effect=op.effect,
         key=op.key,
-        args={name: decode(value) for name, value in (op.filled or op.args).items()},
+        args={name: decode(value) for name, value in masking.arguments(saga, op).items()},
         state=cast(OperationState, op.state),
         reason=reason_of(saga, op),
-        result=decode(op.do.value) if op.do.state in LANDED else None,
+        result=decode(masking.result(saga, op, op.do.value)) if op.do.state in LANDED else None,
         cut=op.do.cut is not None,
         read_only=op.read_only,
         needs_attention=any(leg in saga.flags or leg in saga.disputes for leg in op.legs),
@@ -181,18 +184,22 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
     )
 
 
-def receipt_of(saga: SagaState) -> Receipt:
-    pairs = [(op, entry_of(saga, op)) for op in saga.ops]
+def reason_of_saga(saga: SagaState) -> str | None:
     waiting = saga.needs and f"it waits for a coordinator that has {saga.needs!r} registered"
     if saga.state == "open" and saga.decided and not waiting:
         writers = sorted({id for look in sharing.looks(saga) for id in look.rests_on.values()})
         waiting = f"it waits for {', '.join(map(repr, writers[:5]))}, whose writes it read" if writers else None
+    return "; ".join(filter(None, (saga.reason, waiting))) or None
+
+
+def receipt_of(saga: SagaState) -> Receipt:
+    pairs = [(op, entry_of(saga, op)) for op in saga.ops]
     return Receipt(
         id=saga.id,
         state=cast(Any, saga.state),
         needs_attention=saga.needs_attention,
-        reason="; ".join(filter(None, (saga.reason, waiting))) or None,
+        reason=reason_of_saga(saga),
         operations=[entry for _, entry in pairs],
-        residue=[entry for op, entry in pairs if _is_residue(saga, op)],
+        residue=[entry for op, entry in pairs if is_residue(saga, op)],
         exposed=[entry for op, entry in pairs if op.open_world and op.state == "compensated"],
     )

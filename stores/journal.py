@@ -11,8 +11,8 @@ RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, an
 
 class Journal:
     __slots__ = (
-        "_buffer", "_sealed", "_sealed_events", "appended", "attention", "due", "durable", "epoch", "fenced", "held",
-        "id", "lease", "lock", "mail", "needs", "read", "seq", "state", "turn", "uid", "until",
+        "_buffer", "_sealed", "_sealed_events", "appended", "attention", "due", "durable", "epoch", "fenced", "heard",
+        "held", "id", "lease", "lock", "mail", "needs", "read", "seq", "state", "turn", "uid", "until",
     )  # fmt: skip
 
     def __init__(self, id: str, uid: str, lease: float, epoch: int = 1, seq: int = 0, until: float = 0.0) -> None:
@@ -24,6 +24,7 @@ class Journal:
         self.fenced = False  # someone else owns the saga
         self.appended = self.durable = 0  # counts of events
         self.mail = self.read = 0  # rows known to be in the inbox, and rows taken in
+        self.heard = 0.0  # how recent the last word on the inbox is
         self.state, self.attention = "open", False
         self.due: float | None = None
         self.needs: str | None = None
@@ -75,7 +76,7 @@ class Journal:
             if mail is None or write is None:
                 self.fenced = True
                 return
-            self.seq, self.mail = write.seq, max(mail, self.mail)
+            self.seq, self.mail, self.heard = write.seq, max(mail, self.mail), write.updated
             self.until = (write.due or 0.0) if write.held else 0.0
             self.durable += len(self._sealed_events) + (not write.held)
             self._sealed, self._sealed_events = None, []

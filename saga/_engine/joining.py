@@ -60,9 +60,13 @@ def _look_up(run: Run, key: str) -> Procedure[tuple[SagaState, Op] | _Kept | Non
     return (saga, leg.op) if saga and leg else None
 
 
+def digest_of(scope: str | None, business_key: str | None) -> str:
+    return hashlib.sha256(canonical([scope, business_key]).encode()).hexdigest()
+
+
 def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
     """Take the operation's business key, or return the key of the operation to join."""
-    digest = hashlib.sha256(canonical([run.saga.scope, op.business_key]).encode()).hexdigest()
+    digest = digest_of(run.saga.scope, op.business_key)
     yield from run.flush()  # whoever finds the key taken must find its operation too
     deadline, pause, former = run.now() + wait, 0.01, None
     while (holder := (yield Query(partial(run.host.store.take_key, digest, run.saga.uid, op.key, former)))) != op.key:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._errors import NotFound, Pruned
+from .._rules import masking
 from .._rules.fold import about
 from .._rules.state import Event, Leg, SagaState, uid_of
 from ..effects.outcomes import Absent, InvalidCall, Rejected, describe
@@ -26,10 +27,13 @@ def find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
     return saga, leg
 
 
+def subject(leg: Leg) -> str:
+    return leg.op.effect if leg.kind == "do" else f"the {leg.kind} of {leg.op.effect}"
+
+
 def refusal(saga: SagaState, leg: Leg, problem: str, state: str | None = None) -> InvalidCall:
-    subject = leg.op.effect if leg.kind == "do" else f"the {leg.kind} of {leg.op.effect}"
     return InvalidCall(
-        f"saga {saga.id!r}: {subject} ({leg.key}) is {state or leg.state}; {problem}. Nothing was recorded"
+        f"saga {saga.id!r}: {subject(leg)} ({leg.key}) is {state or leg.state}; {problem}. Nothing was recorded"
     )
 
 
@@ -40,8 +44,10 @@ def _outcome(host: Host, saga: SagaState, leg: Leg, outcome: Any) -> Event:
         raise refusal(saga, leg, "give its result, Pending(), Partial(value) or Rejected(reason)")
     contract = host.contracts.get(leg.op.effect)
     fields, _ = replies.of_value(contract.do.function if contract and leg.kind == "do" else None, outcome, "invalid")
+    if contract and leg.kind == "do":
+        fields, _ = replies.discreetly(contract.do, fields, None)
     if fields["is"] == "invalid":
-        raise refusal(saga, leg, fields["reason"])
+        raise refusal(saga, leg, masking.text(saga, fields["reason"]))
     return fields
 
 
@@ -63,21 +69,35 @@ def signature(host: Host, by: str, why: str) -> Event:
 
 
 def judge(host: Host, key: str, verdict: str, by: str, why: str, outcome: Any = None) -> Procedure[None]:
-    """`verdict` is resolve, retry or waive. An operation's key stands for whichever of its calls is in trouble."""
+    """`verdict` is resolve, retry or waive."""
     signed = signature(host, by, why)
+    saga, leg = yield from in_question(host, key)
+    yield from rule(host, saga, leg, verdict, signed, outcome)
+
+
+def in_question(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
+    """The call that a verdict is about. An operation's key stands for whichever of its calls is in trouble."""
     saga, leg = yield from find(host, key)
     if leg.kind == "do":
         troubled = [it for it in leg.op.legs if it in saga.disputes or it in saga.flags or it.is_open]
         leg = troubled[0] if troubled else leg
     if not (leg in saga.flags or leg in saga.disputes or leg in saga.open):
         raise refusal(saga, leg, "it needs no verdict")
+    return saga, leg
+
+
+def can_retry(saga: SagaState, leg: Leg) -> bool:
+    return not (leg.state == "confirmed" or (leg.state == "failed" and leg not in saga.flags))
+
+
+def rule(host: Host, saga: SagaState, leg: Leg, verdict: str, signed: Event, outcome: Any = None) -> Procedure[None]:
     signed["seen"] = leg.state
     if verdict == "resolve":
         if outcome is Absent or isinstance(outcome, Absent):
-            outcome = Rejected(f"{describe(by)} found that it did not happen")
+            outcome = Rejected(f"{describe(signed['by'])} found that it did not happen")
         event = about(leg, "outcome", via="verdict", **_outcome(host, saga, leg, outcome), **signed)
     elif verdict == "retry":
-        if leg.state == "confirmed" or (leg.state == "failed" and leg not in saga.flags):
+        if not can_retry(saga, leg):
             raise refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")
         event = about(leg, "retried", **signed)
     else:

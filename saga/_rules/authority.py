@@ -1,4 +1,7 @@
-"""Approvals. One is for a single operation, and so for its exact arguments; it expires, and can be taken back."""
+"""What people allow and forbid.
+
+An approval is for a single operation, and so for its exact arguments; it expires, and can be taken back.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,14 @@ def denied(saga: SagaState, leg: Leg, event: Event) -> None:
     leg.revision += 1  # an attempt that is about to leave is called off
     if not (op.void or op.lost):
         saga.doom = saga.doom or f"{op.effect} needs approval, and {op.denied}"
+
+
+def abort_requested(saga: SagaState, event: Event) -> None:
+    if saga.state in ("open", "committing"):
+        why = f": {event['why']}" if event["why"] else ""
+        saga.doom = saga.doom or f"{event['by']} asked for it to be aborted{why}"
+        for leg in saga.open:
+            leg.revision += 1  # an attempt that is about to leave is called off
 
 
 def expired(saga: SagaState, leg: Leg, event: Event) -> None:
