@@ -97,9 +97,9 @@ def join(store: Store, uid: str, epoch: int, wanted: Collection[tuple[str, str]]
 
     Returns all that are in those queues, or None if the saga has another owner or is settled.
     """
-    queues, insert = {queue for queue, _ in wanted}, _join_statement(store)
+    queues, insert = sorted({queue for queue, _ in wanted}), _join_statement(store)
     me = {"saga": uid, "token": epoch, "waits": waiting}
-    inserts = [(insert, {**me, "line": queue, "kind": mode}) for queue, mode in wanted]
+    inserts = [(insert, {**me, "line": queue, "kind": mode}) for queue, mode in sorted(wanted)]
     rows = store.atomically(_stripes(uid, *queues), [*inserts, *((_IN_QUEUE, {"line": queue}) for queue in queues)])
     found = [Place(*row) for row in rows]
     return found if any(it.uid == uid and _owns(it, epoch) and it.state not in _SETTLED for it in found) else None
@@ -130,6 +130,13 @@ def leave(
 def in_queues(store: Store, queues: Iterable[str]) -> list[Place]:
     with store.connection() as connection:
         return _select(connection, _IN_QUEUES, queues)
+
+
+def starting_with(store: Store, prefix: str) -> list[Place]:
+    """All that are in the queues whose names start so."""
+    with store.connection() as connection:
+        found = connection.execute(_PLACES.where(places.c.queue.between(prefix, f"{prefix}\x7f")))
+        return [Place(*row) for row in found]
 
 
 def awaited_by(store: Store, uids: Iterable[str]) -> list[Place]:
