@@ -47,6 +47,9 @@ class Probe:
 class Action:
     """One kind of outside call: the effect itself, its undo, or its confirm."""
 
+    sensitive = False  # its result is masked in views
+    recorded = True  # its result is journaled
+
     def __init__(
         self,
         function: Function,
@@ -93,6 +96,7 @@ class Contract:
     approval: Function | bool = False
     labels: tuple[str, ...] = ()
     isolated: bool = False
+    sensitive: tuple[str, ...] | bool = False  # the names of arguments, and `result`; or all
     undo: Action | None = None
     confirm: Action | None = None
     expires_in: float | None = None
@@ -132,6 +136,9 @@ class Contract:
             + "h" * (self.confirm is not None)
         )
 
+    def is_sensitive(self, name: str) -> bool:
+        return self.sensitive if isinstance(self.sensitive, bool) else name in self.sensitive
+
     def action(self, kind: str) -> Action | None:
         return self.do if kind == "do" else self.undo if kind == "undo" else self.confirm
 
@@ -157,9 +164,15 @@ class Contract:
             "transactional SQL is settled by its transaction, so it takes no probe, verify, timeout or open_world": (
                 self.transactional and (probes or self.open_world or any(action.timeout for action in actions))
             ),
+            "record=False is for a read_only effect: the result of a write is the evidence that it happened": (
+                not (self.do.recorded or self.read_only)
+            ),
         }
         problems = [text for text, found in contradictions.items() if found]
         if self.parameters.extra is None:
+            markable = [*self.parameters.shapes, "result"]
+            for unknown in () if isinstance(self.sensitive, bool) else sorted({*self.sensitive} - {*markable}):
+                problems.append(f"sensitive names {unknown!r}, which is not one of {', '.join(markable)}")
             for option, names in (("key", self.key), ("reads", self.reads), ("writes", self.writes)):
                 known = {*self.parameters.shapes, *(["result"] if option == "writes" else [])}
                 for unknown in sorted({used for name in names for used in name.fields} - known):

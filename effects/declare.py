@@ -45,6 +45,8 @@ class EffectOptions(ActionOptions, total=False):
     transactional: bool
     approval: bool | Callable[[Call], Any]
     labels: str | Iterable[str]
+    sensitive: bool | str | Iterable[str]
+    record: bool
 
 
 def _function(fn: Callable[..., Any]) -> Function:
@@ -255,7 +257,7 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
     """Declare a tool as an effect. Works bare, with options, or as `effect(existing_tool, ...)`."""
     if unknown := sorted(options.keys() - EffectOptions.__annotations__.keys()):
         raise TypeError(f"@effect has no option {unknown[0]!r}; it has {', '.join(EffectOptions.__annotations__)}")
-    for flag in ("read_only", "open_world", "stageable", "isolated", "verify", "transactional"):
+    for flag in ("read_only", "open_world", "stageable", "isolated", "verify", "transactional", "record"):
         if not isinstance(options.get(flag), bool | None):
             raise TypeError(f"{flag} must be True or False, not {options.get(flag)!r}")
     if not isinstance(options.get("commutes"), str | None):
@@ -267,6 +269,7 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= 200):
             raise ValueError(f"an effect's name must be 1 to 200 printable characters, not {name!r}")
         terms: dict[str, Any] = {k: v for k, v in options.items() if k in ActionOptions.__annotations__}
+        sensitive = options.get("sensitive", False)
         contract = Contract(
             name,
             Action(function, **terms),
@@ -282,7 +285,10 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
             isolated=bool(options.get("isolated")),
             approval=_approval(options.get("approval")),
             labels=names.literal(options.get("labels"), "labels"),
+            sensitive=sensitive if isinstance(sensitive, bool) else names.literal(sensitive, "sensitive"),
         )
+        contract.do.recorded = options.get("record") is not False
+        contract.do.sensitive = contract.is_sensitive("result") or not contract.do.recorded
         return AsyncEffect(contract) if function.is_async else SyncEffect(contract)
 
     return declare if fn is None else declare(fn)

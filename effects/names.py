@@ -58,6 +58,9 @@ class Name:
             return []
         return [str(name) for name in names] if _is_several(names) else [str(names)]
 
+    def uses(self, arguments: Collection[str]) -> bool:
+        return bool(arguments) and (self._takes_all or not self.fields.isdisjoint(arguments))
+
     def needs_result(self, parameters: Collection[str]) -> bool:
         return "result" in self.fields and "result" not in parameters
 

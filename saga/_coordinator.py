@@ -8,11 +8,12 @@ from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID, uuid4
 
 from . import _schemas, _worker
-from ._engine import approving, lifecycle, pruning, routing, verdicts
+from ._engine import approving, auditing, erasing, lifecycle, pruning, routing, verdicts
 from ._engine.approving import Approval
 from ._engine.checking import Plan
 from ._engine.conversation import part
 from ._engine.inputs import DEPS_PARAMETERS
+from ._engine.telemetry import Telemetry
 from ._engine.turns import TurnState
 from ._receipt import Event, Receipt, receipt_of
 from ._rules.gate import TURN
@@ -27,6 +28,8 @@ from .effects.durations import Duration, seconds
 from .effects.outcomes import InvalidCall, SagaError
 from .effects.signatures import Function
 from .effects.values import ANY
+from .stores import rewriting
+from .stores.codec import Codec, Rows
 from .stores.connect import Database, open_store
 
 P = ParamSpec("P")
@@ -42,7 +45,8 @@ class Coordinator:
 
     `lease` is how long a saga stays its owner's after the last heartbeat. `deps` builds `call.deps` from any of
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
-    `routes` maps a Temporal task queue to the effects whose calls only its workers make.
+    `routes` maps a Temporal task queue to the effects whose calls only its workers make. `codec` encrypts what is
+    journaled, and `telemetry` is a `saga.otel.OpenTelemetry`.
     """
 
     def __init__(
@@ -58,7 +62,11 @@ class Coordinator:
         on_event: Callable[[Event], Any] | None = None,
         checks: Iterable[Callable[[Plan], Any]] = (),
         routes: Mapping[str, Iterable[Effect[..., Any]]] | None = None,
+        codec: Codec | None = None,
+        telemetry: Telemetry | None = None,
     ) -> None:
+        if not isinstance(telemetry, Telemetry | None):
+            raise TypeError(f"telemetry must be a saga.otel.OpenTelemetry(), not {telemetry!r:.80}")
         self._closed = False
         self._runtime = Runtime(
             open_store(database, schema=schema, migrate=migrate),
@@ -67,9 +75,13 @@ class Coordinator:
             _deps_factory(deps),
             None if on_event is None else Function(on_event),
         )
-        self._runtime.add_checks(map(_check, checks))
+        self._runtime.store.rows = Rows(codec)
+        self._runtime.add_checks(map(_check, [checks] if callable(checks) else checks))
         self._runtime.routes = routing.parse(routes or {}, self._runtime.contracts)
         self._runtime.background = background and _worker.in_background.get()
+        if telemetry:
+            self._runtime.telemetry = telemetry
+            telemetry.hosts.add(self._runtime)
         self._runtime.wake()
         atexit.register(self._at_exit)
 
@@ -185,9 +197,24 @@ class Coordinator:
         """A person lets the saga go on without this call, or dismisses conflicting evidence. The receipt says so."""
         self._open.drivers.run(verdicts.judge(self._runtime, key, "waive", by, why))
 
-    def approvals(self) -> list[Approval]:
-        """The operations that wait for approval, oldest saga first."""
-        return self._open.drivers.run(approving.wanted(self._runtime))
+    def dispute(self, key: str, *, by: str, why: str) -> None:
+        """A person doubts a call's outcome. It is flagged until `resolve` or `waive`, and nothing is sent."""
+        self._open.drivers.run(auditing.dispute(self._runtime, key, by, why))
+
+    def audit(
+        self, sample: int = auditing.SAMPLE, *, since: Duration | None = None, settles_within: Duration | None = None
+    ) -> auditing.Audit:
+        """Probe a random sample of settled sagas' confirmed calls, and flag those that the system of record lacks.
+
+        `since` keeps to sagas that began that recently. `settles_within` is for probes that declare none.
+        """
+        age = None if since is None else seconds(since, "since")
+        bound = None if settles_within is None else seconds(settles_within, "settles_within")
+        return self._open.drivers.run(auditing.audit(self._runtime, sample, age, bound))
+
+    def approvals(self, *, reveal: bool = False) -> list[Approval]:
+        """The operations that wait for approval, oldest saga first. With `reveal`, sensitive values are not masked."""
+        return self._open.drivers.run(approving.wanted(self._runtime, reveal=reveal))
 
     def approve(self, key: str, *, by: str, why: str = "", expires_in: Duration = approving.APPROVAL_LIFE) -> None:
         """Allow one staged operation, with its exact arguments, to be released within `expires_in` (a day)."""
@@ -205,11 +232,23 @@ class Coordinator:
         ages = seconds(older_than, "older_than"), seconds(keep_ids, "keep_ids")
         return pruning.prune(self._open.store, *ages, dry_run=dry_run)
 
+    def erase(self, id: str, *, by: str = "", why: str = "") -> None:
+        """Remove a settled saga's payloads for good. Its id and business keys still stop a repeat."""
+        erasing.erase(self._open, _id(id), str(by), str(why))
+
+    def reencrypt(self) -> rewriting.Reencrypted:
+        """Write the whole journal again with this codec: after setting it, or before dropping an old key."""
+        if self._open.store.rows.codec is None:
+            raise InvalidCall("this coordinator has no codec to encrypt with. Pass Coordinator(codec=)")
+        return rewriting.reencrypt(self._runtime.store)
+
     def close(self, within: Duration = 10) -> None:
         """Let work in the background finish, for at most `within`, and disconnect."""
         if not self._closed:
             self._closed = True
             atexit.unregister(self._at_exit)
+            if self._runtime.telemetry:
+                self._runtime.telemetry.hosts.discard(self._runtime)
             self._runtime.close(seconds(within, "within"))
 
     def __enter__(self) -> Self:

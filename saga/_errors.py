@@ -42,17 +42,17 @@ class NotFound(SagaError, LookupError):
 
 
 class Pruned(NotFound):
-    """The saga settled, and its history was pruned. `state` is `committed` or `aborted`. Nothing was sent."""
+    """The saga settled, and was pruned or erased. `state` is `committed` or `aborted`. Nothing was sent."""
 
-    def __init__(self, id: str, state: str) -> None:
+    def __init__(self, id: str, state: str, how: str = "pruned") -> None:
         super().__init__(
-            f"saga {id!r} was {state}, and its history has since been pruned. Nothing was sent or recorded now."
+            f"saga {id!r} was {state}, and its history has since been {how}. Nothing was sent or recorded now."
             " New work needs a new saga id"
         )
-        self.id, self.state = id, state
+        self.id, self.state, self._how = id, state, how
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.id, self.state)
+        return type(self), (self.id, self.state, self._how)
 
 
 def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:

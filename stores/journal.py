@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
-from .store import Event, Write, dumps
+from .codec import dumps
+from .store import Event, Write
 
 RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, and so its index, alone
 
@@ -51,7 +53,7 @@ class Journal:
     def _ageing(self, now: float) -> bool:
         return self.until - now < self.lease * RENEW_AT
 
-    def seal(self, now: float) -> Write | None:
+    def seal(self, now: float, pack: Callable[[list[Event]], str] = dumps) -> Write | None:
         """The next write. One that was not acknowledged is sent again unchanged, since it may have committed."""
         with self.lock:
             if self._sealed is None and self.wants_write(now):
@@ -60,7 +62,7 @@ class Journal:
                 self.turn += 1
                 self._sealed = Write(
                     self.id, self.uid, self.epoch, self.state, self.attention, self.held, due, self.needs, self.read,
-                    now, self.turn, self.seq + bool(events), dumps(events) if events else None,
+                    now, self.turn, self.seq + bool(events), pack(events) if events else None,
                 )  # fmt: skip
                 self._sealed_events, self._buffer = events, []
             return None if self.fenced else self._sealed

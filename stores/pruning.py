@@ -6,14 +6,14 @@ A *pruned* saga keeps its row, so its id stays taken, and its business keys. One
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Table, delete, exists, func, select, update
 
+from .codec import Unreadable
 from .schema import history, inbox, keys, sagas
-from .store import Event, Store, dumps
+from .store import Event, Store
 
 WINDOW = 5000  # sagas that one query looks at
 BATCH = 500  # sagas in one transaction
@@ -75,16 +75,23 @@ def _among(table: Table, uids: Collection[str]) -> ColumnElement[bool]:
     return table.c.uid.in_(uids) & (table.c.uid >= min(uids, default="")) & (table.c.uid <= max(uids, default=""))
 
 
-def histories(store: Store, uids: Collection[str], *, whole: bool = True) -> dict[str, list[Event]]:
-    """The events of each saga that still exists. Unless `whole`, only those of its first write."""
+def histories(store: Store, uids: Collection[str], *, whole: bool = True) -> dict[str, list[Event] | None]:
+    """The events of each saga that still exists, or None if they cannot be decrypted.
+
+    Unless `whole`, only those of its first write.
+    """
     found: dict[str, list[Event]] = {}
+    unreadable: dict[str, None] = {}
     if uids:
         rows = select(history.c.uid, history.c.events).where(_among(history, uids))
         rows = rows.order_by(history.c.uid, history.c.seq) if whole else rows.where(history.c.seq == 1)
         with store.connection() as connection:
             for uid, events in connection.execute(rows):
-                found.setdefault(uid, []).extend(json.loads(events))
-    return found
+                try:
+                    found.setdefault(uid, []).extend(store.rows.unpack(events))
+                except Unreadable:
+                    unreadable[uid] = None
+    return found | unreadable
 
 
 def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event]) -> list[Candidate]:
@@ -102,7 +109,7 @@ def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event
             # The new epoch fences out a last owner that sends its final write again.
             connection.execute(update(sagas).where(_among(sagas, pruned)).values(pruned=True, epoch=sagas.c.epoch + 1))
             connection.execute(
-                history.insert(), [{"uid": uid, "seq": 1, "events": dumps([remains[uid]])} for uid in pruned]
+                history.insert(), [{"uid": uid, "seq": 1, "events": store.rows.pack([remains[uid]])} for uid in pruned]
             )
         if forgotten := [saga.uid for saga in done if saga.uid not in remains]:
             for table in (keys, sagas):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import threading
 from abc import ABC, abstractmethod
@@ -29,13 +28,21 @@ from sqlalchemy import (
 
 from ..effects.outcomes import describe
 from . import forks, migrate
+from .codec import Event as Event
+from .codec import Rows, Unreadable
+from .codec import dumps as dumps
 from .errors import StoreError
 from .schema import VERSION, history, inbox, keys, sagas
 
-Event = dict[str, Any]
 log = logging.getLogger("saga")
 
-dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+_PASS_OVER = 30.0  # seconds for which a process leaves alone a saga that its codec cannot open
+_PASS_OVER_MOST = 1000
+
+
+def uid_at(time: float) -> str:
+    """How the uids of the sagas that began then start."""
+    return f"{int(time * 256_000):014x}"
 
 
 class Write(NamedTuple):
@@ -71,6 +78,7 @@ class Stored:
     events: list[Event] = field(default_factory=list)
     inbox: list[list[Event]] = field(default_factory=list)
     torn: bool = False  # rows are missing from the middle of its history, so the rest would be misread
+    unreadable: str | None = None  # it is torn because rows cannot be decrypted, for this reason
 
 
 _HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lapsed)
@@ -104,6 +112,8 @@ class Store(ABC):
         self.name = engine.url.set(query={}).render_as_string(hide_password=True)
         self._may_migrate = migrate
         self.ready = False
+        self.rows = Rows()
+        self._passed_over: dict[str, float] = {}  # by uid: until when
         self._preparing = threading.Lock()
         self.engines = [engine]  # each has a pool to close, and to replace in a forked child
         forks.in_child[self] = type(self)._after_fork
@@ -251,10 +261,18 @@ class Store(ABC):
 
     def load(self, name: str, by: str = "id") -> Stored | None:
         with self.connection() as connection:
-            found = self._fill(connection, connection.execute(_BY[by], {"name": name}).all())
+            return self.load_on(connection, name, by)
+
+    def load_on(self, connection: Connection, name: str, by: str = "id") -> Stored | None:
+        found = self._fill(connection, connection.execute(_BY[by], {"name": name}).all())
         if found and found[0].torn:
             raise self._torn(found[0])
         return found[0] if found else None
+
+    def load_many(self, uids: Collection[str]) -> list[Stored]:
+        """Some may be torn."""
+        with self.connection() as connection:
+            return self._fill(connection, connection.execute(select(*_HEAD).where(sagas.c.uid.in_(uids))).all())
 
     def starting_with(self, prefix: str, limit: int) -> list[Stored]:
         """Sagas by the start of their ids, which must end in `/`: the unsettled first, then the last to change."""
@@ -270,7 +288,12 @@ class Store(ABC):
 
     def claim_due(self, by: float, lease: float, limit: int, names: Collection[str]) -> list[Stored]:
         """Become the owner of sagas that were due `by` then, but not of those that need a name outside `names`."""
-        return self._claim(self._claims[1], by=by, lease=lease, most=limit, names=list(names))
+        while True:
+            before, now = self._passed_over, self.now()
+            skip = [uid for uid, until in before.items() if until > now]
+            claimed = self._claim(self._claims[1], by=by, lease=lease, most=limit, names=list(names), skip=skip)
+            if claimed or self._passed_over is before:
+                return claimed
 
     def _claim(self, statement: Any, **parameters: Any) -> list[Stored]:
         self._read_clock()
@@ -278,10 +301,18 @@ class Store(ABC):
             claimed = self._fill(connection, connection.execute(statement, parameters).all())
             for saga in (saga for saga in claimed if saga.torn):
                 log.error("%s", self._torn(saga))
-                connection.execute(update(sagas).where(sagas.c.uid == saga.uid).values(_SET_ASIDE))
+                ours = update(sagas).where(sagas.c.uid == saga.uid, sagas.c.epoch == saga.epoch)
+                if saga.unreadable:  # the lease ends at once, for a process that has the key
+                    connection.execute(ours.values(due=max(self.now(), parameters.get("by", 0.0)) + 0.001))
+                    recent = list(self._passed_over.items())[-_PASS_OVER_MOST:]
+                    self._passed_over = dict([*recent, (saga.uid, self.now() + _PASS_OVER)])
+                else:
+                    connection.execute(ours.values(_SET_ASIDE))
         return [saga for saga in claimed if not saga.torn]
 
     def _torn(self, saga: Stored) -> StoreError:
+        if saga.unreadable:
+            return Unreadable(f"saga {saga.id!r} is left as it is: {saga.unreadable}")
         return StoreError(
             f"the journal at {self.name} has lost part of the history of saga {saga.id!r}, as a failover or a restore"
             f" can. Nothing more is sent for it. Settle it at its services, where its keys start with {saga.uid}"
@@ -293,6 +324,7 @@ class Store(ABC):
         free = select(sagas.c.id).where(~sagas.c.held | (sagas.c.due <= now), ~sagas.c.pruned)
         free = free.with_for_update(skip_locked=True)
         known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
+        known &= sagas.c.uid.not_in(bindparam("skip", expanding=True))
         due = free.where(sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
         take = update(sagas).values(turn=0).returning(*_HEAD)
         take = take.values(
@@ -306,14 +338,19 @@ class Store(ABC):
     def _fill(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
         found = {row.uid: Stored(*row) for row in rows}
         logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
-        for uid, seq, events, is_mail in sorted(logs, key=lambda row: row[1]):
+        for uid, seq, text, is_mail in sorted(logs, key=lambda row: row[1]):
             saga = found[uid]
+            try:
+                events = self.rows.unpack(text)
+            except Unreadable as error:
+                saga.torn, saga.unreadable = True, str(error)
+                continue
             if is_mail:
-                saga.inbox.append(json.loads(events))
+                saga.inbox.append(events)
             else:
                 saga.torn |= seq != saga.seq + 1
                 saga.seq = seq
-                saga.events += json.loads(events)
+                saga.events += events
         return list(found.values())
 
     def post(self, uid: str, events: list[Event]) -> bool:
@@ -328,12 +365,13 @@ class Store(ABC):
         ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
         seq: int | None = connection.scalar(ring, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
-            connection.execute(_POST, {"uid": uid, "seq": seq, "events": dumps(events)}, execution_options=ours)
+            row = {"uid": uid, "seq": seq, "events": self.rows.pack(events)}
+            connection.execute(_POST, row, execution_options=ours)
         return seq
 
     def mail(self, uid: str, after: int) -> list[list[Event]]:
         with self.connection() as connection:
-            return [json.loads(events) for events in connection.scalars(_MAIL, {"uid": uid, "after": after})]
+            return [self.rows.unpack(text) for text in connection.scalars(_MAIL, {"uid": uid, "after": after})]
 
     def take_key(self, digest: str, uid: str, operation: str, instead_of: str | None = None) -> str:
         """Give a business key to an operation, if it is free or belongs to `instead_of`. Returns its holder."""

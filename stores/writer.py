@@ -44,7 +44,7 @@ def write_all(store: Store, journals: Iterable[Journal]) -> None:
             fits = room >= 0 and journal.id not in batch
             if not fits or (journal.in_doubt and not journal.fenced):
                 waiting.append(journal)
-            if fits and (write := journal.seal(now)):
+            if fits and (write := journal.seal(now, store.rows.pack)):
                 batch[journal.id] = journal, write
                 room -= len(write.events or "")
         kept = store.write([write for _, write in batch.values()]) if batch else {}

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._receipt import entry_of
-from .._rules import authority
+from .._rules import authority, masking
 from .._rules.fold import about
-from .._rules.state import Event
+from .._rules.state import Event, Op, SagaState
 from ..effects.outcomes import InvalidCall
 from ..effects.values import decode
 from ..stores import places
 from . import verdicts
-from .host import Host, view
+from .host import Host, log, view
 from .locking import APPROVALS
 from .steps import Procedure, Query
 
@@ -32,16 +31,27 @@ class Approval:
     preview: Any
     scope: str | None
     actor: str | None
+    masked: bool = False
+    """Some of `args` or `preview` is shown as `***`. `approvals(reveal=True)` has all of it."""
 
 
-def wanted(host: Host) -> Procedure[list[Approval]]:
+def approval_of(saga: SagaState, op: Op, *, reveal: bool = False) -> Approval:
+    exact = op.filled or op.args, op.preview
+    args, preview = exact if reveal else (masking.arguments(saga, op), masking.derived(saga, op, op.preview))
+    shown = {name: decode(value) for name, value in args.items()}
+    masked = (args, preview) != exact
+    return Approval(op.key, saga.id, op.effect, shown, decode(preview), saga.scope, saga.actor, masked)
+
+
+def wanted(host: Host, *, reveal: bool = False) -> Procedure[list[Approval]]:
     found: list[Approval] = []
-    for place in sorted((yield Query(partial(places.in_queues, host.store, APPROVALS[:1])))):
-        if stored := (yield Query(partial(host.store.load, place.uid, by="uid"))):
+    for place in sorted((yield Query(partial(places.starting_with, host.store, APPROVALS)))):
+        for stored in (yield Query(partial(host.store.load_many, [place.uid]))):
+            if stored.torn:
+                log.error("the approvals of saga %r are left out: %s", stored.id, stored.unreadable or "it is torn")
+                continue
             saga = view(stored)
-            for op in authority.awaited(saga, host.store.now()):
-                args, preview = entry_of(saga, op).args, decode(op.preview)
-                found.append(Approval(op.key, saga.id, op.effect, args, preview, saga.scope, saga.actor))
+            found += [approval_of(saga, op, reveal=reveal) for op in authority.awaited(saga, host.store.now())]
     return found
 
 

@@ -5,24 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from .._rules import order
+from .._rules import masking, order
 from .._rules.fold import about
 from .._rules.resolution import Advice, advise, attempt_limit
-from .._rules.state import Branch, Event, Op
+from .._rules.state import NOT_RECORDED, Branch, Event, Op
 from .._rules.transitions import OPEN
 from ..effects.call import Call
 from ..effects.contract import Contract
 from ..effects.operation import Unresolved
-from ..effects.outcomes import Denied, describe
+from ..effects.outcomes import Denied, NotSent, describe
 from ..effects.values import TooLarge
-from . import admission, branching, inputs, joining, reading, replies, routing, settling
+from . import admission, branching, inputs, joining, reading, replies, routing, sending, settling, transacting
 from .handles import Handle
 from .locking import Deadlock
 from .moves import perform
 from .ownership import Doomed, Run
 from .requests import Held, Request, comes_after, create, identify, invalid, name_resources, validate
 from .session import Session
-from .steps import Procedure, Spawn
+from .steps import Invoke, Procedure, Spawn
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def _fill_early(session: Session, request: Request) -> Procedure[None]:
         request.filled = yield from inputs.fill(run, contract, request.args, request.uses)
     except Exception as error:
         if not session.replaying:
-            raise invalid(session, contract.name, describe(error)) from None
+            raise invalid(session, contract.name, request.scrub(session, describe(error))) from None
 
 
 def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
@@ -109,9 +109,8 @@ def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
         yield from inputs.surround(run, asked := Call("", request.values(), 0, run.saga.id), labels)
         return (yield from inputs.needs_approval(contract, asked))
     except Exception as error:
-        replies.log.warning(
-            "saga %r: %s needs approval, as its predicate failed: %s", run.saga.id, contract.name, describe(error)
-        )
+        said = request.scrub(session, describe(error))
+        replies.log.warning("saga %r: %s needs approval, as its predicate failed: %s", run.saga.id, contract.name, said)
         return True
 
 
@@ -131,6 +130,8 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
     """Take an operation as far as the caller's `wait` allows, and note what the caller is being told."""
     run = session.run
     handle = Handle(run, op)
+    if not fresh and op.do.cut == NOT_RECORDED and op.do.state == "confirmed" and op.do not in run.values:
+        run.values[op.do] = yield from _read_again(session, op)
     if session.replaying:
         handle.retraced = session.retraces_a_loser
         if handle.retraced and op.labels and not op.staged:
@@ -167,6 +168,28 @@ def conduct(session: Session, op: Op, *, fresh: bool, patient: bool = True) -> P
     return handle
 
 
+def _read_again(session: Session, op: Op) -> Procedure[Any]:
+    """The old operation stays the caller's, so that refs to it match the recorded calls."""
+    run, contract = session.run, session.run.host.contracts[op.effect]
+    if not session.replaying:
+        unfilled = [name for name, value in op.args.items() if op.filled and op.filled.get(name) != value]
+        request = Request(contract, op.args, op.uses, unfilled, op.filled, reads=list(op.reads))
+        again = yield from in_turn(session, contract, lambda: create(session, request, {"again": True}))
+        return (yield from finish(session, again, fresh=True, patient=True)).value
+    action, value, error = contract.do, None, None  # the plan is closed, so nothing more is journaled
+    call = yield from inputs.make_call(run, contract, op.do, {})
+    step = Invoke(sending.bind(contract, action, "do", call), action.function.is_async, action.timeout)
+    try:
+        value = (yield from transacting.dry_run(run, step, call)) if contract.transactional else (yield step)
+    except Exception as raised:
+        error = raised
+    outcome, result = replies.of_tool(action, value, error)
+    if outcome["is"] != "done":
+        why = masking.text(run.saga, outcome.get("reason") or f"it is {outcome['is']}")
+        raise NotSent(f"saga {run.saga.id!r}: {op.effect} is not recorded, and could not be read again: {why}")
+    return result
+
+
 def _follow_up(run: Run, op: Op) -> Procedure[None]:
     """Before the caller has the result: find out what a read saw, and take the resources that a write created."""
     if op.looks and op.looks[0].open:
@@ -182,7 +205,7 @@ def _tell(session: Session, handle: Handle, patient: bool) -> None:
     if session.ended and state == "failed":
         return  # the plan is closed, so nobody can act on it, and it spoils the commit
     if state == "confirmed" or state == "failed":
-        if op.joined or op.labels or not op.staged:  # a preview's refusal puts nothing behind other staged calls
+        if op.joined or not op.staged:  # a preview's refusal puts nothing behind other staged calls
             session.saw(op)
         if op.unresolved or (state == "failed" and not op.told):
             run.record(about(op.do, "told"), urgent=True)

@@ -41,7 +41,7 @@ def enqueue(
     requests.create(session, drive(calling.prepare(session, contract, args, kwargs)))
     lifecycle.request_commit(run, None)
     run.journal.release(now, None)
-    write = run.journal.seal(now)
+    write = run.journal.seal(now, host.store.rows.pack)
     assert write
 
     def done(added: bool) -> Receipt:

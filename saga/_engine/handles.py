@@ -126,5 +126,7 @@ class Handle(Operation[Any]):
         """What to raise because the operation is not confirmed."""
         op = self.op
         error = error_of(self.run.saga.id, self, op.do.failure, op.do.reason)
-        error.__cause__ = self.run.causes.get(op.do)
+        cause = self.run.causes.get(op.do)
+        error.__cause__ = None if op.marks else cause  # a traceback would print it as it is
+        error.__context__ = cause
         return error

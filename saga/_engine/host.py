@@ -15,11 +15,12 @@ from .._rules import fold
 from .._rules.state import Event, SagaState
 from ..effects.contract import Contract
 from ..effects.signatures import Function
-from ..stores.store import Store, Stored
+from ..stores.store import Store, Stored, uid_at
 from .steps import Procedure, Query
 
 if TYPE_CHECKING:
     from .ownership import Run
+    from .telemetry import Telemetry
 
 log = logging.getLogger("saga")
 
@@ -28,6 +29,7 @@ class Host:
     check_names: tuple[str, ...] = ()
     confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
+    telemetry: Telemetry | None = None
     polls_mail = True  # False where all mail comes from this process, which rings
     draining = False  # its workers make no more moves, and let go of their sagas
     routes: Mapping[str, str] = MappingProxyType({})  # by effect: the task queue whose workers make its calls
@@ -71,7 +73,7 @@ class Host:
         return not self.routes or self.routes.get(effect) in (self.queues or (None,))
 
     def new_uid(self) -> str:
-        return f"{int(self.store.now() * 256_000):014x}{os.urandom(9).hex()}"
+        return uid_at(self.store.now()) + os.urandom(9).hex()
 
     def keep(self) -> None:
         """There is a lease to renew, or late evidence to deliver."""
@@ -111,6 +113,12 @@ def view(stored: Stored) -> SagaState:
         for event in events:
             fold.apply(saga, event)
     return saga
+
+
+def refuse_erased(saga: SagaState) -> None:
+    """Calls cannot be matched with operations whose arguments are gone."""
+    if saga.erased:
+        raise Pruned(saga.id, saga.state, "erased")
 
 
 def refuse_pruned(saga: SagaState) -> None:

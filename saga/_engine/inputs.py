@@ -118,6 +118,8 @@ def make_call(
 ) -> Procedure[Call]:
     """With `intent`, the call is for a new attempt, and what must be stored with that is added to it."""
     op, saga = leg.op, run.saga
+    if saga.erased:
+        raise Denied("its arguments and result were erased")
     if run.host.routes and not run.host.serves(op.effect):
         raise Denied(routing.elsewhere(run.host, op.effect))
     try:

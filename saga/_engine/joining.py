@@ -21,7 +21,7 @@ class _Kept:
     """What is left of a business key's owner once its saga is pruned."""
 
     saga_id: str
-    request: str  # a digest of the effect and its arguments
+    request: str | None  # a digest of the effect and its arguments, unless they were erased
     outcome: Event  # what a joiner learns
 
 
@@ -32,7 +32,9 @@ def _request(op: Op) -> str:
 def remains(saga: SagaState) -> dict[str, Event]:
     """All that later repeats need of a settled saga, by the key of each operation that owns a business key."""
     owners = (op for op in saga.ops if op.business_key is not None and not op.joined and not frees_its_key(saga, op))
-    return {op.key: {"request": _request(op), "outcome": _mirror(op, (saga, op))} for op in owners}
+    return {
+        op.key: {"request": None if saga.erased else _request(op), "outcome": _mirror(op, (saga, op))} for op in owners
+    }
 
 
 def same_request(op: Op, effect: str, args: dict[str, object]) -> bool:
@@ -43,6 +45,13 @@ def conflict(saga: SagaState, effect: str, owner: Op) -> Conflict:
     return Conflict(
         f"saga {saga.id!r}: {effect} was not sent. Its business key belongs to operation {owner.key}"
         f" ({owner.effect}, {owner.state}), which has other arguments. Repeat those, or use another key"
+    )
+
+
+def _erased(saga: SagaState, effect: str, holder: str, saga_id: str) -> Conflict:
+    return Conflict(
+        f"saga {saga.id!r}: {effect} was not sent. Its business key was used by operation {holder}, of saga"
+        f" {saga_id!r}, whose arguments and result have been erased. If this is new work, use another key"
     )
 
 
@@ -72,6 +81,8 @@ def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
     while (holder := (yield Query(partial(run.host.store.take_key, digest, run.saga.uid, op.key, former)))) != op.key:
         found = yield from _look_up(run, holder)
         if isinstance(found, _Kept):
+            if found.request is None:
+                raise _erased(run.saga, op.effect, holder, found.saga_id)
             if found.request != _request(op):
                 raise Conflict(
                     f"saga {run.saga.id!r}: {op.effect} was not sent. Its business key belongs to operation {holder},"
@@ -82,6 +93,8 @@ def claim(run: Run, op: Op, wait: float) -> Procedure[str | None]:
             former = holder
             continue
         saga, owner = found
+        if saga.erased:
+            raise _erased(run.saga, op.effect, holder, saga.id)
         leaving = (saga.state == "aborting" or (owner.lost and saga.state == "open")) and (
             owner.undoable or owner.state in OPEN
         )

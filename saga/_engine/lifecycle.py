@@ -16,7 +16,7 @@ from ..effects.outcomes import SagaError, describe
 from ..stores.errors import StoreError
 from ..stores.store import Stored
 from . import settling
-from .host import Host, refuse_pruned, view
+from .host import Host, refuse_erased, refuse_pruned, view
 from .ownership import Doomed, Lost, Run
 from .session import Session
 from .steps import Procedure, Query, Spawn, sleep
@@ -91,14 +91,14 @@ def _take_places(run: Run) -> Procedure[None]:
 def look(host: Host, id: str, *, even_pruned: bool = False) -> Procedure[SagaState]:
     stored = yield Query(partial(host.store.load, id))
     if stored is None or not stored.events:  # with no events, it was removed while it was being read
-        raise _no_such_saga(host, id)
+        raise no_such_saga(host, id)
     saga = view(stored)
     if not even_pruned:
         refuse_pruned(saga)
     return saga
 
 
-def _no_such_saga(host: Host, id: str) -> NotFound:
+def no_such_saga(host: Host, id: str) -> NotFound:
     return NotFound(f"the journal at {host.store.name} has no saga {id!r}. Check the id and the database")
 
 
@@ -108,10 +108,11 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
     while True:
         stored = yield Query(partial(host.store.load, id))
         if stored is None or not stored.events:
-            raise _no_such_saga(host, id)
+            raise no_such_saga(host, id)
         if stored.state in SETTLED:
             run = Run.onlooker(host, stored)
             refuse_pruned(run.saga)
+            refuse_erased(run.saga)
             return run
         now = host.store.now()
         deadline = deadline or now + host.lease

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from .._errors import Busy
-from .._rules import sharing
+from .._rules import masking, sharing
 from .._rules.sharing import AWAIT, READ, WRITE, Claim
 from .._rules.state import Op
 from .._rules.transitions import SETTLED
@@ -23,7 +23,7 @@ from .steps import Pause, Procedure, Query, Signal, sleep
 if TYPE_CHECKING:
     from .ownership import Run
 
-APPROVALS = "approval", "wanted"  # the place by which sagas that want approval are found
+APPROVALS = "approval:"  # a saga that wants approval is found by its place in a queue of its own, named so
 _FIRST_PAUSE = 0.002  # for each saga ahead
 _LONGEST_PAUSE = 0.05
 _DETECT_EVERY = 0.25  # at the least; a new wait looks for a deadlock more often
@@ -39,6 +39,7 @@ class Locks:
     def __init__(self, run: Run) -> None:
         self.run, self.store = run, run.host.store
         self.granted: set[Claim] = set()
+        self.for_approval = APPROVALS + run.saga.uid, "wanted"
         self.awaiting: Counter[str] = Counter()  # the uids that it waits for, other than in a queue
         self.thinned = 0.0
         self.left = Signal()  # it has given up places
@@ -130,7 +131,7 @@ class Locks:
             found = yield Query(partial(places.in_queues, self.store, list(queues)))
 
     def _busy(self, op: Op, name: str, ahead: list[sharing.Place]) -> Busy:
-        saga, first = self.run.saga, ahead[0]
+        saga, first, name = self.run.saga, ahead[0], masking.name(self.run.saga, name)
         assert isinstance(first, Place)
         more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
         return Busy(
@@ -154,19 +155,26 @@ class Locks:
         yield from self.find_deadlock()
 
     def find_deadlock(self) -> Procedure[None]:
-        """Every saga that waits looks for a cycle in which all others are older, so exactly one of each gives way."""
+        """Each open saga that waits looks for a cycle whose other open sagas are older, so exactly one gives way."""
         me = self.run.saga.uid
+
+        def goes_first(place: Place) -> bool:
+            if place.state == "committing":
+                return place.uid != me and sharing.writes(place)
+            return place.state == "open" and place.uid <= me
+
         paths: dict[str, list[str]] = {me: []}
         frontier = {me}
         while frontier:
             found: list[Place] = yield Query(partial(places.awaited_by, self.store, frontier))
             queues, reached = by_queue(found), set()
-            for place in (it for it in found if it.uid in frontier and it.waiting and it.state == "open"):
+            younger = {it.uid for it in found if it.uid > me and it.state == "open"}
+            for place in (it for it in found if it.uid in frontier and it.waiting and goes_first(it)):
                 path = [*paths[place.uid], repr(place.id)]
                 for uid in sharing.waits_for(place, list(queues[place.queue])):
                     if uid == me and place.uid != me:
                         raise Deadlock(f"it was the youngest in a deadlock: {' waits for '.join([*path, path[0]])}")
-                    if uid < me and uid not in paths:
+                    if uid not in younger and uid not in paths:
                         paths[uid] = path
                         reached.add(uid)
             frontier = reached
@@ -180,7 +188,7 @@ class Locks:
 
     def _rows(self, claims: set[Claim]) -> set[tuple[str, str]]:
         rows = {(name if mode == AWAIT else self.queue(name), mode) for name, mode in claims}
-        return rows | {APPROVALS} if self.run.saga.state == "open" else rows
+        return rows | {self.for_approval} if self.run.saga.state == "open" else rows
 
     def let_go(self, *, of_all: bool = False) -> Procedure[None]:
         """Give up the places that are no longer needed, once the journal holds what made them so."""
@@ -188,7 +196,8 @@ class Locks:
         with run.lock:
             needed = set() if of_all else self._needed()
             notices, keep = sharing.notices(run.saga, needed), self._rows(needed)
-            wanted = {claim for op in run.saga.entering for claim in sharing.turns(run.saga, op)}
+            asking = (*run.saga.entering, *(leg.op for leg in run.saga.open))
+            wanted = {claim for op in asking for claim in sharing.turns(run.saga, op)}
             idle, self._marked = (self._marked & needed) - wanted - self.granted, self._marked & wanted
         if idle and not run.closed:
             yield from self.take_places(idle)  # it keeps these, and no longer waits

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from .._receipt import Receipt, receipt_of
-from .._rules import fold, planner
+from .._rules import fold, masking, planner
 from .._rules.state import Branch, Event, Leg, SagaState
 from .._rules.transitions import SETTLED
 from ..stores.errors import StoreError
 from ..stores.journal import Journal
 from ..stores.store import Stored
-from . import routing
+from . import logs, routing
 from .host import Host, view
 from .locking import Locks
 from .open_transaction import Open
@@ -106,8 +106,13 @@ class Run:
                 self.check()
             if "t" not in event:
                 event["t"] = self.now()
-            fold.apply(saga, event)
-            journal.append(event)
+            if self.host.telemetry is None:
+                fold.apply(saga, event)
+            else:
+                self.host.telemetry.apply(self, event)
+            if note := logs.NOTES.get(event["e"]):
+                note(saga, event)
+            journal.append(masking.scrubbed(saga, event) if saga.echoes else event)
             journal.state, journal.attention = saga.state, saga.needs_attention
             if urgent:
                 self.must_flush = journal.appended
@@ -154,6 +159,8 @@ class Run:
                 self.changed.fire()
 
     def forget(self) -> None:
+        if self.host.telemetry:
+            self.host.telemetry.ended(self)
         if self.host.live.get(self.saga.uid) is self:
             self.host.live.pop(self.saga.uid, None)
 

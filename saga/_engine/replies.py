@@ -7,7 +7,8 @@ import reprlib
 from types import NoneType
 from typing import Any
 
-from .._rules.state import Event
+from .._rules.echoes import MASK
+from .._rules.state import NOT_RECORDED, Event
 from ..effects.contract import Action
 from ..effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Rejected, Unknown, describe
 from ..effects.signatures import Function
@@ -15,6 +16,7 @@ from ..effects.values import ANY, Shape, Unstorable, is_plain
 
 log = logging.getLogger("saga")
 
+_MISSHAPEN = "the reply does not have the declared shape"
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 500
 
@@ -33,10 +35,27 @@ def of_tool(action: Action, value: Any, error: BaseException | None) -> tuple[Ev
                 value, error = verdict, None
     error = _as_error(value) if error is None else error
     if error is not None:
-        return of_error(error), None
+        return of_error(error) | ({"reason": _said(action, error)} if action.sensitive else {}), None
     if value is Absent or isinstance(value, Absent):
         return {"is": "lost", "reason": "the tool returned Absent, which only a probe may say"}, None
-    return of_value(action.function, value, "lost")
+    answer = of_value(action.function, value, "lost")
+    return discreetly(action, *answer) if action.sensitive else answer
+
+
+def _said(action: Action, error: BaseException) -> str:
+    """An unforeseen error may quote a sensitive result that never reached us, and so cannot be looked for."""
+    if action.sensitive and not isinstance(error, Failure | Unknown | TimeoutError | ConnectionError):
+        return f"{type(error).__name__}: {MASK}"
+    return describe(error)
+
+
+def discreetly(action: Action, outcome: Event, result: Any) -> tuple[Event, Any]:
+    """What `of_value` gave, less what must not be journaled of a sensitive result."""
+    if "reason" in outcome and action.sensitive:
+        return outcome | {"reason": _MISSHAPEN}, result
+    if "value" in outcome and not action.recorded:
+        return {"is": outcome["is"], "cut": NOT_RECORDED}, result
+    return outcome, result
 
 
 def _as_error(value: Any) -> BaseException | None:
@@ -53,12 +72,13 @@ def of_probe(action: Action, kind: str, value: Any, error: BaseException | None)
     if isinstance(error, Rejected):
         return of_error(error), None
     if error is not None:
-        return {"is": "error", "reason": f"its probe failed: {describe(error)}"}, None
+        return {"is": "error", "reason": f"its probe failed: {_said(action, error)}"}, None
     if value is Absent or isinstance(value, Absent):
         return {"is": "absent"}, None
     if (value is None or value is False) and not _is_a_result(action, value):
         return {"is": "error", "reason": f"its probe returned {value}; for not found, return Absent()"}, None
-    return of_value(action.function if kind == "do" and action.function.result is not ANY else own, value, "error")
+    declared = action.function if kind == "do" and action.function.result is not ANY else own
+    return discreetly(action, *of_value(declared, value, "error"))
 
 
 def _is_a_result(action: Action, value: bool | None) -> bool:
@@ -94,7 +114,7 @@ def of_value(declared: Function | None, value: Any, otherwise: str) -> tuple[Eve
         value = shape.validate(value)
     except Exception as error:
         detail = str(error) if type(error) is ValueError else error
-        return {"is": otherwise, "reason": f"the reply does not have the declared shape: {describe(detail)}"}, None
+        return {"is": otherwise, "reason": f"{_MISSHAPEN}: {describe(detail)}"}, None
     return {"is": said, **stored(shape, value)}, value
 
 
@@ -105,5 +125,5 @@ def stored(shape: Shape, value: Any) -> Event:
     try:
         return {"value": shape.store(value)}
     except Unstorable as error:
-        log.warning("a %s cannot be journaled whole: %s", type(value).__name__, error)
+        log.warning("a %s cannot be journaled whole; its receipt says why", type(value).__name__)
         return {"value": describe(_brief.repr(value)), "cut": str(error)}

@@ -13,8 +13,8 @@ from .._rules.state import Event, Op
 from ..effects import names, profiles
 from ..effects.contract import Contract
 from ..effects.outcomes import Denied, InvalidCall, NoSaga, describe
-from ..effects.values import Ref, is_plain
-from . import inputs, joining
+from ..effects.values import Ref, decode, is_plain
+from . import inputs, joining, marking
 from .handles import Handle
 from .ownership import Run
 from .session import Session
@@ -37,6 +37,10 @@ class Request:
     def values(self) -> dict[str, Any]:
         return self.contract.parameters.load(self.filled or self.args, () if self.filled else self.unfilled)
 
+    def scrub(self, session: Session, text: object) -> str:
+        given = {name: decode(value) for name, value in (self.filled or self.args).items()}
+        return marking.scrub(session.run.saga, self.contract, given, str(text))
+
 
 class Held(Exception):
     """A call cannot be recorded until another branch's operation is out of its way."""
@@ -53,6 +57,7 @@ def validate(session: Session, contract: Contract, args: tuple[Any, ...], kwargs
     run = session.run
     if session.ended:
         raise NoSaga(f"saga {run.saga.id!r}: its block has ended, so {contract.name} was not sent")
+    given: dict[str, Any] = {}
     try:
         given = contract.parameters.bind(args, kwargs)
         unfilled = [name for name, v in given.items() if not is_plain(v) and inputs.find_in(v, (Handle, Ref))]
@@ -61,7 +66,7 @@ def validate(session: Session, contract: Contract, args: tuple[Any, ...], kwargs
             given[name] = inputs.replace_in(given[name], (Handle, Ref), lambda it: _as_ref(run, it, used))
         return Request(contract, contract.parameters.store(given, unfilled), tuple(sorted(used)), unfilled)
     except ValueError as error:
-        raise invalid(session, contract.name, error) from None
+        raise invalid(session, contract.name, marking.scrub(run.saga, contract, given, str(error))) from None
 
 
 def _as_ref(run: Run, it: Handle | Ref, used: set[int]) -> Ref:
@@ -77,7 +82,7 @@ def name_resources(session: Session, request: Request) -> None:
     try:
         _name(request, request.values())
     except Exception as error:
-        problem = error if type(error) is ValueError else describe(error)
+        problem = request.scrub(session, error if type(error) is ValueError else describe(error))
         raise invalid(session, request.contract.name, f"its key or resources cannot be named: {problem}") from None
 
 
@@ -149,6 +154,8 @@ def create(session: Session, request: Request, extra: Event | None = None) -> Op
         details["staged"] = True
     if contract.labels:
         details["labels"] = contract.labels
+    if (contract.sensitive or contract.do.sensitive or saga.echoes) and (marks := marking.marks(saga, request)):
+        details["sensitive"] = marks
     if request.needs_approval:
         details["approval"] = details["gated"] = True
     contested = (saga.open or saga.entering or saga.spoilers) and contract.irreversible
@@ -201,7 +208,7 @@ def _in_branch(session: Session, request: Request, details: Event) -> set[int]:
     if other := branches.in_the_way(*access):
         raise Held(other)
     if contract.commutes is None and (why := branches.lost_update(saga, session.branch, request.writes or ())):
-        raise Conflict(f"saga {saga.id!r}: {contract.name} was not sent. {why}")
+        raise Conflict(f"saga {saga.id!r}: {contract.name} was not sent. {request.scrub(session, why)}")
     built_on = branches.built_on(*access)
     if not contract.read_only:
         built_on |= {n for n in session.peeked if not saga.ops[n].lost}

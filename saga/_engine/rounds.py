@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._errors import Aborted, Busy, Unsettled
-from .._rules import gate
+from .._rules import gate, order
 from .._rules.state import Event
 from . import conversation, lifecycle
-from .host import Host, refuse_pruned
+from .host import Host, refuse_erased, refuse_pruned
 from .ownership import MAIL_POLL, Run
 from .session import Session
 from .steps import Pause, Procedure, Signal
@@ -49,6 +49,7 @@ class Rounds:
             ours = [run for run in found if run.saga.id.startswith(self.prefix)]
         for run in ours:
             refuse_pruned(run.saga)
+            refuse_erased(run.saga)
         self.ours = sorted(ours, key=self._number)
         self.earlier = [run for run in found if not run.saga.id.startswith(self.prefix)]
         self.looked = True
@@ -65,7 +66,9 @@ class Rounds:
 
     def _enter(self) -> Procedure[Session]:
         number = self._number(self.ours[-1]) + (self.undecided is None) if self.ours else 0
-        return lifecycle.enter(self.host, f"{self.prefix}{number}", self.options, from_the_top=False)
+        shown = {label for run in self.everything for label in order.labels_met(run.saga)}  # the model still has them
+        options = self.options | {"shown": sorted(shown)} if shown else self.options
+        return lifecycle.enter(self.host, f"{self.prefix}{number}", options, from_the_top=False)
 
     def exclusively(self, procedure: Procedure[T]) -> Procedure[T]:
         """Run a procedure while no call is in flight."""

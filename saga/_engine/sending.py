@@ -14,7 +14,7 @@ from ..effects import names
 from ..effects.call import Call
 from ..effects.contract import Action, Contract
 from ..effects.outcomes import Denied, Failure, describe
-from . import inputs, replies
+from . import inputs, naming, replies
 from .ownership import Run
 from .steps import Invoke, Procedure
 
@@ -26,6 +26,8 @@ def send(run: Run, contract: Contract, move: Move) -> Procedure[None]:
     try:
         if action is None:
             raise Denied(f"{contract.name} no longer has its {leg.kind}")
+        if leg.op.uses:
+            yield from naming.take_late_turn(run, leg)
         call = yield from inputs.make_call(run, contract, leg, intent)
     except Exception as error:
         with run.lock:
@@ -118,7 +120,7 @@ def named(contract: Contract, leg: Leg, call: Call, outcome: Event, result: Any)
         try:
             outcome["writes"] = names.render(contract.writes_new, {**call.args, "result": result})
         except Exception as error:
-            replies.log.warning("effect %r cannot name what it wrote: %s", contract.name, describe(error))
+            replies.log.warning("effect %r cannot name what it wrote: %s", contract.name, type(error).__name__)
     return outcome
 
 
@@ -140,6 +142,8 @@ def _learn(run: Run, leg: Leg, event: Event, error: BaseException | None, result
             run.causes[leg] = error
         if done and leg.state != "confirmed":
             run.values[leg] = result
+            if "cut" in event and run.saga.echoes and leg.op.marks and leg.op.marks.get("result"):
+                run.saga.echoes.add(result)  # the journal will not have it to look for
         return run.witness(leg, event, urgent=not (done and can_be_found_again(leg)))
 
 

@@ -46,8 +46,10 @@ class Session:
         for op in run.saga.ops:
             if self.orphans:
                 self.adopt(op.effect, op.args, op.branch)
-            if op.orphaned and from_the_top:
+            if op.orphaned and from_the_top and not op.again:
                 self.orphans.append(_signature(op))
+            if op.again and from_the_top:
+                continue
             if op.discarded and not (op.withdrawn or (op.lost and op.admitted)):
                 continue
             if from_the_top:

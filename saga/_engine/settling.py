@@ -6,7 +6,7 @@ import logging
 import math
 
 from .._receipt import Event
-from .._rules import authority, sharing
+from .._rules import authority, masking, sharing
 from .._rules.planner import PARALLEL, Plan
 from .._rules.resolution import Move
 from .._rules.state import Leg
@@ -128,7 +128,8 @@ def announce(run: Run) -> Procedure[None]:
             try:
                 yield inputs.ask(listener, Event(kind, saga.id, receipt))
             except Exception as error:
-                log.warning("saga %r: on_event failed, and will be told again: %s", saga.id, describe(error))
+                said = masking.text(saga, describe(error))
+                log.warning("saga %r: on_event failed, and will be told again: %s", saga.id, said)
                 return
     run.record({"e": "announced", "count": count})
 

@@ -10,7 +10,7 @@ from .._rules import gate
 from .._rules.state import Event
 from .._rules.transitions import SETTLED
 from . import calling, conversation, lifecycle
-from .host import Host
+from .host import Host, log
 from .model import Result
 from .ownership import Run
 from .rounds import Rounds
@@ -175,7 +175,7 @@ class TurnState:
         may_return = ask_again and returns < MAX_RETURNS
         if may_return and (changed or (false and why != "open" and not self._asked_about_claims)):
             self._returns += 1
-            yield from self._record("unseen" if changed else "claim")
+            yield from self._judged("unseen" if changed else "claim")
             said = calls.give(changed) if changed else f"There is no record that this was done: {', '.join(false)}."
             return Answer(feedback=f"Your answer was not shown to the user. {said}\nAnswer again, from these facts.")
 
@@ -187,9 +187,9 @@ class TurnState:
         earlier = [run for run in rounds.earlier if run in untold or gate.is_unfinished(run.saga)]
         rest = self._held if self._streamed else self._held + "\n\n" * bool(self._held and text) + text
         if not (why or contradicted or earlier):
-            yield from self._record(None)
+            yield from self._judged(None)
             return Answer(text, rest=rest)
-        yield from self._record(why if why in ("open", "failed") else "claim" if false else why or "earlier")
+        yield from self._judged(why if why in ("open", "failed") else "claim" if false else why or "earlier")
         statement = conversation.statement(earlier, rounds.ours if why or changed else (), false)
         if withheld:
             return Answer(statement, statement=statement, withheld=True, rest="\n\n" * self._shown + statement)
@@ -202,6 +202,13 @@ class TurnState:
 
     def _spoke_of(self, run: Run) -> bool:
         return any(op.key in self._calls.given for op in run.saga.ops)
+
+    def _judged(self, interception: str | None) -> Procedure[None]:
+        yield from self._record(interception)
+        if interception:
+            log.info("turn %r: the gate stepped in (%s)", self.prefix, interception)
+        if self.host.telemetry:
+            self.host.telemetry.answered(interception)
 
     def _record(self, interception: str | None) -> Procedure[None]:
         """Journal what the model has answered on, and that the gate stepped in. A clean turn writes nothing."""

@@ -255,6 +255,7 @@ def dispute(saga: SagaState, leg: Leg, text: str, *, doubted: bool = False) -> N
 def settle_dispute(saga: SagaState, leg: Leg) -> None:
     saga.disputes.pop(leg, None)
     saga.doubted.discard(leg)
+    leg.disputed_by = frozenset()
 
 
 def _mark(members: dict, member: object, belongs: bool) -> None:  # type: ignore[type-arg]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from . import authority, branches, evidence, gate, order, sharing
+from . import authority, branches, evidence, gate, masking, order, sharing
 from .state import Block, Event, Leg, Op, SagaState
 from .transitions import OPEN, SAGA, SETTLED
 
@@ -14,6 +14,8 @@ def apply(saga: SagaState, event: Event) -> None:
     kind = event["e"]
     if "mail" in event:
         saga.read = event["mail"]
+    if saga.echoes:
+        event = masking.noted(saga, event)
     if kind in _OF_A_LEG:
         if event["op"] < len(saga.ops):  # an owner that lost its lease may speak of what it never got to write
             op = saga.ops[event["op"]]
@@ -42,11 +44,17 @@ def _begun(saga: SagaState, event: Event) -> None:
     saga.resume_within = event["resume_within"]
     if len(event) > 3:
         saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
-        saga.profile = tuple(event.get("profile", ()))
+        saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
         _bound_by_checks(saga, event)
         saga.touches = frozenset(event.get("touches", ()))
         saga.exclusive |= saga.touches
         saga.has_places = bool(saga.touches)
+        _shown(saga, event)
+
+
+def _shown(saga: SagaState, event: Event) -> None:
+    if labels := event.get("shown"):
+        saga.shown, saga.labelled = saga.shown.union(labels), True
 
 
 def _bound_by_checks(saga: SagaState, event: Event) -> None:
@@ -127,6 +135,9 @@ def _details(saga: SagaState, op: Op, event: Event) -> None:
         op.labels, saga.labelled = frozenset(event["labels"]), True
     if "approval" in event:
         authority.wanted(saga, op)
+    if event.get("sensitive"):
+        masking.marked(saga, op, event["sensitive"])
+        op.again = "again" in event
     op.built_on = tuple(event.get("built_on", ()))
     order.note_access(saga, op, op.writes, op.reads)
     sharing.note_claims(saga, op, op.writes)
@@ -152,6 +163,7 @@ def _admitted(saga: SagaState, leg: Leg, event: Event) -> None:
     elif op.needs_approval:
         saga.news.append("approval")
     sharing.reading(saga, op, event.get("reading", {}))
+    _shown(saga, event)
     if leg.state == "staged":
         _admit(saga, op)
 
@@ -162,14 +174,18 @@ def _sent(saga: SagaState, leg: Leg, event: Event) -> None:
         branches.overtakes_reads(saga, leg.op)
 
 
+def _named(saga: SagaState, leg: Leg, event: Event) -> None:
+    new = [name for name in event["writes"] if name not in leg.op.writes]
+    leg.op.writes += tuple(new)
+    order.note_access(saga, leg.op, new, ())
+    sharing.note_claims(saga, leg.op, new)
+
+
 def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
     evidence.outcome(saga, leg, event)
     evidence.note_inputs(leg, event)
     if "writes" in event:
-        new = [name for name in event["writes"] if name not in leg.op.writes]
-        leg.op.writes += tuple(new)
-        order.note_access(saga, leg.op, new, ())
-        sharing.note_claims(saga, leg.op, new)
+        _named(saga, leg, event)
     if event.get("via") == "owner" and (event.get("final") or leg.state == "failed"):
         saga.joins.pop(leg.op, None)
 
@@ -245,11 +261,24 @@ def _retry(saga: SagaState, leg: Leg) -> None:
 
 def _waived(saga: SagaState, leg: Leg, event: Event) -> None:
     if leg in saga.disputes:
+        leg.dismissed = leg.dismissed or "audit" in leg.disputed_by
         evidence.settle_dispute(saga, leg)
     elif event["seen"] == leg.state:
         leg.waived, saga.walk = True, None
         saga.spoilers.pop(leg.op, None)
         evidence.become(saga, leg, leg.state)
+
+
+def _disputed(saga: SagaState, leg: Leg, event: Event) -> None:
+    audited = event["via"] == "audit"
+    text = f"an audit found that {event['reason']}" if audited else f"{event['by']} disputes it: {event['why']}"
+    earlier = saga.disputes.get(leg, "")
+    evidence.dispute(saga, leg, earlier if text in earlier else f"{earlier}; {text}".lstrip("; "), doubted=audited)
+    leg.disputed_by |= {event["via"]}
+
+
+def _erased(saga: SagaState, event: Event) -> None:
+    saga.erased = True
 
 
 def _refused(saga: SagaState, event: Event) -> None:
@@ -335,6 +364,7 @@ def _pruned(saga: SagaState, event: Event) -> None:
 
 _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "admitted": _admitted,
+    "named": _named,
     "sent": _sent,
     "outcome": _outcome,
     "given_up": _given_up,
@@ -346,6 +376,7 @@ _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "numbered": _numbered,
     "retried": _retried,
     "waived": _waived,
+    "disputed": _disputed,
     "shared": _shared,
     "unpaused": _unpaused,
     "read": sharing.read,
@@ -379,4 +410,5 @@ _OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
     "parked": _parked,
     "announced": _announced,
     "pruned": _pruned,
+    "erased": _erased,
 }

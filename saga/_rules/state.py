@@ -10,10 +10,12 @@ from ..effects.call import uid_of as uid_of
 from .transitions import LANDED, OPEN
 
 if TYPE_CHECKING:
+    from .echoes import Echoes
     from .order import Walk
 
 Event = dict[str, Any]
 
+NOT_RECORDED = "its effect does not record it"  # why a result is cut
 SUFFIX = {"do": "", "undo": "-undo", "confirm": "-confirm"}
 
 
@@ -89,6 +91,8 @@ class Leg:
     forgiven = 0  # attempts before a person's last retry
     forced = False  # a person asked for one more attempt, safe or not
     waived = False
+    disputed_by: frozenset[str] = frozenset()  # "audit" or "person", until a verdict
+    dismissed = False  # a person has waived what an audit found, so it is not audited again
     was_partial = False
     paused = False  # its tool stopped to ask a person, so it is sent again only by its caller
     group: tuple[Leg, ...] = ()  # the releases that share its database transaction, itself among them
@@ -163,6 +167,8 @@ class Op:
     before: Any = None
     has_before = False
     preview: Any = None
+    marks: Event | None = None  # which of its values are sensitive
+    again = False  # it reads anew what an earlier operation read and did not record
     undo: Leg | None = None
     confirm: Leg | None = None
 
@@ -271,6 +277,7 @@ class SagaState:
     has_places = False  # it may have rows in the queues
     has_losers = False
     labelled = False
+    shown: frozenset[str] = frozenset()  # labels that its caller has met outside the DAG, as in a preview
     checks: tuple[str, ...] = ()  # the names of those that its callers' coordinators had
     confined: frozenset[str] = frozenset()  # the labels that those keep from open-world effects
     checked = False  # they have passed, under this owner
@@ -284,6 +291,9 @@ class SagaState:
     read = 0  # rows of the inbox that are in the history
     announced = 0
     pruned: dict[str, Event] | None = None  # once its history is gone: by key, the operations that own a business key
+    erased = False  # its payloads are gone, so nothing can be sent for it
+    echoes: Echoes | None = None  # its sensitive values, if it has any
+    trace: str | None = None  # the W3C traceparent of its first span
     updated = 0.0
     walk: Walk | None = None  # the order of release or undo, derived when first needed
 
@@ -314,6 +324,11 @@ class SagaState:
         self.exclusive: set[str] = set()  # the resources that it has asked to have alone
         self.reads: dict[str, list[Read]] = {}
         self.approvals: list[Op] = []
+
+    @cached_property
+    def masked_names(self) -> set[str]:
+        """The resources and business keys that are made from sensitive values."""
+        return set()
 
     @cached_property
     def gate(self) -> Leg:

@@ -1,0 +1,49 @@
+"""Questions about the journal as a whole, for audits and gauges."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sqlalchemy import func, select, update
+
+from .schema import sagas
+from .store import Store, uid_at
+
+
+class Head(NamedTuple):
+    """Whatever is written about a saga changes one of these."""
+
+    uid: str
+    updated: float
+    mail: int
+    epoch: int
+
+
+def sample(store: Store, count: int, since: float | None) -> list[str]:
+    """The uids of settled sagas, drawn uniformly from those that began in the last `since` seconds."""
+    with store.connection() as connection:
+        among = select(sagas.c.uid).where(sagas.c.state.in_(["committed", "aborted"]), ~sagas.c.pruned)
+        if since is not None:
+            among = among.where(sagas.c.uid >= uid_at(max(store.now() - since, 0.0)))
+        return list(connection.scalars(among.order_by(func.random()).limit(count)))
+
+
+def call_attention(store: Store, uid: str) -> None:
+    """Put a saga that has mail in the attention queue, ahead of the owner who will say whether it belongs there."""
+    with store.transaction() as connection:
+        connection.execute(update(sagas).where(sagas.c.uid == uid, sagas.c.due.is_not(None)).values(attention=True))
+
+
+def longest_due(store: Store) -> float:
+    """For how many seconds work has been due that no worker has taken."""
+    with store.connection() as connection:
+        due: float | None = connection.scalar(select(func.min(sagas.c.due)).where(sagas.c.due.is_not(None)))
+    return 0.0 if due is None else max(store.now() - due, 0.0)
+
+
+def unfinished(store: Store) -> list[Head]:
+    """The sagas that wait for a person or a worker, oldest first. Each kind has its index."""
+    heads = select(*(sagas.c[name] for name in Head._fields))
+    with store.connection() as connection:
+        rows = connection.execute(heads.where(sagas.c.attention).union(heads.where(sagas.c.due.is_not(None))))
+        return sorted(Head(*row) for row in rows)
