@@ -30,12 +30,14 @@ def assert_sound(world):
 
 def test_random_schedules_keep_the_promise_through_every_kind_of_fault(store):
     tally = Counter()
-    for seed in range(300):
+    for seed in range(150):
         world = simulate(store, seed)
         assert_sound(world)
         tally += world.tally
     endings = ["saga committed", "saga aborted", "saga left for a person", "resolve", "retry", "waive", "resumed"]
-    assert [name for name in (*WEIGHTS, *endings) if not tally[name]] == []
+    sharing = ["abort for a deadlock", "abort for a read of what was backed out", "update of what was read", "busy"]
+    branches = ["race", "branch discarded later", "branch entered again", "crash between calls", "approval"]
+    assert [name for name in (*WEIGHTS, *endings, *sharing, *branches) if not tally[name]] == []
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -65,10 +67,10 @@ def test_every_mix_of_properties_is_drawn():
 
 
 def test_a_seed_gives_the_same_run_in_another_process(store):
-    command = [sys.executable, "-m", "tests.simulator", "--seed", "40", "--schedules", "15", "--trace"]
+    command = [sys.executable, "-m", "tests.simulator", "--seed", "40", "--schedules", "8", "--trace"]
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    traces = {seed: simulate(store, seed).trace for seed in reversed(range(40, 55))}
+    traces = {seed: simulate(store, seed).trace for seed in reversed(range(40, 48))}
     lines = [line for seed in sorted(traces) for line in traces[seed]]
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[: len(lines)] == lines

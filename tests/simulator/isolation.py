@@ -146,7 +146,8 @@ class Isolation:
             if notes.kept(path) and notes.kept(read_in) and tag in records:
                 self.world.tally["update of what was read"] += 1
                 for other in records[tag].found:
-                    rival = any(side_by_side(read_in, at) for at, step in notes.calls if step == other.tag)
+                    scopes = [at for at, its_tag in notes.calls if its_tag == other.tag]
+                    rival = scopes and all(side_by_side(read_in, at) and side_by_side(path, at) for at in scopes)
                     rival = rival and not other.released  # no read can see what is staged
                     missed = (other.saga != id or rival) and reading.resource in other.writes
                     missed = missed and other not in reading.saw

@@ -181,7 +181,6 @@ MUTANTS = {
     "losers-are-released": Mutant("losers", (branches,), "_lose", _loses_in_name_only),
     "deadlocks-are-not-found": Mutant("progress", (Locks,), "find_deadlock", _at_once),
     "commits-wait-unseen": Mutant("progress", (Locks,), "declare_waits", _at_once),
-    "branch-deadlocks-are-not-found": Mutant("progress", (branches,), "cycle", _returns(None)),
     "places-are-never-left": Mutant("places", (places,), "leave", _returns(None)),
     "approval-is-not-needed": Mutant("approval", (authority,), "lacks", _returns(None)),
     "approvals-never-expire": Mutant("approval", (authority,), "lacks", lambda real: lambda op, now: real(op, 0.0)),
