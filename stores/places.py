@@ -135,7 +135,7 @@ def in_queues(store: Store, queues: Iterable[str]) -> list[Place]:
 def starting_with(store: Store, prefix: str) -> list[Place]:
     """All that are in the queues whose names start so."""
     with store.connection() as connection:
-        found = connection.execute(_PLACES.where(places.c.queue.between(prefix, f"{prefix}\x7f")))
+        found = connection.execute(_PLACES.where(places.c.queue >= prefix, places.c.queue < f"{prefix}\x7f"))
         return [Place(*row) for row in found]
 
 

@@ -10,7 +10,7 @@ from .._rules.fold import about
 from .._rules.state import Event, Op
 from ..effects.contract import Contract
 from . import inputs, joining, reading, replies, transacting
-from .locking import APPROVALS, Deadlock
+from .locking import Deadlock
 from .ownership import Run
 from .steps import Procedure
 
@@ -32,7 +32,7 @@ def clear(run: Run, op: Op, wait: float) -> Procedure[Event]:
     if not op.discarded and (names := sharing.tracked_reads(saga, op)) and not run.host.contracts[op.effect].isolated:
         admitted["reading"] = yield from reading.begin(run, names)
     if op.needs_approval and not op.discarded:
-        yield from run.locks.join([APPROVALS])
+        yield from run.locks.join([run.locks.for_approval])
     return admitted
 
 
@@ -44,6 +44,8 @@ def wants_preview(run: Run, contract: Contract, op: Op) -> bool:
 def preview(run: Run, contract: Contract, op: Op, admitted: Event) -> Procedure[Event | None]:
     """Add the preview to `admitted`, or return the event that fails the call."""
     assert contract.preview
+    if shown := {*contract.labels, *(label for n in op.uses if op.filled for label in run.saga.ops[n].labels)}:
+        admitted["shown"] = sorted(shown)  # an edge would also order later calls behind this one's release
     try:
         call = yield from inputs.make_call(run, contract, op.do)
         step = inputs.ask(contract.preview, call, timeout=contract.do.timeout, leg=op.do, role="preview")

@@ -13,7 +13,7 @@ from ..effects.call import Call
 from ..effects.outcomes import Denied, Failure, NotSent, Rejected, describe
 from ..stores.errors import StoreError
 from ..stores.store import dumps
-from . import inputs, replies, sending
+from . import inputs, naming, replies, sending
 from .open_transaction import Open
 from .ownership import MAIL_POLL, Lost, Run
 from .steps import Invoke, Procedure, Query
@@ -47,6 +47,9 @@ def send(run: Run, move: Move) -> Procedure[None]:
     culprit, tx, outcomes = legs[0], _transaction(run), []
     read_only = culprit.op.read_only
     try:
+        for culprit in legs:
+            yield from naming.take_late_turn(run, culprit)
+        culprit = legs[0]
         if not read_only:
             yield from run.secure()
         if not move.stands(run.saga):

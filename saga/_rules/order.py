@@ -29,7 +29,12 @@ def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str],
 
 
 def labels_after(saga: SagaState, after: Iterable[int]) -> frozenset[str]:
-    return frozenset[str]().union(*(saga.ops[n].labels for n in after))
+    return saga.shown.union(*(saga.ops[n].labels for n in after))
+
+
+def labels_met(saga: SagaState) -> frozenset[str]:
+    """Those of every answer that the saga's caller may have been given."""
+    return labels_after(saga, (op.n for op in saga.ops if op.do.attempts or op.joined) if saga.labelled else ())
 
 
 def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None) -> Op | None:

@@ -21,6 +21,7 @@ from saga import (
     Unsettled,
     effect,
 )
+from saga.stores import places
 from tests.settling.world import on_sqlite, raises, recovered, until
 
 from .policies import both_callers, die, play
@@ -354,3 +355,15 @@ def test_physical_backout_waits_for_an_approval_only_as_long_as_its_caller(make)
     with coordinator._runtime.store.connection() as connection:
         assert connection.scalars(text("select n from numbers order by n")).all() == [2, 200]
     assert coordinator.approvals() == []
+
+
+def test_asking_for_approval_reads_no_other_request(make, world, monkeypatch):
+    pay, join, read = world.tool("pay", approval=True), places.join, []
+    coordinator = make(world.effects)
+    monkeypatch.setattr(places, "join", lambda *args: read.append(join(*args)) or read[-1])
+    for id in "abc":
+        with coordinator.saga(id) as s:
+            pay()
+            s.commit_later(60)
+    assert [[place.id for place in found] for found in read] == [["a"], ["b"], ["c"]]
+    assert sorted(request.saga_id for request in coordinator.approvals()) == ["a", "b", "c"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 
@@ -355,3 +356,46 @@ def test_an_approval_lets_a_secret_out_and_a_repeat_needs_none(make, world, secr
         secret()
         mail("after")
     assert [row["data"] for row in world.rows("request") if row["name"] == "mail"] == ["before", "after"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("answer", [5, Rejected("it earns 5")])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_preview_passes_on_its_effects_labels(make, world, post, answer, resumed):
+    bonus = world.tool("bonus", labels="secret")
+
+    @bonus.preview
+    def quote(call: Call) -> int:
+        if isinstance(answer, Rejected):
+            raise answer
+        return answer
+
+    coordinator = make(world.effects, checks=confine())
+    with coordinator.saga("s") as s:
+        assert post().labels == set()
+        with suppress(Rejected):
+            bonus()
+        if not resumed:
+            post()
+        s.suspend(60)
+    with leak(), coordinator.resume("s"):
+        if resumed:
+            post()
+    assert world.ledger == []
+
+
+@on_sqlite
+def test_labels_stay_with_a_conversation(make, world, secret, post):
+    coordinator = make(world.effects, checks=[confine()])
+    with coordinator.turn("chat") as turn:
+        turn.invoke("secret")
+        for _ in range(2):  # the model is told of the refusal, and tries again in a fresh saga
+            turn.invoke("post")
+            assert "labelled secret" in turn.finish("Sent.").feedback
+        turn.finish("I cannot send it.")
+    for chat in ("chat", "another"):
+        with coordinator.turn(chat) as turn:
+            turn.invoke("post", {"data": chat})
+            turn.finish("Sent.")
+            turn.finish("That is all.")
+    assert [row["data"] for row in world.rows("landed") if row["name"] == "post"] == ["another"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from sqlalchemy import create_engine, event, make_url
 
-from saga import Aborted, Busy, Coordinator, Pending, Rejected, Unsettled
+from saga import Aborted, Busy, Coordinator, Pending, Rejected, Retry, Unsettled, effect
 from saga.stores import places
 from saga.stores.connect import open_store
 from tests.settling.children import Children, exit_code
@@ -588,3 +588,60 @@ def test_places_are_taken_and_given_up_through_lost_connections(postgres_url, ba
             cut()
         assert (puts(bank), rows(coordinator), caplog.text) == ([1], 0, "")
     store.close()
+
+
+def late_named(bank, **options):
+    """`credit` writes the account that `find`, which is staged, will return."""
+
+    @effect(idempotent=True, stageable=True)
+    def find() -> str:
+        return "a"
+
+    @find.compensate(idempotent=True)
+    def forget(call, result: str) -> None: ...
+
+    @effect(writes="account:{account}", wait=0, **{"retry": Retry(10_000, 0.02, 0.02), **options})
+    def credit(call, account: str) -> None:
+        bank.serve(f"put {account}", call, bank.balance(account) + 1)
+
+    bank.effects += [find, credit]
+    return find, credit
+
+
+@pytest.mark.parametrize("transactional", [False, True])
+def test_a_resource_that_is_named_from_a_ref_waits_for_its_turn_at_release(make, bank, transactional):
+    (_, put), (find, credit) = bank.tools(), late_named(bank, transactional=transactional)
+    coordinator = make(bank.effects)
+    hold(coordinator, "holder", (put, "a", 7))
+    with pytest.raises(Unsettled), coordinator.saga("late"):
+        credit(find())
+    assert "account:a is held by saga 'holder'" in coordinator.receipt("late").operations[1].reason
+    coordinator.abort("holder")
+    recovered(coordinator, "late", "committed")
+    assert puts(bank) == [7, 100, 101]
+
+
+@pytest.mark.parametrize("older", ["open", "late"])
+def test_a_deadlock_with_a_release_aborts_the_saga_that_is_open(make, bank, older):
+    (_, put), (find, credit) = bank.tools(), late_named(bank)
+    coordinator = make(bank.effects)
+    hold(coordinator, older)
+    hold(coordinator, "open", (put, "a", 7))
+    with pytest.raises(Unsettled), coordinator.resume("late"):
+        put("b", 1)
+        credit(find())
+    with pytest.raises(Aborted, match="deadlock: 'open' waits for 'late' waits for 'open'"):
+        go_on(coordinator, "open", (put, "b", 2))
+    recovered(coordinator, "late", "committed")
+    assert (bank.balance("a"), bank.balance("b")) == (101, 1)
+
+
+@on_sqlite
+def test_a_release_does_not_overwrite_what_changed_after_its_saga_read_it(make, bank):
+    (get, put), (find, credit) = bank.tools(), late_named(bank)
+    coordinator = make(bank.effects)
+    hold(coordinator, "late", (get, "a"))
+    run(coordinator, "other", (put, "a", 7))
+    with pytest.raises(Aborted, match="would overwrite account:a"), coordinator.resume("late"):
+        credit(find())
+    assert puts(bank) == [7]
