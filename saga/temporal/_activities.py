@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
@@ -18,6 +19,7 @@ from .._engine.ownership import Run
 from .._engine.session import Session
 from .._engine.steps import Procedure
 from .._errors import Busy, Conflict, NotFound, Pruned
+from .._rules.state import Op
 from .._runtime import Runtime
 from ..effects.outcomes import InvalidCall, SagaError, describe
 from ..stores import due
@@ -27,8 +29,9 @@ from . import _operation, _wire
 from ._wire import Message
 
 _HEARTBEAT = 0.5  # the SDK sends only as many as the timeout needs
-_SHORTEST_WAIT = 0.25  # for a saga that has another owner
+_SHORTEST_WAIT = 0.25  # after a turn that could do nothing
 _UNREGISTERED_WAIT = 60.0
+_ANSWER_ROOM = _wire.ROOM * 7 // 4  # any one answer fits
 
 
 class _Again(Exception):
@@ -103,12 +106,7 @@ def _call(host: Runtime, message: Message) -> Message:
         wait(futures)
     finally:
         _let_go(host, run)
-    answers: list[Message | None] = []
-    room = _wire.ROOM
-    for answer in (future.result() for future in futures):
-        room -= _wire.size(answer)
-        answers.append(answer if room >= 0 or not any(answers) else None)
-    return {"answers": answers}
+    return {"answers": _wire.fitting((future.result() for future in futures), _ANSWER_ROOM)}
 
 
 def _one_call(session: Session, call: Message, doubts: list[str]) -> Procedure[Handle]:
@@ -136,7 +134,7 @@ def _outcome(host: Runtime, session: Session, call: Message, procedure: Procedur
             return answer
         handle = found
     own = handle.op is numbered.operation(session.run.saga, call["number"])
-    return answer | {"operation": _operation.describe(handle), "own": own}
+    return answer | {"operation": _operation.describe(handle.run, handle.op), "own": own}
 
 
 def _decide(host: Runtime, message: Message) -> Message:
@@ -155,7 +153,20 @@ def _decide(host: Runtime, message: Message) -> Message:
     finally:
         _let_go(host, run)
     queues = dict.fromkeys(host.routes.get(effect) for effect in run.ahead if effect and waits)
-    return {"receipt": _wire.receipt_out(run.receipt()), "queues": list(queues)}
+    receipt = run.receipt()
+    progress = repr([receipt.state, *((entry.state, entry.text) for entry in receipt.operations)])
+    released = (_operation.describe(run, op) for op in run.saga.ops if op.state == "confirmed" and _was_awaited(op))
+    return {
+        "receipt": _wire.receipt_out(receipt),
+        "operations": [it for it in _wire.fitting(released, _ANSWER_ROOM - _wire.ROOM) if it],
+        "stage": hashlib.sha256(progress.encode()).hexdigest(),
+        "queues": list(queues),
+    }
+
+
+def _was_awaited(op: Op) -> bool:
+    """Whether its call may have returned before it had a result."""
+    return op.staged or op.unresolved or op.joined is not None
 
 
 def _own(host: Runtime, message: Message) -> Procedure[Run]:
@@ -176,14 +187,14 @@ def _own(host: Runtime, message: Message) -> Procedure[Run]:
 def _work(host: Runtime, message: Message) -> Message:
     """A worker's turn, if one is due and is ours. Then say when, and on which queue, the next is."""
     store, look = host.store, partial(persist, partial(due.of, host.store, message["uid"]))
-    row = look()
+    row, stored = look(), None
     if row and row.at <= store.now() and (row.needs is None or row.needs in host.names or message["anyway"]):
         if stored := persist(partial(store.claim, row.id, host.lease)):
             host.drivers.run(settling.work(Run.take_over(host, stored)))
         row = look()
     if row is None:
         return {"wait": None, "queue": None}
-    seconds = max(row.at - store.now(), _SHORTEST_WAIT if row.held or host.draining else 0.0)
+    seconds = max(row.at - store.now(), 0.0 if stored and not host.draining else _SHORTEST_WAIT)
     if row.needs and row.needs not in (*host.contracts, *host.check_names):
         seconds = max(seconds, _UNREGISTERED_WAIT)
     return {"wait": seconds, "queue": host.routes.get(row.needs or "")}

@@ -180,14 +180,16 @@ class WorkflowSaga:
             if "error" in reply:
                 raise _wire.error_in(reply["error"])
             self._receipt = _wire.receipt_in(reply["receipt"])
-            stage = self._receipt.state, *((entry.state, entry.text) for entry in self._receipt.operations)
+            stage = reply["stage"]
             tried.add((queue, stage))
             wanted = () if self._receipt.state in SETTLED else (it or self._home for it in reply["queues"])
             queue = next((it for it in wanted if (it, stage) not in tried), None)
         for entry in self.receipt.operations:
-            known = self._operations.get(entry.key)
-            if known and known.state != entry.state:
+            if known := self._operations.get(entry.key):
                 known.entry = entry
+        for report in reply["operations"]:
+            if known := self._operations.get(report["entry"]["key"]):
+                known.update(report)
         await self._dismiss_guard()
 
     async def _dismiss_guard(self) -> None:

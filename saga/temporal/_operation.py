@@ -5,26 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 from .._engine import inputs
-from .._engine.handles import Handle, error_of, ref_to
+from .._engine.handles import error_of, ref_to
+from .._engine.ownership import Run
 from .._receipt import Entry, entry_of
+from .._rules.state import Op
 from ..effects.contract import Contract
 from ..effects.operation import Operation, OperationState
 from ..effects.outcomes import SagaError
-from ..effects.values import Encoder, Ref, decode
+from ..effects.values import Ref, decode
 from . import _wire
 from ._wire import Message
 
-_PREVIEW_ROOM = _wire.ROOM // 4
+_ROOM = {"result": _wire.ROOM, "preview": _wire.ROOM // 4, "filled": _wire.ROOM // 4}
 
 
-def describe(handle: Handle) -> Message:
-    op = handle.op
-    with handle.run.lock:
-        entry = entry_of(handle.run.saga, op)
-        fields = {"open_world": op.open_world, "failure": op.do.failure, "reason": op.do.reason}
-    if _wire.size(op.preview) <= _PREVIEW_ROOM:
-        fields["preview"] = op.preview
-    return {"entry": _wire.entry_out(entry), **fields}
+def describe(run: Run, op: Op) -> Message:
+    """An entry's values may be masked, so those that workflow code works with go beside it, if they fit."""
+    with run.lock:
+        entry = _wire.entry_out(entry_of(run.saga, op), 0)
+        fields = {"entry": entry, "open_world": op.open_world, "failure": op.do.failure, "reason": op.do.reason}
+        values = {"preview": op.preview, "filled": op.filled}
+        if op.state == "confirmed" and not op.do.cut:
+            values["result"] = op.do.value
+    return fields | {name: value for name, value in values.items() if _wire.size(value) <= _ROOM[name]}
 
 
 def holding_refs(stored: Message) -> list[str]:
@@ -53,7 +56,7 @@ class Reported(Operation[Any]):
 
     @property
     def args(self) -> dict[str, Any]:
-        stored = {name: Encoder().encode(value) for name, value in self.entry.args.items()} or self._args
+        stored = self._report.get("filled") or self._args
         return self._contract.parameters.load(stored, holding_refs(stored))
 
     @property
@@ -68,9 +71,9 @@ class Reported(Operation[Any]):
     def value(self) -> Any:
         if self.state != "confirmed":
             raise error_of(self._saga_id, self, self._report["failure"], self._report["reason"] or self.reason)
-        if self.entry.cut:
+        if "result" not in self._report:
             raise self._not_at_hand("result")
-        return self._contract.do.function.result.load(Encoder().encode(self.entry.result))
+        return self._contract.do.function.result.load(self._report["result"])
 
     @property
     def preview(self) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -41,19 +42,23 @@ def size(value: object) -> int:
     return len(dumps(value))
 
 
-def _forms(entry: Entry) -> list[Entry]:
-    """Whole; without the arguments, which the workflow has; and with no values at all."""
-    bare = replace(entry, args={}, result=None, cut=entry.cut or entry.result is not None)
-    return [entry, replace(entry, args={}), bare]
-
-
 def entry_out(entry: Entry, room: int = ROOM) -> Message:
-    *fuller, bare = _forms(entry)
-    for form in fuller:
+    """If it does not fit, it goes without its arguments, and then without its result."""
+    for form in (entry, replace(entry, args={})) if room else ():
         with suppress(Unstorable):
             if size(fields := _encoded(form)) <= room:
                 return fields
-    return _encoded(bare)
+    return _encoded(replace(entry, args={}, result=None, cut=entry.cut or entry.result is not None))
+
+
+def fitting(messages: Iterable[Message | None], room: int) -> list[Message | None]:
+    """Those that fit in `room` together, with None in place of the others."""
+    kept: list[Message | None] = []
+    for message in messages:
+        fits = (taken := size(message)) <= room
+        room -= taken if fits else 0
+        kept.append(message if fits else None)
+    return kept
 
 
 def _encoded(entry: Entry) -> Message:

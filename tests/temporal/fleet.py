@@ -20,6 +20,7 @@ class Fleet:
     def __init__(self, server, service, coordinator, url, folder):
         self.server, self.service, self.coordinator, self.folder = server, service, coordinator, folder
         self.variables = temporal.environment() | {"JOURNAL": url, "SERVICE": str(service.port), "MARKERS": str(folder)}
+        self.variables.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be half of each worker's CPU time
         self.workers, self.logs, self.payers = {}, [], set()
         self.client = None
 

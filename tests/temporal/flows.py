@@ -121,6 +121,16 @@ class Flow:
             await workflow.wait_condition(lambda: self.go)
         return [s.receipt.state]
 
+    async def unnamed(self, subject):
+        async with self.saga():
+            await self.begin(subject)
+            await workflow.wait_condition(lambda: self.go)
+        return []
+
+    async def unserved(self, subject):
+        async with WorkflowSaga(subject, task_queue="idle"):
+            pass
+
     async def begin(self, subject):
         await charge(subject, PRICE)
         await ship(subject)

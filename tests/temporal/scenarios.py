@@ -2,17 +2,22 @@
 
 import asyncio
 import sys
+import time
 from datetime import timedelta
+from unittest import mock
 from uuid import uuid4
 
+import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import CancelledError
-from temporalio.worker import Replayer
+from temporalio.worker import Replayer, Worker
 
 from benchmarks.service import Script
-from saga.temporal import SagaPlugin, _wire
+from saga import Coordinator, SagaError
+from saga.temporal import SagaPlugin, _wire, _workflows
+from saga.temporal._serving import Serving
 
 from . import shop
 from .fleet import ROOT, events, failure_of, until
@@ -115,13 +120,16 @@ async def a_timeout_aborts(fleet):
     assert (done["charge"], done["ship"], done["email"]) == (done["refund"], done["recall"], 0)
 
 
-async def a_waiting_workflow_keeps_its_saga_and_a_reset_repeats_nothing(fleet):
-    handle = await _waiting(fleet, "w")
-    store = fleet.coordinator._runtime.store
-    await until(lambda: not store.load("w").held)
-    assert store.load("w").due > store.now() + 10 * 365 * 86400
-    (begun, *_) = await events(handle, "activity_task_completed")
-    point = next(it for it in await events(handle, "workflow_task_completed") if it.event_id > begun.event_id)
+async def _reset(fleet, subject, *, inside):
+    """Reset a workflow that waits in its block. Returns its new run, and the id of the saga that it had."""
+    handle = await fleet.start("unnamed", subject)
+    while len(done := await events(handle, "activity_task_completed")) < 4:
+        await asyncio.sleep(0.5)
+    (first, *_) = await events(handle, "activity_task_scheduled")
+    id = _wire.unpack(first.activity_task_scheduled_event_attributes.input.payloads[0].data)["id"]
+    assert fleet.coordinator._runtime.store.load(id).due > time.time() + 10 * 365 * 86400
+    after = done[0].event_id if inside else 0
+    point = next(it for it in await events(handle, "workflow_task_completed") if it.event_id > after)
     await fleet.client.workflow_service.reset_workflow_execution(
         ResetWorkflowExecutionRequest(
             namespace="default",
@@ -130,10 +138,56 @@ async def a_waiting_workflow_keeps_its_saga_and_a_reset_repeats_nothing(fleet):
             request_id=str(uuid4()),
         )
     )
-    handle = fleet.client.get_workflow_handle(handle.id)
+    return fleet.client.get_workflow_handle(handle.id), id
+
+
+async def a_reset_into_the_block_repeats_nothing(fleet):
+    handle, id = await _reset(fleet, "w", inside=True)
     await handle.signal("proceed")
-    assert await handle.result() == ["committed"]
+    await handle.result()
+    assert fleet.coordinator.receipt(id).state == "committed"
     assert await fleet.done("w") == {"charge": 1, "ship": 1, "email": 1}
+
+
+async def a_termination_after_a_reset_aborts(fleet):
+    handle, id = await _reset(fleet, "wt", inside=True)
+    await handle.terminate()
+    assert (await fleet.settled(id)).state == "aborted"
+    assert await fleet.done("wt") == UNDONE
+
+
+async def a_reset_to_before_the_block_aborts_the_old_saga(fleet):
+    handle, id = await _reset(fleet, "wb", inside=False)
+    await handle.signal("proceed")
+    await handle.result()
+    assert (await fleet.settled(id)).state == "aborted"
+    assert await fleet.done("wb") == {"charge": 2, "ship": 2, "refund": 1, "recall": 1, "email": 1}
+
+
+async def queues_without_workers_lose_no_abort(fleet):
+    """A termination before the guard has ever run, and a deadline that passes while a routed queue is not served."""
+    handle = await fleet.start("unserved", "early")
+    while not await events(handle, "activity_task_scheduled"):
+        await asyncio.sleep(0.5)
+    await handle.terminate()
+    url, routes = f"sqlite:///{fleet.folder}/other.db", {"nobody": [shop.pay_out]}
+    with (
+        Coordinator(url, [shop.pay_out], routes=routes, background=False) as other,
+        mock.patch.object(_workflows, "_QUEUE_PATIENCE", timedelta(seconds=1)),
+    ):
+        async with other.saga("stranded") as s:
+            await s.acall(shop.pay_out, "stranded")
+            s.commit_later(1)
+        async with Worker(fleet.client, task_queue="idle", plugins=[SagaPlugin(other)], debug_mode=True):
+            for id in ("early", "stranded"):
+                await until(lambda id=id: (found := other._runtime.store.load(id)) and found.state == "aborted")
+        assert "deadline" in other.receipt("stranded").reason
+
+
+async def a_wrong_namespace_is_named(fleet):
+    serving = Serving({"target_host": fleet.server.address, "namespace": "typo"}, print)
+    with pytest.raises(SagaError, match=r"namespace typo.* refused the worker.*Check --namespace"):
+        await serving._connect()
 
 
 async def a_plan_that_is_not_whole_aborts(fleet):
