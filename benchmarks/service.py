@@ -21,7 +21,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Literal
@@ -33,8 +33,9 @@ _HOST = "127.0.0.1"
 class Fault:
     """What becomes of a request, and what its sender is told."""
 
-    fate: Literal["now", "late", "unseen", "never", "fails"]
-    """`late` runs, and `fails` is given up, after the script's delay. `unseen` runs now, hidden from `find` as long."""
+    fate: Literal["now", "late", "twice", "unseen", "never", "fails"]
+    """`late` runs, and `fails` is given up, after the script's delay. `unseen` runs now, hidden from `find` as long.
+    `twice` runs now, and again after the delay."""
     answer: Literal["reply", "queued", "unavailable", "crashed", "hang_up"]
 
 
@@ -45,7 +46,9 @@ FAULTS = {
     "lost_reply": Fault("now", "hang_up"),
     "error_after_write": Fault("now", "crashed"),
     "late_arrival": Fault("late", "hang_up"),
+    "repeated": Fault("twice", "reply"),
     "lagging_read": Fault("unseen", "hang_up"),
+    "lagging_read_after_reply": Fault("unseen", "reply"),
     "queued": Fault("late", "queued"),
     "queued_then_failed": Fault("fails", "queued"),
     "dropped": Fault("never", "reply"),
@@ -62,6 +65,9 @@ class Script:
     faults: Sequence[str] = ()
     """Names from `FAULTS`, one for each of the first writes to arrive."""
     delay: float = 0.2
+    ignores_keys: bool = False
+    watched: bool = False
+    """An outsider acts on the write as soon as it lands. The ledger shows that as the tool `reaction`."""
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.faults if name not in FAULTS]:
@@ -208,9 +214,11 @@ class _Books:
         fault, answer = FAULTS[name], Answer("done", script.reply)
         if name != "none":
             self._injected[name] += 1
-        if fault.fate in ("now", "unseen"):
+        if script.ignores_keys:
+            entry = replace(entry, key=None)
+        if fault.fate in ("now", "twice", "unseen"):
             answer = self._run(entry, now + script.delay * (fault.fate == "unseen"))
-        elif fault.fate != "never":
+        if fault.fate in ("late", "twice", "fails"):
             self._delayed.append((now + script.delay, entry, fault.fate == "fails"))
             self._delayed.sort(key=lambda delayed: delayed[0])
         match fault.answer:
@@ -236,6 +244,8 @@ class _Books:
                 self._by_key[entry.key] = answer
             if not self._script(entry.intention).declines:
                 self._ledger.append(entry)
+                if self._script(entry.intention).watched:
+                    self._ledger.append(replace(entry, tool="reaction"))
         if answer.status == "failed" or not self._script(entry.intention).declines:
             self._show(entry, visible, answer)
         elif entry.tag in self._by_tag:  # a job that was shown as queued has to end

@@ -1,0 +1,100 @@
+"""python -m benchmarks.anomalies"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks import temporal, timing
+from benchmarks.postgres import find_server
+
+from . import __doc__ as description
+from . import report, run, scenarios
+from .contestants import CONTESTANTS, lines
+from .scenarios import OFFERS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.anomalies", description=description)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=CONTESTANTS, metavar="NAME", help=f"of {', '.join(CONTESTANTS)}")
+    add("--trials", type=timing.number(1), default=100, help="of each scenario, over its columns (default 100)")
+    add("--seed", type=int, default=1)
+    add("--columns-at-once", type=timing.number(1, most=len(OFFERS)), default=2, metavar="N")
+    add("--output", type=Path, default=timing.RESULTS / "anomalies", help="a folder, with a file for each contestant")
+    add("--report", action="store_true", help="run nothing, and report the results in that folder")
+    add("--no-plot", action="store_true")
+    options = parser.parse_args(argv)
+    return timing.status(lambda: _command(options))
+
+
+def _command(options: argparse.Namespace) -> None:
+    if not options.no_plot:
+        timing.require("matplotlib", "pass --no-plot")
+    if not options.report:
+        _run(_available(options.only or list(CONTESTANTS)), options)
+    paths = {name: options.output / f"{name}.json" for name in CONTESTANTS}
+    saved = {name: timing.load(path) for name, path in paths.items() if path.exists()}
+    for name in (name for name, result in saved.items() if not {"cells", "seed", "trials"} <= result.keys()):
+        raise timing.CannotRun(f"{paths[name]} does not hold this benchmark's results")
+    results = {name: it for name, it in saved.items() if (it["seed"], it["trials"]) == (options.seed, options.trials)}
+    if others := [name for name in saved if name not in results]:
+        print(f"Left out, as they were run with another --seed or --trials: {', '.join(others)}", file=sys.stderr)
+    if not results:
+        raise timing.CannotRun(f"{options.output} has no results for --seed {options.seed} --trials {options.trials}")
+    print(text := report.text(results))
+    (options.output / "report.md").write_text(text + "\n")
+    if not options.no_plot:
+        report.plot(results, options.output / "anomalies.png")
+    for name, result in results.items():
+        _check(name, result)
+
+
+def _available(names: list[str]) -> list[str]:
+    if temporal.find_binary() is None and (skipped := [name for name in names if CONTESTANTS[name].on_temporal]):
+        print(f"Skipped: {', '.join(skipped)}. To run them, {temporal.HOW_TO_GET_ONE}", file=sys.stderr)
+        names = [name for name in names if name not in skipped]
+    for module in {module.partition(".")[0] for name in names for module in CONTESTANTS[name].imports}:
+        timing.require(module, "choose other contestants with --only")
+    return list(dict.fromkeys(names))
+
+
+def _run(names: list[str], options: argparse.Namespace) -> None:
+    options.output.mkdir(parents=True, exist_ok=True)
+    run.preload(names)
+    with find_server() as server, ThreadPoolExecutor(options.columns_at_once) as pool:
+        for name in names:
+            began = time.monotonic()
+            trials = [scenarios.trials(options.seed, offer, options.trials) for offer in OFFERS]
+            cells = pool.map(run.run, [name] * len(OFFERS), OFFERS, trials, [server] * len(OFFERS))
+            result = {
+                "cells": dict(zip(OFFERS, cells, strict=True)),
+                "seconds": round(time.monotonic() - began),
+                "seed": options.seed,
+                "trials": options.trials,
+                "lines": lines(name),
+                "versions": timing.versions(CONTESTANTS[name].distributions),
+                "machine": timing.machine(server),
+                "load": timing.load_average(),
+            }
+            timing.save(options.output / f"{name}.json", result)
+            print(f"{name}: {sum(map(len, trials))} trials in {result['seconds']} s", file=sys.stderr)
+
+
+def _check(name: str, result: dict[str, Any]) -> None:
+    """Every contestant must work when nothing goes wrong, and we must keep our promise."""
+    for tally in report.tallies(result, ["control"]):
+        for outcome in tally["seen"].keys() - {"finished"}:
+            raise timing.WrongResult(f"{name} failed a trial that had no fault: {tally['seen'][outcome]}")
+    for tally in report.tallies(result, [*report.FIXABLE, "irreversible"] if CONTESTANTS[name].promises else []):
+        if "silent" in tally["seen"]:
+            raise timing.WrongResult(f"{name} had a silent anomaly under true declarations: {tally['seen']['silent']}")
+
+
+if __name__ == "__main__":
+    timing.exit_with(main)

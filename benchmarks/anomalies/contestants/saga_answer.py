@@ -1,0 +1,17 @@
+"""What the caller is told: the receipt, once the saga has settled or needs a person."""
+
+import time
+
+from ..api import PAUSE, NeedsPerson
+
+LEASE = 5
+
+
+def answer(coordinator, order):
+    while True:
+        receipt = coordinator.receipt(order)
+        if receipt.needs_attention or receipt.residue or receipt.exposed:
+            raise NeedsPerson(str(receipt))
+        if receipt.state in ("committed", "aborted"):
+            return receipt.state
+        time.sleep(PAUSE)

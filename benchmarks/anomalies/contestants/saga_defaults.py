@@ -1,0 +1,25 @@
+"""Bare effects. Saying nothing declares that any reply is a success, and that no two orders share anything."""
+
+from contextlib import contextmanager, suppress
+
+from saga import Coordinator, SagaError, effect
+
+from ..api import send
+from .saga_answer import LEASE, answer
+
+
+@effect
+def step(tool: str, order: str) -> str:
+    return send(tool, order)
+
+
+@contextmanager
+def serve(servers):
+    def run(order, steps, item):
+        with suppress(SagaError), coordinator.saga(order):
+            for tool in steps:
+                step(tool, order)
+        return answer(coordinator, order)
+
+    with Coordinator(servers.database, [step], lease=LEASE) as coordinator:
+        yield run
