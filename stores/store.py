@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -208,6 +209,11 @@ class Store(ABC):
         """The stored schema's version, or None if there is none. Refuses one from a later release."""
         with self._translated(), self._connect() as connection:
             return migrate.stored_version(connection, self.schema)
+
+    def version_if_any(self) -> str | None:
+        """As `version`, but looking creates nothing, not even SQLite's file."""
+        url = self.engine.url
+        return None if url.get_backend_name() == "sqlite" and not Path(str(url.database)).exists() else self.version()
 
     @cached_property
     def user_engine(self) -> Engine:

@@ -1,6 +1,7 @@
 """The demo, judged by what its services recorded."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -30,8 +31,8 @@ def ledger(take):
     ],
     ids=[scene.title for scene in scenes.SCENES],
 )
-def test_each_fault_hurts_the_bare_agent(scene, recorded, finding):
-    take = scenes.play(scene, in_saga=False)
+def test_each_fault_hurts_the_bare_agent(scene, recorded, finding, tmp_path):
+    take = scenes.play(scene, tmp_path, in_saga=False)
     assert (ledger(take), take.finding) == (recorded, finding)
 
 
@@ -45,13 +46,13 @@ def test_each_fault_hurts_the_bare_agent(scene, recorded, finding):
     ],
     ids=[scene.title for scene in scenes.SCENES],
 )
-def test_a_saga_leaves_a_whole_trip_or_nothing(scene, recorded, state):
-    take = scenes.play(scene, in_saga=True)
+def test_a_saga_leaves_a_whole_trip_or_nothing(scene, recorded, state, tmp_path):
+    take = scenes.play(scene, tmp_path, in_saga=True)
     assert (ledger(take), take.receipt.state, take.receipt.needs_attention) == (recorded, state, False)
     assert (take.killed and take.killed.returncode) == (-signal.SIGKILL if scene is KILLED else None)
 
 
-def test_the_command_prints_ledgers_and_receipts_and_leaves_no_files(tmp_path):
+def test_the_command_prints_ledgers_and_receipts_and_leaves_sagas_to_look_at(tmp_path):
     home, temporary = tmp_path / "home", tmp_path / "odd name 100%41?"
     home.mkdir()
     temporary.mkdir()
@@ -64,11 +65,18 @@ def test_the_command_prints_ledgers_and_receipts_and_leaves_no_files(tmp_path):
     assert ["payment", "$1,240 charged", "$1,240 refunded"] in rows
     assert ["result", "2 payments", "one whole trip"] in rows
     assert done.stdout.count("exit status -9") == 2
-    assert (done.stdout.count("trip: committed"), done.stdout.count("trip: aborted")) == (2, 2)
-    assert sorted(tmp_path.rglob("*")) == [home, temporary]
+    assert (done.stdout.count(": committed"), done.stdout.count(": aborted")) == (2, 2)
+    assert [file.name for file in tmp_path.rglob("*") if file.is_file()] == ["saga.db"]
+
+    attention, console = (shlex.split(line) for line in done.stdout.splitlines()[-2:])
+    assert console == [sys.executable, "-m", "saga", "console", *attention[-2:]]
+    assert "wire_deposit is unknown" in CliRunner().invoke(app, attention[3:]).stdout
+    assert "pay_goodwill waits" in CliRunner().invoke(app, ["approvals", *attention[-2:]]).stdout
+    assert CliRunner().invoke(app, ["list", *attention[-2:]]).stdout.count("trip-") == 6
 
 
-def test_the_command_fails_if_a_ledger_contradicts_the_receipt(monkeypatch):
+def test_the_command_fails_if_a_ledger_contradicts_the_receipt(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(display, "SCENES", [DROPPED])
     monkeypatch.setattr(Services, "update", lambda self, id, status: self.ledger[id])  # says yes, and does nothing
     result = CliRunner().invoke(app, ["demo"])

@@ -101,7 +101,7 @@ def test_the_demo_runs_beside_a_users_own_effects_module(source, project, tmp_pa
     requirement = source(project)
     programs, home = install(requirement, tmp_path)
     shutil.rmtree(project)
-    assert run(programs / "saga", "demo", cwd=home, PYTHONPATH=str(home)).strip()
+    assert run(programs / "saga", "demo", cwd=home, PYTHONPATH=str(home), TMPDIR=str(tmp_path)).strip()
 
 
 def test_an_editable_install_reads_the_checkout(project, tmp_path):

@@ -1,5 +1,6 @@
 """`saga migrate` and `saga prune`."""
 
+import json
 from typing import Annotated
 
 import typer
@@ -12,12 +13,14 @@ commands = typer.Typer()
 
 
 @commands.command()
-def migrate(database: options.Database = None, schema: options.Schema = None) -> None:
+def migrate(as_json: options.Json = False, database: options.Database = None, schema: options.Schema = None) -> None:
     """Create the journal's tables, or upgrade them to this release."""
     with options.journal(database, schema, migrate=True) as store:
         found, place = options.version(store), options.place(store)
         store.prepare()
-    if found is None:
+    if as_json:
+        typer.echo(json.dumps({"journal": place, "found": found, "version": VERSION}))
+    elif found is None:
         typer.echo(f"Created the journal at {place}, with schema version {VERSION}.")
     elif found == VERSION:
         typer.echo(f"The journal at {place} is up to date, with schema version {VERSION}.")
@@ -34,6 +37,7 @@ def prune(
         str, typer.Option(metavar="AGE", help="How long their ids and business keys still stop a repeat.")
     ] = f"{pruning.KEEP_IDS / 86400:g}d",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and remove nothing.")] = False,
+    as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
 ) -> None:
@@ -43,6 +47,8 @@ def prune(
         options.fail(f"--keep-ids ({keep_ids}) cannot be shorter than --older-than ({older_than}). Raise it", 2)
     with options.journal(database, schema) as store:
         removed = pruning.prune(store, *ages, dry_run=dry_run)
+    if as_json:
+        return typer.echo(json.dumps({**removed._asdict(), "dry_run": dry_run}))
     verb = "Would remove" if dry_run else "Removed"
     typer.echo(f"{verb} the history of {_sagas(removed.histories)} settled more than {older_than.strip()} ago.")
     typer.echo(f"{verb} the ids and business keys of {_sagas(removed.ids)} settled more than {keep_ids.strip()} ago.")

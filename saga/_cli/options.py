@@ -33,6 +33,7 @@ Database = Annotated[
 Schema = Annotated[
     str | None, typer.Option("--schema", envvar="SAGA_SCHEMA", metavar="NAME", help="Its schema, on PostgreSQL.")
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _UNITS = {
     name: seconds
@@ -81,8 +82,7 @@ def reported() -> Iterator[None]:
 
 def version(store: Store) -> str | None:
     """The journal's schema version, or None if there is no journal. Looking creates nothing."""
-    url = store.engine.url
-    return None if url.get_backend_name() == "sqlite" and not Path(str(url.database)).exists() else store.version()
+    return store.version_if_any()
 
 
 def place(store: Store) -> str:

@@ -39,22 +39,25 @@ def bare(client: Client, *, drop: bool = False) -> None:
         client.update(room.id, "booked")
 
 
-def in_saga(client: Client, folder: Path, *, drop: bool = False, lease: float = 30) -> Receipt:
-    journal = URL.create("sqlite", database=str(folder / "saga.db")).render_as_string()
-    with Coordinator(journal, EFFECTS, lease=lease, deps=lambda: client) as coordinator:
-        with suppress(PlanDropped, Rejected), coordinator.saga("trip"):
+def journal_in(folder: Path) -> str:
+    return URL.create("sqlite", database=str(folder / "saga.db")).render_as_string()
+
+
+def in_saga(client: Client, folder: Path, id: str, *, drop: bool = False, lease: float = 30) -> Receipt:
+    with Coordinator(journal_in(folder), EFFECTS, lease=lease, deps=lambda: client) as coordinator:
+        with suppress(PlanDropped, Rejected), coordinator.saga(id, actor="travel-agent"):
             book_flight(ROUTE)
             hold_room(STAY)
             charge(PRICE)
             send_email(SUBJECT)
             if drop:
                 raise PlanDropped
-        return coordinator.receipt("trip")
+        return coordinator.receipt(id)
 
 
 if __name__ == "__main__":
-    agent, port = sys.argv[1:]
+    agent, port, id = sys.argv[1:]
     if agent == "in_saga":
-        in_saga(Client(int(port)), Path.cwd(), lease=_SHORT_LEASE)
+        in_saga(Client(int(port)), Path.cwd(), id, lease=_SHORT_LEASE)
     else:
         bare(Client(int(port)))

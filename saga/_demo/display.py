@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from . import agents, leftovers
 from .scenes import NOTHING, SCENES, WHOLE, Take, play
 from .services import FIRST_STATUS
 
@@ -15,17 +21,22 @@ _INTRODUCTION = """\
 A scripted agent books a trip: a flight, a hotel hold, a payment and an email.
 Bare, it retries on an error, sends no keys and takes any reply for success.
 The services are local stand-ins, and each table shows their own ledgers."""
+_INVITATION = """\
+These sagas are kept, with one that needs attention and one that needs approval.
+No worker is running, so what you decide is recorded and not carried out.
+To look at them, in the terminal or in a browser:"""
 
 
 def show() -> bool:
     """Returns whether every receipt agreed with the ledger."""
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_INTRODUCTION)
+    folder = Path(tempfile.mkdtemp(prefix="saga-demo-"))
     sound = true = 0
     for number, scene in enumerate(SCENES, 1):
         console.print(f"\n{number}. {scene.title}", style="bold")
         console.print(scene.story)
-        bare, saga = play(scene, in_saga=False), play(scene, in_saga=True)
+        bare, saga = play(scene, folder, in_saga=False), play(scene, folder, in_saga=True)
         console.print(_table(bare, saga))
         console.print("Receipt", style="bold")
         console.print(Padding.indent(str(saga.receipt), 2))
@@ -33,6 +44,10 @@ def show() -> bool:
         true += saga.receipt_is_true
     console.print(f"\nBare: a whole trip or nothing in {sound} of {len(SCENES)} runs.", style="bold")
     console.print(f"In a saga: in {true} of {len(SCENES)}, with a receipt that says which.", style="bold")
+    leftovers.leave(journal := agents.journal_in(folder))
+    console.print(f"\n{_INVITATION}\n")
+    for command in ("attention", "console"):
+        console.print(" ", shlex.join([sys.executable, "-m", "saga", command, "--database", journal]), soft_wrap=True)
     return true == len(SCENES)
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import Receipt
 from . import agents
-from .services import FIRST_STATUS, Client, Fault, Record, Services
+from .services import FIRST_STATUS, Fault, Record, Services
 
 WHOLE, NOTHING = "one whole trip", "nothing left behind"
 _GONE = ("cancelled", "released", "refunded", "declined")
@@ -19,6 +18,7 @@ _GONE = ("cancelled", "released", "refunded", "declined")
 
 @dataclass(frozen=True)
 class Scene:
+    saga: str
     title: str
     story: str
     fault: Fault | None = None
@@ -26,10 +26,20 @@ class Scene:
 
 
 SCENES = (
-    Scene("A lost reply", "The card is charged, and the connection drops before the reply.", Fault.LOSE_REPLY),
-    Scene('A "queued" that fails', 'The gateway answers "queued", and then declines the card.', Fault.FAIL_IN_QUEUE),
-    Scene("A dropped plan", "After the four calls, the traveller changes their mind.", drop=True),
-    Scene("kill -9", "The agent is killed just as the card is charged, and started again.", Fault.STALL),
+    Scene(
+        "trip-lost-reply",
+        "A lost reply",
+        "The card is charged, and the connection drops before the reply.",
+        Fault.LOSE_REPLY,
+    ),
+    Scene(
+        "trip-declined",
+        'A "queued" that fails',
+        'The gateway answers "queued", and then declines the card.',
+        Fault.FAIL_IN_QUEUE,
+    ),
+    Scene("trip-dropped", "A dropped plan", "After the four calls, the traveller changes their mind.", drop=True),
+    Scene("trip-killed", "kill -9", "The agent is killed just as the card is charged, and started again.", Fault.STALL),
 )
 
 
@@ -59,22 +69,23 @@ class Take:
         return self.receipt is not None and claims.get(self.receipt.state) == self.finding
 
 
-def play(scene: Scene, *, in_saga: bool) -> Take:
-    """Each take has new services and a new journal."""
+def play(scene: Scene, folder: Path, *, in_saga: bool) -> Take:
+    """Each take has new services. The journal is in `folder`."""
     services, receipt, killed = Services(scene.fault), None, None
-    with tempfile.TemporaryDirectory(prefix="saga-demo-") as name, services.serving() as client:
-        folder = Path(name)
+    with services.serving() as client:
         if scene.fault is Fault.STALL:
-            killed = _kill_at_the_charge("in_saga" if in_saga else "bare", services, client, folder)
+            killed = _kill_at_the_charge(
+                ["in_saga" if in_saga else "bare", str(client.port), scene.saga], services, folder
+            )
         if in_saga:
-            receipt = agents.in_saga(client, folder, drop=scene.drop)
+            receipt = agents.in_saga(client, folder, scene.saga, drop=scene.drop)
         else:
             agents.bare(client, drop=scene.drop)
     return Take(services.ledger, receipt, killed)
 
 
-def _kill_at_the_charge(agent: str, services: Services, client: Client, folder: Path) -> subprocess.Popen[bytes]:
-    with subprocess.Popen([sys.executable, "-m", agents.__name__, agent, str(client.port)], cwd=folder) as process:
+def _kill_at_the_charge(arguments: list[str], services: Services, folder: Path) -> subprocess.Popen[bytes]:
+    with subprocess.Popen([sys.executable, "-m", agents.__name__, *arguments], cwd=folder) as process:
         try:
             while not services.stalled.wait(0.05):
                 if process.poll() is not None:

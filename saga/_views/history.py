@@ -1,0 +1,135 @@
+"""Folds a stored saga as its owner would, and notes what each event changed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from .._engine.host import refuse_pruned
+from .._errors import NotFound
+from .._rules import fold
+from .._rules.state import Branch, Event, Leg, Op, SagaState, uid_of
+from ..stores.store import Store, Stored
+
+# Bookkeeping, which tells a person nothing unless it changes a state.
+_QUIET = frozenset(
+    {"admitted", "announced", "attended", "heard", "left", "numbered", "queued", "read", "redelivered", "released"}
+    | {"sealing", "shared", "told", "unpaused"}
+)
+
+
+@dataclass(slots=True)
+class Mark:
+    """One event, as it bore on the saga or on one outside call."""
+
+    seq: int
+    event: Event
+    taken_in: bool  # False while it is mail that no owner has read
+    saga_state: str
+    leg: Leg | None = None
+    was: str | None = None
+    state: str | None = None
+    attempt: int = 0
+    reason: str | None = None
+    dispute: str | None = None  # the conflict that it raised
+    indirect: bool = False  # the event is about something else, and this is what it did to the call
+    idle: bool = False  # a verdict that came after the matter was settled
+
+    @property
+    def by(self) -> str | None:
+        """The person whose word it is. Only they give both a name and a reason."""
+        return self.event.get("by") if "why" in self.event else None
+
+
+def _state(leg: Leg) -> str:
+    if leg.kind == "do" and leg.op.rolled_back:
+        return "compensated"
+    return "discarded" if leg.kind == "do" and leg.op.discarded else leg.state
+
+
+def _in_branch(branch: Branch) -> Iterator[Op]:
+    yield from branch.ops
+    for child in branch.children:
+        yield from _in_branch(child)
+
+
+class History:
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        self.saga = SagaState(stored.id, stored.uid)
+        self.marks: list[Mark] = []
+        self.of: dict[Op, list[Mark]] = defaultdict(list)
+        self.read_from: dict[Op, list[str]] = {}  # other sagas' unsettled writes, which a read may have seen
+        for event in stored.events:
+            self._apply(event, True)
+        unread = [event for events in stored.inbox[self.saga.read :] for event in events]
+        for event in unread:
+            self._apply(event, False)
+        self.unread = [mark for mark in self.marks if not (mark.taken_in or mark.indirect) and mark.by]
+
+    def _apply(self, event: Event, taken_in: bool) -> None:
+        saga, kind, leg = self.saga, event["e"], None
+        if "op" in event:
+            if event["op"] >= len(saga.ops):
+                return fold.apply(saga, event)
+            leg = saga.ops[event["op"]].leg(event.get("leg", "do"))
+        others = [(other, _state(other)) for other in self._within_reach(event, leg) if other is not leg]
+        was, dispute, waived = (_state(leg), saga.disputes.get(leg), leg.waived) if leg else (None, None, False)
+        fold.apply(saga, event)
+        if kind == "called":
+            leg = saga.ops[-1].do
+        elif kind == "read" and leg:
+            self.read_from[leg.op] = sorted({key for look in leg.op.looks for key in look.rests_on})
+        elif kind == "pruned":
+            return
+        notable = any(event.get(name) is not None for name in ("suspend", "joined", "preview"))
+        if kind not in _QUIET or notable or (leg and was != "staged" and _state(leg) != was):
+            mark = self._mark(event, taken_in, leg, was)
+            if leg and saga.disputes.get(leg) != dispute:
+                mark.dispute = saga.disputes.get(leg)
+            if leg and "seen" in event and mark.state == was:
+                overtaken = event["seen"] != was or (waived and kind == "retried")
+                mark.idle = overtaken and saga.disputes.get(leg) == dispute
+        for other, before in others:
+            if _state(other) != before:
+                self._mark(event, taken_in, other, before).indirect = True
+
+    def _within_reach(self, event: Event, leg: Leg | None) -> Iterable[Leg]:
+        """The calls whose state an event can change without naming them."""
+        saga, kind = self.saga, event["e"]
+        if leg:
+            return leg.group
+        if kind == "lost":
+            return (op.do for op in _in_branch(saga.branches[event["branch"]]))
+        owner_left = kind in ("claimed", "released")
+        if owner_left and not saga.in_transaction:
+            return [*saga.open, *(op.do for op in saga.entering)]
+        backs_out = kind == "rolled_back" or event.get("to") == "aborting"
+        closes_branches = kind == "commit_requested" and saga.branches
+        return (op.do for op in saga.ops) if owner_left or backs_out or closes_branches else ()
+
+    def _mark(self, event: Event, taken_in: bool, leg: Leg | None, was: str | None) -> Mark:
+        self.marks.append(mark := Mark(len(self.marks) + 1, event, taken_in, self.saga.state, leg, was))
+        if leg:
+            mark.state, mark.attempt, mark.reason = _state(leg), event.get("attempt", len(leg.attempts)), leg.reason
+            self.of[leg.op].append(mark)
+        return mark
+
+
+def find(store: Store, name: str, *, by_id: bool = True) -> tuple[History, Op | None]:
+    """A saga by its id or its uid, or an operation by its key."""
+    stored, op = None, None
+    if name.isprintable() and by_id:
+        stored = store.load(name) or (store.load(name.strip()) if name != name.strip() else None)
+    key = "" if stored else name.strip()
+    if key and key.isprintable():
+        stored = store.load(uid_of(key), by="uid")
+    if stored and stored.events:
+        history = History(stored)
+        refuse_pruned(history.saga)
+        if leg := history.saga.find(key):
+            op = leg.op
+        if op or key in ("", stored.uid):
+            return history, op
+    raise NotFound(f"the journal at {store.name} has no saga or operation {name[:255]!r}. Check it, and the database")
