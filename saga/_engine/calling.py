@@ -234,7 +234,8 @@ def _admit(run: Run, op: Op) -> Procedure[None]:
             yield from _await_turn(run, op, run.now() + contract.do.wait)
         admitted = yield from admission.clear(run, op, contract.do.wait)
         if "joined" not in admitted and admission.wants_preview(run, contract, op):
-            failure = yield from admission.preview(run, contract, op, admitted)
+            previewing, telemetry = admission.preview(run, contract, op, admitted), run.host.telemetry
+            failure = yield from telemetry.traced(run, previewing) if telemetry else previewing
     except Deadlock as deadlock:
         return run.doom(str(deadlock))
     except GeneratorExit:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from .._rules.state import Event
+from .._rules import gate
+from .._rules.state import Event, SagaState
 from .steps import Procedure
 
 if TYPE_CHECKING:
@@ -31,5 +33,24 @@ class Telemetry(ABC):
         """An owner has let go of its saga, or lost it. It may be said twice."""
 
     @abstractmethod
-    def answered(self, interception: str | None) -> None:
-        """The gate has judged a model's answer."""
+    def answered(self, interception: str | None, claims: list[tuple[str, str]]) -> None:
+        """The gate has judged a model's answer. `claims` is from `claims_in`."""
+
+
+def claims_in(stated: list[str], ours: Sequence[SagaState], everything: Sequence[SagaState]) -> list[tuple[str, str]]:
+    """The source and the status of each claim that an answer makes.
+
+    No prose is read, so one that states no claim is taken to imply that its turn's writes are done.
+    """
+    if stated:
+        false = gate.unsupported(stated, everything)
+        unfinished = (saga for saga in everything if gate.is_unfinished(saga))
+        waiting = {name for saga in unfinished for op in saga.ops if not op.void for name in (op.effect, op.key)}
+        return [
+            ("stated", "confirmed" if it not in false else "premature" if it in waiting else "unconfirmed")
+            for it in stated
+        ]
+    why = gate.objection(ours)
+    if why is None and not any(op for saga in ours for op in gate.writes(saga)):
+        return []
+    return [("implied", "premature" if why == "open" else "unconfirmed" if why == "failed" else "confirmed")]

@@ -15,6 +15,7 @@ from .model import Result
 from .ownership import Run
 from .rounds import Rounds
 from .steps import Procedure
+from .telemetry import claims_in
 from .turn_calls import GIVE_UP as GIVE_UP
 from .turn_calls import WITHDRAW as WITHDRAW
 from .turn_calls import Arguments, Calls
@@ -175,7 +176,7 @@ class TurnState:
         may_return = ask_again and returns < MAX_RETURNS
         if may_return and (changed or (false and why != "open" and not self._asked_about_claims)):
             self._returns += 1
-            yield from self._judged("unseen" if changed else "claim")
+            yield from self._judged("unseen" if changed else "claim", claims)
             said = calls.give(changed) if changed else f"There is no record that this was done: {', '.join(false)}."
             return Answer(feedback=f"Your answer was not shown to the user. {said}\nAnswer again, from these facts.")
 
@@ -187,9 +188,9 @@ class TurnState:
         earlier = [run for run in rounds.earlier if run in untold or gate.is_unfinished(run.saga)]
         rest = self._held if self._streamed else self._held + "\n\n" * bool(self._held and text) + text
         if not (why or contradicted or earlier):
-            yield from self._judged(None)
+            yield from self._judged(None, claims)
             return Answer(text, rest=rest)
-        yield from self._judged(why if why in ("open", "failed") else "claim" if false else why or "earlier")
+        yield from self._judged(why if why in ("open", "failed") else "claim" if false else why or "earlier", claims)
         statement = conversation.statement(earlier, rounds.ours if why or changed else (), false)
         if withheld:
             return Answer(statement, statement=statement, withheld=True, rest="\n\n" * self._shown + statement)
@@ -203,12 +204,13 @@ class TurnState:
     def _spoke_of(self, run: Run) -> bool:
         return any(op.key in self._calls.given for op in run.saga.ops)
 
-    def _judged(self, interception: str | None) -> Procedure[None]:
+    def _judged(self, interception: str | None, claims: list[str]) -> Procedure[None]:
         yield from self._record(interception)
         if interception:
             log.info("turn %r: the gate stepped in (%s)", self.prefix, interception)
         if self.host.telemetry:
-            self.host.telemetry.answered(interception)
+            ours, everything = ([run.saga for run in it] for it in (self.rounds.ours, self.rounds.everything))
+            self.host.telemetry.answered(interception, claims_in(claims, ours, everything))
 
     def _record(self, interception: str | None) -> Procedure[None]:
         """Journal what the model has answered on, and that the gate stepped in. A clean turn writes nothing."""
