@@ -8,7 +8,7 @@ exception leaves the order for a person.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from benchmarks.service import Answer, Client, NoAnswer, Unavailable
 
@@ -29,10 +29,11 @@ ATTEMPTS, PAUSE = 25, 0.2
 DECLINED = "declined"
 
 # Set in a worker before its contestant is imported.
-KEYS: bool
-PROBE: bool
-service: Client
-around: Callable[[str, str], AbstractContextManager[None]]
+KEYS = PROBE = False
+TIMEOUT = 30.0
+"""How long a process may be silent before it counts as dead: our lease, and the limit on a Temporal activity."""
+service = Client(0)
+around: Callable[[str, str], AbstractContextManager[None]] = lambda tool, order: nullcontext()  # noqa: E731
 
 
 class Declined(Exception):

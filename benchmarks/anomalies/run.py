@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import multiprocessing
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,18 @@ from .api import SETTLES
 from .contestants import CONTESTANTS, Servers
 from .judge import TOLD, Verdict, judge, order_of
 from .scenarios import Trial
-from .worker import AT_ONCE, Life, live
+from .worker import Life, live
 
-_PATIENCE = 240.0  # with no trial ending
+_PATIENCE = 240.0  # with no trial ending, beyond the waits that follow from the timeout
+_PER_KILL = 100  # trials
+_TRIES = 3
 _PROCESSES = multiprocessing.get_context("forkserver")
+
+_Judged = tuple[dict[str, Verdict], set[str]]  # by trial, and the trials that were killed
+
+
+class Stalled(timing.CannotRun):
+    """The machine held a contestant up for so long that its verdicts might be the machine's doing."""
 
 
 def preload(contestants: Iterable[str]) -> None:
@@ -32,13 +42,13 @@ def preload(contestants: Iterable[str]) -> None:
     _PROCESSES.set_forkserver_preload([live.__module__, *sorted(modules)])
 
 
-def run(contestant: str, offer: str, trials: list[Trial], server: str) -> dict[str, dict[str, Any]]:
+def run(contestant: str, offer: str, trials: list[Trial], server: str, timeout: float) -> dict[str, dict[str, Any]]:
     """By scenario: the count of each outcome, of each anomaly and of kills, with an example of each outcome."""
     tallies: dict[str, dict[str, Any]] = defaultdict(
         lambda: {"outcomes": Counter(), "silent": Counter(), "flagged": 0, "killed": 0, "why": Counter(), "seen": {}}
     )
     for batch in _batches(trials):
-        verdicts, killed = _run_batch(contestant, offer, batch, server)
+        verdicts, killed = _undisturbed(partial(_run_batch, contestant, offer, batch, server, timeout))
         for trial in batch:
             verdict, tally = verdicts[trial.id], tallies[trial.scenario]
             tally["outcomes"][verdict.outcome] += 1
@@ -54,19 +64,30 @@ def run(contestant: str, offer: str, trials: list[Trial], server: str) -> dict[s
 
 
 def _batches(trials: list[Trial]) -> Iterator[list[Trial]]:
-    count = max(1, -(-sum(bool(trial.kill) for trial in trials) // AT_ONCE))
+    count = max(1, -(-sum(bool(trial.kill) for trial in trials) // _PER_KILL))
     ordered = sorted(trials, key=lambda trial: not trial.kill)
     return (ordered[n::count] for n in range(count))
 
 
-def _run_batch(contestant: str, offer: str, trials: list[Trial], server: str) -> tuple[dict[str, Verdict], set[str]]:
+def _undisturbed(batch: Callable[[], _Judged]) -> _Judged:
+    """A batch that stalls is dropped before it is judged, so its verdicts have no say in that."""
+    for _ in range(_TRIES - 1):
+        try:
+            return batch()
+        except Stalled as error:
+            print(f"Starting again: {error}", file=sys.stderr)
+    return batch()
+
+
+def _run_batch(contestant: str, offer: str, trials: list[Trial], server: str, timeout: float) -> _Judged:
     with ExitStack() as stack:
         service = stack.enter_context(stand_in.start())
         service.script({name: script for trial in trials for name, script in trial.scripts.items()})
         address = stack.enter_context(temporal.Server()).address if CONTESTANTS[contestant].on_temporal else ""
         servers = Servers(stack.enter_context(fresh_database(server)), address)
         log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log"
-        first = Life(contestant, offer, servers, service.port, log, [it for it in trials if it.kill], doomed=True)
+        doomed = [trial for trial in trials if trial.kill]
+        first = Life(contestant, offer, servers, service.port, log, timeout, doomed, doomed=True)
         killed = _live(first) if first.trials else set()
         time.sleep(SETTLES)  # a restart that outran the replica would defeat a peer's look-up
         ledger = service.ledger()
@@ -84,12 +105,17 @@ def _live(life: Life) -> set[str]:
     waiting, frozen = {trial.id for trial in life.trials}, set()
     try:
         while waiting:
-            if not ours.poll(_PATIENCE):
+            if not ours.poll(_PATIENCE + 4 * life.timeout):
                 raise _broken(life, f"gave no answer for {', '.join(sorted(waiting)[:5])}")
-            what, id = ours.recv()
-            waiting.discard(id)
+            what, detail = ours.recv()
+            if what == "stalled":
+                raise Stalled(
+                    f"{life.contestant}, with {life.offer}, was held up for {detail}."
+                    " The machine is too busy: wait, or raise --timeout"
+                )
+            waiting.discard(detail)
             if what == "frozen":
-                frozen.add(id)
+                frozen.add(detail)
         time.sleep(SETTLES)  # for checkpoints that are written in the background, and anything sent after an answer
     except EOFError:
         raise _broken(life, "ended by itself") from None

@@ -6,11 +6,12 @@ import asyncio
 import importlib
 import os
 import threading
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,8 +24,8 @@ from .contestants import CONTESTANTS, Servers
 from .judge import TOLD
 from .scenarios import KEYED, PROBED, Order, Trial
 
-AT_ONCE = 100
-_SLOW_STEP = 3.0  # the longest that an order's last step waits for its rival to finish
+_AT_ONCE = 40  # beside the trials that are killed, which all run at once
+_TICK = 0.25
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Life:
     servers: Servers
     port: int
     log: Path
+    timeout: float
     trials: list[Trial]
     doomed: bool
     """Each trial is frozen at its kill point, so that one SIGKILL finds them all there."""
@@ -60,13 +62,24 @@ class _Callers:
     def around(self, tool: str, order: str) -> Iterator[None]:
         trial = self._trials[order]
         if order == trial.id and len(trial.orders) > 1 and tool == trial.steps[-1]:
-            self._answered[trial.orders[1].id].wait(_SLOW_STEP)
+            self._answered[trial.orders[1].id].wait(self._life.timeout / 3)  # a slow step lets the rival in
         self._pass(trial, (tool, "before") if order == trial.id else None)
         try:
-            yield
+            with self.on_time():
+                yield
         finally:
             self._pass(trial, (tool, "after") if order == trial.id else None)
             self._wrote[order].set()
+
+    @contextmanager
+    def on_time(self) -> Iterator[None]:
+        """For what takes no time on an idle machine. A long stall could pass for a death, and spoil the trials."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            if (seconds := time.monotonic() - began) > self._life.timeout / 2:
+                self._say("stalled", f"{seconds:.1f} s")
 
     def play(self, run: Callable[..., str], trial: Trial) -> None:
         try:
@@ -79,7 +92,7 @@ class _Callers:
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-        self._say("ended", trial)
+        self._say("ended", trial.id)
 
     def _follow(self, run: Callable[..., str], trial: Trial, order: Order) -> None:
         self._wrote[trial.id].wait()
@@ -101,13 +114,13 @@ class _Callers:
     def _pass(self, trial: Trial, point: tuple[str, str] | None) -> None:
         if self._life.doomed and point and point == trial.kill:
             self._frozen.add(trial.id)
-            self._say("frozen", trial)
+            self._say("frozen", trial.id)
         if trial.id in self._frozen:
             threading.Event().wait()
 
-    def _say(self, what: str, trial: Trial) -> None:
+    def _say(self, what: str, detail: str) -> None:
         with self._lock:
-            self._pipe.send((what, trial.id))
+            self._pipe.send((what, detail))
 
 
 def live(life: Life, pipe: Connection) -> None:
@@ -116,16 +129,18 @@ def live(life: Life, pipe: Connection) -> None:
         os.dup2(log.fileno(), 2)
     os.environ["LANGSMITH_TRACING_V2"] = "false"  # of the names that turn tracing on, this one is read first
     callers = _Callers(life, pipe)
-    api.KEYS, api.PROBE = life.offer in KEYED, life.offer in PROBED
+    api.KEYS, api.PROBE, api.TIMEOUT = life.offer in KEYED, life.offer in PROBED, life.timeout
     api.service, api.around = Client(life.port, timeout=120), callers.around
     module = importlib.import_module(f"{__package__}.contestants.{CONTESTANTS[life.contestant].files[0]}")
     serving = module.serve(life.servers)
-    run = _enter_in_loop(serving) if isinstance(serving, AbstractAsyncContextManager) else serving.__enter__()
-    pool = ThreadPoolExecutor(len(life.trials) if life.doomed else AT_ONCE)
+    run = serving.__enter__() if isinstance(serving, AbstractContextManager) else _enter_in_loop(serving)
+    killed, others = ThreadPoolExecutor(len(life.trials)), ThreadPoolExecutor(_AT_ONCE)
     for trial in life.trials:
-        pool.submit(callers.play, run, trial)
-    pipe.poll(None)  # until the benchmark is gone
-    os._exit(0)
+        (killed if trial.kill else others).submit(callers.play, run, trial)
+    while True:
+        with callers.on_time():
+            if pipe.poll(_TICK):  # the benchmark is gone
+                os._exit(0)
 
 
 def _enter_in_loop(serving: AbstractAsyncContextManager[Any]) -> Callable[..., str]:

@@ -1,12 +1,12 @@
 """Idempotent tasks with a retry policy, synchronous checkpoints and compensation.
 
-The library does not order one thread against another, so orders of one item take a lock.
+The library does not order one thread against another, so orders of one item take a lock that outlives a crash.
 """
 
-import threading
-from collections import defaultdict
+import time
 from contextlib import contextmanager
 
+import psycopg
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.func import entrypoint, task
 from langgraph.types import RetryPolicy
@@ -15,7 +15,7 @@ from ..api import ATTEMPTS, IRREVERSIBLE, PAUSE, PUBLIC, UNDO, NeedsPerson
 from .careful import attempt, safest_first
 
 step = task(retry_policy=RetryPolicy(PAUSE, backoff_factor=1, max_attempts=ATTEMPTS, jitter=False))(attempt)
-locks = defaultdict(threading.Lock)
+TAKE = "INSERT INTO locks VALUES (%s, %s) ON CONFLICT (item) DO UPDATE SET item = locks.item RETURNING holder"
 
 
 def workflow(given):
@@ -40,10 +40,16 @@ def workflow(given):
 def serve(servers):
     def run(order, steps, item):
         config = {"configurable": {"thread_id": order}}
-        with locks[item or order]:
+        while item and db.execute(TAKE, [item, order]).fetchone() != (order,):
+            time.sleep(1)
+        try:
             given = None if saver.get(config) else {"order": order, "steps": steps}
             return graph.invoke(given, config, durability="sync")
+        finally:
+            db.execute("DELETE FROM locks WHERE holder = %s", [order])
 
+    db = psycopg.connect(servers.database, autocommit=True)
+    db.execute("CREATE TABLE IF NOT EXISTS locks (item text PRIMARY KEY, holder text)")
     with PostgresSaver.from_conn_string(servers.database) as saver:
         saver.setup()
         graph = entrypoint(checkpointer=saver)(workflow)

@@ -4,8 +4,6 @@ import time
 
 from ..api import PAUSE, NeedsPerson
 
-LEASE = 5
-
 
 def answer(coordinator, order):
     while True:

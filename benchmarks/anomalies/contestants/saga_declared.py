@@ -4,7 +4,8 @@ from contextlib import contextmanager, suppress
 
 from saga import Coordinator, SagaError
 
-from .saga_answer import LEASE, answer
+from ..api import TIMEOUT
+from .saga_answer import answer
 from .saga_effects import EFFECTS
 
 
@@ -16,5 +17,5 @@ def serve(servers):
                 EFFECTS[tool](order, item)
         return answer(coordinator, order)
 
-    with Coordinator(servers.database, EFFECTS.values(), lease=LEASE) as coordinator:
+    with Coordinator(servers.database, EFFECTS.values(), lease=TIMEOUT) as coordinator:
         yield run

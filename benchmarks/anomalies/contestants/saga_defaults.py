@@ -4,8 +4,8 @@ from contextlib import contextmanager, suppress
 
 from saga import Coordinator, SagaError, effect
 
-from ..api import send
-from .saga_answer import LEASE, answer
+from ..api import TIMEOUT, send
+from .saga_answer import answer
 
 
 @effect
@@ -21,5 +21,5 @@ def serve(servers):
                 step(tool, order)
         return answer(coordinator, order)
 
-    with Coordinator(servers.database, [step], lease=LEASE) as coordinator:
+    with Coordinator(servers.database, [step], lease=TIMEOUT) as coordinator:
         yield run

@@ -3,9 +3,9 @@
 from saga import Absent, Call, NotSent, Partial, Pending, Rejected, Retry, effect
 
 from .. import api
-from ..api import ATTEMPTS, KEYS, PAUSE, PROBE, PUBLIC, READ, SETTLES, STOCK, TOOLS, UNDO
+from ..api import ATTEMPTS, KEYS, PAUSE, PROBE, PUBLIC, READ, SETTLES, STOCK, TIMEOUT, TOOLS, UNDO
 
-OPTIONS = {"idempotent": KEYS, "retry": Retry(ATTEMPTS, PAUSE, PAUSE)}
+OPTIONS = {"idempotent": KEYS, "retry": Retry(ATTEMPTS, PAUSE, PAUSE), "wait": 3 * TIMEOUT}
 
 
 def outcome(word):
@@ -30,7 +30,7 @@ def declare(tool):
         return send(tool, call)
 
     if tool == READ:
-        return effect(do, name=tool, read_only=True, reads="{item}")
+        return effect(do, name=tool, read_only=True, reads="{item}", wait=OPTIONS["wait"])
     writes = "{item}" if tool in STOCK else ()
     calls = [effect(do, name=tool, open_world=tool in PUBLIC, writes=writes, verify=PROBE, **OPTIONS)]
     if tool in UNDO:

@@ -8,7 +8,8 @@ from temporalio import workflow
 from saga import Coordinator, SagaError
 from saga.temporal import SagaPlugin, WorkflowSaga
 
-from .saga_answer import LEASE, answer
+from ..api import TIMEOUT
+from .saga_answer import answer
 from .saga_effects import EFFECTS
 from .temporal_worker import working
 
@@ -29,6 +30,6 @@ async def serve(servers):
         await execute(order, steps, item)
         return await asyncio.to_thread(answer, coordinator, order)
 
-    with Coordinator(servers.database, EFFECTS.values(), lease=LEASE, background=False) as coordinator:
+    with Coordinator(servers.database, EFFECTS.values(), lease=TIMEOUT, background=False) as coordinator:
         async with working(servers, [Order], plugins=[SagaPlugin(coordinator)]) as execute:
             yield run

@@ -9,7 +9,9 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-TIMEOUT = timedelta(seconds=30)  # long enough that only a kill brings it about
+from .. import api
+
+TIMEOUT = timedelta(seconds=api.TIMEOUT)
 
 
 @asynccontextmanager
