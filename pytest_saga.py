@@ -1,8 +1,11 @@
-"""The pytest plugin of `saga.testing`. It is outside the package, so that loading it imports nothing of ours."""
+"""The pytest plugin of `saga.testing`.
+
+Every pytest run loads it, so it lies outside the package, imports nothing of ours, and uses only what pytest 6 has.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +14,8 @@ import pytest
 if TYPE_CHECKING:
     from saga.testing import TestCoordinator
 
-_MADE = pytest.StashKey["list[TestCoordinator]"]()
-_PASSED = pytest.StashKey[bool]()
+_made: dict[pytest.Item, list[TestCoordinator]] = {}  # by the test that is using the fixture
+_passed: set[pytest.Item] = set()
 
 
 @pytest.fixture
@@ -20,7 +23,7 @@ def saga_coordinator(request: pytest.FixtureRequest) -> Iterator[Callable[..., T
     """Makes `saga.testing.TestCoordinator`s that close with the test. A failure shows their traces."""
     from saga.testing import TestCoordinator
 
-    made = request.node.stash[_MADE] = []
+    made = _made[request.node] = []
     with ExitStack() as stack:
 
         def make(*args: Any, **options: Any) -> TestCoordinator:
@@ -29,16 +32,17 @@ def saga_coordinator(request: pytest.FixtureRequest) -> Iterator[Callable[..., T
             return coordinator
 
         yield make
-        if request.node.stash.get(_PASSED, False):
+        del _made[request.node]
+        if request.node in _passed:
+            _passed.remove(request.node)
             for coordinator in made:
                 stack.push(coordinator)  # leaving it complains of faults that never struck
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if report.when == "call" and _MADE in item.stash:
-        item.stash[_PASSED] = report.passed
-        if report.failed:
-            report.sections += [("saga trace", coordinator.trace) for coordinator in item.stash[_MADE]]
-    return report
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    if call.when == "call" and item in _made:
+        if call.excinfo is None:
+            _passed.add(item)
+        else:
+            item.add_report_section("call", "saga trace", "\n\n".join(it.trace for it in _made[item]))

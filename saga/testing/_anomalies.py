@@ -77,6 +77,10 @@ class History:
     """By anomaly: the keys or intents for which the system owns up to it."""
 
     def __post_init__(self) -> None:
+        meant = {"commit": "committed", "abort": "aborted"}.get(word := str(self.state).strip().lower(), word)
+        if meant in ("committed", "aborted") and self.state != meant:
+            raise ValueError(f"the state {self.state!r} would count as unsettled, and hide anomalies. Write {meant!r}")
+        object.__setattr__(self, "admits", {code: _names(keys) for code, keys in self.admits.items()})
         object.__setattr__(self, "wanted", _names(self.wanted))
         object.__setattr__(self, "discarded", frozenset(_names(self.discarded)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 import reprlib
 import time
@@ -86,6 +87,8 @@ def check_contract(
     contract.check()
     if not tested.promises(contract):
         raise ValueError(f"{contract.name} makes no promise to test: of `idempotent`, a probe or an undo, to a service")
+    if inspect.isbuiltin(method := observe):  # such as `rows.copy`, which has no signature
+        observe = lambda: method()  # noqa: E731
     if not (callable(observe) and Function(observe).takes(0)):
         raise TypeError("observe must be a function without parameters, which returns the service's state")
     if path:
@@ -157,6 +160,11 @@ class _Tester:
     def run(self) -> None:
         """Each experiment has an operation of its own, so that one broken promise does not spoil the next test."""
         contract = self.contract
+        if (first := self.observe()) != (second := self.observe()):
+            raise _Stuck(
+                f"with no call between, observe() returned {_show(first)} and then {_show(second)}. It must return a"
+                " value that == compares, without times or anything else that changes by itself"
+            )
         done = self.make(probing=True)
         if contract.undo:
             undone = self.send("undo", self.following(done, "undo"), probing=True, expected=[done.before])
@@ -169,11 +177,13 @@ class _Tester:
             if contract.do.key_life:
                 done = self.make()
         if contract.do.key_life:
-            for n, result in enumerate([done.result, *self.repeat("do", done)]):
-                call = replace(self.following(done, "undo"), result=result)
+            duplicates = self.repeat("do", done)
+            if contract.undo:
                 with suppress(_Stuck):
-                    if contract.undo:  # tidy up, and a duplicate too
-                        self.send("undo", replace(call, key=call.key + "-2" * n), expected=[done.before] * (n > 0))
+                    undone = self.send("undo", self.following(done, "undo"))
+                    for result in duplicates or self.straggle(done, undone):  # tidy up
+                        call = replace(undone.call, key=undone.call.key + "-2", result=result)
+                        self.send("undo", call, expected=[done.before])
         if contract.confirm and any(name.startswith("confirm.") for name in self.report.found):
             self.repeat("confirm", self.send("confirm", self.following(self.make(), "confirm"), probing=True))
 
@@ -324,9 +334,7 @@ class _Tester:
             if reply.said not in ("lost", "not_sent"):
                 break
             self.sleep(0.2)
-        for _ in self.looks(2 * first.took):  # a duplicate may be as slow to show as the first was
-            if (after := self.observe()) != first.after:
-                break
+        after = self.watch(first.after, first)
         if reply.said == "pending" and after == first.after:
             reply, after = self.finish(kind, first.call, reply), self.observe()
         differs = kind == "do" and reply.said in _LANDED and reply.result != first.result
@@ -343,3 +351,21 @@ class _Tester:
         else:
             self.note(name, "tested", "a re-send with the same key changes nothing")
         return [reply.result] if differs else []
+
+    def straggle(self, done: _Sent, undone: _Sent) -> list[Any]:
+        """A request that timed out can arrive after its re-send has been undone. Returns as `repeat` does."""
+        if self.report.found["idempotent"].status != "tested" or undone.after != done.before:
+            return []
+        reply = self.ask("do", done.call)
+        if (after := self.watch(undone.after, done)) == undone.after:
+            return []
+        why = "a request with the same key that arrives after the undo takes effect again"
+        self.note("idempotent", "disproved", why, f"after the undo {_show(undone.after)}, then {_show(after)}")
+        return [reply.result if reply.said in _LANDED else done.result]
+
+    def watch(self, state: Any, first: _Sent) -> Any:
+        """What `state` becomes. A duplicate may be as slow to show as the `first` call was."""
+        for _ in self.looks(2 * first.took):
+            if (after := self.observe()) != state:
+                break
+        return after

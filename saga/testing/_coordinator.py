@@ -52,7 +52,9 @@ class TestCoordinator(Coordinator):
             if self._owns_store:
                 stage.scratch.close()
             raise
-        self._runtime = Process(self._runtime, stage, works=background)
+        stage.store.rows = self._runtime.store.rows  # with the codec
+        self._runtime.store.close()
+        self._start(stage, works=background)
         self.clock: Clock = stage.clock
         self.url: str = stage.scratch.url
         """The database, for the tables of transactional effects."""
@@ -103,9 +105,8 @@ class TestCoordinator(Coordinator):
 
     def restart(self) -> None:
         """Go on as a new process on the same journal. The old one's sagas are free once their leases run out."""
-        old = self._runtime
         self._retire()
-        self._runtime = Process(old, old.stage, works=old.works)
+        self._start(self._runtime.stage, works=self._runtime.works)
 
     def close(self, within: Duration = 10) -> None:
         """Delete the journal."""
@@ -125,7 +126,15 @@ class TestCoordinator(Coordinator):
         if exception[0] is None and (missed := self._runtime.stage.script.missed):
             raise AssertionError(f"a fault never struck, as there was no such call: {', '.join(map(str, missed))}")
 
+    def _start(self, stage: Stage, *, works: bool) -> None:
+        old, self._runtime = self._runtime, Process(self._runtime, stage, works=works)
+        if old.telemetry:
+            old.telemetry.hosts.discard(old)
+            old.telemetry.hosts.add(self._runtime)
+
     def _retire(self) -> None:
+        if self._runtime.telemetry:
+            self._runtime.telemetry.hosts.discard(self._runtime)
         self._runtime.stop()
         self._runtime.drivers.threads.close()
 
@@ -146,6 +155,6 @@ class TestCoordinator(Coordinator):
             raise ValueError(f"{name} is transactional, so it has no request or reply to lose. Use fail or crash")
         script = self._runtime.stage.script
         # Faults on one target strike in the order in which they were asked for.
-        rivals = [it for it in script.faults if it.target == name and {it.kind, kind}.isdisjoint(CRASHES)]
+        rivals = [it for it in script.faults if it.target == name and (it.kind in CRASHES) == (kind in CRASHES)]
         nth = max([script.counts[name] + 1, *(it.nth + int(it.times) for it in rivals if it.times < math.inf)])
         script.faults.append(Fault(kind, name, nth, times or math.inf, by=by))

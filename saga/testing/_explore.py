@@ -8,6 +8,7 @@ import inspect
 import logging
 import os
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, closing, contextmanager
@@ -89,10 +90,12 @@ def explore(
             raise ValueError(f"{name} must be a whole number, 1 or more, not {number!r}")
     if not callable(world):
         raise TypeError("world must make a new world for each run: pass the class or a function, not an instance")
+    if "clock" in options:
+        raise TypeError("each run has a clock of its own. To get it, give world a parameter named clock")
     if in_a_loop():
         raise RuntimeError("explore starts an event loop for each run, so call it from a test that is not async")
     delay = None if late_by is None else seconds(late_by, "late_by")
-    listed = effects if callable(effects) and not isinstance(effects, Effect) else list(effects)
+    listed = [effects] if isinstance(effects, Effect) else effects if callable(effects) else list(effects)
     with closing(Scratch()) as scratch, _quiet():
         subject = _Subject(
             _taking(plan, "plan", "(coordinator) or (coordinator, world)", 1, 2),
@@ -150,6 +153,11 @@ def _search(subject: _Subject, depth: int, limit: int) -> Exploration:
         families = []
         for schedule in schedules:
             if found.schedules >= limit:
+                if not found.depth:
+                    warnings.warn(
+                        f"explore stopped before it had tried each single fault. That takes limit={len(schedules) + 1}",
+                        stacklevel=3,
+                    )
                 return found
             trial = _Trial(subject, schedule)
             trial.run(found)
@@ -228,12 +236,15 @@ class _Trial:
         self._named = not any(it.id == it.uid for it in self.stage.scratch.heads())
         receipt = receipts[0] if receipts else Receipt("", "aborted", False, "it never began", [], [], [])
         try:
-            if self._finish(self.subject.invariant(world, receipt, self.coordinator)) is False:
+            verdict = self._finish(self.subject.invariant(world, receipt, self.coordinator))
+            if verdict is not None and verdict == False:  # noqa: E712, for 0 and NumPy's False too
                 raise AssertionError("it returned False")
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # pytest.fail raises no Exception
             raise self._counterexample("The invariant fails", error, receipts) from error
+        if verdict not in (None, True):  # a list may be of what is right, or of what is wrong
+            raise TypeError(f"the invariant must assert, or return True or False, not a {type(verdict).__name__}")
         return receipt
 
     def _make_world(self) -> Any:
@@ -296,7 +307,7 @@ class _Trial:
             self.coordinator._runtime.check_alive()
             self.stage.log(f"the plan raises {type(error).__name__}")
             if not self._expected(error):
-                headline = "The plan raises what raises= does not name"
+                headline = "The plan raises an error that is not in raises=,"
                 raise self._counterexample(headline, error, self.coordinator.receipts()) from error
 
     def _expected(self, error: BaseException) -> bool:

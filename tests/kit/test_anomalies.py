@@ -101,7 +101,7 @@ def test_an_anomaly_and_its_near_miss(case):
 
 
 def test_what_a_history_owns_up_to_is_not_silent():
-    found = anomalies(ledger(("a k", FOR_GOOD)), [aborted(decided=math.inf, admits={"A4": ["k"]})])
+    found = anomalies(ledger(("a k", FOR_GOOD)), [aborted(decided=math.inf, admits={"A4": ["k"], "A5": "key"})])
     assert [(it.code, it.admitted) for it in found] == [("A4", True), ("A5", False)]
     assert str(found[0]).splitlines() == [
         "A4 uncompensated residue in a (admitted): k stands, though it is aborted",
@@ -120,6 +120,9 @@ def test_a_bad_record_is_refused():
         Record(1, "a", "k", "refund")
     with pytest.raises(TypeError, match="time is a number"):
         Record(datetime.now(), "a", "k")
+    for state in ("abort", "Committed", "aborted\n"):
+        with pytest.raises(ValueError, match="would count as unsettled"):
+            History("a", state)
 
 
 def recording(now, records, keys=True):

@@ -99,6 +99,21 @@ def test_an_undo_must_bring_back_what_its_snapshot_read(restores):
     assert found == {"undo": "tested" if restores else "disproved"}
 
 
+@pytest.mark.parametrize("remembers", [True, False])
+def test_a_key_must_outlive_the_undo(remembers):
+    rooms, seen = {}, set()
+
+    @effect(idempotent=True)
+    def book(call: Call) -> None:
+        if call.key not in (seen if remembers else rooms):
+            rooms[call.key] = "booked"
+            seen.add(call.key)
+
+    book.compensate(lambda call: rooms.clear())
+    found = statuses(book, {}, observe=rooms.copy, clock=Clock())
+    assert (found, rooms) == ({"idempotent": "tested" if remembers else "disproved", "undo": "tested"}, {})
+
+
 def test_a_duplicate_that_is_slow_to_show_is_seen():
     clock, queue = Clock(), []
 
@@ -139,6 +154,8 @@ def test_a_test_that_could_not_fail_is_refused_and_saves_nothing(tmp_path):
     options = {"observe": lambda: shop.balance, "deps": shop, "clock": shop.clock, "save": tmp_path / "it.json"}
     for tool, arguments, changes, complaint in [
         (charge, {"cents": 900}, {"observe": lambda: 0}, r"observe\(\) still returns 0"),
+        (charge, {"cents": 900}, {"observe": object}, "a value that == compares"),
+        (charge, {"cents": 900}, {"observe": uuid4}, "changes by itself"),
         (charge, {"cents": 900}, {"deps": None}, "it did not succeed: AttributeError"),
         (charge, {"cent": 900}, {}, "has no argument 'cent'"),
         (refund, {}, {}, "is tested with its effect"),

@@ -8,10 +8,13 @@ import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from saga import Absent, Busy, Call, Pending, Unresolved, Unsettled, effect
+from saga._engine.telemetry import Telemetry
 from saga.testing import Clock, Crash, TestCoordinator
 
 from .shop import Shop, declare
@@ -164,6 +167,30 @@ def test_a_crash_leaves_the_journal_as_a_kill_would(saga_coordinator, shop, when
     with coordinator.saga("order"):
         charge(900)
     assert shop.balance == 900
+
+
+def test_two_crashes_strike_one_after_the_other(saga_coordinator, shop):
+    charge, _, _ = declare(shop=shop)
+    coordinator = saga_coordinator([charge])
+    coordinator.crash(after=charge)
+    coordinator.crash(after=charge)
+    for id in ("first", "second"):
+        with pytest.raises(Crash), coordinator.saga(id):
+            charge(900)
+        coordinator.restart()
+
+
+def test_the_codec_and_telemetry_are_those_given(shop):
+    charge, _, _ = declare(shop=shop)
+    sealed, telemetry = [], Mock(Telemetry, hosts=set())
+    codec = SimpleNamespace(encrypt=lambda data: sealed.append(data) or data[::-1], decrypt=lambda data: data[::-1])
+    with TestCoordinator([charge], codec=codec) as coordinator, coordinator.saga():
+        charge(900)
+    assert b"cents" in b"".join(sealed)
+    with TestCoordinator(telemetry=telemetry) as coordinator:
+        coordinator.restart()
+        assert telemetry.hosts == {coordinator._runtime}
+    assert not telemetry.hosts
 
 
 @effect(idempotent=True, stageable=False, writes="seat", wait=DAY)

@@ -206,6 +206,14 @@ def test_a_limit_is_reported_as_less_depth():
     found = order(limit=60)
     assert (found.schedules, found.depth) == (60, 1)
     assert "all of up to 1 fault at" in str(found)
+    with pytest.warns(UserWarning, match=r"each single fault. That takes limit=\d\d") as warned:
+        assert order(limit=2).depth == 0
+    assert warned[0].filename == __file__
+
+
+def test_an_invariant_that_returns_zero_fails():
+    with pytest.raises(Counterexample, match="returned False"):
+        order(invariant=lambda shop: len(shop.refunds))
 
 
 def test_a_broken_plan_does_not_pass_for_one_that_aborts_cleanly():
@@ -217,7 +225,7 @@ def test_a_broken_plan_does_not_pass_for_one_that_aborts_cleanly():
             raise LookupError("out of stock")
 
     run = partial(explore, plan, lambda shop: shop.balance == 0, effects=[charge], world=Shop, depth=1)
-    with pytest.raises(Counterexample, match="raises= does not name with no fault"):
+    with pytest.raises(Counterexample, match="not in raises=, with no fault"):
         run()
     assert run(raises=LookupError).endings.keys() == {"aborted"}
     with pytest.raises(Counterexample, match="Unresolved"):
@@ -234,6 +242,9 @@ def test_a_broken_plan_does_not_pass_for_one_that_aborts_cleanly():
         ({"replay": ' "lose_reply charge#7"\n'}, "never came to `lose_reply charge#7`"),
         ({"depth": 0}, "depth must be"),
         ({"invariant": lambda: True}, "the invariant must take"),
+        ({"invariant": lambda shop: shop.charges}, "True or False, not a list"),
+        ({"invariant": lambda shop: shop.refunds and shop.balance == 0}, "True or False, not a Counter"),
+        ({"clock": None}, "a clock of its own"),
         ({"database": "sqlite:///x.db"}, "makes its own database"),
     ],
 )
