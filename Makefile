@@ -4,6 +4,7 @@ WORKERS ?= 4
 ARGS ?=
 # Options for each benchmark, as in `make bench SPEED="--scale 0.1 --rounds 3"`. Results go to bench-results/.
 SPEED ?=
+ANOMALIES ?=
 BACKOUT ?=
 CHAOS ?=
 # The replay benchmark runs only if this names a file of recorded agent runs: see docs/replay.md.
@@ -20,11 +21,12 @@ demo: $(NEEDS_UV)
 	$(RUN) saga demo
 
 test: $(NEEDS_UV)
-	$(RUN) pytest -n $(WORKERS) $(ARGS)
+	$(RUN) --group bench pytest -n $(WORKERS) $(ARGS)
 
 bench: SHELL := bash
 bench: $(NEEDS_UV)
 	mkdir -p bench-results
+	$(RUN) --group bench python -m benchmarks.anomalies $(ANOMALIES)
 	$(RUN) --group bench python -m benchmarks.speed $(SPEED)
 	$(RUN) --group bench python -m benchmarks.backout $(BACKOUT)
 	set -o pipefail; $(RUN) python -u -m benchmarks.chaos $(CHAOS) | tee bench-results/chaos.txt
