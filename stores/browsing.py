@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, FromClause, func, select, union
 
+from .codec import Unreadable
 from .schema import history, keys, places, sagas
 from .store import _HEAD, Event, Store, Stored
 
@@ -87,28 +88,30 @@ def named(store: Store, uid: str, digest: str) -> list[Head]:
         return list(dict.fromkeys(Head(*row) for it in chosen for row in connection.execute(it)))
 
 
-def in_queue(store: Store, queue: str, after: str | None, limit: int) -> list[str]:
-    """The uids that have a place there, oldest first."""
-    chosen = select(places.c.uid).where(places.c.queue == queue, places.c.uid > (after or ""))
+def in_own_queues(store: Store, prefix: str, after: str | None, limit: int) -> list[str]:
+    """The uids that have a place in the queue that is named by `prefix` and then that uid, oldest first."""
+    queue = places.c.queue
+    chosen = select(places.c.uid).where(queue > prefix + (after or ""), queue < prefix + _LAST_CHARACTER)
     with store.connection() as connection:
-        return list(connection.scalars(chosen.order_by(places.c.uid).limit(limit)))
+        return list(connection.scalars(chosen.order_by(queue).limit(limit)))
 
 
 def load(store: Store, uids: Sequence[str]) -> list[Stored]:
     """In the order of their uids, with those that are torn, and without those that have just been removed."""
     with store.connection() as connection:
         rows = connection.execute(select(*_HEAD).where(sagas.c.uid.in_(uids)).order_by(sagas.c.uid)).all()
-        return [saga for saga in store._fill(connection, rows) if saga.events]
+        return [saga for saga in store._fill(connection, rows) if saga.events or saga.torn]
 
 
 def openings(store: Store, uids: Sequence[str]) -> dict[str, list[Event]]:
-    """Each saga's first few events, other than large ones."""
+    """Each saga's first few events, other than large ones and those that cannot be decrypted."""
     chosen = select(history.c.uid, history.c.events).where(history.c.uid.in_(uids), history.c.seq <= _OPENING_ROWS)
     chosen = chosen.where(func.length(history.c.events) < _OPENING_BYTES).order_by(history.c.uid, history.c.seq)
     found: dict[str, list[Event]] = {}
     with store.connection() as connection:
         for uid, events in connection.execute(chosen):
-            found.setdefault(uid, []).extend(json.loads(events))
+            with suppress(Unreadable):
+                found.setdefault(uid, []).extend(store.rows.unpack(events))
     return found
 
 
@@ -122,4 +125,5 @@ def longest_due(store: Store) -> float | None:
     """When the saga fell due that has waited longest for a worker, leaving out those that wait for their code."""
     chosen = select(sagas.c.due).where(sagas.c.due.is_not(None), sagas.c.needs.is_(None) | ~sagas.c.attention)
     with store.connection() as connection:
-        return connection.scalar(chosen.order_by(sagas.c.due).limit(1))
+        due: float | None = connection.scalar(chosen.order_by(sagas.c.due).limit(1))
+    return due

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import secrets
 import socket
@@ -23,8 +24,10 @@ _HOST = "127.0.0.1"
 @commands.command()
 def console(
     port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. With 0, any that is free.")] = 8642,
+    as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Serve the web console on this machine. Its token is made afresh, unless SAGA_CONSOLE_TOKEN is set."""
     if not all(map(importlib.util.find_spec, ("jinja2", "starlette", "uvicorn"))):
@@ -40,14 +43,16 @@ def console(
         guard = Guard(token, LOOPBACK)
     except ValueError as error:
         options.fail(f"{_TOKEN}: {error}", 2)
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         try:
             listener = socket.create_server((_HOST, port))
         except OSError as error:
             options.fail(f"cannot listen on {_HOST}:{port}: {os.strerror(error.errno or 0)}. Give --port another")
         with listener, suppress(KeyboardInterrupt):
             address = f"http://{_HOST}:{listener.getsockname()[1]}/"
-            typer.echo(f"{address} (sign in with {_TOKEN})" if given else f"{address}?token={token}")
+            address += "" if given else f"?token={token}"
+            hint = f" (sign in with {_TOKEN})" if given else ""
+            typer.echo(json.dumps({"url": address}) if as_json else address + hint)
             options.say(f"serving the journal at {options.place(store)}. Ctrl-C stops it")
             application = Console(store, guard, usual_name=os.environ.get("SAGA_OPERATOR") or login())
             # An access log would hold the token.

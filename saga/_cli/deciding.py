@@ -31,12 +31,18 @@ def login() -> str:
 
 
 def _record(
-    act: Callable[[Desk], str], by: str | None, why: str, as_json: bool, database: str | None, schema: str | None
+    act: Callable[[Desk], str],
+    by: str | None,
+    why: str,
+    as_json: bool,
+    database: str | None,
+    schema: str | None,
+    app: str | None = None,
 ) -> None:
     by = login() if by is None else by
     if not by.strip():
         options.fail("say who decides this, with --by or SAGA_OPERATOR. Nothing was recorded", 2)
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         try:
             desk = Desk(store, by, why)
             text = act(desk)
@@ -59,11 +65,12 @@ def approve(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Allow one staged call, with its exact arguments."""
     if not (life := options.duration(expires_in, "--expires-in")):
         options.fail("--expires-in must be longer than 0", 2)
-    _record(lambda desk: desk.approve(key, life), by, why, as_json, database, schema)
+    _record(lambda desk: desk.approve(key, life), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -74,9 +81,10 @@ def deny(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Refuse a call that needs approval, or take an approval back. Its saga aborts."""
-    _record(lambda desk: desk.deny(key), by, why, as_json, database, schema)
+    _record(lambda desk: desk.deny(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -91,10 +99,11 @@ def resolve(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Record what happened to a call whose outcome is in doubt."""
     outcome = "-".join(outcome.lower().replace("_", " ").split())
-    _record(lambda desk: desk.resolve(key, outcome, result), by, why, as_json, database, schema)
+    _record(lambda desk: desk.resolve(key, outcome, result), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -106,9 +115,10 @@ def retry(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Ask a worker for another attempt."""
-    _record(lambda desk: desk.retry(key, accept_risk), by, why, as_json, database, schema)
+    _record(lambda desk: desk.retry(key, accept_risk), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -119,9 +129,10 @@ def waive(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Let a saga go on without a call, or dismiss conflicting evidence. The receipt says so."""
-    _record(lambda desk: desk.waive(key), by, why, as_json, database, schema)
+    _record(lambda desk: desk.waive(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -132,6 +143,7 @@ def abort(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Ask a saga's owner, or a worker, to abort it. Refused past its point of no return."""
-    _record(lambda desk: desk.abort(id), by, why, as_json, database, schema)
+    _record(lambda desk: desk.abort(id), by, why, as_json, database, schema, app)

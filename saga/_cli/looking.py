@@ -66,10 +66,14 @@ def _search(
 
 
 def _first(fetch: Callable[[str | None, int], queues.Page[T]], limit: int) -> list[T]:
+    """Fails if part of the answer cannot be read, so that a script does not take the rest for all."""
+
     def items() -> Iterator[T]:
         after = None
         while True:
             page = fetch(after, min(limit + 1, _PAGE))
+            for gap in page.gaps[:1]:
+                options.fail(gap)
             yield from page.items
             if (after := page.after) is None:
                 return
@@ -99,11 +103,12 @@ def list_sagas(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """List sagas, newest first."""
     from . import terminal
 
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         search = replace(_search(store, state, attention, since, until), text=text.strip(), scope=scope)
         rows = _first(partial(listing.sagas, store, search), limit)
     if as_json:
@@ -123,11 +128,12 @@ def show(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Show a saga with its DAG and timeline, or one operation with its whole values."""
     from . import terminal
 
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         (found, only), now = history.find(store, name), store.now()
     if not as_json:
         return terminal.saga(terminal.Screen(), found, only, now, limit)
@@ -149,11 +155,12 @@ def attention(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """The sagas that need a person, oldest first: what is known, what is not, and what you can do."""
     from . import terminal
 
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         cases = _first(partial(queues.attention, store, most=None if as_json else limit), limit)
         _warn(store)
     if as_json:
@@ -168,17 +175,19 @@ def attention(
 
 @commands.command()
 def approvals(
+    reveal: Annotated[bool, typer.Option("--reveal", help="Show sensitive values too.")] = False,
     limit: Limit = 50,
     exit_code: ExitCode = False,
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """The calls that wait for approval, with their exact arguments."""
     from . import terminal
 
-    with options.journal(database, schema) as store:
-        found = _first(partial(queues.approvals, store), limit)
+    with options.journal(database, schema, app) as store:
+        found = _first(partial(queues.approvals, store, reveal=reveal), limit)
     if as_json:
         typer.echo(values.as_json(found))
     else:
@@ -201,19 +210,20 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Write the audit trail to stdout as JSON Lines, oldest saga first."""
     if names and (state or attention or since or until):
         options.fail("name the sagas to export, or filter them, but not both", 2)
     torn = False
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         for found, only in [history.find(store, name) for name in names or ()]:
             _write(found, only)
         for it in () if names else listing.histories(store, _search(store, state, attention, since, until)):
             if isinstance(it, history.History):
                 _write(it, None)
             else:
-                options.say(f"saga {it.id!r} is left out, as part of its history is lost")
+                options.say(f"saga {it.id!r} is left out, as {it.unreadable or 'part of its history is lost'}")
                 torn = True
     sys.stdout.flush()
     raise typer.Exit(1 if torn else 0)

@@ -33,6 +33,12 @@ Database = Annotated[
 Schema = Annotated[
     str | None, typer.Option("--schema", envvar="SAGA_SCHEMA", metavar="NAME", help="Its schema, on PostgreSQL.")
 ]
+App = Annotated[
+    str | None,
+    typer.Option(
+        "--app", envvar="SAGA_APP", metavar="MODULE:ATTRIBUTE", help="A coordinator, for its codec and its database."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _UNITS = {
@@ -89,20 +95,36 @@ def place(store: Store) -> str:
     return f"{store.name} (schema {store.schema})" if store.schema else store.name
 
 
+def require(store: Store) -> None:
+    if version(store) is None:
+        fail(f"there is no journal at {place(store)}. Check --database and --schema, or run `saga migrate`")
+
+
 @contextmanager
-def journal(database: str | None, schema: str | None, *, migrate: bool = False) -> Iterator[Store]:
-    """The store that the options name. Unless `migrate`, it must exist and be up to date."""
-    if not (database and database.strip()):
-        fail("name the journal with --database or SAGA_DATABASE_URL, such as sqlite:///saga.db", 2)
+def journal(
+    database: str | None, schema: str | None, app: str | None = None, *, migrate: bool = False
+) -> Iterator[Store]:
+    """The store that the options name. Unless `migrate`, it must exist and be up to date.
+
+    `app` gives its codec, and with no `database` its own journal.
+    """
+    theirs = load(app)._runtime.store if app else None
     with reported():
-        try:
-            store = open_store(database, schema=schema, migrate=migrate)
-        except ValueError as error:
-            fail(str(error), 2)
+        if database and database.strip():
+            try:
+                store = open_store(database, schema=schema, migrate=migrate)
+            except ValueError as error:
+                fail(str(error), 2)
+            store.rows = theirs.rows if theirs else store.rows
+        elif theirs is None:
+            fail("name the journal with --database or SAGA_DATABASE_URL, such as sqlite:///saga.db", 2)
+        elif schema not in (None, theirs.schema):
+            fail(f"{app} does not use the schema {schema!r}. Leave out --schema, or give --database too", 2)
+        else:
+            store = theirs
         with closing(store):
             if not migrate:
-                if version(store) is None:
-                    fail(f"there is no journal at {place(store)}. Check --database and --schema, or run `saga migrate`")
+                require(store)
                 store.prepare()
             yield store
 

@@ -127,7 +127,8 @@ def approval(screen: Screen, wanted: queues.Wanted) -> None:
         ("requested", f"{values.stamp(wanted.requested)} UTC{', by a model' * wanted.by_model}"),
         ("actor", wanted.actor),
         ("scope", wanted.scope),
-        ("aborts at", wanted.deadline and f"{values.stamp(wanted.deadline)} UTC"),
+        ("aborts at", f"{values.stamp(wanted.deadline)} UTC" if wanted.deadline else None),
+        ("masked", "*** is a sensitive value. `saga approvals --reveal` shows it" if wanted.masked else None),
     )
     for verb in ("approve", "deny"):
         screen.line(screen.text(f"saga {verb} {wanted.key}", "cyan"), indent=2)
@@ -154,7 +155,7 @@ def _dag(screen: Screen, saga: SagaState, ops: Sequence[Op]) -> None:
 
 
 def _evidence(step: Step | None) -> str | None:
-    return step and f"{step.text} ({values.stamp(step.time)} UTC)"
+    return f"{step.text} ({values.stamp(step.time)} UTC)" if step else None
 
 
 def _operation(screen: Screen, op: trail.Operation, most: int | None) -> None:
@@ -194,7 +195,7 @@ def _timeline(screen: Screen, saga: SagaState, marks: Sequence[Mark], limit: int
             text.append(" -> ").append(screen.state(step.state))
         text.append("" if step.taken_in else " (waiting for a worker)", "yellow")
         when = f"{step.time:%m-%d %H:%M:%S.%f}"[:-3]
-        return [screen.text(when, "dim"), mark.leg and f"#{mark.leg.op.n} {step.effect}", text]
+        return [screen.text(when, "dim"), f"#{mark.leg.op.n} {step.effect}" if mark.leg else None, text]
 
     screen.heading("Timeline (UTC)" + f", the last {limit:,} of {len(marks):,} steps" * (len(marks) > limit))
     screen.table(map(cells, islice(marks, max(len(marks) - limit, 0), None)))
@@ -208,6 +209,7 @@ def saga(screen: Screen, history: History, only: Op | None, now: float, limit: i
         ("began", f"{values.stamp(summary.began)} UTC"),
         ("actor", summary.actor),
         ("scope", summary.scope),
+        ("payloads", "erased" if summary.erased else None),
     )
     case(screen, queues.case_of(history, now, limit, only))
     for wanted in queues.wanted_in(state, now, limit, only):

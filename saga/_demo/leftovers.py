@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 
 from .. import Call, Coordinator, Unresolved, effect
@@ -26,6 +27,7 @@ def pay_goodwill(call: Call, booking: str, amount: str, note: str) -> int:
 
 
 def leave(journal: str) -> None:
+    logging.getLogger("saga").addHandler(logging.NullHandler())  # the demo says itself that one needs a person
     effects = (*EFFECTS, wire_deposit, pay_goodwill)
     with (
         Services(Fault.LOSE_REPLY).serving() as client,

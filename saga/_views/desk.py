@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from .._drivers import Drivers
-from .._engine import aborting, approving, verdicts
+from .._engine import aborting, approving, auditing, erasing, verdicts
 from .._engine.host import Host
 from .._rules.state import Leg, SagaState
 from ..effects.outcomes import Absent, InvalidCall, Partial, printable
@@ -87,6 +87,21 @@ class Desk:
         saga, leg = self._in_question(key, seen)
         self._rule(saga, leg, "waive")
         return self._recorded("waived", saga, leg)
+
+    def dispute(self, key: str) -> str:
+        if not self.why:
+            raise BadInput("say what is disputed. Nothing was recorded")
+        self._run(auditing.dispute(self._host, key, self.by, self.why))
+        saga, leg = self._run(verdicts.find(self._host, key))
+        what = f"{verdicts.subject(leg)}, in saga {saga.id!r}"
+        return printable(f"Recorded: {self.by} disputes {what}. It needs attention until it is resolved or waived.")
+
+    def erase(self, id: str) -> str:
+        found, op = history.find(self._host.store, id, even_pruned=True)
+        if op:
+            raise BadInput(f"{op.key} is one operation. To erase all of its saga, name that: {found.saga.id!r}")
+        erasing.erase(self._host, found.saga.id, self.by, self.why)
+        return printable(f"Erased the payloads of saga {found.saga.id!r}. Its id and business keys stay.")
 
     def abort(self, name: str, *, by_id: bool = True) -> str:
         found, op = history.find(self._host.store, name, by_id=by_id)

@@ -117,7 +117,7 @@ class History:
         return mark
 
 
-def find(store: Store, name: str, *, by_id: bool = True) -> tuple[History, Op | None]:
+def find(store: Store, name: str, *, by_id: bool = True, even_pruned: bool = False) -> tuple[History, Op | None]:
     """A saga by its id or its uid, or an operation by its key."""
     stored, op = None, None
     if name.isprintable() and by_id:
@@ -127,7 +127,8 @@ def find(store: Store, name: str, *, by_id: bool = True) -> tuple[History, Op | 
         stored = store.load(uid_of(key), by="uid")
     if stored and stored.events:
         history = History(stored)
-        refuse_pruned(history.saga)
+        if not even_pruned:
+            refuse_pruned(history.saga)
         if leg := history.saga.find(key):
             op = leg.op
         if op or key in ("", stored.uid):

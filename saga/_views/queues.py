@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from .._engine import verdicts
+from .._engine import approving, verdicts
 from .._engine.host import view
 from .._engine.locking import APPROVALS
 from .._rules import authority
@@ -71,6 +71,8 @@ class Wanted:
     effect: str
     args: dict[str, Any]
     preview: Any
+    masked: bool
+    """Some of `args` or `preview` is sensitive, and shown as `***`."""
     actor: str | None
     scope: str | None
     by_model: bool
@@ -82,6 +84,8 @@ class Wanted:
 class Page(Generic[T]):
     items: list[T]
     after: str | None
+    gaps: tuple[str, ...] = ()
+    """What belongs on it, and could not be read."""
 
 
 def seen(leg: Leg) -> str:
@@ -106,7 +110,7 @@ def _actions(saga: SagaState, leg: Leg, now: float) -> Iterator[Action]:
     yield Action("resolve", "Look it up at the service, and record what you find. Nothing is sent for this call.")
     if leg.kind == "do" and leg.state == "failed" and leg.op.needs_approval and authority.lacks(leg.op, now):
         yield Action("approve", "Approve it afresh, with the same arguments. It is then sent.")
-    elif verdicts.can_retry(saga, leg):
+    elif verdicts.can_retry(saga, leg) and not saga.erased:
         yield retry_of(saga, leg, now)
     if leg in saga.disputes:
         yield Action("waive", f"Dismiss the conflicting evidence. It stays {leg.state}.")
@@ -176,6 +180,9 @@ def case_of(history: History, now: float, most: int | None = None, only: Op | No
 
 
 def _torn(stored: Stored) -> Case:
+    if stored.unreadable:
+        concern = Concern(f"It cannot be shown: {stored.unreadable}.", [f"It is {stored.state}, and needs a person."])
+        return Case(stored.id, stored.uid, stored.state, trail.began(stored.uid), [concern])
     known = [f"Nothing more is sent for it. Settle it at its services, where its keys start with {stored.uid}."]
     concern = Concern("Part of its history is lost, as after a failover or a restore.", known, "What it did.")
     return Case(stored.id, stored.uid, stored.state, trail.began(stored.uid), [concern])
@@ -188,16 +195,19 @@ def attention(store: Store, after: str | None, limit: int, most: int | None = No
     return Page([_torn(it) if it.torn else case_of(History(it), store.now(), most) for it in found], page.after)
 
 
-def wanted_in(saga: SagaState, now: float, most: int | None = None, only: Op | None = None) -> list[Wanted]:
+def wanted_in(
+    saga: SagaState, now: float, most: int | None = None, only: Op | None = None, *, reveal: bool = False
+) -> list[Wanted]:
     def wanted(op: Op) -> Wanted:
-        shown, ends = values.of_operation(saga, op), saga.deadline or saga.abandon_at
+        shown, ends = approving.approval_of(saga, op, reveal=reveal), saga.deadline or saga.abandon_at
         return Wanted(
             key=op.key,
             saga=saga.id,
             uid=saga.uid,
             effect=op.effect,
-            args=shown.args,
-            preview=shown.preview,
+            args=values.plain(shown.args),
+            preview=values.plain(shown.preview),
+            masked=shown.masked,
             actor=saga.actor,
             scope=saga.scope,
             by_model=op.by_model,
@@ -209,12 +219,18 @@ def wanted_in(saga: SagaState, now: float, most: int | None = None, only: Op | N
     return [wanted(op) for op in awaited[:most]]
 
 
-def approvals(store: Store, after: str | None, limit: int, most: int | None = None) -> Page[Wanted]:
+def approvals(
+    store: Store, after: str | None, limit: int, most: int | None = None, *, reveal: bool = False
+) -> Page[Wanted]:
     """Those of the next `limit` sagas that have asked for any, oldest first."""
-    uids = browsing.in_queue(store, APPROVALS[0], after, limit + 1)
-    sagas = (view(stored) for stored in browsing.load(store, uids[:limit]) if not stored.torn)
-    found = [it for saga in sagas for it in wanted_in(saga, store.now(), most)]
-    return Page(found, uids[limit - 1] if len(uids) > limit else None)
+    uids = browsing.in_own_queues(store, APPROVALS, after, limit + 1)
+    loaded = browsing.load(store, uids[:limit])
+    sagas = (view(stored) for stored in loaded if not stored.torn)
+    found = [it for saga in sagas for it in wanted_in(saga, store.now(), most, reveal=reveal)]
+    hidden = tuple(
+        f"the approvals of saga {it.id!r} cannot be shown: {it.unreadable}" for it in loaded if it.unreadable
+    )
+    return Page(found, uids[limit - 1] if len(uids) > limit else None, hidden)
 
 
 def neglect(store: Store) -> str | None:

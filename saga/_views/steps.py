@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
+from .._rules import masking
 from .._rules.state import Event, SagaState
 from . import values
 from .history import Mark
@@ -100,6 +101,12 @@ def _retried(saga: SagaState, mark: Mark) -> Words:
     return "retried", f"{mark.event['by']} asked for a retry{_call(mark)}{risk}."
 
 
+def _disputed(saga: SagaState, mark: Mark) -> Words:
+    if mark.event["via"] == "audit":
+        return "disputed", f"An audit{_call(mark)} found that {mark.event['reason']}."
+    return "disputed", f"{mark.event['by']} disputed the outcome{_call(mark)}."
+
+
 def _flagged(saga: SagaState, mark: Mark) -> Words:
     if why := mark.event["why"]:
         return "flagged", f"The outcome{_call(mark)} needs a person: {why}."
@@ -145,6 +152,8 @@ _WORDS: dict[str, Callable[[SagaState, Mark], Words]] = {
     "flagged": _flagged,
     "repeated": _plainly("repeated", "A model asked for it again, and was given this same operation."),
     "retried": _retried,
+    "disputed": _disputed,
+    "erased": _plainly("erased", lambda it: f"Its payloads were erased{' by ' + it['by'] if it['by'] else ''}."),
     "waived": lambda saga, mark: ("waived", f"{mark.event['by']} waived the outcome{_call(mark)}."),
     "approved": _plainly("approved", lambda it: f"{it['by']} approved it, until {_until(it['until'])}."),
     "denied": _plainly("denied", lambda it: f"{it['by']} denied it."),
@@ -184,10 +193,21 @@ def _words(saga: SagaState, mark: Mark) -> Words:
     type, text = _WORDS[kind](saga, mark) if kind in _WORDS else ("note", f"{kind.replace('_', ' ').capitalize()}.")
     if mark.idle:
         text += f" That changed nothing, as it was already {mark.was}."
-    return type, text + (f" This conflicts with what was known: {mark.dispute}." if mark.dispute else "")
+    conflicts = mark.dispute and kind != "disputed"
+    return type, text + (f" This conflicts with what was known: {mark.dispute}." if conflicts else "")
+
+
+def _masked(saga: SagaState, mark: Mark) -> Mark:
+    """With all that the saga came to know is sensitive, which may be more than it knew then."""
+    if saga.echoes is None:
+        return mark
+    called = mark.leg.op if mark.leg and mark.event["e"] == "called" else None
+    reason, dispute = (it and masking.text(saga, it) for it in (mark.reason, mark.dispute))
+    return replace(mark, event=masking.event(saga, mark.event, called), reason=reason, dispute=dispute)
 
 
 def step_of(saga: SagaState, mark: Mark) -> Step:
+    mark = _masked(saga, mark)
     event, leg = mark.event, mark.leg
     type, text = _words(saga, mark)
     learned, by = event["e"] == "outcome" and not mark.indirect, mark.by
@@ -206,8 +226,8 @@ def step_of(saga: SagaState, mark: Mark) -> Step:
         state=mark.state,
         source=source_of(event) if learned else None,
         outcome=OUTCOMES.get(event["is"], event["is"]) if learned else None,
-        by=by,
+        by=by or None,
         why=event["why"] or None if by else None,
-        values={} if mark.indirect else values.of_event(saga, event),
+        values={} if mark.indirect else values.of_event(event),
         taken_in=mark.taken_in,
     )

@@ -32,6 +32,7 @@ class Saga:
     operations: int
     can_abort: bool
     pruned: bool
+    erased: bool
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ def saga_of(saga: SagaState) -> Saga:
         operations=len(saga.ops),
         can_abort=saga.can_abort and not doom,
         pruned=saga.pruned is not None,
+        erased=saga.erased,
     )
 
 
@@ -141,7 +143,7 @@ def call_of(history: History, leg: Leg) -> Call:
         state=state if state in ("discarded", "compensated") else leg.state,
         attempts=len(leg.attempts),
         waived=leg.waived,
-        acknowledged=acknowledged and step_of(saga, acknowledged),
+        acknowledged=step_of(saga, acknowledged) if acknowledged else None,
         evidence=step_of(saga, evidence) if evidence and evidence.state == state else None,
     )
 

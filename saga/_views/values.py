@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime, time
 from typing import Any
 
 from .._receipt import entry_of
+from .._rules import masking
 from .._rules.state import Event, Op, SagaState
 from ..effects.outcomes import printable
 from ..effects.values import Ref, decode
@@ -36,18 +37,18 @@ def of_operation(saga: SagaState, op: Op) -> Shown:
     return Shown(
         args={name: plain(value) for name, value in entry.args.items()},
         result=plain(entry.result),
-        preview=plain(decode(op.preview)),
-        handle=plain(decode(op.do.handle)),
+        preview=plain(decode(masking.derived(saga, op, op.preview))),
+        handle=plain(decode(masking.result(saga, op, op.do.handle))),
         reason=entry.reason,
         text=entry.text,
-        writes=list(op.writes),
-        reads=list(op.reads),
-        business_key=op.business_key,
+        writes=[masking.name(saga, it) for it in op.writes],
+        reads=[masking.name(saga, it) for it in op.reads],
+        business_key=None if op.business_key is None else masking.name(saga, op.business_key),
     )
 
 
-def of_event(saga: SagaState, event: Event) -> dict[str, Any]:
-    """The values in an event that a view may show."""
+def of_event(event: Event) -> dict[str, Any]:
+    """The values in an event, which must have been through `masking.event`."""
     return {name: plain(decode(event[name])) for name in _IN_EVENTS if event.get(name) is not None}
 
 
