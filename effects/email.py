@@ -86,10 +86,12 @@ class Server:
 
     def __post_init__(self) -> None:
         _split(self.sender)
-        if not self.host or "/" in self.host:
-            raise ValueError("host must be a name or an address, such as smtp.example.com, and not a URL")
+        if not self.host or re.search(r"[/\s]", self.host) or self.host.count(":") == 1:
+            raise ValueError("host must be a name or an address, such as smtp.example.com, with no port, and not a URL")
         if self.tls not in _PORTS:
             raise ValueError(f'tls must be "starttls", "implicit" or "none", not {self.tls!r}')
+        if (str(self.port), self.tls) in (("465", "starttls"), ("587", "implicit")):
+            raise ValueError('port 465 goes with tls="implicit", and 587 with tls="starttls"')
         if (self.user is None) != (self.password is None) or not f"{self.user}{self.password}".isascii():
             raise ValueError("user and password go together, and must be ASCII")
         if self.user is not None and self.tls == "none":

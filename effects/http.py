@@ -71,7 +71,7 @@ class Service:
         return await self._arun(call, lambda client: self._poll(client, call))
 
     def find(self, call: Call, path: str, **request: Any) -> Any:
-        """For a probe: GET what the operation made, as at `/orders/{call.key}`. A 404 is `Absent()`."""
+        """For a probe: GET what the operation made, as at `/orders/{call.key}`. A 404 or `[]` is `Absent()`."""
         return self._run(call, lambda client: self._send(client, call, "GET", path, request, finding=True))
 
     async def afind(self, call: Call, path: str, **request: Any) -> Any:
@@ -133,7 +133,7 @@ class Service:
         response = yield request
         if (verdict := self._verdict(response)) is not None:
             return verdict
-        if finding and response.status_code == 404:
+        if finding and _is_absent(response, call.key):
             return Absent()
         try:
             return _outcome(response, first=call.attempt == 1)
@@ -257,9 +257,30 @@ def _outcome(response: httpx.Response, *, first: bool) -> Any:
     raise Rejected(account) if first else Denied(account)
 
 
+def _is_absent(response: httpx.Response, key: str) -> bool:
+    """A search answers 200 when nothing matches, and when it has ignored the filter."""
+    if response.status_code != 200:
+        return response.status_code == 404
+    if (data := _json(response)) == []:
+        return True
+    is_search = any(key in value for value in response.request.url.params.values())
+    if response.text.strip() in ("{}", "null") or (is_search and not _holds(data, key)):
+        raise Unknown(
+            "the reply does not hold its key, so it may mean that nothing was found. In the probe, GET it with send,"
+            f" and return what matches or Absent(). {_account(response)}"
+        )
+    return False
+
+
+def _holds(data: Any, key: str) -> bool:
+    """A link back to the search does not count."""
+    if isinstance(data, dict | list):
+        return any(_holds(item, key) for item in (data.values() if isinstance(data, dict) else data))
+    return isinstance(data, str) and key in data.partition("?")[0]
+
+
 def _result(response: httpx.Response) -> Any:
-    body = _body(response)
-    fields = body if isinstance(body, dict) else {}
+    body, fields = _body(response), _fields(response)
     flagged = fields.get("error") or fields.get("errors") or fields.get("ok") is False or fields.get("success") is False
     if flagged or _status(response) in (*_FAILED, "error"):
         raise Unknown(f"the reply holds an error; if that means no effect, say so with classify=. {_account(response)}")
@@ -276,11 +297,20 @@ def _body(response: httpx.Response) -> Any:
     return response.json() if "json" in response.headers.get("Content-Type", "").lower() else response.text
 
 
-def _status(response: httpx.Response) -> str | None:
-    with contextlib.suppress(ValueError):
-        if isinstance(body := _body(response), dict):
-            return re.sub(r"[ _-]", "", str(body.get("status", body.get("state")))).lower()
+def _json(response: httpx.Response) -> Any:
+    """Whatever it says that it is, since JSON is often sent as text."""
+    with contextlib.suppress(ValueError, httpx.ResponseNotRead):
+        return response.json()
     return None
+
+
+def _fields(response: httpx.Response) -> dict[str, Any]:
+    return data if isinstance(data := _json(response), dict) else {}
+
+
+def _status(response: httpx.Response) -> str:
+    fields = _fields(response)
+    return re.sub(r"[ _-]", "", str(fields.get("status", fields.get("state")))).lower()
 
 
 def _account(response: httpx.Response) -> str:

@@ -172,6 +172,12 @@ def test_tls_is_verified_and_the_password_stays_out_of_the_journal(make, enter, 
     assert PASSWORD.encode() not in journal()
 
 
+def test_a_server_that_could_only_time_out_is_refused_when_it_is_made():
+    for address, words in [(("127.0.0.1:587",), "no port"), (("127.0.0.1", 465), 'tls="implicit"')]:
+        with pytest.raises(ValueError, match=words):
+            Server(*address, sender="shop@example.com")
+
+
 def test_it_never_falls_back_to_the_clear(make, inbox):
     with pytest.raises(Aborted, match="STARTTLS"):
         commit(make, mailer(inbox.port, tls="starttls"))

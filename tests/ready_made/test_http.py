@@ -110,6 +110,7 @@ def test_a_refused_connection_is_not_sent(make, closed_port):
         (Reply(307, headers={"Location": "/elsewhere"}), Denied, 1),
         (Reply(207), Unresolved, 1),
         (as_json(200, {"ok": False}), Unresolved, 1),
+        (Reply(200, b'{"error": "no"}', {"Content-Type": "text/html"}), Unresolved, 1),
         (as_json(200, {"data": None, "errors": ["no"]}), Unresolved, 1),
         (Reply(200, b"{", {"Content-Type": "application/json"}), Unresolved, 1),
         (Reply(401, f"bad key {TOKEN}".encode()), Denied, 1),
@@ -168,6 +169,18 @@ def test_a_probe_that_is_refused_or_finds_nothing_yet_does_not_fail_the_write(ma
     key = server.requests[0].headers["Idempotency-Key"].strip('"')
     assert [it.path for it in server.requests] == ["/orders", *[f"/orders/{key}"] * 3]
     assert service(enter(scripted(Reply(404))).url).find(Call("k"), "/orders/{call.key}") == Absent()
+
+
+def test_a_search_with_no_match_is_not_taken_for_the_result(enter):
+    from saga.effects.outcomes import Unknown
+
+    match, misses = {"data": [{"ref": "k3y"}]}, [{"data": [], "self": "/orders?ref=k3y"}, [{"ref": "another"}], None]
+    replies = [as_json(200, body) for body in ([], match, *misses)]
+    api = service(enter(scripted(*replies, as_json(200, {}))).url)
+    assert [api.find(Call("k3y"), "/orders?ref={call.key}") for _ in range(2)] == [Absent(), match]
+    for path in ["/orders?ref={call.key}"] * len(misses) + ["/orders/{call.key}"]:
+        with pytest.raises(Unknown, match="nothing was found"):
+            api.find(Call("k3y"), path)
 
 
 def test_classify_names_the_errors_inside_a_200(make, enter):
