@@ -58,6 +58,10 @@ class Name:
             return []
         return [str(name) for name in names] if _is_several(names) else [str(names)]
 
+    def is_unfilled(self, text: str) -> bool:
+        """Whether a text is this template itself, and so no name that it gives."""
+        return bool(self.fields) and text == self._spec
+
     def uses(self, arguments: Collection[str]) -> bool:
         return bool(arguments) and (self._takes_all or not self.fields.isdisjoint(arguments))
 

@@ -62,6 +62,9 @@ class Host:
             if label := getattr(check.fn, "confines", None):
                 self.confined |= {label}
         self.check_names = tuple(self.checks)
+        declared = {label for contract in self.contracts.values() for label in contract.labels}
+        for label in sorted(self.confined - declared) if self.contracts else ():  # a worker may have only some effects
+            log.warning("confine(%r) guards nothing here: the labels of the effects are %s", label, sorted(declared))
 
     @property
     def names(self) -> list[str]:

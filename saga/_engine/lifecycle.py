@@ -12,7 +12,7 @@ from .._errors import Busy, Conflict, Diverged, NotFound, not_committed
 from .._receipt import Receipt, receipt_of
 from .._rules.state import Event, SagaState
 from .._rules.transitions import SETTLED
-from ..effects.outcomes import SagaError, describe
+from ..effects.outcomes import InvalidCall, SagaError, describe
 from ..stores.errors import StoreError
 from ..stores.store import Stored
 from . import settling
@@ -75,6 +75,9 @@ def enter(host: Host, id: str | None, options: Event, *, from_the_top: bool) -> 
 
 
 def beginning(host: Host, options: Event) -> Event:
+    for text in options.get("touches", ()):
+        if "{" in text and any(it.is_unfilled(text) for c in host.contracts.values() for it in (*c.writes, *c.reads)):
+            raise InvalidCall(f"no saga was begun: touches takes names, and {text!r} is a template. Fill it in")
     return {"e": "begun", "resume_within": RESUME_WITHIN, **options, **_checks_of(host)}
 
 

@@ -65,6 +65,7 @@ def test_nothing_is_sent_until_a_coordinator_with_no_effects_approves(make, worl
         desk.approve(it.key, by="manager")
 
 
+@on_sqlite
 @both_callers
 def test_a_caller_that_waits_gets_the_answer_given_by_on_event(make, world, caller):
     async def over_five(call):
@@ -83,6 +84,7 @@ def test_a_caller_that_waits_gets_the_answer_given_by_on_event(make, world, call
     assert paid(world) == [1, 10]
 
 
+@on_sqlite
 @pytest.mark.parametrize("key", [None, "the payment"])
 def test_100_never_runs_under_the_approval_for_10(make, world, key):
     pay = payment(world, key=key)
@@ -114,6 +116,7 @@ def test_an_approval_is_used_once(make, world):
     assert ([it.key for it in coordinator.approvals()], world.requests) == ([second], [])
 
 
+@on_sqlite
 @pytest.mark.parametrize("approved_first", [False, True])
 def test_a_denial_aborts_and_is_final(make, world, approved_first):
     reserve, pay = world.tool("reserve", undo=True), payment(world)
@@ -155,6 +158,7 @@ def test_answers_that_cannot_be_used_are_refused(make, world):
     assert [it.key for it in coordinator.approvals()] == [key]
 
 
+@on_sqlite
 def test_one_that_expires_before_the_decision_is_asked_for_again(make, world):
     verify, pay, events = world.tool("verify", stageable=False, wait=0), payment(world), []
     world.before["verify"] = lambda call: Pending()
@@ -180,6 +184,7 @@ def lose_authority(coordinator, key, how):
         coordinator.deny(key, by="auditor")
 
 
+@on_sqlite
 @pytest.mark.parametrize("how", ["expired", "denied"])
 def test_authority_lost_before_the_point_of_no_return_aborts(make, world, how):
     first, pay = world.tool("first", undo=True, stageable=True), payment(world)
@@ -191,6 +196,7 @@ def test_authority_lost_before_the_point_of_no_return_aborts(make, world, how):
     assert world.requests == ["first", "undo first"]
 
 
+@on_sqlite
 @pytest.mark.parametrize("how", ["expired", "denied"])
 def test_authority_lost_after_it_flags_the_saga_until_it_is_given_again(make, world, how):
     first, pay = world.tool("first"), payment(world)
@@ -251,6 +257,7 @@ def test_a_denial_that_comes_too_late_does_not_erase_who_approved(make, world):
     assert (receipt.operations[0].approved_by, world.ledger) == ("manager", ["pay"])
 
 
+@on_sqlite
 def test_the_predicate_is_asked_again_at_release(make, world):
     limits = {"agent": 100}
     pay = payment(world, approval=lambda call: call.args["data"] > call.deps[call.context["who"]])

@@ -113,6 +113,7 @@ def test_an_abort_undoes_kept_branches_and_no_loser_twice(make, bank):
     assert bank.requests == ["flight", "train", "undo flight", "undo train"]
 
 
+@on_sqlite
 def test_after_a_resume_a_branch_is_discarded_by_name(make, bank):
     flight, train, hotel, mail = travel(bank)
     with make(bank.effects).saga("trip") as s:
@@ -167,6 +168,7 @@ def test_branches_on_threads_run_side_by_side(make, bank):
     assert sorted(bank.ledger) == ["flight", "hotel", "train", "undo flight", "undo hotel"]
 
 
+@on_sqlite
 @pytest.mark.parametrize("side", ["before", "after"])
 def test_a_race_cancels_a_loser_whose_call_is_in_flight(make, bank, side):
     flight, train, _, mail = travel(bank)
@@ -217,6 +219,7 @@ def test_in_async_code_a_discard_may_be_awaited(make, bank, awaited):
     assert bank.requests == ["flight", "undo flight", "mail"]
 
 
+@on_sqlite
 def test_cancelling_the_saga_undoes_every_branch(make, bank):
     flight, train, hotel, _ = travel(bank)
     coordinator = make(bank.effects)
@@ -243,6 +246,7 @@ def test_cancelling_the_saga_undoes_every_branch(make, bank):
     assert sorted(bank.ledger[3:5]) == ["undo flight", "undo train"] and bank.ledger[5:] == ["undo hotel"]
 
 
+@on_sqlite
 def test_a_branch_that_is_unfinished_at_the_commit_is_a_loser(make, bank):
     flight, train, _, mail = travel(bank)
     committed = threading.Event()
@@ -314,6 +318,7 @@ def test_a_rival_that_waits_too_long_gets_busy(make, bank):
     assert [row["data"] for row in bank.rows("landed")] == [1, 3]
 
 
+@on_sqlite
 def test_a_deadlock_of_branches_aborts_the_saga(make, bank):
     _, put = bank.tools()
     coordinator, both = make(bank.effects), threading.Barrier(2, timeout=30)

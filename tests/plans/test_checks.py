@@ -38,6 +38,7 @@ async def async_budget(plan):
     budget(plan)
 
 
+@on_sqlite
 @both_callers
 @pytest.mark.parametrize("check", [budget, async_budget])
 def test_a_plan_over_budget_buys_nothing(make, world, caller, check):
@@ -104,6 +105,14 @@ def test_confine_takes_one_label(label):
         confine(label)
 
 
+@on_sqlite
+def test_confining_a_label_that_no_effect_has_is_warned_of(make, secret, caplog):
+    make([secret], checks=[confine("secret")])
+    make(checks=[confine("secret")])
+    make([secret], checks=[confine("Secret")])
+    assert caplog.messages == ["confine('Secret') guards nothing here: the labels of the effects are ['secret']"]
+
+
 def test_a_worker_without_the_check_parks_the_saga(make, world):
     flight = quoted(world, "flight")
     checking, unchecking = make([flight], checks=[budget]), make([flight])
@@ -168,6 +177,7 @@ def killed_in_its_check(url, world, id, price):
         flight(price)
 
 
+@on_sqlite
 def test_a_check_that_was_cut_short_by_a_kill_is_run_again(make, url, world, children):
     for id, price in (("dear", 1600), ("fair", 900)):
         assert children.run(killed_in_its_check, url, world, id, price) == -signal.SIGKILL
@@ -226,6 +236,7 @@ def leak():
     return pytest.raises(Aborted, match="post is open-world, comes after a result labelled secret")
 
 
+@on_sqlite
 @both_callers
 def test_only_what_comes_after_a_secret_is_confined(make, world, secret, post, caller):
     note = world.tool("note", undo=True, labels="internal")
@@ -321,6 +332,7 @@ def killed_after_a_secret(url, world):
         die()
 
 
+@on_sqlite
 def test_labels_outlive_a_kill(make, url, world, children, post):
     assert children.run(killed_after_a_secret, url, world) == -signal.SIGKILL
     world.tool("secret", read_only=True), world.tool("note")

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 from examples import budget, negotiation
+from tests.settling.world import on_sqlite
 
 
+@on_sqlite
 def test_a_trip_over_budget_aborts_before_any_ticket_is_bought(url, capsys):
     budget.sold.clear()
     budget.main(url)
@@ -17,6 +19,7 @@ def test_a_trip_over_budget_aborts_before_any_ticket_is_bought(url, capsys):
     ]
 
 
+@on_sqlite
 def test_the_receipt_of_a_failed_negotiation_names_the_exposure(url, capsys):
     negotiation.supplier_heard.clear()
     negotiation.main(url)
@@ -27,6 +30,7 @@ def test_the_receipt_of_a_failed_negotiation_names_the_exposure(url, capsys):
     ]
 
 
+@on_sqlite
 def test_a_payout_needs_both_the_webhook_and_the_manager(url):
     script = Path(budget.__file__).with_name("payout.py")
     done = subprocess.run([sys.executable, script, url], capture_output=True, text=True)

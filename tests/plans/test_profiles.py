@@ -138,6 +138,7 @@ def test_an_abort_leaves_something_exactly_where_that_is_predicted(make, world):
         assert (bool(landed) and tool._contract.open_world) == ("A8" in gaps(tool)), tool
 
 
+@on_sqlite
 @both_callers
 def test_a_saga_refuses_what_cannot_earn_its_profiles(make, world, caller):
     sound, bare = world.tool("sound", **SOUND), world.tool("bare", undo=KEY)
@@ -156,6 +157,7 @@ def test_a_saga_refuses_what_cannot_earn_its_profiles(make, world, caller):
     assert world.requests == ["sound", "early"]
 
 
+@on_sqlite
 def test_a_profile_stays_with_its_saga(make, world):
     bare = world.tool("bare", undo=KEY)
     with make([bare]).resume("s", profile=" Unknown_safe, compensation-safe") as s:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from sqlalchemy import create_engine, event, make_url
 
-from saga import Aborted, Busy, Coordinator, Pending, Rejected, Retry, Unsettled, effect
+from saga import Aborted, Busy, Coordinator, InvalidCall, Pending, Rejected, Retry, Unsettled, effect
 from saga.stores import places
 from saga.stores.connect import open_store
 from tests.settling.children import Children, exit_code
@@ -193,6 +193,16 @@ def test_a_saga_that_is_cancelled_as_it_takes_its_places_gives_them_up(make, ban
 
 
 @on_sqlite
+def test_touches_refuses_a_template_that_was_not_filled_in(make, bank):
+    coordinator = make(bank.tools())
+    with pytest.raises(InvalidCall, match="is a template"), coordinator.saga("s", touches="account:{account}"):
+        pass
+    with coordinator.saga("s", touches="account:{a}") as s:
+        pass
+    assert s.receipt.state == "committed"
+
+
+@on_sqlite
 def test_scopes_do_not_share_resources(make, bank):
     get, put = bank.tools(wait=0)
     coordinator = make(bank.effects)
@@ -297,6 +307,7 @@ def test_a_discarded_branch_frees_its_resources_and_aborts_its_readers(make, ban
     assert (coordinator.commit("reader").state, puts(bank)) == ("aborted", [1, 100, 2])
 
 
+@on_sqlite
 @pytest.mark.parametrize("read_again", [False, True])
 def test_a_write_after_a_stale_read_aborts(make, bank, read_again):
     get, put = bank.tools()
@@ -400,6 +411,7 @@ def test_a_deadlock_of_two_commits_is_found_by_workers(make, bank):
     assert (bank.balance("a"), bank.balance("b")) == (100, 100)
 
 
+@on_sqlite
 @pytest.mark.parametrize("wait", ["to commit", "to join"])
 def test_a_deadlock_through_a_business_key(make, bank, wait):
     _, put = bank.tools()
@@ -621,6 +633,7 @@ def test_a_resource_that_is_named_from_a_ref_waits_for_its_turn_at_release(make,
     assert puts(bank) == [7, 100, 101]
 
 
+@on_sqlite
 @pytest.mark.parametrize("older", ["open", "late"])
 def test_a_deadlock_with_a_release_aborts_the_saga_that_is_open(make, bank, older):
     (_, put), (find, credit) = bank.tools(), late_named(bank)
