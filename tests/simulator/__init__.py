@@ -4,5 +4,5 @@
     python -m tests.simulator --seed 17 --schedules 1 --trace
 
 `contracts` and `plans` draw what runs, `callers` and `process` drive it, and `faults` decides what goes wrong.
-`service` and `people` stand in for the outside world, and `checks` and `isolation` hold the sagas to its ledger.
+`service` and `people` stand in for the outside world. `ledger`, `checks` and `isolation` hold the sagas to its record.
 """

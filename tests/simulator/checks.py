@@ -1,4 +1,4 @@
-"""The promise, A1 to A5 and progress. What sagas say is compared with the service's ledger, never with the rules."""
+"""What is asked beyond A1 to A8: true receipts, ordered sends and progress. It never asks the rules."""
 
 import math
 
@@ -38,34 +38,27 @@ class Checks:
             self.world.isolation.on_first_send(record)
         if record.kind == "undo":
             return self._on_undo(self.ledger[key.removesuffix("-undo")], call, state, first)
-        if record.kind == "confirm" or spec.waits:
-            self.require(record.released, "A5", f"{key} went out before the decision to commit")
+        if record.kind == "do" and spec.waits and not record.irreversible:
+            self.require(record.released, "staging", f"{key} went out before the decision to commit")
         if record.irreversible:
-            self.require(state in ("open", "committing"), "A5", f"{key} is irreversible, and went out while {state}")
+            self.require(state in ("open", "committing"), "order", f"{key} is irreversible, and went out while {state}")
         if needs := call.args.get("needs"):
-            self.require(self.service.landed(needs.split()[-1]), "A5", f"{key} was given a result that never was")
+            self.require(self.service.landed(needs.split()[-1]), "order", f"{key} was given a result that never was")
         if first and record.irreversible:
             for other in self._others(record):
                 unknown = not other.released and other.landings and not other.heard
                 unknown = unknown and (record.released or self.world.callers[record.saga].follows(record, other))
-                self.require(not unknown, "A5", f"{key} cannot be taken back, and went out while {other.key} was open")
+                self.require(not unknown, "order", f"{key} is irreversible, and went out while {other.key} was open")
 
     def _on_undo(self, done, call, state, first):
         key = done.key
-        self.require(done.landings and done.heard, "A3", f"{key} was undone while its outcome was unknown")
-        self.require(call.result == done.result, "A3", f"the undo of {key} was given {call.result!r}")
+        self.require(call.result == done.result, "undo", f"the undo of {key} was given {call.result!r}")
         lost = self.world.callers[done.saga].may_have_lost(done.tag)
-        self.require(not first or lost or state == "aborting", "A3", f"{key} was undone while its saga was {state}")
+        self.require(not first or lost or state == "aborting", "undo", f"{key} was undone while its saga was {state}")
         for other in self.service.standing():
             rests = other.saga == done.saga and other.args.get("needs") == done.result and other.spec.undo
             rests = rests and not self.world.callers[done.saga].passes_value(other.tag)
             self.require(not rests or other.key in self.waived, "order", f"{key} was undone before {other.key}")
-
-    def on_landing(self, record):
-        self.require(record.landings == 1, "A1", f"{record.key} took effect twice")
-        if record.kind == "do":
-            twins = [r.key for r in self.service.standing() if r.tag == record.tag]
-            self.require(len(twins) < 2, "A1", f"{record.tag} took effect under each of {twins}")
 
     # As a caller is told things.
 
@@ -76,7 +69,7 @@ class Checks:
     def on_value(self, tag, value):
         record = self.ledger.get(value.split()[-1])
         true = record and record.landings and record.fate == "done" and record.tag == tag
-        self.require(true, "A2", f"{tag} was confirmed to its caller, and has not happened", always=True)
+        self.require(true, "promise", f"{tag} was confirmed to its caller, and has not happened", always=True)
 
     def on_failure(self, key):
         self.failed[key] = None
@@ -92,7 +85,7 @@ class Checks:
 
     # As the journal says things.
 
-    def on_write(self, write, before):
+    def on_write(self, write):
         if write.id not in self.wanted and '"e":"commit_requested"' in (write.events or ""):
             asked = [epoch for epoch in self.requests.get(write.id, ()) if epoch <= write.epoch]
             self.require(asked, "promise", f"{write.id} is to commit, though nobody asked", always=True)
@@ -101,24 +94,6 @@ class Checks:
         if write.state in ("committing", "committed") and write.id not in self.decided:
             self.decided.add(write.id)
             self.world.isolation.on_decision(write.id)
-        if write.state != before and write.state == "committed":
-            self._committed(write.id)
-        elif write.state != before and write.state == "aborted":
-            for record in self.service.standing():
-                left = record.saga == write.id and record.spec.undo and record.key not in self.waived
-                self.require(not left, "A4", f"{write.id} became aborted with {record.key} standing")
-
-    def _committed(self, id):
-        standing = {record.tag: record for record in self.service.standing()}
-        for tag, spec in self.wanted[id].items():
-            record = standing.get(tag)
-            if tag not in self.waived:
-                self.require(record and record.fate == "done", "A2", f"{id} is committed without {tag}")
-                final = not (record and spec.confirm) or self.service.landed(f"{record.key}-confirm")
-                self.require(final, "A2", f"{id} is committed, and its hold {tag} was never made final")
-        for record in standing.values():
-            left = record.saga == id and record.tag not in self.wanted[id] and record.spec.undo
-            self.require(not left or record.key in self.waived, "losers", f"{id} is committed with {record.key} left")
 
     # Once nothing moves any more.
 
@@ -133,6 +108,7 @@ class Checks:
             self._receipt_is_true(receipt)
             if saga.state not in SETTLED and not saga.disputes:
                 self._rightly_stuck(saga, sagas)
+        self.world.ledger.at_rest(receipts)
         self.world.isolation.at_rest()
         if not disputed:
             self.violations += self.excusable
@@ -144,26 +120,17 @@ class Checks:
             if entry.state in ("failed", "discarded", "staged"):
                 self.require(not landed(entry.key), "promise", f"{entry.key} is {entry.state}, and happened")
             elif entry.state == "compensated":
-                self.require(landed(f"{entry.key}-undo"), "A4", f"{entry.key} is compensated, and was not undone")
+                self.require(landed(f"{entry.key}-undo"), "promise", f"{entry.key} is compensated, and stands")
                 seen = self.ledger[entry.key].spec.open_world
                 self.require(seen == (entry in receipt.exposed), "promise", f"`exposed` is wrong about {entry.key}")
         if receipt.state == "committed":
-            self._committed(id)
-            named = {entry.key for entry in receipt.residue}
             for record in (record for record in standing if record.tag not in self.wanted[id]):
                 lost = self.world.callers[id].may_have_lost(record.tag)
                 self.require(lost, "promise", f"{id} did {record.tag}, unknown to its caller")
-                self.require(record.key in named, "losers", f"{record.key} outlives its branch, and is not named")
         elif receipt.state == "aborted":
             named = {entry.key for entry in receipt.residue}
-            for record in standing:
-                named_rightly = record.key in named and (not record.spec.undo or record.key in self.waived)
-                self.require(named_rightly, "A4", f"{record.key} outlives the abort of {id}", always=record.spec.undo)
             for key in sorted(named - {record.key for record in standing}):
                 self.require(key in self.waived, "promise", f"{key} is named as residue, and is not there")
-            for record in self.ledger.values():
-                past = record.saga == id and record.released and record.irreversible and record.landings
-                self.require(not past, "A5", f"{id} aborted after its irreversible release {record.key}")
 
     def _rightly_stuck(self, saga, sagas):
         """An unsettled saga is flagged for something that its contracts cannot resolve, or waits for one that is."""

@@ -1,4 +1,4 @@
-"""A6 to A8, losers and approvals: what sagas and branches do to each other, by the ledger and the callers' notes."""
+"""What isolation asks beyond A6 to A8: a serial order, no lost update, turns, the order of releases, and approvals."""
 
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
@@ -62,10 +62,10 @@ class Isolation:
         if record.open_world:
             for other in releases:
                 done = other.landings and other.fate == "done"
-                self.require(done or other.open_world, "A8", f"outsiders saw {record.key} before {other.key} was done")
+                self.require(done or other.open_world, "release", f"{record.key} was seen before {other.key} was done")
         elif record.tag not in self._after_open_world(record.saga):
             for other in releases:
-                self.require(not other.open_world, "A8", f"outsiders saw {other.key} before {record.key} was tried")
+                self.require(not other.open_world, "release", f"{other.key} was seen before {record.key} was tried")
 
     def _after_open_world(self, id):
         """The tags that may have to wait for an open-world step, through results or resources."""
@@ -80,18 +80,12 @@ class Isolation:
         return {step.tag for step in found}
 
     def on_landing(self, record):
-        standing = self.service.standing()
         if record.kind == "undo":
-            done = self.ledger[record.key.removesuffix("-undo")]
-            for other in standing:
-                erased = other.saga != done.saga and done in other.found and conflict(done, other)
-                self.require(not erased, "A7", f"{done.key} was undone from under {other.key}")
             return
-        record.found = [other for other in standing if other is not record]
+        record.found = [other for other in self.service.standing() if other is not record]
         for other in record.found:
             if other.saga != record.saga and conflict(record, other):
                 self.world.tally["write after another saga's"] += 1
-                self.require(self._final(other.saga), "A7", f"{record.key} overwrote {other.key}, which is unsettled")
             elif other.saga != record.saga and set(record.writes) & set(other.writes):
                 self.world.tally["writes that commute, at once"] += not self._final(other.saga)
         self.landings.append(record)
@@ -102,7 +96,7 @@ class Isolation:
         for path, reading in (notes := self.checks.notes[id]).reads:
             for other in reading.saw if notes.kept(path) else ():
                 waited = other.saga == id or self._final(other.saga)
-                self.require(waited, "A6", f"{id} is to commit, and read {other.key}, which may yet be undone")
+                self.require(waited, "early commit", f"{id} read {other.key}, which may yet be undone")
 
     # Once nothing moves any more.
 
@@ -111,7 +105,6 @@ class Isolation:
         committed = [id for id, state in states.items() if state == "committed"]
         self._serial_order(committed)
         for id in committed:
-            self._rests_on_nothing_undone(id, self.checks.notes[id])
             self._no_lost_update(id, self.checks.notes[id])
         for id, _, mode, _ in self.world.store.places():
             left = states.get(id, "aborted") in SETTLED
@@ -130,15 +123,6 @@ class Isolation:
             order.prepare()
         except CycleError as error:
             self.require(False, "serial order", f"the committed writes have none: {' before '.join(error.args[1])}")
-
-    def _rests_on_nothing_undone(self, id, notes):
-        used = [other for path, reading in notes.reads if notes.kept(path) for other in reading.saw]
-        for record in self._kept(id):
-            used += [other for other in record.found if conflict(record, other)]
-            used += [self.ledger[needs.split()[-1]]] if (needs := record.args.get("needs")) else []
-        for other in used:
-            undone = self.service.landed(f"{other.key}-undo")
-            self.require(not undone, "A6", f"{id} is committed, and rests on {other.key}, which was undone")
 
     def _no_lost_update(self, id, notes):
         records = {record.tag: record for record in self._kept(id)}

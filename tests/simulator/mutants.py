@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from saga._engine import joining, lifecycle, reading, sending
+from saga._engine import joining, lifecycle, reading, sending, settling
 from saga._engine.locking import Locks
 from saga._engine.ownership import Run
 from saga._rules import authority, branches, evidence, order, planner, resolution, sharing
@@ -91,8 +91,12 @@ def _ready_without(attribute):
     return make
 
 
-def _keeps_places_only(state):
-    return lambda real: lambda saga: real(saga) if saga.state in state else set()
+def _lets_go_while(state):
+    def thin_out(run):
+        if run.saga.has_places and run.saga.state == state:
+            yield from run.locks.let_go(of_all=True)
+
+    return lambda real: thin_out
 
 
 def _any_groups_commute(real):
@@ -155,7 +159,7 @@ MUTANTS = {
     "lost-reply-is-failure": Mutant("A4", (evidence,), "_interpret", _mishears("lost", "rejected")),
     "partial-is-not-undone": Mutant("A4", (order.UndoWalk,), "work", _skip_partial),
     "nothing-is-staged": Mutant("A5", (Contract,), "waits_for_commit", lambda _: False),
-    "irreversible-jumps-the-queue": Mutant("A5", (order,), "in_the_way", _returns(None)),
+    "irreversible-jumps-the-queue": Mutant("order", (order,), "in_the_way", _returns(None)),
     "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False),
     "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order),
     "late-evidence-dropped": Mutant("promise", (Run,), "_salvage", _drop_late_evidence),
@@ -170,14 +174,14 @@ MUTANTS = {
     "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
     "writers-do-not-queue": Mutant("A7", (sharing,), "ahead_of", _returns([])),
     "any-groups-commute": Mutant("A7", (sharing,), "ahead_of", _any_groups_commute),
-    "places-go-before-the-undo": Mutant("A7", (sharing,), "needed", _keeps_places_only(("open", "committing"))),
-    "places-go-at-the-decision": Mutant("A7", (sharing,), "needed", _keeps_places_only(("open", "aborting"))),
+    "places-go-before-the-undo": Mutant("A7", (settling,), "_thin_out", _lets_go_while("aborting")),
+    "places-go-at-the-decision": Mutant("A7", (settling,), "_thin_out", _lets_go_while("committing")),
     "writes-interleave": Mutant("serial order", (Locks,), "acquire", _at_once),
     "stale-reads-may-write": Mutant("lost update", (sharing,), "lost_update", _returns(None)),
     "touches-take-no-place": Mutant("turn", (lifecycle,), "_take_places", _at_once),
-    "open-world-goes-first": Mutant("A8", (order.ReleaseWalk,), "rank", _open_world_first),
-    "failures-hold-nothing-back": Mutant("A8", (planner,), "_release", _overlooks_failures),
-    "losers-are-not-undone": Mutant("losers", (order.LoserWalk,), "work", _returns(None)),
+    "open-world-goes-first": Mutant("release", (order.ReleaseWalk,), "rank", _open_world_first),
+    "failures-hold-nothing-back": Mutant("release", (planner,), "_release", _overlooks_failures),
+    "losers-are-not-undone": Mutant("A4", (order.LoserWalk,), "work", _returns(None)),
     "losers-are-released": Mutant("losers", (branches,), "_lose", _loses_in_name_only),
     "deadlocks-are-not-found": Mutant("progress", (Locks,), "find_deadlock", _at_once),
     "commits-wait-unseen": Mutant("progress", (Locks,), "declare_waits", _at_once),

@@ -68,6 +68,7 @@ class Record:
 
 
 class Reading(NamedTuple):
+    reply: str
     resource: str
     saw: list[Record]  # the writes to it that were standing
 
@@ -101,7 +102,9 @@ class Service:
 
     def _read(self, call, answer):
         reply, standing = f"reading {len(self.readings)}", self.standing()
-        self.readings[reply] = [Reading(it, [r for r in standing if it in r.writes]) for it in call.args["resources"]]
+        names = call.args["resources"]
+        self.readings[reply] = [Reading(reply, it, [r for r in standing if it in r.writes]) for it in names]
+        self.world.ledger.on_read(call, reply)
         saw = {reading.resource: [record.key for record in reading.saw] for reading in self.readings[reply]}
         self.world.stir("service: %s, for %s, is %s", reply, call.key, saw)
         delay = self.rng.uniform(0.1, 2) if self.rng.random() < 0.15 else 0.01
@@ -115,6 +118,7 @@ class Service:
         record = self.ledger[call.key]
         self.world.stir("%s sends %s (%s), attempt %s", process.name, call.key, record.tag, call.attempt)
         self.world.checks.on_send(record, call)
+        self.world.ledger.on_send(record)
         hears_late = not (process.cancels or process.dead)
         fault = self.faults.first("not sent", "denied", "lost request", "late arrival")
         if fault == "not sent":
@@ -139,6 +143,7 @@ class Service:
 
     def _overdue(self, record, answer):
         self.bound_broken = True
+        self.world.ledger.on_overdue()
         if record.fate and record.terms.key_life:  # it breaks the probe's bound, and not the key's as well
             record.kept_until = max(record.kept_until, self.clock.now + TRAVEL)
         self._reply(record, answer, self._arrive(record), 0.01)
@@ -181,7 +186,7 @@ class Service:
         self.world.stir("service: %s is %s", record.key, record.fate)
         if record.fate in ("done", "partial"):
             record.landings += 1
-            self.world.checks.on_landing(record)
+            self.world.ledger.on_landing(record)
             self.world.isolation.on_landing(record)
         # A queue with no probe always has a webhook. Others have one now and then: early, late or repeated.
         if record.listed and ((record.queued and not record.terms.probe) or self.rng.random() < 0.04):

@@ -28,6 +28,7 @@ from .clock import START, Clock
 from .contracts import READERS, SHARERS, VARIANTS, declare, draw_spec
 from .faults import Faults
 from .isolation import Isolation
+from .ledger import Ledger
 from .process import Process, ReplyLost
 from .service import Service
 
@@ -106,6 +107,7 @@ class World:
         self.service = Service(self)
         self.checks = Checks(self)
         self.isolation = Isolation(self)
+        self.ledger = Ledger(self)
         sharing = self.crowded or (branching and rng.random() < 0.6)
         specs = [draw_spec(rng.choice(SHARERS if sharing else range(VARIANTS))) for _ in range(rng.randint(1, 4))]
         specs += [draw_spec(rng.choice(READERS))] * (rng.randint(0, len(specs)) if sharing else 0)
@@ -146,7 +148,8 @@ class World:
             self.log("journal of %s, epoch %s: %s", write.id, write.epoch, write.events)
         if write.state != before:
             self.stir("%s is %s", write.id, write.state)
-        self.checks.on_write(write, before)
+        self.checks.on_write(write)
+        self.ledger.on_write(write)
         if '"e":"moved","to":"aborting"' in (write.events or ""):
             self.tally.update(f"abort for {name}" for name, words in _ABORTS.items() if words in write.events)
         asks = any(f'"e":"{kind}"' in (write.events or "") for kind in ("admitted", "expired"))
