@@ -44,18 +44,18 @@ class Turn:
     ) -> Result:
         return await self._drivers.arun(self._state.invoke(name, arguments, call_id))
 
-    def stream(self, text: str) -> str:
+    def stream(self, text: str | None) -> str:
         """The part of the model's streamed text that may be shown now. After an unconfirmed write, none may.
 
         It does no I/O, so it holds everything until `news` or `invoke` has read the journal.
         """
-        return self._state.stream(text)
+        return self._state.stream(_text(text, "stream"))
 
-    def finish(self, answer: str = "", *, claims: Iterable[str] = ()) -> Answer:
+    def finish(self, answer: str | None = "", *, claims: Iterable[str] | None = None) -> Answer:
         """The gate: commit, then judge the model's answer. `claims` names the effects that it says were done."""
         return self._drivers.run(self._finish(answer, claims))
 
-    async def afinish(self, answer: str = "", *, claims: Iterable[str] = ()) -> Answer:
+    async def afinish(self, answer: str | None = "", *, claims: Iterable[str] | None = None) -> Answer:
         return await self._drivers.arun(self._finish(answer, claims))
 
     def pause(self, timeout: Duration = PAUSE_WITHIN) -> None:
@@ -83,11 +83,18 @@ class Turn:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self._drivers.arun(self._end(error))
 
-    def _finish(self, answer: str | None, claims: Iterable[str]) -> Procedure[Answer]:
-        return self._state.finish(answer or "", [claims] if isinstance(claims, str) else claims)
+    def _finish(self, answer: str | None, claims: Iterable[str] | None) -> Procedure[Answer]:
+        return self._state.finish(_text(answer, "finish"), claims)
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
         if isinstance(error, self._state.host.pauses):
             yield from self._state.pause(PAUSE_WITHIN)
         elif error is not None:
             yield from self._state.abort(f"its turn raised {describe(error)}")
+
+
+def _text(text: object, method: str) -> str:
+    """A provider gives None for a message or a chunk that has no text."""
+    if not isinstance(text, str | None):
+        raise TypeError(f"{method} takes the model's text, not {type(text).__name__}. The turn is unchanged")
+    return text or ""

@@ -76,6 +76,7 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
     is_write, how = not request.contract.read_only, "repeated"
     op = _replayed(session, request, call_id)
     if op is None:
+        _withdraw_unedited(session, request, call_id)
         if op := requests.identify(session, request, by_model=is_write):
             if is_write and not session.replaying:
                 session.run.record(about(op.do, "repeated", call_id=call_id), urgent=True)
@@ -86,6 +87,14 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
     if is_write:
         session.offer(op)
     return op, how
+
+
+def _withdraw_unedited(session: Session, request: Request, call_id: str | None) -> None:
+    """A call that paused before it acted has come back with a reviewer's arguments, which take the place of its own."""
+    for op in () if call_id is None or session.replaying else session.run.saga.call_ids.get(call_id, ()):
+        unsent = op.do.paused and not (op.void or op.do.in_doubt)
+        if unsent and op.effect == request.contract.name and comparable(op.args) != comparable(request.args):
+            session.run.record(about(op.do, "discarded", reason="its arguments were edited", withdrawn=True))
 
 
 def _blocked(session: Session, name: str) -> str:

@@ -121,8 +121,13 @@ class TurnState:
             gate.objection(closed) or self._calls.unheard([it for it in rounds.everything if it is not current])
         )
 
+    @property
+    def owes_a_statement(self) -> bool:
+        """An earlier turn is unfinished, so the gate will add to any answer."""
+        return any(gate.is_unfinished(run.saga) for run in self.rounds.earlier)
+
     def stream(self, text: str) -> str:
-        self._streamed = True
+        self._streamed = self._streamed or bool(text)
         if self._held or self.holding:
             self._held += text
             return ""
@@ -158,8 +163,9 @@ class TurnState:
             yield from self.rounds.let_go()
             self.rounds.idle = usual
 
-    def finish(self, text: str, claims: Iterable[str], *, ask_again: bool = True) -> Procedure[Answer]:
-        answer = yield from self.rounds.exclusively(self._finish(text, [str(claim) for claim in claims], ask_again))
+    def finish(self, text: str, claims: Iterable[str] | None, *, ask_again: bool = True) -> Procedure[Answer]:
+        claimed = [claims] if isinstance(claims, str) else [str(claim) for claim in claims or ()]
+        answer = yield from self.rounds.exclusively(self._finish(text, claimed, ask_again))
         self._held, self._streamed = "", False
         return answer
 

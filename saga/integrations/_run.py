@@ -155,8 +155,7 @@ class AgentRun(ABC):
         is_text, claims = isinstance(output, str), self.setup.options.get("claims")
         if is_text and shown:
             self._state.stream(output)
-        claimed = (claims(output) or ()) if claims and not is_text else ()
-        claimed = [claimed] if isinstance(claimed, str) else claimed
+        claimed = claims(output) if claims and not is_text else None
         answer = yield from self._state.finish(output if is_text else "", claimed, ask_again=ask_again)
         self.unjudged, self._at_rest = answer.feedback is not None, answer.feedback is None
         if answer.statement is not None and not is_text:

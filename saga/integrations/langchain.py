@@ -11,7 +11,14 @@ from uuid import uuid4
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, hook_config
 from langchain.agents.middleware.types import PrivateStateAttr
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    HumanMessage,
+    ToolMessage,
+    convert_to_messages,
+)
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.channels import UntrackedValue
@@ -30,7 +37,7 @@ from .._coordinator import Coordinator
 from .._engine.steps import Invoke, Procedure
 from ..effects.declare import Effect, EffectOptions, effect
 from ..effects.injection import Injected
-from ._run import AgentRun, Options, Setup, aside, outside, schema_of, setting
+from ._run import AgentRun, Options, Setup, aside, log, outside, schema_of, setting
 
 __all__ = ["SagaMiddleware", "SagaState", "as_effect", "as_tool"]
 
@@ -38,6 +45,10 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 NAME = "saga"  # of the messages that carry news and feedback to the model
+_BYPASSED = (
+    "a call of %r did not pass through SagaMiddleware, so it has no guarantee and the gate cannot see it. Give a"
+    ' ToolNode wrap_tool_call= and awrap_tool_call=, and refuse a call with a ToolMessage whose status is "error"'
+)
 
 
 class _Slot(dict[str, Any]):
@@ -73,6 +84,10 @@ class _AgentState(AgentState[Any]):
 
 
 class _Run(AgentRun):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.expected: dict[str | None, str] = {}  # by id: the model's last calls of effects that `use` has not seen
+
     def context_of(self, effect: str, call_id: str) -> ToolRuntime[Any, Any]:
         state, runtime, config = self.source
         return ToolRuntime(state, runtime.context, config, runtime.stream_writer, call_id, runtime.store)
@@ -98,7 +113,11 @@ class _Run(AgentRun):
 
     def ask(self, state: Any, model: Callable[[list[Any]], Invoke]) -> Procedure[ModelResponse[Any]]:
         """Call the model until it calls a tool or the gate releases its answer. No other answer enters the state."""
-        news = yield from self.before_model(_stopped(state))
+        stopped = _stopped(state)
+        for name in dict.fromkeys(name for name in self.expected.values() if name not in stopped):
+            log.warning(_BYPASSED, name)
+        self.expected = {}
+        news = yield from self.before_model(stopped)
         notes = [_note(news)] if news else []
         while True:
             config, holding = get_config(), self.holding
@@ -110,6 +129,7 @@ class _Run(AgentRun):
             answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
             if any(call["id"] not in answered for call in said.tool_calls) or (said.tool_calls and output is None):
                 said = _without_text(said) if holding else said
+                self.expected = {it["id"]: it["name"] for it in said.tool_calls if it["name"] in self.setup.contracts}
                 if _conversation(config):
                     yield from self.may_pause()
                 break
@@ -140,6 +160,7 @@ class _Run(AgentRun):
     def use(self, request: ToolCallRequest, handler: Callable[..., Any], is_async: bool) -> Procedure[Any]:
         """An effect's tool is swapped for one that calls the turn, so its schema and other middleware still apply."""
         call, tool = request.tool_call, request.tool
+        self.expected.pop(call["id"], None)
         if tool is not None and self.setup.handles(call["name"]):
             contract = self.setup.contracts.get(call["name"])
             injected = contract.parameters.injected if contract else {}
@@ -237,7 +258,10 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
                     raise TypeError(f'the model node must return {{"messages": ...}}, not {type(returned).__name__}')
                 update.update(returned)
                 messages = update["messages"]
-                return ModelResponse([messages] if isinstance(messages, BaseMessage) else list(messages))
+                messages = convert_to_messages(messages if isinstance(messages, list) else [messages])
+                if not any(isinstance(message, AIMessage) for message in messages):
+                    raise TypeError("the model node must return the model's message, as an AIMessage")
+                return ModelResponse(messages)
 
             async def arespond(returned: Awaitable[Any]) -> ModelResponse[Any]:
                 return respond(await returned)
@@ -304,14 +328,21 @@ def _last_prompt(messages: Sequence[BaseMessage]) -> str | None:
 
 
 def _stopped(state: Any) -> list[str]:
-    """The model's last calls that validation, a person or other middleware answered. The turn's never say error."""
-    names, start = [], state.get("saga_turn") or _last_prompt(state["messages"])
+    """The model's last calls that were not JSON, or that validation, a person or other middleware answered.
+
+    The turn's own answers never say error.
+    """
+    refused, start = dict[str | None, str | None](), state.get("saga_turn") or _last_prompt(state["messages"])
     for message in reversed(state["messages"]):
-        if isinstance(message, AIMessage) or message.id == start:
+        if message.id == start:
+            break
+        if isinstance(message, AIMessage):
+            names = {call["id"]: call["name"] for call in message.tool_calls if call["id"] in refused}
+            refused |= names | {call["id"]: call["name"] for call in message.invalid_tool_calls}
             break
         if isinstance(message, ToolMessage) and message.status == "error":
-            names.append(message.name or "")
-    return names
+            refused[message.tool_call_id] = message.name
+    return [name for name in refused.values() if name]
 
 
 def _without_text(message: AIMessage) -> AIMessage:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Sequence
-from contextvars import ContextVar
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, Unpack, cast
 
 from pydantic_ai import (
-    Agent,
     AgentRunResult,
+    AgentStreamEvent,
     ApprovalRequired,
     CallDeferred,
     CallToolsNode,
     DeferredToolRequests,
+    FinalResultEvent,
     FunctionToolset,
     ModelMessage,
     ModelRequest,
     ModelRequestNode,
     ModelResponse,
     PartDeltaEvent,
+    PartEndEvent,
     PartStartEvent,
     RetryPromptPart,
     RunContext,
@@ -45,18 +46,38 @@ from .._coordinator import Coordinator
 from ..effects.declare import Effect, EffectOptions, effect
 from ._run import AgentRun, Options, Setup, Withheld, aside, outside, schema_of
 
-__all__ = ["SagaCapability", "as_effect", "as_tool", "stream_text"]
+__all__ = ["SagaCapability", "as_effect", "as_tool"]
 
 KEY = "saga_turn"  # in the metadata of a response, its turn; in that of a request, that it is news or feedback
 
 
 class _Run(AgentRun):
     live = False  # the text of the model's current response may be streamed
-    shown = False  # and some was
-    rest = ""
+    streamed = False  # that response is a stream
+    node: object = None  # the graph's current one
 
     def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
         return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
+
+    def passes(self, event: AgentStreamEvent) -> bool:
+        if isinstance(event, FinalResultEvent):  # at which `run_stream` hands the answer over
+            return self.live and not self._state.owes_a_statement
+        return self.live or not _is_text(event)
+
+
+@dataclass(kw_only=True)
+class _Release(CallToolsNode[Any, Any]):
+    """One more step for a streamed run, whose events are the text that the gate has released. It calls no tool."""
+
+    text: str
+    end: End[Any]
+
+    @classmethod
+    def get_node_id(cls) -> str:
+        return CallToolsNode.get_node_id()
+
+    async def run(self, ctx: Any) -> End[Any]:
+        return self.end
 
 
 class SagaCapability(AbstractCapability[Any]):
@@ -96,7 +117,7 @@ class SagaCapability(AbstractCapability[Any]):
         if run := self._run:
             if isinstance(result.output, DeferredToolRequests):
                 await run.adrive(run.pause())
-            elif run.unjudged:  # `run_stream` has handed the answer over already
+            elif run.unjudged:  # `run_stream` has handed the answer over already, as no write was in question
                 await run.adrive(run.refuse(_stopped(result.all_messages(), run.ids[1])))
                 answer = await run.adrive(run.judge(result.output, ask_again=False))
                 if answer.statement is not None:
@@ -107,14 +128,31 @@ class SagaCapability(AbstractCapability[Any]):
         if isinstance(node, UserPromptNode):
             turn = _unfinished_turn(ctx.messages, node) or ctx.run_id
             self._run = _Run(self._setup, ctx, *self._setup.ids(ctx, ctx.conversation_id, turn))
-            if (seen := _streaming.get()) is not None and not seen:
-                seen.append(self._run)
+        self._current(ctx).node = node
         return node
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """True would make every run stream its model's responses."""
+        return False
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterator[AgentStreamEvent]:
+        run = self._current(ctx)
+        if isinstance(run.node, _Release):
+            yield PartStartEvent(index=0, part=TextPart(run.node.text))
+            yield PartEndEvent(index=0, part=TextPart(run.node.text))
+            return
+        run.streamed = run.streamed or isinstance(run.node, ModelRequestNode)
+        async for event in stream:
+            if run.passes(event):
+                yield event
 
     async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
         run = self._current(ctx)
         news = await run.adrive(run.before_model(_stopped(messages, run.ids[1])))
-        run.live, run.shown = not run.holding, False
+        run.live, run.streamed = not run.holding, False
         return [*messages, _note(news, ctx)] if news else messages
 
     async def after_model_request(
@@ -127,26 +165,28 @@ class SagaCapability(AbstractCapability[Any]):
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
         """The gate. It needs no output retry, and an answer that it stops is taken out of the history."""
-        ended = isinstance(node, CallToolsNode) and isinstance(result, End)
+        ended = isinstance(node, CallToolsNode) and not isinstance(node, _Release) and isinstance(result, End)
         if not ended or isinstance(result.data.output, DeferredToolRequests):
             return result
         run, output = self._current(ctx), result.data.output
         at = max(i for i, message in enumerate(ctx.messages) if isinstance(message, ModelResponse))
         try:
             await run.adrive(run.refuse(_stopped(ctx.messages, run.ids[1])))
-            answer = await run.adrive(run.judge(output, shown=run.shown))
+            answer = await run.adrive(run.judge(output, shown=run.live and run.streamed))
         except Withheld as withheld:
             _unsay(ctx.messages, at, result.data.tool_call_id)
             ctx.messages.append(_said(withheld.statement, ctx))
             raise
-        run.rest = answer.rest
-        if answer.feedback is None and answer.statement is None:
-            return result
-        _unsay(ctx.messages, at, result.data.tool_call_id)
         if answer.feedback is not None:
+            _unsay(ctx.messages, at, result.data.tool_call_id)
             return ModelRequestNode(_note(aside(answer.feedback), ctx))
-        ctx.messages.append(_said(answer.text, ctx))
-        return End(replace(result.data, output=answer.text, tool_name=None, tool_call_id=None))
+        if answer.statement is not None:
+            _unsay(ctx.messages, at, result.data.tool_call_id)
+            ctx.messages.append(_said(answer.text, ctx))
+            result = End(replace(result.data, output=answer.text, tool_name=None, tool_call_id=None))
+        if run.streamed and answer.rest:
+            return _Release(_said(answer.text, ctx), text=answer.rest, end=result)
+        return result
 
 
 @dataclass
@@ -171,37 +211,6 @@ class _Routed(WrapperToolset[Any]):
         raise UserError(f"the tool {name!r} has an effect's name and is not a function tool. Offer as_tool({name})")
 
 
-_streaming: ContextVar[list[_Run] | None] = ContextVar("saga.streaming", default=None)
-
-
-async def stream_text(
-    agent: Agent[Any, str], prompt: Any = None, /, **options: Any
-) -> AsyncIterator[str | AgentRunResult[Any]]:
-    """Run an agent that has the capability. Yields the text that may be shown as it comes, and last the result."""
-    seen: list[_Run] = []
-    async with agent.iter(prompt, **options) as running:
-        token = _streaming.set(seen)
-        try:
-            node = await running.next(running.next_node)
-        finally:
-            _streaming.reset(token)
-        if not seen:
-            raise UserError("stream_text needs an agent that has a SagaCapability")
-        run = seen[0]
-        while not isinstance(node, End):
-            if isinstance(node, ModelRequestNode):
-                async with node.stream(running.ctx) as events:
-                    async for event in events:
-                        if run.live and (text := _text_of(event)):
-                            run.shown = True
-                            yield text
-            node = await running.next(node)
-    if run.rest:
-        yield run.rest
-    assert running.result
-    yield running.result
-
-
 def as_effect(tool: Tool[Any], /, **options: Unpack[EffectOptions]) -> Effect[..., Any]:
     """Declare a `Tool`'s function as an effect of the same name. A function under `@agent.tool` needs only `effect`."""
     if not isinstance(tool, Tool):
@@ -218,12 +227,10 @@ def _tool(schema: _schemas.Tool) -> Tool[Any]:
     return Tool.from_schema(lambda **_: outside(schema.name, "SagaCapability"), *schema)
 
 
-def _text_of(event: object) -> str:
-    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
-        return event.part.content
-    if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
-        return event.delta.content_delta
-    return ""
+def _is_text(event: object) -> bool:
+    if isinstance(event, PartStartEvent | PartEndEvent):
+        return isinstance(event.part, TextPart)
+    return isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta)
 
 
 def _note(text: str, ctx: RunContext[Any]) -> ModelRequest:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import runpy
 import signal
 import subprocess
@@ -17,7 +18,7 @@ import saga
 from saga._engine.turns import TurnState
 from saga.integrations import Withheld
 
-from .frameworks import KINDS, Report, call, load, together
+from .frameworks import KINDS, Calls, Report, call, load, together
 from .frameworks.airline import Airline
 
 ROOT = Path(__file__).parents[2]
@@ -258,13 +259,18 @@ def test_a_pause_outlasts_the_wait_for_a_dead_run(airline):
 
 
 @whole_agents
-def test_another_replica_resumes_after_a_kill(airline, kind, tmp_path):
-    agent = guarded(airline, approve=["refund"])
-    paused = agent.ask(call("book", flight=7), call("refund", dollars=90)).paused
-    (tmp_path / "paused").write_bytes(paused)
-    killed = subprocess.run([sys.executable, "-m", "tests.agents.frameworks.replica", kind, tmp_path], cwd=ROOT)
-    assert (killed.returncode, airline.ledger) == (-signal.SIGKILL, ["refund 90", "book 7"])
+def test_another_replica_resumes_after_a_kill(airline, bare, kind):
+    script = call("book", flight=7), call("refund", dollars=90)
+    alone, agent = unguarded(bare, approve=["refund"]), guarded(airline, approve=["refund"])
+    paused_alone, paused = alone.ask(*script).paused, agent.ask(*script).paused
+    (bare.folder / "paused").write_bytes(paused_alone)
+    (airline.folder / "paused").write_bytes(paused)
+    replicas = [sys.executable, "-m", "tests.agents.frameworks.replica", kind, bare.folder, airline.folder]
+    assert subprocess.check_output(replicas, cwd=ROOT, text=True).split() == [str(-signal.SIGKILL)] * 2
+    assert airline.ledger == ["refund 90", "book 7"]
 
+    alone.resume(paused_alone, "Done.")
+    assert bare.ledger == ["book 7", "refund 90", "refund 90"]
     assert agent.resume(paused, call("book", flight=7), "It is BK-7.").output == "It is BK-7."
     assert "BK-7" in agent.prompts[-1]
     assert airline.ledger == ["refund 90", "book 7"]
@@ -285,8 +291,15 @@ def test_a_call_that_a_person_refuses_stops_the_plan(airline, bare):
 
 @pausing_in_tools
 @both
-def test_a_pause_raised_by_an_effect_passes_through(airline, mode):
-    airline.add(airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}")), stageable=False)
+def test_a_pause_raised_by_an_effect_passes_through(airline, bare, mode):
+    for it in (airline, bare):
+        it.add(it.framework.asking_first(lambda dollars, it=it: it.write(f"pay {dollars}")), stageable=False)
+    agent = unguarded(bare, mode=mode)
+    paused = agent.ask(together(call("refund", dollars=90), call("pay", dollars=5))).paused
+    for _ in range(2):
+        agent.resume(paused, "Paid.")
+    assert bare.ledger.count("pay 5") == 2
+
     agent = guarded(airline, mode=mode)
     paused = agent.ask(together(call("refund", dollars=90), call("pay", dollars=5))).paused
     assert airline.ledger == ["refund 90"]
@@ -433,16 +446,97 @@ def test_a_tools_own_schema_still_applies(airline):
     assert airline.ledger == ["refund 90"]
 
 
+@only("langchain", "langgraph")
+def test_a_staged_cancel_does_not_outlive_a_parallel_call_that_is_not_json(airline, bare):
+    script = together(call("cancel", booking="BK-1"), Calls([("book", "not JSON")])), "Rebooked.", "Rebooked."
+    assert (unguarded(bare).ask(*script).output, bare.ledger) == ("Rebooked.", ["cancel BK-1"])
+
+    agent = guarded(airline)
+    assert_never_said("Rebooked", agent, agent.ask(*script))
+    assert airline.ledger == []
+
+
+@only("langgraph")
+def test_a_tool_node_that_is_not_wrapped_is_named(airline, caplog):
+    def warnings():
+        return [record.args for record in caplog.records if "did not pass through" in record.getMessage()]
+
+    agent = guarded(airline)
+    agent.ask(call("refund", dollars=1), "Done.")
+    assert warnings() == []
+    agent.guard.wrap_tool_call = None
+    agent.graph = agent.compile()
+    agent.ask(call("refund", dollars=2), "Done.")
+    assert warnings() == [("refund",)]
+
+
+@only("langchain")
+def test_astream_events_can_leave_out_held_text(airline):
+    async def stream(**options):
+        agent.script = [call("credit", dollars=25), APPLIED]
+        return repr([event async for event in agent.graph.astream_events({"messages": ["Hi"]}, config, **options)])
+
+    agent, config = guarded(airline), {"configurable": {"thread_id": "chat"}}
+    events = asyncio.run(stream(exclude_tags=["nostream"]))
+    assert "applied" not in events
+    assert "it is not known whether this happened" in events
+    assert "applied" in asyncio.run(stream())
+
+
 @only("pydantic_ai")
-def test_run_stream_bypasses_the_gate_and_then_raises(airline):
+def test_run_stream_is_behind_the_gate(airline):
+    async def stream(*script):
+        agent.script = list(script)
+        async with agent.agent.run_stream("Hello", conversation_id="chat") as result:
+            chunks = [text async for text in result.stream_text(delta=True, debounce_by=None)]
+        return chunks, result.all_messages_json().decode()
+
+    agent = guarded(airline)
+    chunks, history = asyncio.run(stream(call("book", flight=7), "Probably.", "It is BK-7."))
+    assert (chunks, airline.ledger) == (["It", " is", " BK-7."], ["book 7"])
+    assert "Probably" not in history
+
+    [statement], history = asyncio.run(stream(call("credit", dollars=25), APPLIED))
+    assert "credit: it is not known whether this happened" in statement
+    assert "applied it" not in statement + history
+
+    [answer], _ = asyncio.run(stream("Nothing new."))
+    assert answer.startswith("Nothing new.\n\nAbout an earlier request.")
+
+    agent = guarded(airline, conversation="another")
+    with pytest.raises(Withheld, match="not known whether"):  # it takes text before a call for the answer
+        asyncio.run(stream(call("credit", "One moment.", dollars=5)))
+
+
+@only("pydantic_ai")
+def test_a_ui_adapter_is_behind_the_gate(airline):
+    from pydantic_ai.ui.vercel_ai import VercelAIAdapter
+
     async def stream():
-        async with agent.agent.run_stream("Hello") as result:
-            await result.get_output()
+        message = {"id": "1", "role": "user", "parts": [{"type": "text", "text": "Hello"}]}
+        body = json.dumps({"trigger": "submit-message", "id": "chat", "messages": [message]})
+        adapter = VercelAIAdapter(agent.agent, VercelAIAdapter.build_run_input(body.encode()))
+        return [chunk async for chunk in adapter.run_stream() if chunk.type.startswith("text-")]
 
     agent = guarded(airline)
     agent.script = [call("credit", dollars=25), APPLIED]
-    with pytest.raises(Withheld, match="not known whether"):
-        asyncio.run(stream())
+    chunks = asyncio.run(stream())
+    assert [chunk.type for chunk in chunks] == ["text-start", "text-delta", "text-end"]
+    assert "credit: it is not known whether this happened" in chunks[1].delta
+
+
+@only("pydantic_ai")
+@pytest.mark.parametrize("contract", [{}, {"key": "the fare", "writes": "fare"}])
+def test_a_reviewer_edits_the_arguments_of_a_call_that_paused_itself(airline, contract):
+    from pydantic_ai import ToolApproved
+
+    pay = airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}"))
+    airline.add(pay, stageable=False, wait=0, **contract)
+    agent = guarded(airline)
+    paused = agent.ask(call("hold", seat="1A"), call("pay", dollars=5)).paused
+    for _ in range(2):
+        assert agent.resume(paused, "Paid.", approved=ToolApproved(override_args={"dollars": 3})).output == "Paid."
+        assert airline.ledger == ["hold 1A", "pay 3"]
 
 
 @only("openai_agents")

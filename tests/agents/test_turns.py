@@ -497,6 +497,19 @@ def test_a_tool_that_pauses_undoes_nothing_and_resuming_twice_repeats_nothing(tu
 
 
 @on_sqlite
+def test_a_chunk_or_an_answer_with_no_text_is_taken_and_one_that_is_not_text_commits_nothing(turn, world):
+    chat = turn()
+    chat.invoke("book")
+    assert chat.stream(None) == ""
+    with pytest.raises(TypeError, match="the model's text, not list"):
+        chat.finish([{"type": "text", "text": CLAIM}])
+    assert world.ledger == []
+    assert chat.finish(None, claims=None).feedback
+    assert chat.stream(None) == ""
+    assert chat.finish("Booked.").rest == "Booked."
+
+
+@on_sqlite
 def test_a_paused_call_that_is_never_made_again_is_not_claimed(turn, world):
     world.before["credit"] = raises(Ask())
     with pytest.raises(Ask), turn() as chat:

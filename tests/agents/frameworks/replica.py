@@ -1,5 +1,9 @@
-"""Resume a paused run, and die by SIGKILL after the commit, before the framework has saved anything."""
+"""Resume the paused run in each folder, and die by SIGKILL when the model is next asked after the writes.
 
+Each replica is a fork, so that the framework is imported once. Prints their exit codes.
+"""
+
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,7 +12,18 @@ from pathlib import Path
 from . import load
 from .airline import Airline
 
+
+def replica(framework, folder, guarded):
+    airline = Airline(framework, folder)
+    agent = framework(airline.tools, airline.coordinator() if guarded else None, approve=["refund"])
+    before_the_commit = ["Done."] * guarded
+    agent.resume(Path(folder, "paused").read_bytes(), *before_the_commit, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
 if __name__ == "__main__":
-    airline = Airline(load(sys.argv[1]), sys.argv[2])
-    agent = airline.framework(airline.tools, airline.coordinator(), approve=["refund"])
-    agent.resume(Path(sys.argv[2], "paused").read_bytes(), "Done.", lambda: os.kill(os.getpid(), signal.SIGKILL))
+    kind, bare, ours = sys.argv[1:]
+    for folder in (bare, ours):
+        process = multiprocessing.get_context("fork").Process(target=replica, args=(load(kind), folder, folder == ours))
+        process.start()
+        process.join()
+        print(process.exitcode)

@@ -37,7 +37,9 @@ class Scripted(GenericFakeChatModel):
 
     def _generate(self, messages, *args, **options):
         said, calls = self._step(messages)
-        message = AIMessage(said, tool_calls=[{"name": name, "args": args, "id": id} for name, args, id in calls])
+        calls = [{"name": name, "args": args, "id": id} for name, args, id in calls]
+        broken = [call for call in calls if isinstance(call["args"], str)]
+        message = AIMessage(said, tool_calls=[call for call in calls if call not in broken], invalid_tool_calls=broken)
         return ChatResult(generations=[ChatGeneration(message=message)])
 
     def _stream(self, messages, *args, **options):
@@ -142,7 +144,7 @@ class PlainGraph(CreateAgent):
         def review(state):
             calls = [call for call in state["messages"][-1].tool_calls if call["name"] in self.approve]
             if calls and interrupt("May I?")["decisions"][0]["type"] == "reject":
-                refusals = [ToolMessage("No.", name=it["name"], tool_call_id=it["id"], status="error") for it in calls]
+                refusals = [ToolMessage("No.", tool_call_id=it["id"], status="error") for it in calls]
                 return Command(goto="model", update={"messages": refusals})
             return Command(goto="tools")
 

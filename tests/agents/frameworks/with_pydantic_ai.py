@@ -88,13 +88,13 @@ class PydanticAI(Harness):
         reply = Reply()
 
         async def stream():
-            if not self.coordinator:
-                async with self.agent.run_stream(prompt, **options) as result:
-                    reply.streamed = [text async for text in result.stream_text(delta=True, debounce_by=None)]
-                    result.output = await result.get_output()
-                    return result
-            *reply.streamed, result = [item async for item in adapter.stream_text(self.agent, prompt, **options)]
-            return result
+            async with self.agent.run_stream_events(prompt, **options) as events:
+                async for event in events:
+                    if event.event_kind == "part_start" and event.part.part_kind == "text":
+                        reply.streamed.append(event.part.content)
+                    elif event.event_kind == "part_delta" and event.delta.part_delta_kind == "text":
+                        reply.streamed.append(event.delta.content_delta)
+            return event.result
 
         if self.mode == "sync":
             result = self.agent.run_sync(prompt, **options)
