@@ -190,9 +190,10 @@ def _timeline(screen: Screen, saga: SagaState, marks: Sequence[Mark], limit: int
         step = step_of(saga, mark)
         text = screen.text(step.text + (f" Reason: {step.why}" if step.why else ""))
         for name, value in step.values.items():
-            text.append(screen.text(f" {name.capitalize()}: {values.as_text(value, _BRIEF)}", "dim"))
+            label = "Result" if name == "value" else name.capitalize()
+            text.append(screen.text(f" {label}: {values.as_text(value, _BRIEF)}", "dim"))
         if step.was not in (None, step.state) and step.type not in ("attempt", "changed"):
-            text.append(" -> ").append(screen.state(step.state))
+            text.append(" -> " if step.call == "do" else f" -> {step.call} ").append(screen.state(step.state))
         text.append("" if step.taken_in else " (waiting for a worker)", "yellow")
         when = f"{step.time:%m-%d %H:%M:%S.%f}"[:-3]
         return [screen.text(when, "dim"), f"#{mark.leg.op.n} {step.effect}" if mark.leg else None, text]

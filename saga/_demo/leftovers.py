@@ -40,8 +40,8 @@ def leave(journal: str) -> None:
                 hotel.discard()
             with suppress(Unresolved):
                 wire_deposit("villa-17", "$600")
-            send_email("'Your flight is booked'")
-            send_email("'Your villa is booked'")
+            send_email("Your flight is booked")
+            send_email("Your villa is booked")
             s.commit_later(30 * 86400)
         with coordinator.saga("trip-rebooked", actor="support-agent") as s:
             book_flight("LIS-SFO")

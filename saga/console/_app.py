@@ -46,6 +46,7 @@ _ACTIONS: dict[str, Callable[[Desk, str, Form], str]] = {
     ),
     "retry": lambda desk, key, form: desk.retry(key, form.get("accept_risk") == "yes", form.get("seen")),
     "waive": lambda desk, key, form: desk.waive(key, form.get("seen")),
+    "dispute": lambda desk, key, form: desk.dispute(key),
     "abort": lambda desk, uid, form: desk.abort(uid, by_id=False),
 }
 

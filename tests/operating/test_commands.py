@@ -1,10 +1,11 @@
 """The operator's commands. They get only the database, and each verdict is judged by what the service then saw."""
 
 from contextlib import suppress
+from decimal import Decimal
 
 import pytest
 
-from saga import Call, Rejected, Unresolved, effect
+from saga import Aborted, Call, Rejected, Unresolved, effect
 from saga.stores import browsing
 from tests.settling.world import on_sqlite, raises, recovered
 
@@ -162,8 +163,6 @@ def test_aborting(shop, run, ask):
 
 @on_sqlite
 def test_an_abort_reaches_a_live_owner_before_it_commits(shop, run):
-    from saga import Aborted
-
     with pytest.raises(Aborted, match="on-call asked"), shop.coordinator.saga("live"):
         shop.charge()
         shop.email()
@@ -227,8 +226,6 @@ def test_hostile_text_cannot_drive_the_terminal_or_forge_a_line(shop, run, ask):
 
 @on_sqlite
 def test_values_that_json_lacks_are_exported_as_strict_json(shop, ask):
-    from decimal import Decimal
-
     shop.unapproved(data=[float("nan"), Decimal("1.10"), b"\0", 2**70, "\0"])
     assert ask("approvals")[0]["args"]["data"] == ["NaN", "1.10", "AA==", 2**70, "\0"]
 

@@ -98,6 +98,16 @@ def test_a_form_that_is_sent_twice_retries_once(shop, console):
     assert shop.sent("lost").count("wire") == 2
 
 
+def test_a_dispute_is_recorded_from_an_operation_s_page(shop, console):
+    key = shop.committed()
+    action = re.search(r'action="([^"]*/dispute)"', console.get(f"/sagas/{key}").text)[1]
+    assert console.post(action, data={"by": "ada"}).status_code == 400
+    console.post(action, data={"by": "ada", "why": "it is not on the statement"})
+    assert "it is not on the statement" in console.get("/").text
+    shop.coordinator.recover()
+    assert shop.sent("fine") == ["charge"]
+
+
 def test_bad_requests_get_a_page_that_says_why(shop, console, tmp_path, client_of):
     key = shop.unknown()
     assert console.get("/sagas", params={"q": HOSTILE + "\0", "scope": "\0"}).status_code == 200
@@ -125,6 +135,14 @@ def test_a_large_saga_is_paged_and_its_trouble_is_drawn(shop, console):
     page = console.get(path).text
     assert (page.count('<a class="node '), page.count('<a class="node unknown')) == (80, 1)
     assert "101 to 121 of 121" in console.get(f"{path}?ops=100").text
+
+
+def test_no_page_scans_a_large_journal(postgres_url, url, monkeypatch):
+    from benchmarks import console
+
+    monkeypatch.setattr("saga.stores.browsing.WINDOW", 200)
+    console.fill(postgres_url, 8000)
+    assert [page for page in console.measure(postgres_url, repeats=1) if page.rows > 2000] == []
 
 
 def test_the_command_says_why_it_cannot_start(shop, run):
