@@ -78,6 +78,7 @@ def serve(
 
         file = file.expanduser()
         config = _config.read(file)
+        url = database or _config.database(config, file)
         token = os.environ.get(_TOKEN, "").strip() or None
         listener = None if http is None or check else _listen(http, token)
 
@@ -87,7 +88,6 @@ def serve(
                     typer.echo(describe(f"{name}: {entry.summary}"))
 
         async def run() -> None:
-            url = database or _config.database(config, file)
             async with _gateway.running(config, file, url, schema) as gateway:
                 stop = _stop_on_signal()
                 if listener is None:

@@ -19,6 +19,7 @@ from .._receipt import Receipt
 from .._rules.transitions import OPEN, SETTLED
 from .._saga import Saga
 from ..effects.outcomes import SagaError
+from ..effects.values import decode
 from . import _replies
 from ._catalog import Catalog, Entry
 from ._exchanges import Exchange, Exchanges
@@ -56,8 +57,10 @@ class Calls:
         self._untold: dict[str, tuple[str, float]] = {}  # by the call's digest: its saga, and when that was noted
         self._running: dict[str, asyncio.Task[Any]] = {}
         for stored in coordinator._runtime.store.starting_with(_WRITES, _MOST_UNTOLD):
-            if stored.state not in SETTLED:
-                self._remember(stored.id)
+            if stored.state not in SETTLED and stored.events:
+                context = decode(stored.events[0].get("context")) or {}
+                if any(upstream.serves(context) for upstream in catalog.upstreams):
+                    self._remember(stored.id)
 
     def _remember(self, id: str) -> None:
         self._untold[id.split("/")[1]] = id, time.monotonic()
@@ -75,7 +78,7 @@ class Calls:
         exchange.on_leave = lambda: self._remember(id)
         if exchange.gone:
             return _replies.refusal("Not done: the request was cancelled.")
-        saga = self._coordinator.saga(id, resume_within=0)
+        saga = self._coordinator.saga(id, context=self._catalog.context, resume_within=0)
         self._running[id] = self._exchanges.spawn(self._run(saga, entry, arguments, exchange, []))
         try:
             result = await self._running[id]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ..effects.outcomes import NotSent
 from . import _config, _effects, _templates
 from ._config import ConfigError, instead, place
 from ._format import META_KEY, Config, Contract, Step
-from ._upstream import Json, Upstream
+from ._upstream import MARKS, Json, Upstream
 
 HANDLE = "saga_handle"
 PLAN_TOOLS = ("saga_begin", "saga_commit", "saga_abort", "saga_status")
@@ -40,15 +41,26 @@ class Catalog:
     upstreams: list[Upstream]
     entries: dict[str, Entry]
 
+    @property
+    def context(self) -> Json:
+        """For each saga that writes: which servers it is for."""
+        return {MARKS: sorted({mark for upstream in self.upstreams for mark in upstream.marks})}
+
 
 @asynccontextmanager
 async def connected(config: Config, source: Path) -> AsyncIterator[list[Upstream]]:
-    upstreams = [Upstream(name, *_config.launchable(name, server, source)) for name, server in config.servers.items()]
+    upstreams = [
+        Upstream(name, *_config.launchable(name, server, source), _config.marks(server, source))
+        for name, server in config.servers.items()
+    ]
     try:
         outcomes = await asyncio.gather(*(upstream.connect() for upstream in upstreams), return_exceptions=True)
         for upstream, outcome in zip(upstreams, outcomes, strict=True):
             if isinstance(outcome, NotSent):
-                fix = "Check its url and headers" if upstream.server.url else "Check its command, args and env"
+                command = upstream.server.command
+                fix = "Check its command, args and env" if command else "Check its url and headers"
+                if command and " " in command and not shutil.which(command):
+                    fix = "The command is the program alone. Give each of its arguments apart, in args"
                 raise ConfigError(source, f"{place('servers', upstream.name)}: {outcome}. {fix}")
         yield upstreams
     finally:

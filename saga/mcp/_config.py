@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import hashlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
+from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -209,8 +211,16 @@ def launchable(name: str, server: Server, source: Path) -> tuple[Server, set[str
     return ready, {value for value in secrets | set(ready.headers.values()) if not os.path.exists(value)}
 
 
+def marks(server: Server, source: Path) -> list[str]:
+    """Digests of the file's path and of how it reaches the server. Moving or editing the file keeps one of them."""
+    launch = server.model_dump_json(include={"command", "args", "env", "cwd", "url", "headers"})
+    return [hashlib.sha256(os.fsencode(text)).hexdigest()[:8] for text in (source.resolve(), launch)]
+
+
 def database(config: Config, source: Path) -> str:
     """A client starts the gateway in any folder, so a relative path must not depend on that."""
-    url = expand(config.database, source, "database").strip()
+    own = f"sqlite:///{quote(source.name.removesuffix('.toml'))}.db"
+    url = own if config.database is None else expand(config.database, source, "database").strip()
     file = url.removeprefix("sqlite:///")
-    return url if file == url else f"sqlite:///{source.absolute().parent / os.path.expanduser(file)}"
+    folder = quote(str(source.absolute().parent))
+    return url if file == url else f"sqlite:///{os.path.join(folder, os.path.expanduser(file))}"

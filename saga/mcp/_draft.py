@@ -17,7 +17,6 @@ from ._upstream import Json
 _HEAD = """\
 # Contracts for `saga mcp`. This is a draft from the server's own hints, which nothing has checked: read it before use.
 
-database = "sqlite:///saga.db"
 plans = false  # true adds saga_begin, saga_commit, saga_abort and saga_status
 
 """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._engine.inputs import find_in
@@ -214,7 +215,7 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
 
     def add_probe(target: Any, terms: Terms) -> None:
         async def probe(call: Call) -> dict[str, Any] | Pending | Absent:
-            return await run(tool.probe(terms, call))
+            return await run(call, partial(tool.probe, terms))
 
         timing = terms.probe.model_dump(include={"settles_within", "every", "give_up_after"}) if terms.probe else {}
         target.probe(**timing)(probe)
@@ -223,12 +224,12 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
 
     def add_follow_up(attach: Any, terms: FollowUp, **more: Any) -> None:
         async def follow_up(call: Call) -> dict[str, Any] | Pending:
-            return await run(tool.follow_up(terms, call))
+            return await run(call, partial(tool.follow_up, terms))
 
         add_probe(attach(**options(terms), **more)(follow_up), terms)
 
     async def send(_saga_call: Call, /, **arguments: Any) -> dict[str, Any] | Pending:
-        return await run(tool.send(_saga_call))
+        return await run(_saga_call, tool.send)
 
     send.__doc__ = upstream.tools[name].get("description")
     made: Effect[..., Json] = effect(
@@ -253,7 +254,7 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
 
         @made.snapshot
         async def read_old_state(call: Call) -> Any:
-            return await run(tool.snapshot(snapshot, call))
+            return await run(call, partial(tool.snapshot, snapshot))
 
     if contract.undo:
         add_follow_up(made.compensate, contract.undo)

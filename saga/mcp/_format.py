@@ -231,8 +231,8 @@ class Server(Contracts):
 class Config(Model):
     """The file that `saga mcp` reads."""
 
-    database: Word = "sqlite:///saga.db"
-    """The journal. A relative path starts from this file's folder."""
+    database: Word | None = None
+    """The journal's URL. A relative path starts from this file's folder. For NAME.toml it is sqlite:///NAME.db."""
     lease: Positive = 30
     """Seconds after a crash until its sagas are taken over."""
     plans: bool = False

@@ -82,7 +82,8 @@ class Gateway:
 def _on_event(event: Event) -> None:
     for op in event.receipt.operations:
         if event.kind == "attention" and op.needs_attention:
-            log.warning("%s needs a person: %s (%s) is %s: %s", event.saga_id, op.effect, op.key, op.state, op.reason)
+            known = f"{op.effect} ({op.key}) is {op.state}: {op.reason}"
+            log.warning("%s needs a person (see `saga attention`): %s", event.saga_id, known)
         elif event.kind == "approval" and op.state == "staged" and op.reason:
             log.warning("%s: %s (%s): %s", event.saga_id, op.effect, op.key, op.reason)
 

@@ -104,7 +104,8 @@ class Plans:
 
     async def _begin(self) -> Json:
         handle = f"plan_{secrets.token_hex(16)}"
-        async with self._coordinator.resume(_saga_id(handle), resume_within=self._timeout) as saga:
+        id, context = _saga_id(handle), self._catalog.context
+        async with self._coordinator.resume(id, context=context, resume_within=self._timeout) as saga:
             saga.suspend(self._timeout)
         text = (
             f"The plan is open. Pass {HANDLE}={handle} to each of its calls, then to saga_commit or saga_abort. It is"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from pydantic import TypeAdapter
 
+from ..effects.call import Call
 from ..effects.outcomes import Denied, Failure, NotSent, describe
 from ._format import Server
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 TASKS = "io.modelcontextprotocol/tasks"
+MARKS = "mcp_servers"
 _RAW: Any = TypeAdapter(Json)
 _MAX_ROUNDS = 20
 _MAX_PAGES = 1000
@@ -84,8 +86,8 @@ class _Link:
 class Upstream:
     """It lives on the event loop that made it. From any other, go through `run`."""
 
-    def __init__(self, name: str, server: Server, secrets: Collection[str] = ()) -> None:
-        self.name, self.server = name, server
+    def __init__(self, name: str, server: Server, secrets: Collection[str], marks: list[str]) -> None:
+        self.name, self.server, self.marks = name, server, marks
         self.tools: dict[str, Json] = {}
         self.capabilities = types.ServerCapabilities()
         self.instructions: str | None = None
@@ -97,11 +99,19 @@ class Upstream:
         self._in_flight: list[Caller | None] = []
         self._closed = False
 
-    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def serves(self, context: Mapping[str, Any]) -> bool:
+        """Gateways that share a journal take over each other's sagas, and their tools may be named alike."""
+        return not set(self.marks).isdisjoint(context.get(MARKS, self.marks))
+
+    async def run(self, call: Call, work: Callable[[Call], Coroutine[Any, Any, T]]) -> T:
         if self._closed:
-            work.close()
             raise Denied(f"the connection to the server {self.name} was closed")
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        if not self.serves(call.context):
+            raise NotSent(
+                "it is for the server of another contract file, whose gateway must carry it on. Give each file a"
+                " database of its own"
+            )
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(call), self._loop))
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:

@@ -74,6 +74,7 @@ MISTAKES = [
     ('env.KEY = "${NOT_SET_ANYWHERE}"', "servers.shop.env.KEY: the environment variable NOT_SET_ANYWHERE is not set"),
     ('env.KEY = ["hunter2"]', "servers.shop.env.KEY: write text in quotes"),
     ("[servers.b]\ncommand = 'no-such-program'", "servers.b: the server b cannot be reached: [Errno 2]"),
+    ("[servers.b]\ncommand = 'no-such-program --flag'", "Give each of its arguments apart, in args"),
 ]
 
 
@@ -106,6 +107,15 @@ def test_contracts_are_checked_against_the_server_before_any_call(shop):
     assert done.exit_code == 2 and not (shop.folder / "saga.db").exists()
 
 
+def test_files_in_one_folder_have_a_journal_each(shop):
+    from saga.mcp._config import database, read
+    from saga.stores.urls import parse
+
+    (folder := shop.folder / "why? 100%25").mkdir()
+    path = shop.file().rename(folder / "my work.toml")
+    assert parse(database(read(path), path)).database == str(folder / "my work.db")
+
+
 def test_the_file_changes_borrowed_contracts_key_by_key(shop):
     (shop.folder / "shop.toml").write_text((CHARGE + UNDO).replace("servers.shop.", ""))
     done = saga_mcp(shop.file('contracts = "shop.toml"\ntools.charge.idempotent = true'), "--check")
@@ -118,6 +128,7 @@ def test_a_draft_loads_and_is_seeded_by_hints_and_offers(shop, monkeypatch):
     assert saga_mcp("init", "-o", path, "--name", "my shop", "--env", "SHOP_KEY", *shop.command()).exit_code == 0
     draft = path.read_text()
     assert list(tomllib.loads(draft)["servers"]) == ["my shop"] and "\x1b" not in draft
+    assert "database" not in tomllib.loads(draft)
     assert "${SHOP_KEY}" in draft and "hunter2" not in draft and 'arguments.idempotency_key = "{{ key }}"' in draft
     lines = saga_mcp(path, "--check").stdout.splitlines()
     assert {"find: read-only", "tip: at once, undo", "odd.name: waits for the commit, open_world"} <= set(lines)

@@ -1,11 +1,12 @@
 """Several calls in one saga, through begin, commit and abort. And the same contracts from Python."""
 
 import asyncio
+import json
 
 import pytest
 
 from saga import Aborted, Coordinator
-from tests.mcp.harness import CHARGE, PROBE, UNDO, Plan, in_loop, state, text, through, until
+from tests.mcp.harness import CHARGE, PROBE, UNDO, Plan, Shop, in_loop, state, text, through, until
 
 PLANS = "plans = true"
 
@@ -97,6 +98,27 @@ async def test_a_forgotten_plan_is_aborted_and_a_wrong_handle_starts_nothing(sho
         await until(lambda: shop.did("refund"))
         assert (await plan("saga_commit")).is_error
     assert len(shop.did("charge")) == 1
+
+
+@pytest.mark.parametrize("change", ["moved", "edited"])
+@in_loop
+async def test_a_gateway_that_shares_the_journal_does_not_undo_on_its_own_server(shop, change):
+    (shop.folder / "other").mkdir()
+    other, top = Shop(shop.folder / "other"), f"{PLANS}\ndatabase = {json.dumps(f'sqlite:///{shop.folder}/both.db')}"
+    contract = CHARGE + UNDO.replace("{ tool", "{ wait = 0.1, retry.max_backoff = 0.1, tool")
+    shop.set("fault", "fine late-error")
+    async with through(config := shop.file(contract, top=top)) as client:
+        plan = await Plan.begin(client)
+        await plan("charge", cents=900)
+        assert state(await client.call_tool("tip", {"cents": 1})) == "unknown"
+    async with through(other.file(contract, top=top)) as plan.client:
+        assert state(await plan.client.call_tool("tip", {"cents": 1})) == "confirmed"
+        report = await plan("saga_abort")
+        assert state(report) == "aborting" and "another contract file" in text(report), text(report)
+    config = config.rename(shop.folder / "new.toml") if change == "moved" else shop.file(contract, "2025", top)
+    async with through(config):
+        await until(lambda: shop.did("refund"))
+    assert not other.did("refund")
 
 
 @pytest.mark.parametrize(
