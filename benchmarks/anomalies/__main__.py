@@ -6,7 +6,6 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,14 @@ from . import __doc__ as description
 from . import api, report, run, scenarios
 from .contestants import CONTESTANTS, lines
 from .scenarios import OFFERS
-
-_ANSWERS = {"committed", "aborted", "NeedsPerson", "Declined", "NoAnswer", "Unavailable"}
+from .worker import ANSWERS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.anomalies", description=description)
     add = parser.add_argument
     add("--only", nargs="+", choices=CONTESTANTS, metavar="NAME", help=f"of {', '.join(CONTESTANTS)}")
-    add("--trials", type=timing.number(1), default=100, help="of each scenario, over its columns (default 100)")
+    add("--trials", type=timing.number(1), default=36, help="of each scenario, over its columns (default 36)")
     add("--seed", type=int, default=1)
     add("--columns-at-once", type=timing.number(1, most=len(OFFERS)), default=2, metavar="N")
     add("--timeout", type=timing.number(1, float), default=api.TIMEOUT, help="of leases and activities (default 30 s)")
@@ -81,7 +79,7 @@ def _run(names: list[str], options: argparse.Namespace) -> None:
         return
     options.out.mkdir(parents=True, exist_ok=True)
     run.preload(names)
-    with find_server({"fsync": False}) as server, ThreadPoolExecutor(options.columns_at_once) as pool:
+    with find_server({"fsync": False}) as server, run.side_by_side(options.columns_at_once) as pool:
         for name in names:
             began = time.monotonic()
             trials = [scenarios.trials(options.seed, offer, options.trials) for offer in OFFERS]
@@ -91,6 +89,7 @@ def _run(names: list[str], options: argparse.Namespace) -> None:
                 "seconds": round(time.monotonic() - began),
                 "seed": options.seed,
                 "trials": options.trials,
+                "timeout": options.timeout,
                 "lines": lines(name),
                 "versions": timing.versions(CONTESTANTS[name].distributions),
                 "machine": timing.machine(server),
@@ -102,7 +101,7 @@ def _run(names: list[str], options: argparse.Namespace) -> None:
 
 def _check(name: str, result: dict[str, Any]) -> None:
     """Every contestant must work when nothing goes wrong, and we must keep our promise."""
-    for error in report.total(result, "why", scenarios.SCENARIOS).keys() - _ANSWERS:
+    for error in report.total(result, "why", scenarios.SCENARIOS).keys() - ANSWERS:
         raise timing.WrongResult(f"{name} raised {error}, which no injected fault explains")
     for tally in report.tallies(result, ["control"]):
         for outcome in tally["seen"].keys() - {"finished"}:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import multiprocessing
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,12 +30,26 @@ _PATIENCE = 240.0  # with no trial ending, beyond the waits that follow from the
 _PER_KILL = 100  # trials
 _TRIES = 3
 _PROCESSES = multiprocessing.get_context("forkserver")
+_abandoned = threading.Event()
 
 _Judged = tuple[dict[str, Verdict], set[str]]  # by trial, and the trials that were killed
 
 
 class Stalled(timing.CannotRun):
     """The machine held a contestant up for so long that its verdicts might be the machine's doing."""
+
+
+@contextmanager
+def side_by_side(count: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool for calls of `run`. After Ctrl-C or a failure, the others clean up and do not go on."""
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            yield pool
+        except BaseException:
+            _abandoned.set()
+            pool.shutdown(cancel_futures=True)
+            _abandoned.clear()
+            raise
 
 
 def preload(contestants: Iterable[str]) -> None:
@@ -104,15 +120,22 @@ def _live(life: Life) -> set[str]:
     theirs.close()
     waiting, frozen = {trial.id for trial in life.trials}, set()
     try:
+        heard = time.monotonic()
         while waiting:
-            if not ours.poll(_PATIENCE + 4 * life.timeout):
-                raise _broken(life, f"gave no answer for {', '.join(sorted(waiting)[:5])}")
-            what, detail = ours.recv()
+            if _abandoned.is_set():
+                raise timing.CannotRun("the run was abandoned")
+            if not ours.poll(1):
+                if time.monotonic() - heard > _PATIENCE + 4 * life.timeout:
+                    raise _broken(life, f"gave no answer for {', '.join(sorted(waiting)[:5])}")
+                continue
+            (what, detail), heard = ours.recv(), time.monotonic()
             if what == "stalled":
                 raise Stalled(
                     f"{life.contestant}, with {life.offer}, was held up for {detail}."
                     " The machine is too busy: wait, or raise --timeout"
                 )
+            if what == "error":
+                print(f"{life.contestant} gave no answer to {detail[:300]}", file=sys.stderr)
             waiting.discard(detail)
             if what == "frozen":
                 frozen.add(detail)

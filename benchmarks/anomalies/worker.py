@@ -24,6 +24,10 @@ from .contestants import CONTESTANTS, Servers
 from .judge import TOLD
 from .scenarios import KEYED, PROBED, Order, Trial
 
+ANSWERS = {"committed", "aborted", "NeedsPerson", "Declined", "NoAnswer", "Unavailable"}
+"""Any other error, such as a timeout of a connection pool, is not a trial's doing. Its order is submitted again."""
+
+_SUBMISSIONS = 5
 _AT_ONCE = 40  # beside the trials that are killed, which all run at once
 _TICK = 0.25
 
@@ -101,12 +105,11 @@ class _Callers:
     def _submit(self, run: Callable[..., str], trial: Trial, order: Order) -> None:
         if order.id in self._life.told:
             return
-        try:
-            told = run(order.id, order.steps, order.item)
-        except Exception as error:
-            while type(error).__module__.startswith("temporalio") and isinstance(error.__cause__, Exception):
-                error = error.__cause__
-            told = f"{getattr(error, 'type', None) or type(error).__name__}: {error}"
+        for _ in range(_SUBMISSIONS):
+            told = _answer(run, order)
+            if told.partition(":")[0] in ANSWERS:
+                break
+            self._say("error", f"{order.id}: {told}")
         self._pass(trial, None)
         api.service.write(f"{order.id}/{TOLD}", TOLD, {TOLD: told})
         self._answered[order.id].set()
@@ -121,6 +124,15 @@ class _Callers:
     def _say(self, what: str, detail: str) -> None:
         with self._lock:
             self._pipe.send((what, detail))
+
+
+def _answer(run: Callable[..., str], order: Order) -> str:
+    try:
+        return run(order.id, order.steps, order.item)
+    except Exception as error:
+        while type(error).__module__.startswith("temporalio") and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        return f"{getattr(error, 'type', None) or type(error).__name__}: {error}"
 
 
 def live(life: Life, pipe: Connection) -> None:

@@ -2,7 +2,11 @@
 
 import time
 
-from ..api import PAUSE, NeedsPerson
+from saga import Aborted, Busy, Rejected, Unresolved, Unsettled
+
+from ..api import NeedsPerson
+
+IN_RECEIPT = Aborted, Busy, Rejected, Unresolved, Unsettled
 
 
 def answer(coordinator, order):
@@ -12,4 +16,4 @@ def answer(coordinator, order):
             raise NeedsPerson(str(receipt))
         if receipt.state in ("committed", "aborted"):
             return receipt.state
-        time.sleep(PAUSE)
+        time.sleep(1)

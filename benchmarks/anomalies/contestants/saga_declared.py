@@ -2,17 +2,17 @@
 
 from contextlib import contextmanager, suppress
 
-from saga import Coordinator, SagaError
+from saga import Coordinator
 
 from ..api import TIMEOUT
-from .saga_answer import answer
+from .saga_answer import IN_RECEIPT, answer
 from .saga_effects import EFFECTS
 
 
 @contextmanager
 def serve(servers):
     def run(order, steps, item):
-        with suppress(SagaError), coordinator.saga(order, touches=item or ()):
+        with suppress(*IN_RECEIPT), coordinator.saga(order, touches=item or (), resume_within=10 * TIMEOUT):
             for tool in steps:
                 EFFECTS[tool](order, item)
         return answer(coordinator, order)

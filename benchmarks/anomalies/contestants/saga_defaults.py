@@ -2,10 +2,10 @@
 
 from contextlib import contextmanager, suppress
 
-from saga import Coordinator, SagaError, effect
+from saga import Coordinator, effect
 
 from ..api import TIMEOUT, send
-from .saga_answer import answer
+from .saga_answer import IN_RECEIPT, answer
 
 
 @effect
@@ -16,7 +16,7 @@ def step(tool: str, order: str) -> str:
 @contextmanager
 def serve(servers):
     def run(order, steps, item):
-        with suppress(SagaError), coordinator.saga(order):
+        with suppress(*IN_RECEIPT), coordinator.saga(order, resume_within=10 * TIMEOUT):
             for tool in steps:
                 step(tool, order)
         return answer(coordinator, order)
