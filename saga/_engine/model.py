@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -76,7 +76,10 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
     is_write, how = not request.contract.read_only, "repeated"
     op = _replayed(session, request, call_id)
     if op is None:
-        _withdraw_unedited(session, request, call_id)
+        if call_id is not None and not session.replaying:  # a paused call may be back with a reviewer's arguments
+            named = (it for it in session.run.saga.call_ids.get(call_id, ()) if it.do.paused)
+            edited = (it for it in named if comparable(it.args) != comparable(request.args))
+            withdraw_paused(session, request.contract.name, edited, "its arguments were edited")
         if op := requests.identify(session, request, by_model=is_write):
             if is_write and not session.replaying:
                 session.run.record(about(op.do, "repeated", call_id=call_id), urgent=True)
@@ -89,12 +92,11 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
     return op, how
 
 
-def _withdraw_unedited(session: Session, request: Request, call_id: str | None) -> None:
-    """A call that paused before it acted has come back with a reviewer's arguments, which take the place of its own."""
-    for op in () if call_id is None or session.replaying else session.run.saga.call_ids.get(call_id, ()):
-        unsent = op.do.paused and not (op.void or op.do.in_doubt)
-        if unsent and op.effect == request.contract.name and comparable(op.args) != comparable(request.args):
-            session.run.record(about(op.do, "discarded", reason="its arguments were edited", withdrawn=True))
+def withdraw_paused(session: Session, effect: str, ops: Iterable[Op], reason: str) -> None:
+    """Discard those that stopped to ask a person before they acted. Left open, they would abort the plan."""
+    with session.run.lock:
+        for op in [op for op in ops if op.effect == effect and op.do.paused and not (op.void or op.do.in_doubt)]:
+            session.run.record(about(op.do, "discarded", reason=reason, withdrawn=True))
 
 
 def _blocked(session: Session, name: str) -> str:

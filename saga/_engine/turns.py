@@ -9,7 +9,7 @@ from .._errors import Aborted, Unsettled
 from .._rules import gate
 from .._rules.state import Event
 from .._rules.transitions import SETTLED
-from . import calling, conversation, lifecycle
+from . import calling, conversation, lifecycle, model
 from .host import Host, log
 from .model import Result
 from .ownership import Run
@@ -97,6 +97,7 @@ class TurnState:
         """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does."""
         if (contract := self.host.contracts.get(name)) and not contract.read_only:
             session = yield from self.rounds.hold()
+            model.withdraw_paused(session, name, session.run.saga.ops, reason)
             session.run.record(calling.refused(name, reason, None), urgent=True)
             yield from self.rounds.let_go()
 

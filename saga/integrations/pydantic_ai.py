@@ -54,7 +54,7 @@ KEY = "saga_turn"  # in the metadata of a response, its turn; in that of a reque
 class _Run(AgentRun):
     live = False  # the text of the model's current response may be streamed
     streamed = False  # that response is a stream
-    node: object = None  # the graph's current one
+    released = ""  # by the gate, and not yet streamed
 
     def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
         return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
@@ -69,11 +69,10 @@ class _Run(AgentRun):
 class _Release(CallToolsNode[Any, Any]):
     """One more step for a streamed run, whose events are the text that the gate has released. It calls no tool."""
 
-    text: str
     end: End[Any]
 
     @classmethod
-    def get_node_id(cls) -> str:
+    def get_node_id(cls) -> str:  # type: ignore[override]
         return CallToolsNode.get_node_id()
 
     async def run(self, ctx: Any) -> End[Any]:
@@ -128,7 +127,6 @@ class SagaCapability(AbstractCapability[Any]):
         if isinstance(node, UserPromptNode):
             turn = _unfinished_turn(ctx.messages, node) or ctx.run_id
             self._run = _Run(self._setup, ctx, *self._setup.ids(ctx, ctx.conversation_id, turn))
-        self._current(ctx).node = node
         return node
 
     @property
@@ -140,12 +138,12 @@ class SagaCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterator[AgentStreamEvent]:
         run = self._current(ctx)
-        if isinstance(run.node, _Release):
-            yield PartStartEvent(index=0, part=TextPart(run.node.text))
-            yield PartEndEvent(index=0, part=TextPart(run.node.text))
+        if run.released:
+            yield PartStartEvent(index=0, part=TextPart(run.released))
+            yield PartEndEvent(index=0, part=TextPart(run.released))
             return
-        run.streamed = run.streamed or isinstance(run.node, ModelRequestNode)
         async for event in stream:
+            run.streamed = run.streamed or isinstance(event, PartStartEvent)
             if run.passes(event):
                 yield event
 
@@ -165,7 +163,10 @@ class SagaCapability(AbstractCapability[Any]):
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
         """The gate. It needs no output retry, and an answer that it stops is taken out of the history."""
-        ended = isinstance(node, CallToolsNode) and not isinstance(node, _Release) and isinstance(result, End)
+        if isinstance(node, _Release):
+            self._current(ctx).released = ""
+            return result
+        ended = isinstance(node, CallToolsNode) and isinstance(result, End)
         if not ended or isinstance(result.data.output, DeferredToolRequests):
             return result
         run, output = self._current(ctx), result.data.output
@@ -185,7 +186,8 @@ class SagaCapability(AbstractCapability[Any]):
             ctx.messages.append(_said(answer.text, ctx))
             result = End(replace(result.data, output=answer.text, tool_name=None, tool_call_id=None))
         if run.streamed and answer.rest:
-            return _Release(_said(answer.text, ctx), text=answer.rest, end=result)
+            run.released = answer.rest
+            return _Release(_said(answer.text, ctx), end=result)
         return result
 
 

@@ -509,6 +509,24 @@ def test_run_stream_is_behind_the_gate(airline):
 
 
 @only("pydantic_ai")
+def test_the_streams_of_a_runs_nodes_are_behind_the_gate(airline):
+    async def stream():
+        events = []
+        async with agent.agent.iter("Hello") as run:
+            async for node in run:
+                if agent.agent.is_model_request_node(node) or agent.agent.is_call_tools_node(node):
+                    async with node.stream(run.ctx) as its_events:
+                        events += [event async for event in its_events]
+        return repr(events)
+
+    agent = guarded(airline)
+    agent.script = [call("credit", dollars=25), APPLIED]
+    events = asyncio.run(stream())
+    assert "applied it" not in events
+    assert "it is not known whether this happened" in events
+
+
+@only("pydantic_ai")
 def test_a_ui_adapter_is_behind_the_gate(airline):
     from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
@@ -537,6 +555,27 @@ def test_a_reviewer_edits_the_arguments_of_a_call_that_paused_itself(airline, co
     for _ in range(2):
         assert agent.resume(paused, "Paid.", approved=ToolApproved(override_args={"dollars": 3})).output == "Paid."
         assert airline.ledger == ["hold 1A", "pay 3"]
+
+
+@only("pydantic_ai")
+@pytest.mark.parametrize(
+    ("then", "ledger"),
+    [
+        ([], []),
+        ([call("proceed_without", tool="pay")], ["cancel 1"]),
+        ([call("pay", dollars=4)], ["pay 4", "cancel 1"]),
+    ],
+    ids=["answers", "gives it up", "asks for less"],
+)
+def test_a_reviewer_denies_a_call_that_paused_itself(airline, then, ledger):
+    airline.add(airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}")), stageable=False)
+    agent = guarded(airline)
+    paused = agent.ask(call("cancel", booking="1"), call("pay", dollars=9)).paused
+    reply = agent.resume(paused, *then, "Paid.", "Paid.", approved=False)
+    if reply.paused:
+        reply = agent.resume(reply.paused, "Paid.", "Paid.")
+    assert airline.ledger == ledger
+    assert (reply.output == "Paid.") == ("pay 4" in ledger)
 
 
 @only("openai_agents")
