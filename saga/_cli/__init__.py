@@ -2,7 +2,7 @@
 
 import typer
 
-from . import check, console, deciding, demo, journal, looking, mcp, worker
+from . import check, console, deciding, demo, journal, looking, mcp, records, worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(demo.commands)
@@ -12,6 +12,7 @@ app.add_typer(journal.commands)
 app.add_typer(mcp.commands)
 app.add_typer(looking.commands)
 app.add_typer(deciding.commands)
+app.add_typer(records.commands)
 app.add_typer(console.commands)
 
 

@@ -30,7 +30,7 @@ def login() -> str:
         return ""
 
 
-def _record(
+def record(
     act: Callable[[Desk], str],
     by: str | None,
     why: str,
@@ -70,7 +70,7 @@ def approve(
     """Allow one staged call, with its exact arguments."""
     if not (life := options.duration(expires_in, "--expires-in")):
         options.fail("--expires-in must be longer than 0", 2)
-    _record(lambda desk: desk.approve(key, life), by, why, as_json, database, schema, app)
+    record(lambda desk: desk.approve(key, life), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -84,7 +84,7 @@ def deny(
     app: options.App = None,
 ) -> None:
     """Refuse a call that needs approval, or take an approval back. Its saga aborts."""
-    _record(lambda desk: desk.deny(key), by, why, as_json, database, schema, app)
+    record(lambda desk: desk.deny(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -103,7 +103,7 @@ def resolve(
 ) -> None:
     """Record what happened to a call whose outcome is in doubt."""
     outcome = "-".join(outcome.lower().replace("_", " ").split())
-    _record(lambda desk: desk.resolve(key, outcome, result), by, why, as_json, database, schema, app)
+    record(lambda desk: desk.resolve(key, outcome, result), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -118,7 +118,7 @@ def retry(
     app: options.App = None,
 ) -> None:
     """Ask a worker for another attempt."""
-    _record(lambda desk: desk.retry(key, accept_risk), by, why, as_json, database, schema, app)
+    record(lambda desk: desk.retry(key, accept_risk), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -132,7 +132,7 @@ def waive(
     app: options.App = None,
 ) -> None:
     """Let a saga go on without a call, or dismiss conflicting evidence. The receipt says so."""
-    _record(lambda desk: desk.waive(key), by, why, as_json, database, schema, app)
+    record(lambda desk: desk.waive(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -146,4 +146,4 @@ def abort(
     app: options.App = None,
 ) -> None:
     """Ask a saga's owner, or a worker, to abort it. Refused past its point of no return."""
-    _record(lambda desk: desk.abort(id), by, why, as_json, database, schema, app)
+    record(lambda desk: desk.abort(id), by, why, as_json, database, schema, app)

@@ -40,12 +40,13 @@ def prune(
     as_json: options.Json = False,
     database: options.Database = None,
     schema: options.Schema = None,
+    app: options.App = None,
 ) -> None:
     """Remove old sagas that are settled and need nobody. Safe to run beside live work, and to interrupt."""
     ages = options.duration(older_than, "--older-than"), options.duration(keep_ids, "--keep-ids")
     if ages[1] < ages[0]:
         options.fail(f"--keep-ids ({keep_ids}) cannot be shorter than --older-than ({older_than}). Raise it", 2)
-    with options.journal(database, schema) as store:
+    with options.journal(database, schema, app) as store:
         removed = pruning.prune(store, *ages, dry_run=dry_run)
     if as_json:
         return typer.echo(json.dumps({**removed._asdict(), "dry_run": dry_run}))

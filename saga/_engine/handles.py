@@ -8,10 +8,11 @@ from typing import Any, cast
 from pydantic import BaseModel
 
 from .._receipt import reason_of
+from .._rules import masking
 from .._rules.state import Op
 from ..effects.contract import Contract
 from ..effects.operation import Operation, OperationState, Unresolved, current
-from ..effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError
+from ..effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError, describe
 from ..effects.values import Ref, decode
 from . import inputs
 from .ownership import Run
@@ -127,6 +128,7 @@ class Handle(Operation[Any]):
         op = self.op
         error = error_of(self.run.saga.id, self, op.do.failure, op.do.reason)
         cause = self.run.causes.get(op.do)
-        error.__cause__ = None if op.marks else cause  # a traceback would print it as it is
+        echoes = cause and self.run.saga.echoes and masking.text(self.run.saga, said := describe(cause)) != said
+        error.__cause__ = None if op.marks or echoes else cause  # a traceback would print it as it is
         error.__context__ = cause
         return error

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from opentelemetry.metrics import CallbackOptions, Meter, Observation
+from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, NoOpMeterProvider, Observation
 
 from .._engine.host import Host, view
 from .._engine.logs import log
@@ -17,6 +18,8 @@ from ..stores.store import Store
 
 MOST = 1000  # sagas read in one collection. One that has not changed is not read again
 _BATCH = 100
+_GLOBAL = NoOpMeterProvider()  # stands for the global provider, which may be set later
+_WATCHED = WeakKeyDictionary[MeterProvider, set[Host]]()
 
 _GAUGES = {
     "saga.journal.up": ("", "1 if the journal could be read"),
@@ -44,7 +47,15 @@ def _summary(saga: SagaState) -> _Summary:
 _Known = dict[str, tuple[survey.Head, _Summary | None]]  # by uid. None if it is torn or encrypted
 
 
-class Gauges:
+def watched(meter: Meter, provider: MeterProvider | None) -> set[Host]:
+    """Those whose journals a provider's gauges report. It ignores a second gauge of one name, so there is one set."""
+    hosts = set[Host]()
+    if (shared := _WATCHED.setdefault(provider or _GLOBAL, hosts)) is hosts:
+        _Gauges(meter, hosts)
+    return shared
+
+
+class _Gauges:
     def __init__(self, meter: Meter, hosts: set[Host]) -> None:
         self._hosts = hosts
         self._known: dict[str, _Known] = {}  # by journal

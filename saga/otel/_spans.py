@@ -95,7 +95,7 @@ class Spans:
         """The span is current while the tool runs, so the spans of its own clients are children."""
         leg, call = step.leg, None
         assert leg
-        name = " ".join(filter(None, (step.role, leg.kind != "do" and leg.kind, leg.op.effect)))
+        name = " ".join(filter(None, (step.role, "" if leg.kind == "do" else leg.kind, leg.op.effect)))
         about = {"saga.id": run.saga.id, "saga.effect": leg.op.effect, "saga.call": leg.kind, "saga.key": leg.key}
         with contained:
             span = self._start(name, self._tenures.get(run), {**about, "saga.attempt": len(leg.attempts)})

@@ -12,12 +12,12 @@ from .._rules import fold
 from .._rules.state import Event
 from ._contained import contained
 from ._counters import Counters
-from ._gauges import Gauges
+from ._gauges import watched
 from ._spans import Spans
 
 
 class OpenTelemetry(Telemetry):
-    """Uses the global providers unless it is given others. A process's coordinators should share one.
+    """Uses the global providers unless it is given others.
 
     With `gauges=False` this process does not query the journal when metrics are collected.
     """
@@ -29,12 +29,10 @@ class OpenTelemetry(Telemetry):
         meter_provider: metrics.MeterProvider | None = None,
         gauges: bool = True,
     ) -> None:
-        self.hosts = set()
         meter = metrics.get_meter("saga", meter_provider=meter_provider)
         self._spans = Spans(trace.get_tracer("saga", tracer_provider=tracer_provider))
         self._counters = Counters(meter)
-        if gauges:
-            Gauges(meter, self.hosts)
+        self.hosts = watched(meter, meter_provider) if gauges else set()
 
     def apply(self, run: Run, event: Event) -> None:
         saga = run.saga
