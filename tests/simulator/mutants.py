@@ -168,7 +168,7 @@ MUTANTS = {
     "never-resends": Mutant("progress", (resolution,), "key_alive", _returns(False)),
     "never-aborts-alone": Mutant("progress", (SagaState,), "can_abort", lambda _: False),
     "reads-are-not-followed": Mutant("A6", (reading,), "_ask_writers", _no_writers),
-    "readers-do-not-wait": Mutant("A6", (planner,), "_ready", _ready_without("reads")),
+    "readers-do-not-wait": Mutant("early commit", (planner,), "_ready", _ready_without("reads")),
     "aborts-do-not-cascade": Mutant("A6", (sharing,), "notices", _forgets_backouts),
     "losers-may-be-used": Mutant("A6", (branches,), "users_of_losers", _returns(())),
     "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
