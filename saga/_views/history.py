@@ -42,10 +42,10 @@ class Mark:
         return self.event.get("by") if "why" in self.event else None
 
 
-def _state(leg: Leg) -> str:
-    if leg.kind == "do" and leg.op.rolled_back:
-        return "compensated"
-    return "discarded" if leg.kind == "do" and leg.op.discarded else leg.state
+def state_of(leg: Leg) -> str:
+    """An operation's own call has the operation's state, but stays as it was after an undo, which is a call too."""
+    op = leg.op
+    return op.state if leg.kind == "do" and (op.rolled_back or op.state != "compensated") else leg.state
 
 
 def _in_branch(branch: Branch) -> Iterator[Op]:
@@ -74,8 +74,8 @@ class History:
             if event["op"] >= len(saga.ops):
                 return fold.apply(saga, event)
             leg = saga.ops[event["op"]].leg(event.get("leg", "do"))
-        others = [(other, _state(other)) for other in self._within_reach(event, leg) if other is not leg]
-        was, dispute, waived = (_state(leg), saga.disputes.get(leg), leg.waived) if leg else (None, None, False)
+        others = [(other, state_of(other)) for other in self._within_reach(event, leg) if other is not leg]
+        was, dispute, waived = (state_of(leg), saga.disputes.get(leg), leg.waived) if leg else (None, None, False)
         fold.apply(saga, event)
         if kind == "called":
             leg = saga.ops[-1].do
@@ -84,7 +84,7 @@ class History:
         elif kind == "pruned":
             return
         notable = any(event.get(name) is not None for name in ("suspend", "joined", "preview"))
-        if kind not in _QUIET or notable or (leg and was != "staged" and _state(leg) != was):
+        if kind not in _QUIET or notable or (leg and state_of(leg) != was):
             mark = self._mark(event, taken_in, leg, was)
             if leg and saga.disputes.get(leg) != dispute:
                 mark.dispute = saga.disputes.get(leg)
@@ -92,7 +92,7 @@ class History:
                 overtaken = event["seen"] != was or (waived and kind == "retried")
                 mark.idle = overtaken and saga.disputes.get(leg) == dispute
         for other, before in others:
-            if _state(other) != before:
+            if state_of(other) != before:
                 self._mark(event, taken_in, other, before).indirect = True
 
     def _within_reach(self, event: Event, leg: Leg | None) -> Iterable[Leg]:
@@ -112,7 +112,7 @@ class History:
     def _mark(self, event: Event, taken_in: bool, leg: Leg | None, was: str | None) -> Mark:
         self.marks.append(mark := Mark(len(self.marks) + 1, event, taken_in, self.saga.state, leg, was))
         if leg:
-            mark.state, mark.attempt, mark.reason = _state(leg), event.get("attempt", len(leg.attempts)), leg.reason
+            mark.state, mark.attempt, mark.reason = state_of(leg), event.get("attempt", len(leg.attempts)), leg.reason
             self.of[leg.op].append(mark)
         return mark
 

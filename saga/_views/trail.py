@@ -12,7 +12,7 @@ from .._receipt import is_residue, reason_of_saga
 from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import LANDED, OPEN
 from . import values
-from .history import History, Mark
+from .history import History, Mark, state_of
 from .steps import Step, step_of
 
 VERSION = 1
@@ -136,11 +136,11 @@ def call_of(history: History, leg: Leg) -> Call:
     saga, marks = history.saga, [mark for mark in history.of[leg.op] if mark.leg is leg]
     acknowledged = next(filter(_acknowledges, marks), None)
     evidence = next(filter(_decides, reversed(marks)), None)
-    state = marks[-1].state if marks else None
+    state = state_of(leg)
     return Call(
         call=leg.kind,
         key=leg.key,
-        state=state if state in ("discarded", "compensated") else leg.state,
+        state=state,
         attempts=len(leg.attempts),
         waived=leg.waived,
         acknowledged=step_of(saga, acknowledged) if acknowledged else None,
