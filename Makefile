@@ -14,6 +14,8 @@ LOCAL_UV := .tools/bin/uv
 UV ?= $(if $(shell uv --version 2>/dev/null),uv,$(LOCAL_UV))
 NEEDS_UV := $(filter $(LOCAL_UV),$(UV))
 RUN := $(UV) run --locked --all-extras
+# Container images often set this, and then each process that a test starts compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench lint format
 
