@@ -35,7 +35,8 @@ def marks(saga: SagaState, request: Request) -> Event:
     return {key: value for key, value in found.items() if value}
 
 
-def scrub(saga: SagaState, contract: Contract, given: Mapping[str, Any], text: str) -> str:
+def scrub(saga: SagaState | None, contract: Contract, given: Mapping[str, Any], text: str) -> str:
     """For what is said about a call that is not an operation yet."""
     values = [value for name, value in given.items() if contract.is_sensitive(name)]
-    return masking.text(saga, Echoes(*values).scrub(text) if values else text)
+    text = Echoes(*values).scrub(text) if values else text
+    return text if saga is None else masking.text(saga, text)

@@ -31,7 +31,7 @@ def denied(saga: SagaState, leg: Leg, event: Event) -> None:
 def abort_requested(saga: SagaState, event: Event) -> None:
     if saga.state in ("open", "committing"):
         why = f": {event['why']}" if event["why"] else ""
-        saga.doom = saga.doom or f"{event['by']} asked for it to be aborted{why}"
+        saga.doom = saga.doom or event.get("reason") or f"{event['by']} asked for it to be aborted{why}"
         for leg in saga.open:
             leg.revision += 1  # an attempt that is about to leave is called off
 

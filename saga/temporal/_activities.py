@@ -6,14 +6,17 @@ import asyncio
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
 
 from .._coordinator import Coordinator
-from .._engine import lifecycle, numbered, requests, settling
+from .._engine import lifecycle, marking, numbered, requests, settling, verdicts
 from .._engine.handles import Handle
 from .._engine.ownership import Run
 from .._engine.session import Session
@@ -31,7 +34,6 @@ from ._wire import Message
 _HEARTBEAT = 0.5  # the SDK sends only as many as the timeout needs
 _SHORTEST_WAIT = 0.25  # after a turn that could do nothing
 _UNREGISTERED_WAIT = 60.0
-_ANSWER_ROOM = _wire.ROOM * 7 // 4  # any one answer fits
 
 
 class _Again(Exception):
@@ -53,7 +55,21 @@ def activities(coordinator: Coordinator) -> list[Callable[..., Any]]:
         return run
 
     bodies = {_wire.BEGIN: _begin, _wire.CALL: _call, _wire.DECIDE: _decide, _wire.WORK: _work}
-    return [define(name, body) for name, body in bodies.items()]
+    return [*(define(name, body) for name, body in bodies.items()), _watch]
+
+
+@activity.defn(name=_wire.WATCH)
+async def _watch(workflow_id: str) -> None:
+    """Fails for as long as the workflow runs and has this guard. Retries add nothing to a history, unlike timers."""
+    try:
+        found = await activity.client().get_workflow_handle(workflow_id).describe()
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            return
+        raise
+    children = [child.workflow_id for child in found.raw_description.pending_children]
+    if found.status == WorkflowExecutionStatus.RUNNING and activity.info().workflow_id in children:
+        raise ApplicationError("the workflow is still in its block", category=ApplicationErrorCategory.BENIGN)
 
 
 def _answer(body: Callable[[Runtime, Message], Message], host: Runtime, message: Message) -> Message:
@@ -88,6 +104,10 @@ def _begin(host: Runtime, message: Message) -> Message:
             f"saga {message['id']!r} was not begun: the task queue {queue!r} serves only the effects routed to it."
             " Name another with WorkflowSaga(task_queue=)"
         )
+    with suppress(NotFound):
+        saga = host.drivers.run(lifecycle.look(host, message["id"]))
+        if saga.state == "open" and saga.ops and not saga.numbered:  # our calls would be added to its own
+            raise Conflict(f"saga {saga.id!r} is open outside Temporal, and was left as it is. Use another id")
     run = _enter(host, message).run
     _let_go(host, run)
     return {"decided": run.saga.decided}
@@ -106,7 +126,7 @@ def _call(host: Runtime, message: Message) -> Message:
         wait(futures)
     finally:
         _let_go(host, run)
-    return {"answers": _wire.fitting((future.result() for future in futures), _ANSWER_ROOM)}
+    return {"answers": _wire.fitting((future.result() for future in futures), _wire.ANSWER_ROOM)}
 
 
 def _one_call(session: Session, call: Message, doubts: list[str]) -> Procedure[Handle]:
@@ -116,7 +136,8 @@ def _one_call(session: Session, call: Message, doubts: list[str]) -> Procedure[H
     try:
         loaded = contract.parameters.load(stored, _operation.holding_refs(stored))
     except ValueError as error:
-        raise requests.invalid(session, contract.name, error) from None
+        said = marking.scrub(session.run.saga, contract, stored, str(error))
+        raise requests.invalid(session, contract.name, said) from None
     arguments = {name: loaded[name] for name in stored}
     return (yield from numbered.call(session, contract, arguments, call["number"], doubts, patient=call["patient"]))
 
@@ -157,8 +178,8 @@ def _decide(host: Runtime, message: Message) -> Message:
     progress = repr([receipt.state, *((entry.state, entry.text) for entry in receipt.operations)])
     released = (_operation.describe(run, op) for op in run.saga.ops if op.state == "confirmed" and _was_awaited(op))
     return {
-        "receipt": _wire.receipt_out(receipt),
-        "operations": [it for it in _wire.fitting(released, _ANSWER_ROOM - _wire.ROOM) if it],
+        "receipt": (fields := _wire.receipt_out(receipt)),
+        "operations": [it for it in _wire.fitting(released, _wire.ANSWER_ROOM - _wire.size(fields)) if it],
         "stage": hashlib.sha256(progress.encode()).hexdigest(),
         "queues": list(queues),
     }
@@ -181,6 +202,11 @@ def _own(host: Runtime, message: Message) -> Procedure[Run]:
         return (yield from lifecycle.enter(host, id, options | {"touches": []}, from_the_top=False)).run
     if saga.scope != options["scope"]:
         raise Conflict(f"saga {id!r} exists in another scope, and was left as it is")
+    if (
+        "abort" in message and saga.decided and saga.can_abort and not saga.doom
+    ):  # its commit may be waiting in an owner
+        signed = verdicts.signature(host, "its workflow", "")
+        yield from verdicts.post(host, saga, {"e": "abort_requested", "reason": message["abort"], **signed})
     return (yield from lifecycle.acquire(host, id))
 
 

@@ -14,7 +14,7 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError, is_cancelled_exception
 
 from .._coordinator import _id, _options
-from .._engine import inputs
+from .._engine import inputs, marking
 from .._errors import Aborted, Unsettled, not_committed
 from .._receipt import Receipt
 from .._rules.planner import PARALLEL
@@ -25,10 +25,9 @@ from ..effects.durations import Duration, seconds
 from ..effects.operation import Operation, current
 from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe, printable
 from ..effects.values import Ref
-from . import _wire
+from . import _wire, _workflows
 from ._operation import Reported
 from ._wire import Message
-from ._workflows import FIRST_LEASE, run
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,14 +66,18 @@ class WorkflowSaga:
         info, self._nonce = workflow.info(), workflow.uuid4().hex
         self.id = f"{printable(info.workflow_id)[:200]}/{self._nonce[:16]}" if id is None else _id(id)
         options = {"scope": None, **_options(scope, actor, context, _FOR_EVER, touches, profile)}
+        if _wire.size(options) > _wire.SIDE_ROOM:
+            raise InvalidCall(
+                f"saga {self.id!r} was not begun: on Temporal, its context and touches must fit in 128 KiB"
+            )
         self._saga = {"id": self.id, "options": options}
         self._home = task_queue or info.task_queue
         self._routes: dict[str, str] = {}
-        self._lease = FIRST_LEASE
+        self._lease = _workflows.FIRST_LEASE
         self._entered = self._open = self._replaying = False
         self._commit_within: float | None = None
         self._receipt: Receipt | None = None
-        self._guard: workflow.ChildWorkflowHandle[Any, Any] | None = None
+        self._guard: str | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], str]] = []
         self._count = 0
         self._waiting: list[_Call] = []
@@ -109,10 +112,11 @@ class WorkflowSaga:
         if self._entered:
             raise NoSaga("a saga's block can be entered once; make another WorkflowSaga")
         self._entered = True
-        self._guard = await workflow.start_child_workflow(
+        self._guard = f"saga-guard/{self._nonce}"
+        await workflow.start_child_workflow(
             _wire.GUARD,
-            _wire.pack(self._saga),
-            id=f"saga-guard/{self._nonce}",
+            args=[_wire.pack(self._saga), workflow.info().workflow_id, _workflows.WATCH_EVERY],
+            id=self._guard,
             task_queue=self._home,
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
@@ -196,10 +200,11 @@ class WorkflowSaga:
         guard, self._guard = self._guard, None
         if guard:
             with suppress(FailureError):  # it has ended already
-                await guard.signal(_wire.DISMISS)
+                # Not as a child: after a reset, Temporal no longer takes this run for its parent.
+                await workflow.get_external_workflow_handle(guard).signal(_wire.DISMISS)
 
     async def _run(self, name: str, queue: str, message: Message, summary: str | None = None) -> Message:
-        reply = await run(name, queue, self._saga | message, self._lease, summary)
+        reply = await _workflows.run(name, queue, self._saga | message, self._lease, summary)
         self._routes, self._lease = reply["routes"], reply["lease"]
         return reply
 
@@ -214,7 +219,13 @@ class WorkflowSaga:
             raise InvalidCall(f"saga {self.id!r}: {effect!r:.80} is not an effect. Declare it with @effect")
         self._check_open(f"{effect.name} was not sent")
         contract, kinds = effect._contract, (Operation, Ref)
+        given: dict[str, Any] = {}
         try:
+            if not contract.do.recorded:
+                raise ValueError(
+                    "it has record=False, and Temporal's history would keep its result. Read that value inside the"
+                    " effect that needs it"
+                )
             given = contract.parameters.bind(args, kwargs)
             unfilled = [name for name, value in given.items() if inputs.find_in(value, kinds)]
             for name in unfilled:
@@ -223,7 +234,8 @@ class WorkflowSaga:
             if _wire.size(stored) > _wire.ROOM:
                 raise ValueError("its arguments are larger than the 1 MiB that can pass through Temporal")
         except ValueError as error:
-            raise InvalidCall(f"saga {self.id!r}: {effect.name} was not sent: {describe(str(error))}") from None
+            said = describe(marking.scrub(None, contract, given, str(error)))
+            raise InvalidCall(f"saga {self.id!r}: {effect.name} was not sent: {said}") from None
         coroutine = self._call(contract, {"effect": contract.name, "args": stored, "patient": patient})
         self._coroutines.append((coroutine, contract.name))
         return coroutine
@@ -253,8 +265,8 @@ class WorkflowSaga:
                         call.message["again"] = True
                 if not any(answers):  # workers disagree on its route, as they may during a deploy
                     await workflow.sleep(_REROUTE_PAUSE)
-        except FailureError as error:
-            # Temporal gave the activity up, so nothing is known of its calls, and the plan cannot be committed.
+        except (FailureError, SagaError) as error:
+            # The activity was given up, or its answer cannot be read. Nothing is known of its calls, so no commit.
             for call in self._waiting:
                 if not call.answer.done():
                     call.answer.set_exception(error)

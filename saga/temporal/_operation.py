@@ -16,7 +16,7 @@ from ..effects.values import Ref, decode
 from . import _wire
 from ._wire import Message
 
-_ROOM = {"result": _wire.ROOM, "preview": _wire.ROOM // 4, "filled": _wire.ROOM // 4}
+_ROOM = {"result": _wire.ROOM, "preview": _wire.SIDE_ROOM, "filled": _wire.SIDE_ROOM}
 
 
 def describe(run: Run, op: Op) -> Message:

@@ -5,15 +5,30 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker import (
+    ExecuteWorkflowInput,
+    Interceptor,
+    Worker,
+    WorkerConfig,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+    WorkflowRunner,
+)
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from .._coordinator import Coordinator
+from .._errors import Unsettled
 from ..effects.outcomes import SagaError
+from ..stores.codec import Codec, Rows
 from ._activities import activities
 from ._relay import Relay
+from ._sealing import sealed
 from ._workflows import Guard, Settlement
 
 
@@ -21,15 +36,21 @@ class SagaPlugin(SimplePlugin):
     """For `Worker(plugins=[...])`. It lets workflows use `WorkflowSaga`, and fail with this library's errors.
 
     With a coordinator, the worker also does the sagas' work: the calls of the effects routed to its task queue; or, if
-    none are, the calls of all unrouted effects, and settlement.
+    none are, the calls of all unrouted effects, and settlement. Its codec also encrypts what the sagas put in
+    Temporal's history. A worker that has no coordinator is given that `codec` here.
     """
 
-    def __init__(self, coordinator: Coordinator | None = None) -> None:
+    def __init__(self, coordinator: Coordinator | None = None, *, codec: Codec | None = None) -> None:
         if not isinstance(coordinator, Coordinator | None):
             raise TypeError(f"SagaPlugin takes a Coordinator, or nothing, not a {type(coordinator).__name__}")
+        if coordinator and codec is not None:
+            raise TypeError("SagaPlugin uses its coordinator's codec. Pass it as Coordinator(codec=)")
         self._coordinator = coordinator
+        self._codec = (coordinator._runtime.store.rows if coordinator else Rows(codec)).codec
         super().__init__(
             "saga",
+            data_converter=partial(sealed, self._codec) if self._codec else None,
+            interceptors=[_Interceptor()],
             activities=activities(coordinator) if coordinator else None,
             workflows=[Guard, Settlement] if coordinator else None,
             workflow_runner=self._runner,
@@ -49,6 +70,10 @@ class SagaPlugin(SimplePlugin):
         if self._coordinator:
             host, queue = self._coordinator._runtime, config.get("task_queue")
             host.queues |= {queue if queue in host.routes.values() else None}
+        if self._codec:  # a worker has its client's converter
+            client = config["client"].config(active_config=True)
+            client["data_converter"], client["plugins"] = sealed(self._codec, client["data_converter"]), []
+            config["client"] = Client(**client)
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -60,3 +85,18 @@ class SagaPlugin(SimplePlugin):
             await next(worker)
         finally:
             relay.cancel()
+
+
+class _Interceptor(Interceptor):
+    def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type[WorkflowInboundInterceptor]:
+        return _NoRetryWhileUnsettled
+
+
+class _NoRetryWhileUnsettled(WorkflowInboundInterceptor):
+    """Workers may still commit such a saga, so a retry of its workflow, with a new saga, would do the work twice."""
+
+    async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+        try:
+            return await super().execute_workflow(input)
+        except Unsettled as error:
+            raise ApplicationError(str(error), type="Unsettled", non_retryable=True) from None

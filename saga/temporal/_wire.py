@@ -18,10 +18,14 @@ from ..stores.store import dumps
 Message = dict[str, Any]
 
 # Names in Temporal's histories, which running workflows depend on.
-BEGIN, CALL, DECIDE, WORK = "saga.begin", "saga.call", "saga.decide", "saga.work"
+BEGIN, CALL, DECIDE, WORK, WATCH = "saga.begin", "saga.call", "saga.decide", "saga.work", "saga.watch"
 GUARD, DISMISS, SETTLEMENT, WAKE = "saga.guard", "dismiss", "saga.settlement", "wake"
+PLAIN, SEALED = b"staged-saga:json:", b"staged-saga:encrypted:"
 
-ROOM = 1024 * 1024  # bytes of values in one message. Temporal refuses a payload of twice that
+# Temporal refuses a payload of 2 MiB, and a codec such as Fernet adds a third.
+ROOM = 1024 * 1024  # bytes of arguments in one message, or of one result
+SIDE_ROOM = ROOM // 8  # of what travels beside them: a saga's options, a preview, arguments with refs filled in
+ANSWER_ROOM = ROOM + 3 * SIDE_ROOM  # any one answer fits
 
 _ERRORS = {
     kind.__name__: kind
@@ -30,11 +34,16 @@ _ERRORS = {
 
 
 def pack(message: Message) -> bytes:
-    return dumps(message).encode()
+    return PLAIN + dumps(message).encode()
 
 
 def unpack(raw: bytes) -> Message:
-    message: Message = json.loads(raw)
+    if raw.startswith(SEALED):
+        raise SagaError(
+            "a saga's message is encrypted, and this worker has no codec. Give every worker the same one, by"
+            " Coordinator(codec=) or SagaPlugin(codec=)"
+        )
+    message: Message = json.loads(raw.removeprefix(PLAIN))
     return message
 
 

@@ -21,6 +21,7 @@ _NO_LIMIT = timedelta(days=365)  # heartbeats show that an activity is alive, an
 _SHORTEST_HEARTBEAT = 2.0
 _QUEUE_PATIENCE = timedelta(minutes=1)
 _LONGEST_SLEEP = 30 * 86400.0  # past this the workflow ends, and the relay starts another in time
+WATCH_EVERY = 60.0
 TURNS = 200  # in one run of a settlement
 
 
@@ -44,7 +45,10 @@ async def run(
 
 @workflow.defn(name=_wire.GUARD, sandboxed=False)
 class Guard:
-    """Temporal cancels it when its parent closes, even by a termination or a timeout, which run no code."""
+    """Temporal cancels it when its parent closes, even by a termination or a timeout, which run no code.
+
+    It does not do so for a parent that has been reset, so the guard also looks for itself.
+    """
 
     def __init__(self) -> None:
         self._dismissed = False
@@ -54,12 +58,18 @@ class Guard:
         self._dismissed = True
 
     @workflow.run
-    async def run(self, saga: bytes) -> None:
+    async def run(self, saga: bytes, parent: str, every: float) -> None:
+        watch = asyncio.create_task(self._watch(parent, timedelta(seconds=every)))
         with suppress(asyncio.CancelledError):
-            await workflow.wait_condition(lambda: self._dismissed)
+            await workflow.wait_condition(lambda: self._dismissed or watch.done())
         if not self._dismissed:
             decision = {"abort": "its workflow ended before the block did", "within": 0}
             await run(_wire.DECIDE, workflow.info().task_queue, _wire.unpack(saga) | decision, FIRST_LEASE)
+
+    async def _watch(self, parent: str, every: timedelta) -> None:
+        await workflow.sleep(every)
+        steady = RetryPolicy(initial_interval=every, backoff_coefficient=1)
+        await workflow.execute_activity(_wire.WATCH, parent, start_to_close_timeout=every, retry_policy=steady)
 
 
 @workflow.defn(name=_wire.SETTLEMENT, sandboxed=False)

@@ -9,7 +9,7 @@ from saga import Coordinator
 from . import shop
 
 coordinator = Coordinator(
-    os.environ["JOURNAL"], shop.EFFECTS, routes=shop.ROUTES, deps=shop.deps, lease=3, background=False
+    os.environ["JOURNAL"], shop.EFFECTS, routes=shop.ROUTES, deps=shop.deps, codec=shop.CODEC, lease=3, background=False
 )
 
 

@@ -1,19 +1,23 @@
 """A Temporal server, PostgreSQL, the stand-in service and three worker processes. Workflow code runs in this one."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from temporalio.client import WorkflowFailureError
+from typer.testing import CliRunner
 
 from benchmarks import temporal
 from saga import NotFound
+from saga._cli import app
 
 ROOT = Path(__file__).parent.parent.parent
-PATIENCE = 120
+PATIENCE = 240  # for all the scenarios that run side by side
 
 
 class Fleet:
@@ -52,6 +56,23 @@ class Fleet:
             process.kill()
             process.wait()
         self.workers = {}
+
+    async def program(self, *words, cwd=ROOT):
+        pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+        process = await asyncio.create_subprocess_exec(sys.executable, *words, cwd=cwd, env=self.variables, **pipes)
+        try:
+            output = (await process.communicate())[0].decode()
+        finally:
+            if process.returncode is None:
+                process.kill()
+        assert process.returncode == 0, output
+        return output
+
+    def operator(self, *words):
+        """The `saga` command, in this process."""
+        with mock.patch.dict(os.environ, JOURNAL=self.variables["JOURNAL"]):
+            result = CliRunner().invoke(app, [*words, "--by", "ada", "--app", "tests.temporal.app:coordinator"])
+        assert result.exit_code == 0, result.output
 
     async def start(self, plan, subject, **options):
         return await self.client.start_workflow(

@@ -11,7 +11,23 @@ from saga import Aborted, InvalidCall, Rejected, SagaError, Unresolved, Unsettle
 from saga.temporal import WorkflowSaga
 
 with workflow.unsafe.imports_passed_through():
-    from tests.temporal.shop import ODD, WHEN, Charge, charge, email, fax, length, meet, pay_out, repeat, ship
+    from tests.temporal.shop import (
+        CARD,
+        ODD,
+        WHEN,
+        Charge,
+        book,
+        charge,
+        email,
+        fax,
+        length,
+        meet,
+        password,
+        pay_out,
+        repeat,
+        ship,
+        wire,
+    )
 
 PRICE = Decimal("9.90")
 
@@ -63,16 +79,17 @@ class Flow:
         async with self.saga() as s:
             odd = await repeat(ODD, 1)
             assert odd.value == ODD
-            halves = await asyncio.gather(*(repeat(letter, 600_000) for letter in "ab"))
-            assert [it.value for it in halves] == ["a" * 600_000, "b" * 600_000]
-            huge = await repeat("x", 2_500_000)
+            halves = await asyncio.gather(*(repeat(letter, 850_000) for letter in "ab"))  # too much for one answer
+            assert [it.value for it in halves] == ["a" * 850_000, "b" * 850_000]
+            huge = await repeat("x", 1_100_000)
 
             async def read():
                 return huge.value
 
             errors = [await raised(SagaError, read), await raised(InvalidCall, lambda: length("x" * 1_100_000))]
             errors.append(await raised(InvalidCall, lambda: charge(subject, "a lot")))
-            assert (await length(huge)).value == 2_500_000
+            errors.append(await raised(InvalidCall, lambda: self.saga(context={"text": "x" * 200_000})))
+            assert (await length(huge)).value == 1_100_000
         return [s.receipt.state, *map(str, errors)]
 
     async def declined(self, subject):
@@ -101,6 +118,18 @@ class Flow:
         errors = []
         end = await raised(Unsettled, plan)
         return [[(it.operation.key, it.operation.state) for it in errors], end.receipt.needs_attention]
+
+    async def needs_approval(self, subject):
+        async with self.saga(subject):
+            for call, words in ((lambda: wire(subject, f"{CARD}?"), "is not a card"), (password, "record=False")):
+                said = str(await raised(InvalidCall, call))
+                assert words in said and CARD not in said
+            assert (await wire(subject, CARD)).args["card"] == CARD
+
+    async def commits_slowly(self, subject):
+        async with self.saga(subject) as s:
+            await s.astart(book)
+            await email(subject)
 
     async def refused_release(self, subject):
         async def plan():

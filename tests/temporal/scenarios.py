@@ -1,7 +1,6 @@
 """What must hold on a fleet. Each scenario has subjects of its own, so that they can run side by side."""
 
 import asyncio
-import sys
 import time
 from datetime import timedelta
 from unittest import mock
@@ -15,7 +14,7 @@ from temporalio.exceptions import CancelledError
 from temporalio.worker import Replayer, Worker
 
 from benchmarks.service import Script
-from saga import Coordinator, SagaError
+from saga import Coordinator, Rejected, SagaError
 from saga.temporal import SagaPlugin, _wire, _workflows
 from saga.temporal._serving import Serving
 
@@ -33,10 +32,15 @@ async def an_order_commits_and_its_history_replays(fleet):
     assert await fleet.done("o") == ORDER
     assert (await fleet.entries("o"))[-1].args["text"] == "ch-o"
     assert text == str(fleet.coordinator.receipt(id))
-    await Replayer(workflows=[Flow], plugins=[SagaPlugin()]).replay_workflow(await handle.fetch_history())
-    (guard,) = await events(handle, "child_workflow_execution_started")
-    guard_id = guard.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id
-    await fleet.client.get_workflow_handle(guard_id).result()
+    replayer = Replayer(workflows=[Flow], plugins=[SagaPlugin(codec=shop.CODEC)], debug_mode=True)
+    await replayer.replay_workflow(await handle.fetch_history())
+    await (await _guard(fleet, handle)).result()
+
+
+async def _guard(fleet, handle):
+    (started,) = await events(handle, "child_workflow_execution_started")
+    guard = started.child_workflow_execution_started_event_attributes.workflow_execution
+    return fleet.client.get_workflow_handle(guard.workflow_id)
 
 
 async def calls_overlap_and_identical_ones_stay_two(fleet):
@@ -45,8 +49,8 @@ async def calls_overlap_and_identical_ones_stay_two(fleet):
 
 
 async def values_cross_whole_or_are_refused_by_name(fleet):
-    state, result, argument, wrong = await fleet.run("values", "v")
-    assert state == "committed"
+    state, result, argument, wrong, context = await fleet.run("values", "v")
+    assert state == "committed" and "128 KiB" in context
     assert "too large for Temporal" in result and "1 MiB" in argument and "charge was not sent: amount" in wrong
 
 
@@ -65,9 +69,21 @@ async def an_unknown_outcome_is_joined_and_waits_for_a_verdict(fleet):
     fleet.service.script({"u/fax": Script(faults=["lost_reply"])})
     (first, second), flagged = await fleet.run("unresolved", "u")
     assert first == second and first[1] == "unknown" and flagged
-    fleet.coordinator.resolve(first[0], "ok", by="operator")
+    fleet.operator("resolve", first[0], "done", "--result", "ok")
     assert (await fleet.settled("u")).state == "committed"
     assert await fleet.done("u") == {"fax": 1}
+
+
+async def an_approval_outlives_its_workflow_and_the_history_keeps_no_secret(fleet):
+    handle = await fleet.start("needs_approval", "a", retry_policy=RetryPolicy(maximum_attempts=2))
+    failure = await failure_of(handle)
+    assert (failure.type, failure.non_retryable) == ("Unsettled", True) and not await fleet.done("a")
+    history = b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
+    assert b"saga.call" in history and shop.CARD.encode() not in history
+    (wanted,) = fleet.coordinator.receipt("a").operations
+    fleet.operator("approve", wanted.key)
+    assert (await fleet.settled("a")).state == "committed"
+    assert [entry.args["card"] for entry in await fleet.entries("a")] == [shop.CARD]
 
 
 async def a_refused_release_is_undone_on_another_queue(fleet):
@@ -94,6 +110,27 @@ async def a_cancellation_aborts(fleet):
     await handle.cancel()
     assert isinstance(await failure_of(handle), CancelledError)
     assert await fleet.done("c") == UNDONE
+
+
+async def an_operator_aborts_under_a_waiting_workflow(fleet):
+    handle = await _waiting(fleet, "op")
+    fleet.operator("abort", "op")
+    await fleet.settled("op")
+    assert await fleet.done("op") == UNDONE
+    await handle.signal("proceed")
+    assert (await failure_of(handle)).type == "Aborted"
+
+
+async def a_cancellation_stops_a_commit_that_is_waiting(fleet):
+    handle = await fleet.start("commits_slowly", "cc")
+    store = fleet.coordinator._runtime.store
+    await until(lambda: (it := store.load("cc")) and any(event["e"] == "commit_requested" for event in it.events))
+    await handle.cancel()
+    receipt = await fleet.receipt("cc", lambda receipt: receipt.state == "aborting")
+    assert receipt.reason == "its workflow was cancelled"
+    fleet.coordinator.report(receipt.operations[0].key, Rejected("it was never picked up"))
+    assert isinstance(await failure_of(handle), CancelledError)
+    assert not await fleet.done("cc")
 
 
 async def a_cancellation_during_a_call_undoes_that_call(fleet):
@@ -126,7 +163,8 @@ async def _reset(fleet, subject, *, inside):
     while len(done := await events(handle, "activity_task_completed")) < 4:
         await asyncio.sleep(0.5)
     (first, *_) = await events(handle, "activity_task_scheduled")
-    id = _wire.unpack(first.activity_task_scheduled_event_attributes.input.payloads[0].data)["id"]
+    sealed = first.activity_task_scheduled_event_attributes.input.payloads[0].data
+    id = _wire.unpack(shop.CODEC.decrypt(sealed.removeprefix(_wire.SEALED)))["id"]
     assert fleet.coordinator._runtime.store.load(id).due > time.time() + 10 * 365 * 86400
     after = done[0].event_id if inside else 0
     point = next(it for it in await events(handle, "workflow_task_completed") if it.event_id > after)
@@ -143,8 +181,15 @@ async def _reset(fleet, subject, *, inside):
 
 async def a_reset_into_the_block_repeats_nothing(fleet):
     handle, id = await _reset(fleet, "w", inside=True)
+    guard = await _guard(fleet, handle)
+    looks = set()
+    while len(looks) < 2:  # until it has looked for the new run, and let it be
+        await asyncio.sleep(0.5)
+        looks |= {it.attempt for it in (await guard.describe()).raw_description.pending_activities}
     await handle.signal("proceed")
     await handle.result()
+    await guard.result()
+    assert await events(guard, "workflow_execution_signaled")
     assert fleet.coordinator.receipt(id).state == "committed"
     assert await fleet.done("w") == {"charge": 1, "ship": 1, "email": 1}
 
@@ -172,7 +217,7 @@ async def queues_without_workers_lose_no_abort(fleet):
     await handle.terminate()
     url, routes = f"sqlite:///{fleet.folder}/other.db", {"nobody": [shop.pay_out]}
     with (
-        Coordinator(url, [shop.pay_out], routes=routes, background=False) as other,
+        Coordinator(url, [shop.pay_out], routes=routes, codec=shop.CODEC, background=False) as other,
         mock.patch.object(_workflows, "_QUEUE_PATIENCE", timedelta(seconds=1)),
     ):
         async with other.saga("stranded") as s:
@@ -239,21 +284,9 @@ async def a_long_settlement_sleeps_on_timers_and_continues_as_new(fleet):
     assert await fleet.done(id) == {"pay_out": 1}
 
 
-async def _program(fleet, *words, cwd=ROOT):
-    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
-    process = await asyncio.create_subprocess_exec(sys.executable, *words, cwd=cwd, env=fleet.variables, **pipes)
-    try:
-        output, _ = await process.communicate()
-    finally:
-        if process.returncode is None:
-            process.kill()
-    return process.returncode, output.decode()
-
-
 async def the_example_runs(fleet):
     example = ROOT / "examples" / "temporal_order.py"
-    code, output = await _program(fleet, example, fleet.server.address, cwd=fleet.folder)
-    assert code == 0, output
+    output = await fleet.program(example, fleet.server.address, cwd=fleet.folder)
     assert "committed. It is complete" in output and "- charge: undone" in output and "charges: [900]" in output
 
 

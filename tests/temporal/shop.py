@@ -6,13 +6,16 @@ import time
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel
+from cryptography.fernet import Fernet
+from pydantic import AfterValidator, BaseModel
 
 from benchmarks.service import Client
 from saga import Absent, Call, Pending, Rejected, Retry, effect
 
 WHEN = datetime(2030, 1, 2, 3, 4, tzinfo=UTC)
+CARD = "4000056655665556"
 ODD = "nul \0, é, 😀"
 
 
@@ -110,6 +113,18 @@ def meet(subject: str, me: str, other: str) -> str:
     return me
 
 
+@effect(stageable=False, wait=120)
+def book() -> str | Pending:
+    """Stays pending until a webhook reports on it."""
+    return Pending()
+
+
+def _digits(card):
+    if not card.isdecimal():
+        raise ValueError(f"{card} is not a card")
+    return card
+
+
 @effect(read_only=True)
 def repeat(text: str, times: int) -> str:
     return text * times
@@ -120,5 +135,16 @@ def length(text: str) -> int:
     return len(text)
 
 
-EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length]
+@effect(approval=True, idempotent=True, sensitive="card", wait=0.2)
+def wire(call: Call, subject: str, card: Annotated[str, AfterValidator(_digits)]) -> str:
+    return write(subject, "wire", {"card": card}, key=call.key)
+
+
+@effect(read_only=True, record=False)
+def password() -> str:
+    return "hunter2"
+
+
+EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book]
 ROUTES = {"payments": [charge, pay_out]}
+CODEC = Fernet(b"0" * 43 + b"=")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from saga import Call, Rejected, effect
+from saga import Call, Rejected, SagaError, effect
 
 
 @pytest.fixture
@@ -17,7 +17,9 @@ def deliver():
     def deliver(coordinator, name, activity="1", attempt=1, **message):
         environment = ActivityEnvironment()
         environment.info = replace(environment.info, activity_id=activity, attempt=attempt)
-        functions = dict(zip(("begin", "call", "decide", "work"), _activities.activities(coordinator), strict=True))
+        functions = dict(
+            zip(("begin", "call", "decide", "work", "watch"), _activities.activities(coordinator), strict=True)
+        )
         saga = {"id": "s", "options": {"scope": None, "resume_within": 1e9}, "doubts": []}
         return _wire.unpack(asyncio.run(environment.run(functions[name], _wire.pack(saga | message))))
 
@@ -76,13 +78,46 @@ def test_a_failure_that_the_workflow_never_heard_of_spoils_the_commit(deliver, p
     assert reply["receipt"]["state"] == state
 
 
+def test_a_saga_that_is_open_outside_temporal_is_not_taken_over(deliver, post):
+    with post.coordinator.saga("s") as s:
+        post()
+        s.suspend(3600)
+    assert deliver(post.coordinator, "begin")["error"]["type"] == "Conflict"
+    assert post.coordinator.commit("s").state == "committed"
+
+
+def test_our_messages_are_encrypted_inside_the_applications_own_codec():
+    from cryptography.fernet import Fernet
+    from temporalio.api.common.v1 import Payload
+    from temporalio.converter import DataConverter, PayloadCodec
+
+    from saga.temporal import _sealing, _wire
+
+    class Reversing(PayloadCodec):
+        async def encode(self, payloads):
+            return [Payload(metadata=it.metadata, data=it.data[::-1]) for it in payloads]
+
+        decode = encode
+
+    theirs, message = DataConverter(payload_codec=Reversing()), _wire.pack({"card": "4242 4242"})
+    ours, other = (_sealing.sealed(Fernet(Fernet.generate_key()), theirs) for _ in range(2))
+    payloads = asyncio.run(ours.encode([message, "theirs"]))
+    assert asyncio.run(ours.decode(payloads)) == [message, "theirs"]
+    sealed, plain = asyncio.run(theirs.decode(payloads))
+    assert plain == "theirs" and b"4242 4242" not in sealed
+    with pytest.raises(SagaError, match="this worker has no codec"):
+        _wire.unpack(sealed)
+    with pytest.raises(SagaError, match=r"InvalidToken.*the same keys"):
+        asyncio.run(other.decode(payloads))
+
+
 def test_the_relay_tells_each_due_saga_once_and_again_after_a_failure(post, monkeypatch):
     from saga.temporal import _relay
 
     class Temporal:
         """Our stand-in for the client."""
 
-        down, started = True, []  # noqa: RUF012
+        down, started = True, []
 
         async def start_workflow(self, *_, static_summary, **options):
             if self.down:

@@ -21,7 +21,7 @@ def fleet(postgres_url, tmp_path):
 
     with (
         service.start() as outside,
-        Coordinator(postgres_url, shop.EFFECTS, routes=shop.ROUTES, background=False) as coordinator,
+        Coordinator(postgres_url, shop.EFFECTS, routes=shop.ROUTES, codec=shop.CODEC, background=False) as coordinator,
         temporal.Server() as server,
     ):
         coordinator.recover()
@@ -35,16 +35,18 @@ def fleet(postgres_url, tmp_path):
                 print(log.name, log.read_text()[-6000:], sep="\n")
 
 
-@pytest.mark.timeout(480)
-def test_sagas_on_a_fleet(fleet, subtests):
+@pytest.mark.timeout(720)
+def test_sagas_on_a_fleet(fleet, subtests, monkeypatch):
     from temporalio.client import Client
     from temporalio.worker import Worker
 
-    from saga.temporal import SagaPlugin
+    from saga.temporal import SagaPlugin, _workflows
 
-    from . import scenarios
+    from . import scenarios, shop
     from .fleet import PATIENCE
     from .flows import Flow
+
+    monkeypatch.setattr(_workflows, "WATCH_EVERY", 5.0)
 
     async def side_by_side(some):
         tasks = [asyncio.ensure_future(asyncio.wait_for(scenario(fleet), PATIENCE)) for scenario in some]
@@ -57,7 +59,8 @@ def test_sagas_on_a_fleet(fleet, subtests):
         fleet.client = await Client.connect(fleet.server.address)
         await fleet.ready()
         # Debug mode only turns off the deadlock detector, which a loaded machine would trip.
-        async with Worker(fleet.client, task_queue="flows", workflows=[Flow], plugins=[SagaPlugin()], debug_mode=True):
+        plugins = [SagaPlugin(codec=shop.CODEC)]
+        async with Worker(fleet.client, task_queue="flows", workflows=[Flow], plugins=plugins, debug_mode=True):
             await side_by_side(scenarios.CALM)
             for scenario in scenarios.IN_TURN:
                 await side_by_side([scenario])
