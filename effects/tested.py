@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import inspect
 import json
@@ -83,6 +82,8 @@ def read(path: Path) -> dict[str, Any]:
 
 def save(path: Path, contract: Contract, found: Mapping[str, Standing]) -> None:
     """Replace one effect's results. Tests that run side by side take turns."""
+    import fcntl  # POSIX only, and every command imports this module
+
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
