@@ -8,7 +8,7 @@ from saga.console._app import Console
 
 from .conftest import TOKEN
 
-SEEDS = range(10)
+SEEDS = range(25)
 
 
 def test_each_saga_is_shown_and_its_timeline_explains_each_state(client_of, capsys, monkeypatch):
