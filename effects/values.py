@@ -204,7 +204,10 @@ class Shape:
             raise
         except Exception as error:
             raise Unstorable(describe(error)) from None
-        raise Unstorable(f"a {type(value).__name__} would not come back equal; annotate it with its own type")
+        raise Unstorable(
+            f"this {type(value).__name__} would not come back equal; annotate it with its own type, and let validators"
+            " leave a valid value as it is"
+        )
 
     def dump(self, value: Any) -> Any:
         return self._adapter.serializer.to_python((value,), round_trip=True, by_alias=False, warnings=False)[0]

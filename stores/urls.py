@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote
 
 from sqlalchemy import URL, exc, make_url
 
-_EXAMPLES = "such as sqlite:///saga.db or postgresql://user:password@host/database"
+_EXAMPLES = "such as sqlite:///saga.db or postgresql://host/database"
 _ENCODE = "In a user name or password, write @ as %40, / as %2F, ? as %3F and % as %25"
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:\[\]\s]*))(?::(?P<port>\d{0,5}))?")
 _ENCODED = re.compile(r"(?:[^%]|%[0-9a-fA-F]{2})*")
