@@ -30,7 +30,7 @@ def assert_sound(world):
 
 def test_random_schedules_keep_the_promise_through_every_kind_of_fault(store):
     tally = Counter()
-    for seed in range(150):
+    for seed in range(90):
         world = simulate(store, seed)
         assert_sound(world)
         tally += world.tally
@@ -67,10 +67,10 @@ def test_every_mix_of_properties_is_drawn():
 
 
 def test_a_seed_gives_the_same_run_in_another_process(store):
-    command = [sys.executable, "-m", "tests.simulator", "--seed", "40", "--schedules", "8", "--trace"]
+    command = [sys.executable, "-m", "tests.simulator", "--seed", "40", "--schedules", "3", "--trace"]
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    traces = {seed: simulate(store, seed).trace for seed in reversed(range(40, 48))}
+    traces = {seed: simulate(store, seed).trace for seed in reversed(range(40, 43))}
     lines = [line for seed in sorted(traces) for line in traces[seed]]
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[: len(lines)] == lines

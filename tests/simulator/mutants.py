@@ -167,7 +167,7 @@ MUTANTS = {
     "absent-never-counts": Mutant("progress", (evidence, resolution), "absent_at", _returns(None)),
     "never-resends": Mutant("progress", (resolution,), "key_alive", _returns(False)),
     "never-aborts-alone": Mutant("progress", (SagaState,), "can_abort", lambda _: False),
-    "reads-are-not-followed": Mutant("A6", (reading,), "_ask_writers", _no_writers),
+    "reads-are-not-followed": Mutant("early commit", (reading,), "_ask_writers", _no_writers),
     "readers-do-not-wait": Mutant("early commit", (planner,), "_ready", _ready_without("reads")),
     "aborts-do-not-cascade": Mutant("A6", (sharing,), "notices", _forgets_backouts),
     "losers-may-be-used": Mutant("A6", (branches,), "users_of_losers", _returns(())),
