@@ -88,6 +88,7 @@ def _statements(store: Store, write: Write) -> list[Any]:
     The history goes first, so that no worker finds a saga without one, even in autocommit mode.
     """
     row = {name: value for name, value in write._asdict().items() if name in sagas.c}
+    row["due"] = store.at_once(write.due)
     return [
         history.insert().values(uid=write.uid, seq=write.seq, events=write.events),
         store.insert(sagas).values(row).on_conflict_do_nothing().returning(sagas.c.uid),

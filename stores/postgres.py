@@ -40,6 +40,8 @@ _REFUSED = re.compile(
     r"authentication failed|no password supplied|does not exist|does not support SSL|certificate|invalid \S+ value"
 )
 
+# As in `at_once`.
+_DUE = "CASE WHEN NOT held AND due <= updated THEN least(due, date_part('epoch', clock_timestamp())) ELSE due END"
 # An upsert always goes through the index, so its cached plan stays right however the table grows.
 _BATCH = f"""
 WITH w AS (
@@ -47,7 +49,8 @@ WITH w AS (
         id text, uid text, epoch int, state text, attention bool, held bool, due float8, needs text, mail int,
         updated float8, turn int, seq int, events text)
 ), kept AS (
-    INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS} FROM w {ON_CONFLICT} RETURNING s.uid, s.mail
+    INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS.replace("due", _DUE)} FROM w {ON_CONFLICT}
+    RETURNING s.uid, s.mail
 ), appended AS (
     INSERT INTO {{history}} (uid, seq, events)
     SELECT uid, seq, events FROM w WHERE events IS NOT NULL AND uid IN (SELECT uid FROM kept) ON CONFLICT DO NOTHING
@@ -162,6 +165,9 @@ class PostgresStore(Store):
     def _among(self, chosen: Any) -> ColumnElement[bool]:
         # As an array, the locking subquery runs exactly once, whatever the planner thinks of the table.
         return sagas.c.id == any_(func.array(chosen.correlate(None).scalar_subquery()))
+
+    def at_once(self, now: Any) -> Any:
+        return func.least(now, _NOW)  # `now()` errs ahead, by more after one round trip than after the next
 
     def _exact_now(self) -> ColumnElement[float]:
         return _NOW

@@ -96,12 +96,6 @@ _MAIL = (
 )
 _SET_ASIDE = {"attention": True, "held": False, "due": None}
 _POST = inbox.insert()
-_RING = (
-    update(sagas)
-    .where(sagas.c.uid == bindparam("saga"), ~sagas.c.pruned)
-    .values(mail=sagas.c.mail + 1, needs=None, due=case((sagas.c.held, sagas.c.due), else_=bindparam("now")))
-    .returning(sagas.c.mail)
-)
 
 
 class Store(ABC):
@@ -367,13 +361,23 @@ class Store(ABC):
 
     def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> int | None:
         """Post in the caller's transaction, and return the row's number; with `epoch`, only under that token."""
-        ring = _RING if epoch is None else _RING.where(sagas.c.epoch == epoch, sagas.c.held)
+        ring = self._ring if epoch is None else self._ring.where(sagas.c.epoch == epoch, sagas.c.held)
         ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
         seq: int | None = connection.scalar(ring, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
             row = {"uid": uid, "seq": seq, "events": self.rows.pack(events)}
             connection.execute(_POST, row, execution_options=ours)
         return seq
+
+    def at_once(self, now: Any) -> Any:
+        """The `due` of work that any process must find due from here on, given this one's reading of the clock."""
+        return now
+
+    @cached_property
+    def _ring(self) -> Any:
+        due = case((sagas.c.held, sagas.c.due), else_=self.at_once(bindparam("now", type_=sagas.c.due.type)))
+        ring = update(sagas).where(sagas.c.uid == bindparam("saga"), ~sagas.c.pruned)
+        return ring.values(mail=sagas.c.mail + 1, needs=None, due=due).returning(sagas.c.mail)
 
     def mail(self, uid: str, after: int) -> list[list[Event]]:
         with self.connection() as connection:
