@@ -130,5 +130,15 @@ async def failure_of(handle):
     raise AssertionError(f"the workflow returned {result!r}")
 
 
+async def first_events(handle, kind, count=1):
+    """Waits for them."""
+    found = []
+    async for event in handle.fetch_history_events(wait_new_event=True):
+        found += [event] * event.HasField(f"{kind}_event_attributes")
+        if len(found) == count:
+            return found
+    raise AssertionError(f"the workflow ended with {len(found)} of {count} {kind} events")
+
+
 async def events(handle, kind):
     return [event for event in (await handle.fetch_history()).events if event.HasField(f"{kind}_event_attributes")]

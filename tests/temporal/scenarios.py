@@ -19,7 +19,7 @@ from saga.temporal import SagaPlugin, _wire, _workflows
 from saga.temporal._serving import Serving
 
 from . import shop
-from .fleet import ROOT, events, failure_of, until
+from .fleet import ROOT, events, failure_of, first_events, until
 from .flows import Flow
 
 ORDER = {"charge": 1, "ship": 1, "pay_out": 1, "email": 1}
@@ -137,8 +137,7 @@ async def a_cancellation_during_a_call_undoes_that_call(fleet):
     handle = await fleet.start("waits", subject := "stall-ship-cancelled")
     await fleet.stalled(subject)
     await handle.cancel()
-    while not await events(handle, "activity_task_cancel_requested"):
-        await asyncio.sleep(0.3)
+    await first_events(handle, "activity_task_cancel_requested")
     fleet.let_on(subject)
     assert isinstance(await failure_of(handle), CancelledError)
     assert await fleet.done(subject) == UNDONE
@@ -160,8 +159,7 @@ async def a_timeout_aborts(fleet):
 async def _reset(fleet, subject, *, inside):
     """Reset a workflow that waits in its block. Returns its new run, and the id of the saga that it had."""
     handle = await fleet.start("unnamed", subject)
-    while len(done := await events(handle, "activity_task_completed")) < 4:
-        await asyncio.sleep(0.5)
+    done = await first_events(handle, "activity_task_completed", 4)
     (first, *_) = await events(handle, "activity_task_scheduled")
     sealed = first.activity_task_scheduled_event_attributes.input.payloads[0].data
     id = _wire.unpack(shop.CODEC.decrypt(sealed.removeprefix(_wire.SEALED)))["id"]
@@ -212,8 +210,7 @@ async def a_reset_to_before_the_block_aborts_the_old_saga(fleet):
 async def queues_without_workers_lose_no_abort(fleet):
     """A termination before the guard has ever run, and a deadline that passes while a routed queue is not served."""
     handle = await fleet.start("unserved", "early")
-    while not await events(handle, "activity_task_scheduled"):
-        await asyncio.sleep(0.5)
+    await first_events(handle, "activity_task_scheduled")
     await handle.terminate()
     url, routes = f"sqlite:///{fleet.folder}/other.db", {"nobody": [shop.pay_out]}
     with (
@@ -275,8 +272,7 @@ async def a_long_settlement_sleeps_on_timers_and_continues_as_new(fleet):
     start = _wire.pack({"uid": uid, "queue": None, "lease": 3, "turns": 1})
     first = await fleet.client.start_workflow(_wire.SETTLEMENT, start, id=f"saga-settlement/{uid}", task_queue="saga")
     first = fleet.client.get_workflow_handle(first.id, run_id=first.result_run_id)
-    while not (timers := await events(first, "timer_started")):
-        await asyncio.sleep(0.3)
+    timers = await first_events(first, "timer_started")
     assert 3000 < timers[0].timer_started_event_attributes.start_to_fire_timeout.seconds <= 3600
     await asyncio.to_thread(fleet.coordinator.commit, id)
     await first.result()
