@@ -130,7 +130,8 @@ def acquire(host: Host, id: str) -> Procedure[Run]:
                 f"saga {id!r} is {stored.state}, and has a live owner. Nothing was sent. Try again when that is done"
             )
         yield sleep(min(pause, deadline - now))
-        pause = min(2 * pause, 0.25)
+        waited = now - (deadline - host.lease)  # after a restart, every caller is here for most of a lease
+        pause = min(2 * pause, max(0.25, waited / 8))
 
 
 def _claim(host: Host, id: str) -> Procedure[Stored | None]:
