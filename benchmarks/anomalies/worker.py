@@ -25,10 +25,10 @@ from .judge import TOLD
 from .scenarios import KEYED, PROBED, Order, Trial
 
 ANSWERS = {"committed", "aborted", "NeedsPerson", "Declined", "NoAnswer", "Unavailable"}
-"""Any other error, such as a timeout of a connection pool, is not a trial's doing. Its order is submitted again."""
+"""Any other error, such as a pool timeout or `Busy`, is not a trial's doing. Its order is submitted again."""
 
 _SUBMISSIONS = 5
-_AT_ONCE = 40  # beside the trials that are killed, which all run at once
+_AT_ONCE = 12  # beside the trials that are killed, which all run at once
 _TICK = 0.25
 
 

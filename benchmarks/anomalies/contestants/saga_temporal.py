@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager, suppress
 
 from temporalio import workflow
 
-from saga import Coordinator
+from saga import Coordinator, SagaError
 from saga.temporal import SagaPlugin, WorkflowSaga
 
 from ..api import TIMEOUT
-from .saga_answer import IN_RECEIPT, answer
+from .saga_answer import answer
 from .saga_effects import EFFECTS
 from .temporal_worker import working
 
@@ -18,7 +18,7 @@ from .temporal_worker import working
 class Order:
     @workflow.run
     async def run(self, order: str, steps: list[str], item: str | None) -> None:
-        with suppress(*IN_RECEIPT):
+        with suppress(SagaError):
             async with WorkflowSaga(order, touches=item or ()):
                 for tool in steps:
                     await EFFECTS[tool](order, item)
