@@ -166,4 +166,5 @@ class Checks:
         if terms.probe == "bounded" or (terms.probe and fate and record.listed):
             return True
         irreversible = leg.kind == "confirm" or (leg.kind == "do" and spec.irreversible)
-        return terms.key_life == math.inf and fate != "dropped" and not (irreversible and saga.state == "aborting")
+        backing_out = saga.state == "aborting" or leg.op.lost
+        return terms.key_life == math.inf and fate != "dropped" and not (irreversible and backing_out)
