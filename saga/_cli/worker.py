@@ -1,7 +1,6 @@
 """`saga worker`."""
 
 import asyncio
-import importlib.util
 import logging
 import os
 import signal
@@ -82,16 +81,17 @@ def worker(
         left = ", ".join(repr(run.saga.id) for run in list(runtime.live.values()))
         coordinator.close(0)
     if not drained:
-        options.fail(
+        options.say(
             f"still at work after {limit:g} s{left and f' on {left}'}. Another worker resolves what was in flight"
             f" once the lease of {runtime.lease:g} s has run out. To wait longer, raise --drain"
         )
+        logging.shutdown()
+        os._exit(1)  # a normal exit would wait for any thread pool that the tool is stuck in
     options.say("stopped")
 
 
 def _temporal(address: str, namespace: str | None) -> "Serving":
-    if importlib.util.find_spec("temporalio") is None:
-        options.fail("--temporal needs the extra: pip install 'staged-saga[temporal]'")
+    options.need_extra("temporal", "temporalio", subject="--temporal")
     from ..temporal._serving import Serving, configure
 
     try:
@@ -128,7 +128,7 @@ def _await_journal(store: Store, stop: _Stop) -> bool:
     said = None
     while not stop.asked:
         try:
-            if options.version(store) is not None:
+            if store.version_if_any() is not None:
                 store.prepare()
                 return True
             why = f"there is no journal at {options.place(store)} until the application or `saga migrate` creates it"

@@ -4,7 +4,6 @@ import os
 import runpy
 import signal
 import sys
-import time
 from collections import Counter
 
 import pytest
@@ -12,10 +11,12 @@ import pytest
 from benchmarks import service
 from saga._cli import app
 from tests.settling.children import Children, exit_code
+from tests.settling.world import until
 
 # The lease is far longer than any wait here, so a saga that moves between workers was released.
 APP = """
 import os, time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.service import Client
@@ -28,6 +29,8 @@ here = Path(__file__).parent
 def send(call: Call, name: str, gate: str = "") -> str:
     Client({port}).write(name, "send", dict(pid=os.getpid()))
     while gate and not (here / gate).exists():
+        if gate == "pool":
+            ThreadPoolExecutor().submit(time.sleep, 600).result()
         time.sleep(0.01)
     return name
 
@@ -35,14 +38,6 @@ def send(call: Call, name: str, gate: str = "") -> str:
 if __name__ == "shop":
     coordinator = Coordinator({url!r}, [send], lease=600, background={background})
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + 45
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not come about"
-        time.sleep(0.02)
-    return value
 
 
 def serve(folder, log, words):
@@ -153,7 +148,7 @@ def test_sigterm_finishes_the_call_in_flight_and_hands_over_the_rest(shop):
 
 @on_sqlite
 def test_a_call_that_outlasts_the_drain_is_named_and_keeps_its_lease(shop):
-    shop.order("stuck", ("stuck", "never"))
+    shop.order("stuck", ("stuck", "pool"))
     worker = shop.worker("--drain", "0.1")
     until(shop.sent)
     shop.drain(worker)
