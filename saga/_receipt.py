@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ._rules import gate, masking, sharing
@@ -116,17 +117,23 @@ _WORDS = {
 }
 
 
+def _said(saga: SagaState, words: str | None) -> str | None:
+    """A later call may have marked as sensitive what these words repeat."""
+    return words and masking.text(saga, words)
+
+
 def reason_of(saga: SagaState, op: Op) -> str | None:
     """Everything that keeps an operation from being simply done."""
-    parts = [op.do.reason]
+    said = partial(_said, saga)
+    parts = [said(op.do.reason)]
     for leg in op.legs:
         if leg.kind != "do" and leg.state not in ("staged", "confirmed"):
-            parts.append(f"its {leg.kind} is {leg.state}{f': {leg.reason}' if leg.reason else ''}")
-        parts += [saga.flags.get(leg), saga.disputes.get(leg), "a person waived it" if leg.waived else None]
+            parts.append(f"its {leg.kind} is {leg.state}{f': {said(leg.reason)}' if leg.reason else ''}")
+        parts += [saga.flags.get(leg), said(saga.disputes.get(leg)), "a person waived it" if leg.waived else None]
     if _waits_for_approval(op):
         parts.append("it waits for approval")
     if op.do.cut and op.do.cut != NOT_RECORDED and not saga.erased:
-        parts.append(f"its result is cut, as {masking.text(saga, op.do.cut)}")
+        parts.append(f"its result is cut, as {said(op.do.cut)}")
     if op.joined:
         parts.append(f"it shares the result of {op.joined}, which has the same business key")
     return "; ".join(dict.fromkeys(filter(None, parts))) or None
@@ -147,7 +154,7 @@ def _in_words(saga: SagaState, op: Op) -> str:
     if any(leg in saga.doubted for leg in op.legs):
         return _WORDS["unknown"]
     if op.state == "failed" and op.do.failure == "rejected":
-        return f"{words} ({op.do.reason})"
+        return f"{words} ({_said(saga, op.do.reason)})"
     if op.state == "compensated" and op.open_world:
         return "undone, but others may already have seen it"
     if _waits_for_approval(op):
@@ -189,7 +196,7 @@ def reason_of_saga(saga: SagaState) -> str | None:
     if saga.state == "open" and saga.decided and not waiting:
         writers = sorted({id for look in sharing.looks(saga) for id in look.rests_on.values()})
         waiting = f"it waits for {', '.join(map(repr, writers[:5]))}, whose writes it read" if writers else None
-    return "; ".join(filter(None, (saga.reason, waiting))) or None
+    return "; ".join(filter(None, (_said(saga, saga.reason), waiting))) or None
 
 
 def receipt_of(saga: SagaState) -> Receipt:

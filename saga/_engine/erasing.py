@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._errors import Busy
+from .._rules import masking
 from .._rules.erasure import Eraser
 from .._rules.state import SagaState
 from .._rules.transitions import SETTLED
@@ -26,7 +27,7 @@ def erase(host: Host, id: str, by: str, why: str) -> None:
             raise Busy(f"saga {id!r} is {saga.state}, and still has an owner. Nothing was erased. Try again shortly")
         without = Eraser()
         past, mail = ([[*map(without, events)] for events in log] for log in logs)
-        past[-1].append({"e": "erased", "by": by, "why": why, "t": host.store.now()})
+        past[-1].append({"e": "erased", "by": by, "why": masking.text(saga, why), "t": host.store.now()})
         return past, mail
 
     found = persist(lambda: host.store.load(id))

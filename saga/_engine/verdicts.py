@@ -23,7 +23,10 @@ def find(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
         refuse_pruned(saga)
     leg = saga.find(key) if saga else None
     if saga is None or leg is None:
-        raise NotFound(f"the journal at {host.store.name} has no operation with the key {key[:80]!r}")
+        raise NotFound(
+            f"the journal at {host.store.name} has no operation with the key {key[:80]!r}. A saga's receipt has its"
+            " keys, as does `saga show ID`"
+        )
     return saga, leg
 
 
@@ -71,16 +74,25 @@ def signature(host: Host, by: str, why: str) -> Event:
 def judge(host: Host, key: str, verdict: str, by: str, why: str, outcome: Any = None) -> Procedure[None]:
     """`verdict` is resolve, retry or waive."""
     signed = signature(host, by, why)
-    saga, leg = yield from in_question(host, key)
+    saga, leg = yield from in_question(host, key, exactly=verdict == "resolve")
     yield from rule(host, saga, leg, verdict, signed, outcome)
 
 
-def in_question(host: Host, key: str) -> Procedure[tuple[SagaState, Leg]]:
-    """The call that a verdict is about. An operation's key stands for whichever of its calls is in trouble."""
+def in_question(host: Host, key: str, *, exactly: bool) -> Procedure[tuple[SagaState, Leg]]:
+    """The call that a verdict is about. An operation's key stands for whichever of its calls is in trouble.
+
+    Not so for an outcome, which is meant `exactly`: "done" about a payment does not say that it was refunded.
+    """
     saga, leg = yield from find(host, key)
     if leg.kind == "do":
         troubled = [it for it in leg.op.legs if it in saga.disputes or it in saga.flags or it.is_open]
         leg = troubled[0] if troubled else leg
+        if exactly and leg.kind != "do":
+            problem = (
+                f"{leg.op.effect} itself is {leg.op.do.state}, and is not in question. To say what became of the"
+                f" {leg.kind}, resolve {leg.key}. To correct {leg.op.effect} itself, dispute it first"
+            )
+            raise refusal(saga, leg, problem)
     if not (leg in saga.flags or leg in saga.disputes or leg in saga.open):
         raise refusal(saga, leg, "it needs no verdict")
     return saga, leg

@@ -1,7 +1,7 @@
 """What a view may show of a saga that has sensitive values. It needs only the journal.
 
-Reasons are scrubbed as they are folded, so those in a saga's state are safe to show. Values and the names of resources
-are not: take them from here. All values are in their stored form.
+Reasons are scrubbed as they are folded, of what is known to be sensitive by then. A view passes them through `text`
+again, and takes values and the names of resources from here too. All values are in their stored form.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from typing import Any
 from .._drivers import Drivers
 from .._engine import aborting, approving, auditing, erasing, verdicts
 from .._engine.host import Host
+from .._receipt import reason_of_saga
 from .._rules.state import Leg, SagaState
 from ..effects.outcomes import Absent, InvalidCall, Partial, printable
 from ..stores.store import Store
@@ -64,7 +65,7 @@ class Desk:
         if outcome == "not-done" and result.strip():
             raise BadInput("what did not happen has no result: leave it out, or say done. Nothing was recorded")
         value = result_from(result) if result.strip() else None
-        saga, leg = self._in_question(key, seen)
+        saga, leg = self._in_question(key, seen, exactly=True)
         if outcome != "not-done" and not result.strip() and _result_matters(saga, leg):
             raise BadInput(
                 f"give the result of {leg.op.effect}, since its undo, its confirm or its caller may use it. If it"
@@ -109,12 +110,12 @@ class Desk:
             raise BadInput(f"{op.key} is one operation. To abort all of its saga, name that: {found.saga.id!r}")
         saga = self._run(aborting.request(self._host, found.saga.id, self.by, self.why))
         if saga.backing_out:
-            return printable(f"Saga {saga.id!r} is {saga.state}: {saga.reason}.")
+            return printable(f"Saga {saga.id!r} is {saga.state}: {reason_of_saga(saga)}.")
         return printable(f"Recorded: {self.by} asked to abort saga {saga.id!r}. Its owner or a worker acts on it next.")
 
-    def _in_question(self, key: str, seen: str | None) -> tuple[SagaState, Leg]:
-        saga, leg = self._run(verdicts.in_question(self._host, key))
-        if seen is not None and seen != queues.seen(leg):
+    def _in_question(self, key: str, seen: str | None, *, exactly: bool = False) -> tuple[SagaState, Leg]:
+        saga, leg = self._run(verdicts.in_question(self._host, key, exactly=exactly))
+        if seen is not None and seen != queues.seen(saga, leg):
             raise verdicts.refusal(saga, leg, "it has changed since you looked, so look again")
         return saga, leg
 

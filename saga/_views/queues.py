@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
 from typing import Any, Generic, TypeVar
+from zlib import crc32
 
 from .._engine import approving, verdicts
 from .._engine.host import view
 from .._engine.locking import APPROVALS
-from .._rules import authority
+from .._rules import authority, masking
 from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import OPEN
 from ..effects.contract import SAFE_SHARE
@@ -88,9 +89,9 @@ class Page(Generic[T]):
     """What belongs on it, and could not be read."""
 
 
-def seen(leg: Leg) -> str:
+def seen(saga: SagaState, leg: Leg) -> str:
     """Changes whenever a verdict that was made on the strength of it should be thought over again."""
-    return f"{leg.kind}:{leg.state}:{leg.forgiven}"
+    return f"{leg.kind}:{leg.state}:{leg.forgiven}:{crc32(ascii(saga.disputes.get(leg)).encode())}"
 
 
 def retry_of(saga: SagaState, leg: Leg, now: float) -> Action:
@@ -152,7 +153,7 @@ def _known(history: History, leg: Leg) -> Iterator[str]:
 
 def concern_of(history: History, leg: Leg, now: float) -> Concern:
     saga = history.saga
-    problem = "; ".join(filter(None, (saga.disputes.get(leg), saga.flags.get(leg))))
+    problem = "; ".join(filter(None, (masking.text(saga, saga.disputes.get(leg, "")), saga.flags.get(leg))))
     return Concern(
         problem=f"{problem[0].upper()}{problem[1:]}.",
         known=list(_known(history, leg)),
@@ -161,7 +162,7 @@ def concern_of(history: History, leg: Leg, now: float) -> Concern:
         operation=leg.op.key,
         subject=verdicts.subject(leg),
         state=leg.state,
-        seen=seen(leg),
+        seen=seen(saga, leg),
         args=values.of_operation(saga, leg.op).args,
         actions=tuple(_actions(saga, leg, now)),
     )

@@ -9,8 +9,10 @@ from itertools import chain, islice
 from typing import Any
 
 from .._receipt import is_residue, reason_of_saga
+from .._rules import masking
 from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import LANDED, OPEN
+from ..stores.store import uid_at
 from . import values
 from .history import History, Mark, state_of
 from .steps import Step, step_of
@@ -87,11 +89,11 @@ def began(uid: str) -> datetime:
 
 def first_uid(when: datetime) -> str:
     """No saga that began then or later has a lower one."""
-    return f"{min(max(int(when.timestamp() * 256_000), 0), 16**14 - 1):014x}"
+    return uid_at(max(when.timestamp(), 0))
 
 
 def saga_of(saga: SagaState) -> Saga:
-    doom = saga.doom if saga.can_abort else None
+    doom = masking.text(saga, saga.doom) if saga.doom and saga.can_abort else None
     return Saga(
         saga=saga.id,
         uid=saga.uid,

@@ -150,3 +150,15 @@ def test_the_command_says_why_it_cannot_start(shop, run):
     assert "at least 16" in run("console", code=2, SAGA_CONSOLE_TOKEN="short").stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in run("console", "--port", str(taken.getsockname()[1]), code=1).stderr
+
+
+def test_a_waiver_does_not_dismiss_a_dispute_that_its_page_did_not_show(shop, console):
+    key = shop.committed()
+
+    def form():
+        return {"by": "ada", "seen": re.search(r'name="seen" value="([^"]*)"', console.get("/").text)[1]}
+
+    shop.coordinator.dispute(key, by="grace", why="a hunch")
+    stale = form()
+    shop.coordinator.dispute(key, by="edsger", why="the bank has no such charge")
+    assert [console.post(f"/sagas/{key}/waive", data=it).status_code for it in (stale, form())] == [409, 200]
