@@ -69,3 +69,18 @@ class Rows:
                 f"its history is encrypted, and this codec cannot open it ({type(error).__name__}). Give the codec"
                 " the key that it was written with"
             ) from None
+
+
+class Borrowed(Rows):
+    """With the codec of another journal. It encrypts only once it has opened a row of this one, since a row that the
+    journal's own workers cannot open would strand its saga."""
+
+    _fits = False
+
+    def pack(self, events: list[Event]) -> str:
+        return super().pack(events) if self._fits else dumps(events)
+
+    def unpack(self, row: str) -> list[Event]:
+        events = super().unpack(row)
+        self._fits = self._fits or row.startswith(ENCRYPTED)
+        return events

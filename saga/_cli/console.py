@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 import secrets
@@ -12,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from .._access import LOOPBACK
 from . import options
 from .deciding import login
 
@@ -30,12 +30,11 @@ def console(
     app: options.App = None,
 ) -> None:
     """Serve the web console on this machine. Its token is made afresh, unless SAGA_CONSOLE_TOKEN is set."""
-    if not all(map(importlib.util.find_spec, ("jinja2", "starlette", "uvicorn"))):
-        options.fail("this command needs the console extra: pip install 'staged-saga[console]'")
+    options.need_extra("console", "jinja2", "starlette", "uvicorn")
     import uvicorn
 
     from ..console._app import Console
-    from ..console._guard import LOOPBACK, Guard
+    from ..console._guard import Guard
 
     given = os.environ.get(_TOKEN)
     token = given or secrets.token_urlsafe(24)
@@ -43,7 +42,7 @@ def console(
         guard = Guard(token, LOOPBACK)
     except ValueError as error:
         options.fail(f"{_TOKEN}: {error}", 2)
-    with options.journal(database, schema, app) as store:
+    with options.host(database, schema, app) as host:
         try:
             listener = socket.create_server((_HOST, port))
         except OSError as error:
@@ -53,8 +52,8 @@ def console(
             address += "" if given else f"?token={token}"
             hint = f" (sign in with {_TOKEN})" if given else ""
             typer.echo(json.dumps({"url": address}) if as_json else address + hint)
-            options.say(f"serving the journal at {options.place(store)}. Ctrl-C stops it")
-            application = Console(store, guard, usual_name=os.environ.get("SAGA_OPERATOR") or login())
+            options.say(f"serving the journal at {options.place(host.store)}. Ctrl-C stops it")
+            application = Console(host, guard, usual_name=os.environ.get("SAGA_OPERATOR") or login())
             # An access log would hold the token.
             config = uvicorn.Config(
                 application, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=5

@@ -42,9 +42,9 @@ def record(
     by = login() if by is None else by
     if not by.strip():
         options.fail("say who decides this, with --by or SAGA_OPERATOR. Nothing was recorded", 2)
-    with options.journal(database, schema, app) as store:
+    with options.host(database, schema, app) as host:
         try:
-            desk = Desk(store, by, why)
+            desk = Desk(host, by, why)
             text = act(desk)
         except BadInput as error:
             options.fail(error, 2)

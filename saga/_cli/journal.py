@@ -16,7 +16,7 @@ commands = typer.Typer()
 def migrate(as_json: options.Json = False, database: options.Database = None, schema: options.Schema = None) -> None:
     """Create the journal's tables, or upgrade them to this release."""
     with options.journal(database, schema, migrate=True) as store:
-        found, place = options.version(store), options.place(store)
+        found, place = store.version_if_any(), options.place(store)
         store.prepare()
     if as_json:
         typer.echo(json.dumps({"journal": place, "found": found, "version": VERSION}))
@@ -51,9 +51,6 @@ def prune(
     if as_json:
         return typer.echo(json.dumps({**removed._asdict(), "dry_run": dry_run}))
     verb = "Would remove" if dry_run else "Removed"
-    typer.echo(f"{verb} the history of {_sagas(removed.histories)} settled more than {older_than.strip()} ago.")
-    typer.echo(f"{verb} the ids and business keys of {_sagas(removed.ids)} settled more than {keep_ids.strip()} ago.")
-
-
-def _sagas(count: int) -> str:
-    return f"{count:,} saga{'s' * (count != 1)}"
+    histories, ids = (options.counted(count, "saga") for count in removed)
+    typer.echo(f"{verb} the history of {histories} settled more than {older_than.strip()} ago.")
+    typer.echo(f"{verb} the ids and business keys of {ids} settled more than {keep_ids.strip()} ago.")

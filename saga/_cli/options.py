@@ -5,7 +5,7 @@ A command exits with 2 if what was typed cannot be used, and with 1 if it could 
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import re
 import sys
 import traceback
@@ -19,12 +19,19 @@ import typer
 
 from .. import _worker
 from .._coordinator import Coordinator
+from .._engine.host import Host
 from ..effects.outcomes import SagaError, describe
+from ..stores.codec import Borrowed
 from ..stores.connect import open_store
 from ..stores.store import Store
 
 Target = Annotated[
-    str, typer.Argument(metavar="MODULE:ATTRIBUTE", help="The coordinator: shop.app:coordinator or app.py:coordinator.")
+    str,
+    typer.Argument(
+        envvar="SAGA_APP",
+        metavar="MODULE:ATTRIBUTE",
+        help="The coordinator: shop.app:coordinator or app.py:coordinator.",
+    ),
 ]
 Database = Annotated[
     str | None,
@@ -36,7 +43,7 @@ Schema = Annotated[
 App = Annotated[
     str | None,
     typer.Option(
-        "--app", envvar="SAGA_APP", metavar="MODULE:ATTRIBUTE", help="A coordinator, for its codec and its database."
+        "--app", envvar="SAGA_APP", metavar="MODULE:ATTRIBUTE", help="A coordinator: its codec, contracts and database."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -86,9 +93,13 @@ def reported() -> Iterator[None]:
         fail(error)
 
 
-def version(store: Store) -> str | None:
-    """The journal's schema version, or None if there is no journal. Looking creates nothing."""
-    return store.version_if_any()
+def need_extra(extra: str, *modules: str, subject: str = "this command") -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        fail(f"{subject} needs the {extra} extra: pip install 'staged-saga[{extra}]'")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def place(store: Store) -> str:
@@ -96,7 +107,7 @@ def place(store: Store) -> str:
 
 
 def require(store: Store) -> None:
-    if version(store) is None:
+    if store.version_if_any() is None:
         fail(f"there is no journal at {place(store)}. Check --database and --schema, or run `saga migrate`")
 
 
@@ -104,18 +115,29 @@ def require(store: Store) -> None:
 def journal(
     database: str | None, schema: str | None, app: str | None = None, *, migrate: bool = False
 ) -> Iterator[Store]:
-    """The store that the options name. Unless `migrate`, it must exist and be up to date.
+    with host(database, schema, app, migrate=migrate) as found:
+        yield found.store
 
-    `app` gives its codec, and with no `database` its own journal.
+
+@contextmanager
+def host(database: str | None, schema: str | None, app: str | None, *, migrate: bool = False) -> Iterator[Host]:
+    """With the store that the options name. Unless `migrate`, that must exist and be up to date.
+
+    `app` gives its codec and its contracts, and with no `database` its own journal.
     """
-    theirs = load(app)._runtime.store if app else None
+    runtime = load(app)._runtime if app else None
+    theirs = runtime.store if runtime else None
     with reported():
         if database and database.strip():
             try:
                 store = open_store(database, schema=schema, migrate=migrate)
             except ValueError as error:
                 fail(str(error), 2)
-            store.rows = theirs.rows if theirs else store.rows
+            if theirs and place(theirs) == place(store):
+                store.rows = theirs.rows
+            elif theirs:
+                say(f"using {place(store)}, from --database or SAGA_DATABASE_URL, though {app} has {place(theirs)}")
+                store.rows = Borrowed(theirs.rows.codec)
         elif theirs is None:
             fail("name the journal with --database or SAGA_DATABASE_URL, such as sqlite:///saga.db", 2)
         elif schema not in (None, theirs.schema):
@@ -126,7 +148,7 @@ def journal(
             if not migrate:
                 require(store)
                 store.prepare()
-            yield store
+            yield Host(store, runtime.contracts if runtime else {}, 0.0)
 
 
 def load(target: str) -> Coordinator:

@@ -11,12 +11,9 @@ from .._engine import auditing
 from .._views import values
 from ..effects.outcomes import printable
 from . import deciding, options
+from .options import counted
 
 commands = typer.Typer()
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @commands.command()
@@ -35,7 +32,7 @@ def audit(
 ) -> None:
     """Probe a sample of confirmed calls again, and flag those that the system of record does not hold.
 
-    Exits with 1 if there is a mismatch, or if there was something to check and none of it could be checked.
+    Exits with 3 if there is a mismatch, and with 1 if there was something to check and none of it could be checked.
     """
     age = None if since is None else options.duration(since, "--since")
     bound = None if settles_within is None else options.duration(settles_within, "--settles-within")
@@ -50,16 +47,18 @@ def audit(
         for it in (*found.mismatches, *found.inconclusive):
             typer.echo(printable(f"{it.outcome}: {it.effect} ({it.key}) in saga {it.saga_id!r}: {it.reason}"))
         typer.echo(
-            f"Read {_count(found.sagas, 'saga')} and probed {_count(len(found.findings), 'call')}: {held:,} held,"
+            f"Read {counted(found.sagas, 'saga')} and probed {counted(len(found.findings), 'call')}: {held:,} held,"
             f" {len(found.mismatches):,} not held, {len(found.inconclusive):,} inconclusive."
         )
         if found.unreadable:
-            typer.echo(f"{_count(found.unreadable, 'saga')} could not be opened. Check the coordinator's codec.")
+            typer.echo(f"{counted(found.unreadable, 'saga')} could not be opened. Check the coordinator's codec.")
         if found.mismatches:
             typer.echo("Each mismatch is flagged, and nothing was sent. See `saga attention`.")
         elif not (found.findings or found.unreadable):
             typer.echo("Only a confirmed write with a probe, in a settled saga and past its settles_within, is probed.")
-    if found.mismatches or (not held and (found.inconclusive or found.unreadable)):
+    if found.mismatches:
+        raise typer.Exit(3)
+    if not held and (found.inconclusive or found.unreadable):
         raise typer.Exit(1)
 
 
@@ -101,6 +100,6 @@ def reencrypt(target: options.Target, as_json: options.Json = False) -> None:
     with options.reported(), options.load(target) as coordinator:
         options.require(coordinator._runtime.store)
         done = coordinator.reencrypt()
-    typer.echo(values.as_json(done._asdict()) if as_json else f"Encrypted {_count(done.rewritten, 'row')} anew.")
+    typer.echo(values.as_json(done._asdict()) if as_json else f"Encrypted {counted(done.rewritten, 'row')} anew.")
     if done.unreadable:
-        options.fail(f"{_count(done.unreadable, 'row')} could not be opened. Give the codec the old keys too")
+        options.fail(f"{counted(done.unreadable, 'row')} could not be opened. Give the codec the old keys too")

@@ -147,7 +147,7 @@ def test_the_audit_command_fails_on_a_mismatch_or_when_it_could_check_nothing(au
     bank.books.clear()
     done = audit("--json")
     report = json.loads(done.stdout)
-    assert (done.exit_code, report["mismatches"], report["findings"][0]["key"]) == (1, 1, key)
+    assert (done.exit_code, report["mismatches"], report["findings"][0]["key"]) == (3, 1, key)
     assert "audit found that" in saga_command("attention", "--database", url).stdout
     assert [audit(*bad).exit_code for bad in (["--sample", "0"], ["--since", "7"])] == [2, 2]
 

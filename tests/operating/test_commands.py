@@ -1,11 +1,12 @@
 """The operator's commands. They get only the database, and each verdict is judged by what the service then saw."""
 
+import sys
 from contextlib import suppress
 from decimal import Decimal
 
 import pytest
 
-from saga import Aborted, Call, Rejected, Unresolved, effect
+from saga import Aborted, Call, InvalidCall, Rejected, Unresolved, effect
 from saga.stores import browsing
 from tests.settling.world import on_sqlite, raises, recovered
 
@@ -263,3 +264,41 @@ def test_a_pruned_saga_is_still_listed_and_exported(shop, run, ask, export):
     assert [(it["state"], it["pruned"]) for it in ask("list")] == [("aborted", True), ("committed", True)]
     assert [(it["state"], it["pruned"]) for it in export()] == [("committed", True), ("aborted", True)]
     assert "pruned" in run("show", "fine", code=1).stderr
+
+
+def test_done_about_an_operation_is_never_taken_to_mean_that_it_was_undone(shop, run):
+    key = shop.refused_undo()
+    assert f"resolve {key}-undo" in run("resolve", key, "done", "--result", "C-1", code=1).stderr
+    with pytest.raises(InvalidCall, match="charge itself is confirmed"):
+        shop.coordinator.resolve(key, "C-1", by="a script")
+    shop.coordinator.recover()
+    assert shop.coordinator.receipt("stuck").state == "aborting"
+    run("resolve", f" {key}-undo ", "done")
+    shop.reaches("stuck", "aborted")
+
+
+def test_a_result_of_the_wrong_shape_is_refused_with_the_app_and_can_be_corrected_without(make, url, tmp_path, run):
+    (tmp_path / "bank.py").write_text(
+        "from saga import Coordinator, effect\n"
+        "recalled = []\n"
+        "@effect\ndef wire() -> dict[str, int]: raise TimeoutError\n"
+        "wire.compensate(lambda call, result: recalled.append(result))\n"
+        f"coordinator = Coordinator({url!r}, effects=[wire], background=False)"
+    )
+    run("migrate")
+    run("audit", SAGA_APP="bank:coordinator")
+    bank = sys.modules["bank"]
+    coordinator = make([bank.wire])
+    with coordinator.saga("lost") as s, suppress(Unresolved):
+        s.suspend(3600)
+        bank.wire()
+    key = s.receipt.operations[0].key
+
+    assert "dict" in run("resolve", key, "done", "--result", "W-1", "--app", "bank:coordinator", code=1).stderr
+    run("resolve", key, "done", "--result", "W-1")
+    assert coordinator.abort("lost").needs_attention
+    run("dispute", key, "--why", "its result was mistyped")
+    run("resolve", key, "done", "--result", '{"id": 1}')
+    run("retry", key)
+    recovered(coordinator, "lost", "aborted")
+    assert bank.recalled == [{"id": 1}]

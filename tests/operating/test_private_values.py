@@ -4,8 +4,9 @@ from contextlib import suppress
 
 import pytest
 
-from saga import Call, Pending, Unresolved, effect
+from saga import Call, Pending, Rejected, Unresolved, effect
 from saga.console import application
+from tests.personal.clinic import raw
 from tests.settling.world import on_sqlite, recovered
 
 from .conftest import TOKEN
@@ -112,3 +113,50 @@ def test_an_encrypted_journal_is_opened_with_the_application(shop, make, url, tm
     run("approve", key, SAGA_APP="keyed:coordinator", SAGA_DATABASE_URL=None)
     shop.reaches("asking", "committed")
     assert shop.sent("asking") == ["charge", "payout"]
+
+
+def test_an_application_s_codec_does_not_strand_a_saga_of_a_plain_journal(shop, tmp_path, run):
+    (tmp_path / "other.py").write_text(
+        "from cryptography.fernet import Fernet\nfrom saga import Coordinator\n"
+        "coordinator = Coordinator('sqlite:///other.db', codec=Fernet(Fernet.generate_key()))"
+    )
+    assert "other.db" in run("approve", shop.unapproved(), "--app", "other:coordinator").stderr
+    shop.reaches("asking", "committed")
+    assert shop.sent("asking") == ["charge", "payout"]
+
+
+def test_an_encrypted_journal_under_another_name_stays_encrypted(shop, make, url, tmp_path, run):
+    from cryptography.fernet import Fernet
+
+    secret = Fernet.generate_key()
+    shop.coordinator = make(shop.world.effects, codec=Fernet(secret))
+    (tmp_path / "pooled.py").write_text(
+        "from cryptography.fernet import Fernet\nfrom saga import Coordinator\n"
+        f"coordinator = Coordinator('sqlite:///other.db', codec=Fernet({secret!r}))"
+    )
+    run("approve", shop.unapproved(), "--why", QUOTE, "--app", "pooled:coordinator")
+    assert QUOTE not in raw(url)
+    shop.reaches("asking", "committed")
+
+
+def test_words_from_before_a_value_was_marked_and_the_reason_for_erasing_it_are_masked(make, url, everything, run):
+    @effect(stageable=False)
+    def look_up() -> None:
+        raise Rejected(f"no account {IBAN}")
+
+    @effect(sensitive="iban")
+    def open_account(iban: str) -> None: ...
+
+    coordinator = make([look_up, open_account])
+    with coordinator.saga("new") as s:
+        with suppress(Rejected):
+            look_up()
+        coordinator.dispute(s.receipt.operations[0].key, by="ada", why=f"{IBAN} does exist")
+        open_account(IBAN)
+        s.suspend(3600)
+    shown = everything() + str(coordinator.receipt("new"))
+    assert (IBAN in shown, "no account ***" in shown, "*** does exist" in shown) == (False, True, True)
+    run("waive", s.receipt.operations[0].key)
+    coordinator.commit("new")
+    run("erase", "new", "--yes", "--why", f"the holder of {IBAN} asked")
+    assert (IBAN in raw(url), "the holder of *** asked" in raw(url)) == (False, True)
