@@ -17,6 +17,7 @@ from ._engine.telemetry import Telemetry
 from ._engine.turns import TurnState
 from ._receipt import Event, Receipt, receipt_of
 from ._rules.gate import TURN
+from ._rules.state import SagaState
 from ._runtime import Runtime
 from ._saga import Saga
 from ._turn import Turn
@@ -81,7 +82,7 @@ class Coordinator:
         self._runtime.background = background and _worker.in_background.get()
         if telemetry:
             self._runtime.telemetry = telemetry
-            telemetry.hosts.add(self._runtime)
+            telemetry._hosts.add(self._runtime)
         self._runtime.wake()
         atexit.register(self._at_exit)
 
@@ -164,10 +165,13 @@ class Coordinator:
         return self.saga().enqueue(connection, effect, *args, **kwargs)
 
     def receipt(self, id: str) -> Receipt:
+        return receipt_of(self._look(id))
+
+    def _look(self, id: str) -> SagaState:
         runtime, id = self._open, _id(id)
         for run in [run for run in list(runtime.live.values()) if run.saga.id == id]:
             runtime.writer.flush(run.journal)
-        return receipt_of(runtime.drivers.run(lifecycle.look(runtime, id)))
+        return runtime.drivers.run(lifecycle.look(runtime, id))
 
     def commit(self, id: str) -> Receipt:
         """Commit a suspended saga. The receipt says how far that got."""
@@ -248,7 +252,7 @@ class Coordinator:
             self._closed = True
             atexit.unregister(self._at_exit)
             if self._runtime.telemetry:
-                self._runtime.telemetry.hosts.discard(self._runtime)
+                self._runtime.telemetry._hosts.discard(self._runtime)
             self._runtime.close(seconds(within, "within"))
 
     def __enter__(self) -> Self:

@@ -18,22 +18,22 @@ T = TypeVar("T")
 
 
 class Telemetry(ABC):
-    hosts: set[Host]  # those of the open coordinators that were given it
+    _hosts: set[Host]  # those of the open coordinators that were given it
 
     @abstractmethod
-    def apply(self, run: Run, event: Event) -> None:
+    def _apply(self, run: Run, event: Event) -> None:
         """Fold an event that an owner is recording. A replay does not come here."""
 
     @abstractmethod
-    def traced(self, run: Run, procedure: Procedure[T]) -> Procedure[T]:
+    def _traced(self, run: Run, procedure: Procedure[T]) -> Procedure[T]:
         """The procedure, with a span around each outside call that it makes."""
 
     @abstractmethod
-    def ended(self, run: Run) -> None:
+    def _ended(self, run: Run) -> None:
         """An owner has let go of its saga, or lost it. It may be said twice."""
 
     @abstractmethod
-    def answered(self, interception: str | None, claims: list[tuple[str, str]]) -> None:
+    def _answered(self, interception: str | None, claims: list[tuple[str, str]]) -> None:
         """The gate has judged a model's answer. `claims` is from `claims_in`."""
 
 

@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
@@ -15,7 +16,7 @@ from .._coordinator import Coordinator
 from .._engine.lifecycle import COMMIT_WITHIN
 from .._engine.model import Result
 from .._errors import Aborted, NotFound, Unsettled
-from .._receipt import Receipt
+from .._receipt import Receipt, receipt_of
 from .._rules.transitions import OPEN, SETTLED
 from .._saga import Saga
 from ..effects.outcomes import SagaError
@@ -41,6 +42,15 @@ def attending(catalog: Catalog, id: str, exchange: Exchange) -> Iterator[None]:
     finally:
         for upstream in catalog.upstreams:
             upstream.callers.pop(id, None)
+
+
+def client_receipt(coordinator: Coordinator, id: str) -> Receipt:
+    """With the real results. Masks are for those who look at the journal, and not for the client that asked."""
+    saga = coordinator._look(id)
+    receipt = receipt_of(saga)
+    pairs = zip(receipt.operations, saga.ops, strict=True)
+    entries = [it if it.result is None else replace(it, result=decode(op.do.value)) for it, op in pairs]
+    return replace(receipt, operations=entries)
 
 
 def value_of(result: Result) -> Any:
@@ -131,7 +141,7 @@ class Calls:
         while True:
             running = id in self._running
             try:
-                receipt = await asyncio.to_thread(self._coordinator.receipt, id)
+                receipt = await asyncio.to_thread(client_receipt, self._coordinator, id)
             except NotFound:
                 if not running:
                     self._untold.pop(digest, None)

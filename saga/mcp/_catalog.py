@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..effects.declare import Effect
+from ..effects.names import literal
 from ..effects.outcomes import NotSent
 from . import _config, _effects, _templates
 from ._config import ConfigError, instead, place
@@ -148,6 +149,9 @@ def _mistakes(contract: Contract, tool: Json, tools: dict[str, Json]) -> Iterato
         yield ".verify: it needs a probe to check the reply against. Add one"
     for name, problem in _strays(contract.arguments, tool):
         yield f".arguments.{place(name)}: {problem}"
+    marked = [] if isinstance(contract.sensitive, bool) else literal(contract.sensitive, "sensitive")
+    for _, problem in _strays({*marked} - {"result"}, tool):
+        yield f".sensitive: {problem}"
     for at, step in _steps(contract):
         if step.tool not in tools:
             yield f"{at}.tool: the server has no tool {step.tool}. {instead(step.tool, tools)}"
@@ -167,4 +171,5 @@ def _mistakes(contract: Contract, tool: Json, tools: dict[str, Json]) -> Iterato
 
 _PATTERNS: Any = {"no_effect": True, "try_again": True, "missing": True, "tool": True}
 _FOLLOW_UP: Any = _PATTERNS | {"probe": _PATTERNS}
-_NOT_TEMPLATES: Any = _FOLLOW_UP | {"commutes": True, "snapshot": _PATTERNS, "undo": _FOLLOW_UP, "confirm": _FOLLOW_UP}
+_NOT_TEMPLATES: Any = _FOLLOW_UP | {"snapshot": _PATTERNS, "undo": _FOLLOW_UP, "confirm": _FOLLOW_UP}
+_NOT_TEMPLATES |= {"commutes": True, "sensitive": True}

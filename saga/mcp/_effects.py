@@ -240,6 +240,7 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
         stageable=contract.stageable,
         verify=contract.verify,
         approval=contract.approval,
+        sensitive=contract.sensitive,
         commutes=contract.commutes,
         writes=[tool.names(template) for template in contract.writes],
         reads=[tool.names(template) for template in contract.reads],

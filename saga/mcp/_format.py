@@ -174,6 +174,8 @@ class Contract(Terms):
     verify: bool = False
     """The reply is only a claim until the probe agrees."""
     approval: bool = False
+    sensitive: bool | str | list[str] = False
+    """The arguments that operators' views mask, and "result". True is all of them."""
     hidden: bool = False
     """Not offered to clients. Contracts can still call it."""
     writes: Annotated[list[Name], _several(str), _knowing("args", "server", "result")] = []

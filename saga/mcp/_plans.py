@@ -15,7 +15,7 @@ from .._errors import Aborted, NotFound, Pruned, Unsettled
 from .._receipt import Receipt
 from ..effects.outcomes import InvalidCall
 from . import _replies, _tools
-from ._calls import attending
+from ._calls import attending, client_receipt
 from ._catalog import HANDLE, Catalog
 from ._exchanges import Exchange
 from ._upstream import Json
@@ -63,7 +63,7 @@ class Plans:
 
     async def _receipt(self, id: str) -> Receipt:
         try:
-            return await asyncio.to_thread(self._coordinator.receipt, id)
+            return await asyncio.to_thread(client_receipt, self._coordinator, id)
         except Pruned:
             raise
         except NotFound:
@@ -97,7 +97,8 @@ class Plans:
             receipt = await self._receipt(id)
             with attending(self._catalog, id, exchange):
                 if name == "saga_abort":
-                    return _report(await asyncio.to_thread(self._coordinator.abort, id), "aborted")
+                    await asyncio.to_thread(self._coordinator.abort, id)
+                    return _report(await self._receipt(id), "aborted")
                 if receipt.state == "open":
                     await self._commit(id, arguments.get("without", []))
                 return _report(await self._receipt(id), "committed")

@@ -32,9 +32,9 @@ class OpenTelemetry(Telemetry):
         meter = metrics.get_meter("saga", meter_provider=meter_provider)
         self._spans = Spans(trace.get_tracer("saga", tracer_provider=tracer_provider))
         self._counters = Counters(meter)
-        self.hosts = watched(meter, meter_provider) if gauges else set()
+        self._hosts = watched(meter, meter_provider) if gauges else set()
 
-    def apply(self, run: Run, event: Event) -> None:
+    def _apply(self, run: Run, event: Event) -> None:
         saga = run.saga
         leg = leg_of(saga, event) if event["e"] in ("outcome", "disputed") else None
         was, disputed = (leg.state, leg in saga.disputes) if leg else ("", False)
@@ -47,13 +47,13 @@ class OpenTelemetry(Telemetry):
             elif event["e"] == "moved":
                 self._counters.moved(saga)
 
-    def traced(self, run: Run, procedure: Procedure[T]) -> Procedure[T]:
+    def _traced(self, run: Run, procedure: Procedure[T]) -> Procedure[T]:
         return self._spans.traced(run, procedure)
 
-    def ended(self, run: Run) -> None:
+    def _ended(self, run: Run) -> None:
         with contained:
             self._spans.ended(run)
 
-    def answered(self, interception: str | None, claims: list[tuple[str, str]]) -> None:
+    def _answered(self, interception: str | None, claims: list[tuple[str, str]]) -> None:
         with contained:
             self._counters.answered(interception, claims)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from saga import Aborted, Coordinator
-from tests.mcp.harness import CHARGE, PROBE, UNDO, Plan, Shop, in_loop, state, text, through, until
+from tests.mcp.harness import CHARGE, PROBE, UNDO, Plan, Shop, gateway, in_loop, state, text, through, until
 
 PLANS = "plans = true"
 
@@ -168,3 +168,23 @@ def test_the_same_contracts_load_as_effects(shop, make):
         coordinator.close()
     assert [entry["args"] for entry in shop.did("refund")] == [{"id": "charge-1", "cents": 900}]
     assert [entry["args"] for entry in shop.did("capture")] == [{"id": "charge-2"}]
+
+
+@in_loop
+async def test_sensitive_values_are_masked_for_operators_and_not_for_the_client(shop):
+    from saga.mcp._config import ConfigError
+
+    with pytest.raises(ConfigError, match="sensitive: charge has no argument notes"):
+        async with gateway(shop.file(CHARGE + 'sensitive = "notes"')):
+            pass
+    async with through(shop.file(CHARGE + 'sensitive = ["note", "result"]', top=PLANS)) as client:
+        alone = await client.call_tool("charge", {"cents": 5, "note": "a diagnosis"})
+        plan = await Plan.begin(client)
+        await plan("charge", cents=900, note="a diagnosis")
+        report = await plan("saga_commit")
+    assert alone.structured_content == {"id": "charge-1"}
+    assert report.structured_content["calls"][0]["result"] == {"id": "charge-2"}
+    assert [it["args"]["note"] for it in shop.did("charge")] == ["a diagnosis"] * 2
+    with Coordinator(f"sqlite:///{shop.folder}/saga.db", background=False) as coordinator:
+        [entry] = coordinator.receipt(report.meta["staged-saga/saga"]["id"]).operations
+    assert (entry.args, entry.result) == ({"cents": 900, "note": "***"}, "***")
