@@ -101,7 +101,7 @@ def audit(host: Host, sample: int, since: float | None, settles_within: float | 
     findings = []
     for run, leg, action in islice(filter(None, chain.from_iterable(zip_longest(*drawn))), sample):
         probing = _probe(run, leg, action, settles_within)
-        findings.append((yield from host.telemetry.traced(run, probing) if host.telemetry else probing))
+        findings.append((yield from host.telemetry._traced(run, probing) if host.telemetry else probing))
     return Audit(findings, read, unreadable)
 
 

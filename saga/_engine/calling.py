@@ -235,7 +235,7 @@ def _admit(run: Run, op: Op) -> Procedure[None]:
         admitted = yield from admission.clear(run, op, contract.do.wait)
         if "joined" not in admitted and admission.wants_preview(run, contract, op):
             previewing, telemetry = admission.preview(run, contract, op, admitted), run.host.telemetry
-            failure = yield from telemetry.traced(run, previewing) if telemetry else previewing
+            failure = yield from telemetry._traced(run, previewing) if telemetry else previewing
     except Deadlock as deadlock:
         return run.doom(str(deadlock))
     except GeneratorExit:

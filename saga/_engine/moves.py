@@ -11,7 +11,7 @@ from .steps import Procedure
 def perform(run: Run, move: Move) -> Procedure[None]:
     """The caller has marked the leg busy."""
     telemetry = run.host.telemetry
-    return _perform(run, move) if telemetry is None else telemetry.traced(run, _perform(run, move))
+    return _perform(run, move) if telemetry is None else telemetry._traced(run, _perform(run, move))
 
 
 def _perform(run: Run, move: Move) -> Procedure[None]:

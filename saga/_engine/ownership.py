@@ -109,7 +109,7 @@ class Run:
             if self.host.telemetry is None:
                 fold.apply(saga, event)
             else:
-                self.host.telemetry.apply(self, event)
+                self.host.telemetry._apply(self, event)
             if note := logs.NOTES.get(event["e"]):
                 note(saga, event)
             journal.append(masking.scrubbed(saga, event) if saga.echoes else event)
@@ -160,7 +160,7 @@ class Run:
 
     def forget(self) -> None:
         if self.host.telemetry:
-            self.host.telemetry.ended(self)
+            self.host.telemetry._ended(self)
         if self.host.live.get(self.saga.uid) is self:
             self.host.live.pop(self.saga.uid, None)
 

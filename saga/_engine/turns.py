@@ -217,7 +217,7 @@ class TurnState:
             log.info("turn %r: the gate stepped in (%s)", self.prefix, interception)
         if self.host.telemetry:
             ours, everything = ([run.saga for run in it] for it in (self.rounds.ours, self.rounds.everything))
-            self.host.telemetry.answered(interception, claims_in(claims, ours, everything))
+            self.host.telemetry._answered(interception, claims_in(claims, ours, everything))
 
     def _record(self, interception: str | None) -> Procedure[None]:
         """Journal what the model has answered on, and that the gate stepped in. A clean turn writes nothing."""

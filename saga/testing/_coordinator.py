@@ -129,12 +129,12 @@ class TestCoordinator(Coordinator):
     def _start(self, stage: Stage, *, works: bool) -> None:
         old, self._runtime = self._runtime, Process(self._runtime, stage, works=works)
         if old.telemetry:
-            old.telemetry.hosts.discard(old)
-            old.telemetry.hosts.add(self._runtime)
+            old.telemetry._hosts.discard(old)
+            old.telemetry._hosts.add(self._runtime)
 
     def _retire(self) -> None:
         if self._runtime.telemetry:
-            self._runtime.telemetry.hosts.discard(self._runtime)
+            self._runtime.telemetry._hosts.discard(self._runtime)
         self._runtime.stop()
         self._runtime.drivers.threads.close()
 
