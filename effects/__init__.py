@@ -1,1 +1,4 @@
-"""Contracts and outcomes. Import the public names from `saga`."""
+"""Contracts and outcomes. Import their public names from `saga`.
+
+Of the modules here, only the ready-made effects are public: `aws`, `email`, `files`, `http` and `stripe`.
+"""

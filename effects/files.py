@@ -18,7 +18,7 @@ from .outcomes import NotSent, Rejected, Unknown
 from .rooted import Root
 from .shadow import Entry, Shadow, digest_of
 
-__all__ = ["Change", "File", "Workspace"]
+__all__ = ["Workspace"]
 
 MAX_BYTES = 2 * 1024 * 1024  # so that the journal can hold any such text, however it is escaped
 

@@ -1,7 +1,6 @@
 """A saga and transaction coordinator for agent tool calls."""
 
 from ._coordinator import Coordinator
-from ._engine.approving import Approval
 from ._engine.checking import Plan
 from ._engine.model import Result
 from ._engine.turns import Answer
@@ -18,8 +17,8 @@ from .effects.outcomes import Absent, Denied, InvalidCall, NoSaga, NotSent, Part
 from .stores.errors import StoreError
 
 __all__ = [
-    "Aborted", "Absent", "Answer", "Approval", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied",
-    "Diverged", "Effect", "Event", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending",
-    "Plan", "Pruned", "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved",
-    "Unsettled", "effect",
+    "Aborted", "Absent", "Answer", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged", "Effect",
+    "Event", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Plan", "Pruned",
+    "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved", "Unsettled",
+    "effect",
 ]  # fmt: skip

@@ -1,5 +1,1 @@
-"""The journal, the outbox and leases, on PostgreSQL or SQLite."""
-
-from .errors import StoreError
-
-__all__ = ["StoreError"]
+"""The journal, the outbox and leases, on PostgreSQL or SQLite. Of the modules here, only `once` is public."""
