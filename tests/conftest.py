@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from benchmarks import postgres
+from tests.missing import skip_or_fail
 
 if TYPE_CHECKING:
     import saga
 
 _SKIP_PREFIX = "needs PostgreSQL: "
-
-
-def _skip_or_fail(reason: str) -> NoReturn:
-    if os.environ.get("CI"):
-        pytest.fail(f"CI must run the PostgreSQL tests, but {reason}", pytrace=False)
-    pytest.skip(_SKIP_PREFIX + reason)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
@@ -40,14 +34,14 @@ def postgres_server() -> Iterator[str]:
         try:
             server = stack.enter_context(postgres.find_server({"fsync": False}))
         except postgres.PostgresUnavailable as error:
-            _skip_or_fail(str(error))
+            skip_or_fail(f"{_SKIP_PREFIX}{error}")
         yield server
 
 
 @pytest.fixture(scope="session")
 def postgres_binaries() -> Path:
     """Ask for this in a test that runs a `Cluster` of its own."""
-    return postgres.find_binaries() or _skip_or_fail("its server programs are not installed")
+    return postgres.find_binaries() or skip_or_fail(f"{_SKIP_PREFIX}its server programs are not installed")
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from urllib.parse import unquote
 import pytest
 
 from saga._rules import transitions
+from tests.missing import skip_or_fail
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(
@@ -112,7 +113,7 @@ def test_the_examples_run(page, tmp_path, request):
     blocks = blocks_of(read(page))
     for module in (block.marks["needs"] for block in blocks if "needs" in block.marks):
         if importlib.util.find_spec(module) is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{page} needs {module}, which is not installed")
+            skip_or_fail(f"{page} needs {module}, which is not installed")
     needs_postgres = any("postgres" in block.marks for block in blocks)
     run_examples(blocks, tmp_path, DATABASE_URL=request.getfixturevalue("postgres_url") if needs_postgres else "")
 

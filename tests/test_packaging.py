@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.missing import skip_or_fail
+
 ROOT = Path(__file__).parent.parent
 SOURCES = {"saga": "saga", "effects": "saga/effects", "stores": "saga/stores"}
 UV = os.environ.get("UV") or shutil.which("uv") or shutil.which("uv", path=ROOT / ".tools" / "bin")
@@ -54,7 +56,7 @@ def from_wheel(project):
 
 def from_git(project):
     if not shutil.which("git"):
-        pytest.skip("git is not installed")
+        skip_or_fail("git is not installed")
     identity = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
     for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Snapshot")):
         run("git", *command, cwd=project, GIT_CONFIG_GLOBAL=os.devnull)

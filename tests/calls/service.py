@@ -2,12 +2,12 @@
 
 import asyncio
 import threading
-import time
 from collections import defaultdict, deque
 
 import pytest
 
 from saga import Absent, Call, Pending, Retry, effect
+from tests.settling.world import until
 
 QUICK = Retry(backoff=0.001, max_backoff=0.01)
 BRIEF = 0.05  # a `wait` that the test means to run out
@@ -129,16 +129,8 @@ class ChangeOfPlan(Exception):
     """Raised in a block to abort it."""
 
 
-def until(condition, step=lambda: None):
-    deadline = time.monotonic() + LONG
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        step()
-        time.sleep(0.005)
-
-
 def settle(coordinator, id):
-    until(lambda: coordinator.receipt(id).state in ("committed", "aborted"), coordinator.recover)
+    until(lambda: coordinator.receipt(id).state in ("committed", "aborted"), step=coordinator.recover)
     return coordinator.receipt(id)
 
 

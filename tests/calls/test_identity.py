@@ -8,8 +8,9 @@ import pytest
 from pydantic import SecretStr
 
 from saga import Aborted, Conflict, Coordinator, InvalidCall, Pending, Rejected, Unresolved, Unsettled, effect
+from tests.settling.world import until
 
-from .service import BRIEF, LONG, QUICK, ChangeOfPlan, Later, both_stores, raises, settle, states, until
+from .service import BRIEF, LONG, QUICK, ChangeOfPlan, Later, both_stores, raises, settle, states
 
 
 class TestWithoutABusinessKey:
@@ -78,7 +79,7 @@ def insist(effect, *args):
         with suppress(Unresolved):
             told.append(effect(*args))
 
-    until(lambda: told, repeat)
+    until(lambda: told, step=repeat)
     return told[0]
 
 

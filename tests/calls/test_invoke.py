@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from saga import Aborted, Call, Denied, InvalidCall, NotFound, NotSent, Partial, Pending, Rejected, Retry, effect
+from tests.settling.world import until
 
-from .service import BRIEF, LONG, ChangeOfPlan, Later, Slow, both_stores, lost_reply, raises, replies, states, until
+from .service import BRIEF, LONG, ChangeOfPlan, Later, Slow, both_stores, lost_reply, raises, replies, states
 
 A, B = {"item": "a"}, {"item": "b"}
 
@@ -148,7 +149,7 @@ class TestRepeats:
         service.next("send", raises(NotSent("rate limit", retry_after=0.2)))
         coordinator, worker, over = make([send]), make([send]), threading.Event()
         with ThreadPoolExecutor(1) as pool:
-            working = pool.submit(until, over.is_set, worker.recover)
+            working = pool.submit(until, over.is_set, step=worker.recover)
             with coordinator.saga("s") as s:
                 assert s.invoke("send", A, "1").state == "failed"
                 assert states(worker.receipt("s")) == ["failed"]

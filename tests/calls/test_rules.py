@@ -6,6 +6,7 @@ import time
 import pytest
 
 from saga import InvalidCall, NotFound, Partial, Pending, Rejected, Retry, Unresolved, Unsettled
+from tests.settling.world import until
 
 from .service import (
     BRIEF,
@@ -20,7 +21,6 @@ from .service import (
     replies,
     settle,
     states,
-    until,
 )
 
 ONCE = Retry(attempts=1, backoff=0.001, max_backoff=0.01)
@@ -212,7 +212,7 @@ class TestNotFoundIsNotProof:
             assert s.start(book, "a").state == "pending"
             s.commit_later(3600)
         second = make([book])
-        until(lambda: states(second.receipt("s")) == ["unknown"], second.recover)
+        until(lambda: states(second.receipt("s")) == ["unknown"], step=second.recover)
         assert (second.receipt("s").needs_attention, len(service.requests)) == (True, 1)
 
 
@@ -253,7 +253,7 @@ class TestLateEvidence:
             book("a")
         assert settle(coordinator, "s").state == "aborted"
         coordinator.report(caught.value.operation.key, straggler.land())
-        until(lambda: states(coordinator.receipt("s")) == ["compensated"], coordinator.recover)
+        until(lambda: states(coordinator.receipt("s")) == ["compensated"], step=coordinator.recover)
         assert (service.ledger, coordinator.receipt("s").needs_attention) == (["book a", "unbook a"], True)
 
     @both_stores

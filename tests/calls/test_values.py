@@ -15,8 +15,9 @@ from pydantic import BaseModel, Field, SecretStr
 
 from saga import Call, InvalidCall, Pending, Rejected, SagaError, Unresolved, effect
 from saga._engine import requests
+from tests.settling.world import until
 
-from .service import BRIEF, QUICK, both_stores, raises, replies, settle, states, until
+from .service import BRIEF, QUICK, both_stores, raises, replies, settle, states
 
 MIB = 1 << 20
 ODD = "a\0b\ud800c\\u0000"
@@ -173,7 +174,7 @@ def test_nul_and_lone_surrogates_in_errors_and_handles_are_recorded(make, servic
                 book(f"{ODD}{n}")
         s.suspend(0)
     worker = make([book])
-    until(lambda: worker.receipt("s").state == "aborting", worker.recover)
+    until(lambda: worker.receipt("s").state == "aborting", step=worker.recover)
     receipt = worker.receipt("s")
     assert (states(receipt), len(service.requests)) == (["failed", "unknown", "pending"], 3)
     assert rb"a\x00b\ud800c" in str(receipt).encode()

@@ -1,5 +1,4 @@
 import fcntl
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.mcp.harness import Shop
+from tests.missing import skip_or_fail
 
 SERVERS = Path(__file__).parent / "servers"
 
@@ -20,7 +20,7 @@ def shop(tmp_path):
 def node_server():
     """The script of a real server, installed on first use at the version that the lock file pins."""
     if not shutil.which("npm"):
-        lacking("npm is not installed")
+        skip_or_fail("the real MCP servers need npm")
     modules, pins = SERVERS / "node_modules", SERVERS / "package-lock.json"
     with pins.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -29,12 +29,6 @@ def node_server():
             command = ["npm", "ci", "--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier"]
             done = subprocess.run(command, cwd=SERVERS, capture_output=True, text=True)
             if done.returncode:
-                lacking(f"npm ci failed: {done.stderr}")
+                skip_or_fail(f"npm ci failed: {done.stderr}")
             installed.write_bytes(pins.read_bytes())
     return lambda name: modules / "@modelcontextprotocol" / f"server-{name}" / "dist" / "index.js"
-
-
-def lacking(reason):
-    if os.environ.get("CI"):
-        pytest.fail(f"CI must run the tests of the real MCP servers, but {reason}", pytrace=False)
-    pytest.skip(reason)

@@ -1,7 +1,6 @@
 """Metrics as Prometheus scrapes them, and the alert rules over those very series."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ import saga
 from saga import Coordinator, Rejected, StoreError, Unresolved
 from saga.stores import survey
 from saga.stores.store import Store
+from tests.missing import skip_or_fail
 
 from .watching import Watcher
 
@@ -163,7 +163,7 @@ def test_a_journal_is_reported_once_while_a_coordinator_is_open_on_it(make, coor
 
 def promtool(*words):
     if not shutil.which("promtool"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs promtool, which comes with Prometheus")
+        skip_or_fail("needs promtool, which comes with Prometheus")
     done = subprocess.run(["promtool", *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
+from tests.missing import skip_or_fail
 from tests.settling.world import on_sqlite
 
 from .conftest import HOSTILE
@@ -25,7 +26,7 @@ def page():
 
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
+        skip_or_fail("needs Chromium on the PATH")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         yield browser.new_page()
 

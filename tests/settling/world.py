@@ -18,10 +18,11 @@ class Dropped(Exception):
     """The plan's own exception."""
 
 
-def until(condition, within=30):
+def until(condition, within=45, step=lambda: None):
     deadline = time.monotonic() + within
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
+        step()
         time.sleep(0.01)
     return found
 

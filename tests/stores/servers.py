@@ -14,6 +14,7 @@ import pytest
 from sqlalchemy import make_url
 
 from benchmarks.postgres import free_port, unprivileged
+from tests.missing import skip_or_fail
 from tests.settling.world import until
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
@@ -33,7 +34,7 @@ def pgbouncer(server_url):
     """Yields its port. It hands out three server connections in turn, and wipes each after every transaction."""
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs PgBouncer (apt install pgbouncer)")
+        skip_or_fail("needs PgBouncer (apt install pgbouncer)")
     server, port = make_url(server_url), free_port()
     with tempfile.TemporaryDirectory(prefix="saga-pgbouncer-") as name, tempfile.TemporaryFile("w+") as log:
         folder = Path(name)

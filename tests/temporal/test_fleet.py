@@ -1,13 +1,13 @@
 """Sagas on a real Temporal server, judged by the service's ledger. One test, since a fleet is costly to start."""
 
 import asyncio
-import os
 import warnings
 
 import pytest
 
 from benchmarks import service, temporal
 from saga import Coordinator
+from tests.missing import skip_or_fail
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def fleet(postgres_url, tmp_path):
     if temporal.find_binary() is None:
         reason = f"the Temporal tests were NOT RUN: {temporal.HOW_TO_GET_ONE}"
         warnings.warn(reason, stacklevel=1)
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        skip_or_fail(reason)
     from . import shop
     from .fleet import Fleet
 

@@ -1,23 +1,13 @@
 import pytest
 
-from tests.settling.children import Children
-from tests.settling.world import World
+from tests.settling.conftest import children, world
 
 from .shop import Shop
+
+__all__ = ["children", "world"]
 
 
 @pytest.fixture
 def shop(url):
     with Shop(url).created() as shop:
         yield shop
-
-
-@pytest.fixture
-def world(tmp_path):
-    return World(tmp_path / "ledger")
-
-
-@pytest.fixture
-def children():
-    with Children() as children:
-        yield children
