@@ -6,8 +6,6 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Generator, Mapping
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from enum import Enum
 from typing import Any, Literal
 from urllib.parse import quote
@@ -16,6 +14,7 @@ from . import names
 from .call import Call
 from .clients import Source, client_for, extra
 from .outcomes import Absent, Denied, NotSent, Pending, Rejected, Unknown, describe
+from .retry_after import retry_after
 
 with extra("http", "httpx"):
     import httpx
@@ -26,7 +25,6 @@ _Exchange = Generator[httpx.Request, httpx.Response, Any]
 
 # Only with redirects off: with them, the connection that failed may be the second.
 _NEVER_SENT = httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout
-_LONGEST_WAIT = 24 * 3600.0
 _RUNNING = {"pending", "queued", "accepted", "notstarted", "started", "running", "processing", "inprogress"}
 _DONE = {"done", "succeeded", "success", "complete", "completed"}
 _FAILED = {"failed", "rejected", "declined"}
@@ -160,7 +158,7 @@ class Service:
             raise Rejected(_account(response))
         if status in _DONE and response.status_code != 202:
             return _result(response)
-        if response.status_code == 202 or status in _RUNNING or _retry_after(response):
+        if response.status_code == 202 or status in _RUNNING or retry_after(response.headers):
             return _pending(response, call.handle["url"])
         raise Unknown(f"its status URL does not say how it ended. {_account(response)}")
 
@@ -235,7 +233,7 @@ def _despite(error: httpx.HTTPError, request: httpx.Request) -> httpx.Response:
 
 
 def _outcome(response: httpx.Response, *, first: bool) -> Any:
-    code, wait = response.status_code, _retry_after(response)
+    code, wait = response.status_code, retry_after(response.headers)
     if code == 202:
         return _pending(response, _link(response, "Operation-Location", "Location", "Content-Location"))
     if response.is_success and code != 207:
@@ -323,7 +321,7 @@ def _account(response: httpx.Response) -> str:
 
 
 def _pending(response: httpx.Response, url: str | None) -> Pending:
-    wait = _retry_after(response)
+    wait = retry_after(response.headers)
     return Pending({"url": url, "not_before": time.time() + wait if wait else 0.0} if url else None)
 
 
@@ -333,20 +331,3 @@ def _link(response: httpx.Response, *headers: str) -> str | None:
         with contextlib.suppress(httpx.InvalidURL, ValueError):
             return str(response.request.url.copy_with(query=None).join(value).copy_with(userinfo=b""))
     return None
-
-
-def _retry_after(response: httpx.Response) -> float | None:
-    """Seconds, or a date, which is read by the server's own clock if it sent one."""
-
-    def moment(text: str) -> float:
-        parsed = parsedate_to_datetime(text)
-        return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
-
-    value, now = response.headers.get("Retry-After", "").strip(), time.time()
-    with contextlib.suppress(ValueError, OverflowError):
-        now = moment(response.headers.get("Date", ""))
-    try:
-        wait = float(value) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value) else moment(value) - now
-    except (ValueError, OverflowError):
-        return None
-    return min(max(wait, 0.0), _LONGEST_WAIT)

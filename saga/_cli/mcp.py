@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib.util
 import logging
 import os
 import re
@@ -45,8 +44,7 @@ class _Formatter(logging.Formatter):
 
 @contextmanager
 def _extra() -> Iterator[None]:
-    if not all(map(importlib.util.find_spec, ("mcp", "jmespath", "tomlkit"))):
-        options.fail("this command needs the mcp extra: pip install 'staged-saga[mcp]'")
+    options.need_extra("mcp", "mcp", "jmespath", "tomlkit")
     from ..mcp._config import ConfigError
 
     handler = logging.StreamHandler()

@@ -18,6 +18,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from .._access import LOOPBACK
 from .._coordinator import Coordinator
 from .._engine.host import Host
 from .._errors import NotFound
@@ -55,7 +56,7 @@ def application(
     source: Coordinator | Database,
     *,
     token: str,
-    hosts: str | Iterable[str] = _guard.LOOPBACK,
+    hosts: str | Iterable[str] = LOOPBACK,
     schema: str | None = None,
     operator: Callable[[Request], str] | None = None,
 ) -> ASGIApp:

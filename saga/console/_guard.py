@@ -10,7 +10,8 @@ from collections.abc import Iterable
 
 from starlette.requests import Request
 
-LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+from .. import _access
+
 SESSION = 12 * 3600  # seconds for which a browser stays signed in
 SHORTEST_TOKEN = 16
 
@@ -64,7 +65,7 @@ class Guard:
         return text if hmac.compare_digest(_bytes(sealed), _bytes(self.seal(purpose, text))) else None
 
     def is_token(self, text: str) -> bool:
-        return hmac.compare_digest(_bytes(text.strip()), self._token)
+        return _access.is_token(_bytes(text.strip()), self._token)
 
     def new_session(self) -> str:
         return self.seal("session", str(int(time.time()) + SESSION))
@@ -74,8 +75,7 @@ class Guard:
         return _name(request.headers.get("host", "")) in self._hosts
 
     def has_bearer(self, request: Request) -> bool:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and self.is_token(token)
+        return _access.bears(_bytes(request.headers.get("authorization", "")), self._token)
 
     def is_signed_in(self, request: Request) -> bool:
         until = self.unseal("session", request.cookies.get(self.cookie, ""))

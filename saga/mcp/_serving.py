@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import hmac
 import ipaddress
 import socket
 import sys
@@ -20,12 +18,12 @@ from mcp.server.transport_security import TransportSecuritySettings
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from .._access import LOOPBACK, bears
 from ._format import Config
 from ._gateway import Gateway
 
 _LARGEST_REQUEST = 17 << 20  # a little over the journal's limit on arguments
 _HAND_OVER = 0.1  # for the SDK to start the last request, or to write the last reply
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 async def _input_lines(gateway: Gateway, stop: asyncio.Event) -> AsyncIterator[str]:
@@ -70,16 +68,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _guarded(app: ASGIApp, token: str) -> ASGIApp:
-    wanted = hashlib.sha256(token.encode()).digest()
-
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if not (
-                hmac.compare_digest(hashlib.sha256(given.strip()).digest(), wanted) and scheme.lower() == b"bearer"
-            ):
-                refusal = PlainTextResponse("Send the gateway's token as a bearer", 401, {"WWW-Authenticate": "Bearer"})
-                return await refusal(scope, receive, send)
+        if scope["type"] != "lifespan" and not bears(dict(scope["headers"]).get(b"authorization", b""), token.encode()):
+            refusal = PlainTextResponse("Send the gateway's token as a bearer", 401, {"WWW-Authenticate": "Bearer"})
+            return await refusal(scope, receive, send)
         await app(scope, receive, send)
 
     return guard
@@ -87,7 +79,7 @@ def _guarded(app: ASGIApp, token: str) -> ASGIApp:
 
 def application(server: Server[Any], config: Config, host: str, token: str | None) -> ASGIApp:
     """A page in a browser can reach loopback, so Host and Origin are checked with or without a token."""
-    hosts = [f"{name}{port}" for name in (*_LOOPBACK, f"[{host}]" if ":" in host else host) for port in ("", ":*")]
+    hosts = [f"{name}{port}" for name in (*LOOPBACK, f"[{host}]" if ":" in host else host) for port in ("", ":*")]
     security = TransportSecuritySettings(
         allowed_hosts=hosts + [f"{name}{port}" for name in config.allowed_hosts for port in ("", ":*")],
         allowed_origins=[origin.rstrip("/") for origin in config.allowed_origins],

@@ -18,6 +18,7 @@ from pydantic import TypeAdapter
 
 from ..effects.call import Call
 from ..effects.outcomes import Denied, Failure, NotSent, describe
+from ..effects.retry_after import retry_after
 from ._format import Server
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ class Lost(Exception):
 class _TurnedAway(httpx2.RequestError):
     def __init__(self, response: httpx2.Response) -> None:
         super().__init__(f"it answered HTTP {response.status_code}")
-        self.status, self.retry_after = response.status_code, response.headers.get("retry-after", "")
+        self.status, self.retry_after = response.status_code, retry_after(response.headers)
 
 
 async def _note_refusal(response: httpx2.Response) -> None:
@@ -264,7 +265,7 @@ class Upstream:
         if not error.message.startswith("HTTP request failed"):
             return Lost(words)
         if isinstance(cause, _TurnedAway) and cause.status == 429:
-            return NotSent(words, retry_after=int(cause.retry_after[:9]) if cause.retry_after.isdecimal() else None)
+            return NotSent(words, retry_after=cause.retry_after)
         if isinstance(cause, _TurnedAway):
             return Denied(f"the server {self.name} refused its credentials with HTTP {cause.status}. Check its headers")
         return NotSent(words) if isinstance(cause, _NEVER_LEFT) else Lost(words)
