@@ -119,11 +119,3 @@ def count_flagged(store: Store, at_most: int) -> int:
     some = select(sagas.c.uid).where(sagas.c.attention).order_by(sagas.c.uid).limit(at_most).subquery()
     with store.connection() as connection:
         return connection.execute(select(func.count()).select_from(some)).scalar_one()
-
-
-def longest_due(store: Store) -> float | None:
-    """When the saga fell due that has waited longest for a worker, leaving out those that wait for their code."""
-    chosen = select(sagas.c.due).where(sagas.c.due.is_not(None), sagas.c.needs.is_(None) | ~sagas.c.attention)
-    with store.connection() as connection:
-        due: float | None = connection.scalar(chosen.order_by(sagas.c.due).limit(1))
-    return due

@@ -35,9 +35,10 @@ def call_attention(store: Store, uid: str) -> None:
 
 
 def longest_due(store: Store) -> float:
-    """For how many seconds work has been due that no worker has taken."""
+    """For how many seconds work has been due that no worker has taken, apart from what waits for its code."""
+    chosen = select(sagas.c.due).where(sagas.c.due.is_not(None), sagas.c.needs.is_(None) | ~sagas.c.attention)
     with store.connection() as connection:
-        due: float | None = connection.scalar(select(func.min(sagas.c.due)).where(sagas.c.due.is_not(None)))
+        due: float | None = connection.scalar(chosen.order_by(sagas.c.due).limit(1))
     return 0.0 if due is None else max(store.now() - due, 0.0)
 
 

@@ -16,7 +16,7 @@ from .._rules import authority, masking
 from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import OPEN
 from ..effects.contract import SAFE_SHARE
-from ..stores import browsing
+from ..stores import browsing, survey
 from ..stores.store import Store, Stored
 from . import trail, values
 from .history import History
@@ -236,7 +236,7 @@ def approvals(
 
 def neglect(store: Store) -> str | None:
     """A warning, if due work is not being taken. Without a worker, a dead owner's saga never reaches the queue."""
-    due = browsing.longest_due(store)
-    if due is None or store.now() - due < _OVERDUE:
+    if (lag := survey.longest_due(store)) < _OVERDUE:
         return None
-    return f"No worker has taken work that was due at {values.stamp(values.moment(due))} UTC. Is `saga worker` running?"
+    due = values.stamp(values.moment(store.now() - lag))
+    return f"No worker has taken work that was due at {due} UTC. Is `saga worker` running?"
