@@ -138,6 +138,12 @@ def _until(seconds: float) -> str:
     return f"{values.stamp(values.moment(seconds))} UTC"
 
 
+def _suspended(event: Event) -> str:
+    if event["suspend"] >= 100 * 365 * 86400:  # as between the activities of a Temporal workflow
+        return "Suspended, with no time limit."
+    return f"Suspended, until {_until(event['t'] + event['suspend'])}."
+
+
 def _plainly(type: str, text: Callable[[Event], str] | str) -> Callable[[SagaState, Mark], Words]:
     return lambda saga, mark: (type, text if isinstance(text, str) else text(mark.event))
 
@@ -162,7 +168,7 @@ _WORDS: dict[str, Callable[[SagaState, Mark], Words]] = {
     "claimed": _plainly(
         "taken_over", lambda it: f"A new owner took over{', as the last one had stopped' * bool(it.get('lapsed'))}."
     ),
-    "released": _plainly("suspended", lambda it: f"Suspended, until {_until(it['t'] + it['suspend'])}."),
+    "released": _plainly("suspended", _suspended),
     "refused": _plainly("refused", lambda it: f"A call of {it['effect']} was refused{_because(it['reason'])}."),
     "excused": _plainly("excused", lambda it: f"A failed call of {it['effect']} no longer blocks the commit."),
     "commit_requested": _plainly("commit_requested", lambda it: f"Asked to commit by {_until(it['deadline'])}."),

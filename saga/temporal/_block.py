@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import json
 from collections.abc import Collection, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -50,6 +52,8 @@ class WorkflowSaga:
     of routed effects; it defaults to the workflow's own. The other options are those of `Coordinator.saga`.
     """
 
+    _watch_every = 60.0  # seconds between the guard's looks at its workflow
+
     def __init__(
         self,
         id: str | None = None,
@@ -79,7 +83,7 @@ class WorkflowSaga:
         self._receipt: Receipt | None = None
         self._guard: str | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], str]] = []
-        self._count = 0
+        self._count = self._batches = 0
         self._waiting: list[_Call] = []
         self._sender: asyncio.Task[None] | None = None
         self._operations: dict[str, Reported] = {}
@@ -115,7 +119,7 @@ class WorkflowSaga:
         self._guard = f"saga-guard/{self._nonce}"
         await workflow.start_child_workflow(
             _wire.GUARD,
-            args=[_wire.pack(self._saga), workflow.info().workflow_id, _workflows.WATCH_EVERY],
+            args=[_wire.pack(self._saga), workflow.info().workflow_id, self._watch_every],
             id=self._guard,
             task_queue=self._home,
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
@@ -203,8 +207,8 @@ class WorkflowSaga:
                 # Not as a child: after a reset, Temporal no longer takes this run for its parent.
                 await workflow.get_external_workflow_handle(guard).signal(_wire.DISMISS)
 
-    async def _run(self, name: str, queue: str, message: Message, summary: str | None = None) -> Message:
-        reply = await _workflows.run(name, queue, self._saga | message, self._lease, summary)
+    async def _run(self, name: str, queue: str, message: Message, **options: Any) -> Message:
+        reply = await _workflows.run(name, queue, self._saga | message, self._lease, **options)
         self._routes, self._lease = reply["routes"], reply["lease"]
         return reply
 
@@ -255,7 +259,7 @@ class WorkflowSaga:
                 queue = self._queue(batch[0])
                 message = {"calls": [call.message for call in batch], "doubts": list(self._doubts)}
                 summary = ", ".join(dict.fromkeys(call.contract.name for call in batch))[:150]
-                reply = await self._run(_wire.CALL, queue, message, summary)
+                reply = await self._run(_wire.CALL, queue, message, id=self._next_id(batch), summary=summary)
                 answers = [reply] * len(batch) if "error" in reply else reply["answers"]
                 for call, answer in zip(batch, answers, strict=True):
                     if answer:
@@ -278,6 +282,14 @@ class WorkflowSaga:
         finally:
             for call in self._waiting:
                 call.answer.cancel()
+
+    def _next_id(self, batch: list[_Call]) -> str:
+        """A replay compares only an activity's type and id, so without the effects' names in the id, changed code
+        would be handed the outcome of another effect."""
+        self._batches += 1
+        names = [call.contract.name for call in batch]
+        digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:8]
+        return f"{names[0][:40]}-{digest}-{self._nonce[:16]}-{self._batches}"
 
     def _queue(self, call: _Call) -> str:
         return self._routes.get(call.contract.name, self._home)

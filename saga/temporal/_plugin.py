@@ -24,6 +24,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from .._coordinator import Coordinator
 from .._errors import Unsettled
+from ..effects.operation import Unresolved
 from ..effects.outcomes import SagaError
 from ..stores.codec import Codec, Rows
 from ._activities import activities
@@ -93,10 +94,10 @@ class _Interceptor(Interceptor):
 
 
 class _NoRetryWhileUnsettled(WorkflowInboundInterceptor):
-    """Workers may still commit such a saga, so a retry of its workflow, with a new saga, would do the work twice."""
+    """The saga may yet commit, or its call may have happened, so a retry with a new saga could do the work twice."""
 
     async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
         try:
             return await super().execute_workflow(input)
-        except Unsettled as error:
-            raise ApplicationError(str(error), type="Unsettled", non_retryable=True) from None
+        except (Unsettled, Unresolved) as error:
+            raise ApplicationError(str(error), type=type(error).__name__, non_retryable=True) from None

@@ -21,12 +21,18 @@ _NO_LIMIT = timedelta(days=365)  # heartbeats show that an activity is alive, an
 _SHORTEST_HEARTBEAT = 2.0
 _QUEUE_PATIENCE = timedelta(minutes=1)
 _LONGEST_SLEEP = 30 * 86400.0  # past this the workflow ends, and the relay starts another in time
-WATCH_EVERY = 60.0
 TURNS = 200  # in one run of a settlement
 
 
 async def run(
-    name: str, queue: str, message: Message, lease: float, summary: str | None = None, patience: timedelta | None = None
+    name: str,
+    queue: str,
+    message: Message,
+    lease: float,
+    *,
+    id: str | None = None,
+    summary: str | None = None,
+    patience: timedelta | None = None,
 ) -> Message:
     """Run one of our activities until it answers. All are safe to repeat."""
     reply = await workflow.execute_activity(
@@ -34,6 +40,7 @@ async def run(
         _wire.pack(message),
         result_type=bytes,
         task_queue=queue,
+        activity_id=id,
         start_to_close_timeout=_NO_LIMIT,
         schedule_to_start_timeout=patience,
         heartbeat_timeout=timedelta(seconds=max(lease, _SHORTEST_HEARTBEAT)),
