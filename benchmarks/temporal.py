@@ -33,6 +33,8 @@ _LOCAL = Path(__file__).resolve().parent.parent / ".tools" / "temporal" / "bin"
 _PATIENCE = 90.0
 _DEFAULTS = {
     "frontend.enableServerVersionCheck": False,  # it would report to Temporal's makers
+    "matching.numTaskqueueReadPartitions": 1,  # more only spread a few pollers thinly
+    "matching.numTaskqueueWritePartitions": 1,
     "history.timerProcessorMaxTimeShift": "100ms",  # or no timer fires in less than a second
 }
 
@@ -76,6 +78,7 @@ class Server:
         for name, value in self.settings.items():
             command += ["--dynamic-config-value", f"{name}={dumps(value)}"]
         variables = environment() | {"TEMPORAL_VERSION_CHECK_DISABLED": "1", "HOME": str(self._scratch)}
+        variables["GOGC"] = "400"  # less of its CPU time goes on collecting garbage
         started = self.log().count("Server:")
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables)

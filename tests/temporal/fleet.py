@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-import subprocess
+import signal
 import sys
 import time
 from collections import Counter
@@ -16,6 +16,8 @@ from benchmarks import temporal
 from saga import NotFound
 from saga._cli import app
 
+from .launcher import Launcher
+
 ROOT = Path(__file__).parent.parent.parent
 PATIENCE = 240  # for all the scenarios that run side by side
 
@@ -26,22 +28,20 @@ class Fleet:
         self.variables = temporal.environment() | {"JOURNAL": url, "SERVICE": str(service.port), "MARKERS": str(folder)}
         self.variables.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be half of each worker's CPU time
         self.workers, self.logs, self.payers = {}, [], set()
-        self.client = None
+        self.client, self.launcher = None, Launcher(ROOT, self.variables)
 
     def command(self, *options):
-        return ["-m", "saga", "worker", "tests.temporal.app:coordinator", "--temporal", self.server.address, *options]
+        return ["saga", "worker", "tests.temporal.app:coordinator", "--temporal", self.server.address, *options]
 
     def spawn(self, *names):
         commands = {
             "command": self.command(),
-            "embedded": ["-m", "tests.temporal.app", self.server.address],
+            "embedded": ["tests.temporal.app", self.server.address],
             "payments": self.command("--task-queue", "payments"),
         }
         for name in names or commands:
             self.logs.append(log := self.folder / f"{len(self.logs)}-{name}.log")
-            variables = self.variables | ({"CARD_SECRET": "s3cret"} if name == "payments" else {})
-            with log.open("w") as output:
-                process = subprocess.Popen([sys.executable, *commands[name]], cwd=ROOT, env=variables, stderr=output)
+            process = self.launcher.start(commands[name], {"CARD_SECRET": "s3cret"} if name == "payments" else {}, log)
             self.workers[name] = process, log
             if name == "payments":
                 self.payers.add(process.pid)
@@ -53,7 +53,7 @@ class Fleet:
 
     def kill(self):
         for process, _ in self.workers.values():
-            process.kill()
+            process.send_signal(signal.SIGKILL)
             process.wait()
         self.workers = {}
 
@@ -70,9 +70,10 @@ class Fleet:
 
     def operator(self, *words):
         """The `saga` command, in this process."""
-        with mock.patch.dict(os.environ, JOURNAL=self.variables["JOURNAL"]):
-            result = CliRunner().invoke(app, [*words, "--by", "ada", "--app", "tests.temporal.app:coordinator"])
+        with mock.patch.dict(os.environ, JOURNAL=self.variables["JOURNAL"], SAGA_OPERATOR="ada"):
+            result = CliRunner().invoke(app, [*words, "--app", "tests.temporal.app:coordinator"])
         assert result.exit_code == 0, result.output
+        return result.output
 
     async def start(self, plan, subject, **options):
         return await self.client.start_workflow(

@@ -40,6 +40,10 @@ async def raised(kind, call):
     raise AssertionError(f"no {kind.__name__}")
 
 
+class Watchful(WorkflowSaga):
+    _watch_every = 1.0
+
+
 @workflow.defn(failure_exception_types=[Exception])
 class Flow:
     def __init__(self):
@@ -119,6 +123,16 @@ class Flow:
         end = await raised(Unsettled, plan)
         return [[(it.operation.key, it.operation.state) for it in errors], end.receipt.needs_attention]
 
+    async def faxes(self, subject):
+        async with self.saga():
+            await fax(subject)
+        return []
+
+    async def ships(self, subject):
+        async with self.saga():
+            await ship(subject)
+        return []
+
     async def needs_approval(self, subject):
         async with self.saga(subject):
             for call, words in ((lambda: wire(subject, f"{CARD}?"), "is not a card"), (password, "record=False")):
@@ -151,7 +165,7 @@ class Flow:
         return [s.receipt.state]
 
     async def unnamed(self, subject):
-        async with self.saga():
+        async with Watchful(task_queue="saga"):
             await self.begin(subject)
             await workflow.wait_condition(lambda: self.go)
         return []

@@ -1,16 +1,19 @@
 """What must hold on a fleet. Each scenario has subjects of its own, so that they can run side by side."""
 
 import asyncio
+import signal
 import time
 from datetime import timedelta
 from unittest import mock
 from uuid import uuid4
 
 import pytest
+from temporalio import workflow
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import CancelledError
+from temporalio.exceptions import TimeoutError as WorkflowTimeout
 from temporalio.worker import Replayer, Worker
 
 from benchmarks.service import Script
@@ -32,9 +35,12 @@ async def an_order_commits_and_its_history_replays(fleet):
     assert await fleet.done("o") == ORDER
     assert (await fleet.entries("o"))[-1].args["text"] == "ch-o"
     assert text == str(fleet.coordinator.receipt(id))
-    replayer = Replayer(workflows=[Flow], plugins=[SagaPlugin(codec=shop.CODEC)], debug_mode=True)
-    await replayer.replay_workflow(await handle.fetch_history())
+    await _replay(await handle.fetch_history())
     await (await _guard(fleet, handle)).result()
+
+
+async def _replay(history):
+    await Replayer(workflows=[Flow], plugins=[SagaPlugin(codec=shop.CODEC)], debug_mode=True).replay_workflow(history)
 
 
 async def _guard(fleet, handle):
@@ -72,6 +78,13 @@ async def an_unknown_outcome_is_joined_and_waits_for_a_verdict(fleet):
     fleet.operator("resolve", first[0], "done", "--result", "ok")
     assert (await fleet.settled("u")).state == "committed"
     assert await fleet.done("u") == {"fax": 1}
+
+
+async def a_workflow_is_not_retried_over_an_unknown_outcome(fleet):
+    fleet.service.script({"nr/fax": Script(faults=["lost_reply"])})
+    retries = RetryPolicy(timedelta(seconds=0.1), maximum_attempts=2)
+    assert (await failure_of(await fleet.start("faxes", "nr", retry_policy=retries))).type == "Unresolved"
+    assert await fleet.done("nr") == {"fax": 1}
 
 
 async def an_approval_outlives_its_workflow_and_the_history_keeps_no_secret(fleet):
@@ -114,6 +127,7 @@ async def a_cancellation_aborts(fleet):
 
 async def an_operator_aborts_under_a_waiting_workflow(fleet):
     handle = await _waiting(fleet, "op")
+    assert "Suspended, with no time limit." in fleet.operator("show", "op")
     fleet.operator("abort", "op")
     await fleet.settled("op")
     assert await fleet.done("op") == UNDONE
@@ -150,10 +164,13 @@ async def a_termination_aborts(fleet):
 
 
 async def a_timeout_aborts(fleet):
-    await fleet.start("waits", "late", execution_timeout=timedelta(seconds=15))
-    assert (await fleet.settled("late")).state == "aborted"
-    done = await fleet.done("late")
-    assert (done["charge"], done["ship"], done["email"]) == (done["refund"], done["recall"], 0)
+    for seconds in (3, 6, 12, 24, 48, 96):  # until one lasts long enough to leave something to undo
+        handle = await fleet.start("waits", subject := f"late-{seconds}", execution_timeout=timedelta(seconds=seconds))
+        assert isinstance(await failure_of(handle), WorkflowTimeout)
+        if (await fleet.done(subject))["ship"]:
+            break
+    assert (await fleet.settled(subject)).state == "aborted"
+    assert await fleet.done(subject) == UNDONE
 
 
 async def _reset(fleet, subject, *, inside):
@@ -182,7 +199,7 @@ async def a_reset_into_the_block_repeats_nothing(fleet):
     guard = await _guard(fleet, handle)
     looks = set()
     while len(looks) < 2:  # until it has looked for the new run, and let it be
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.3)
         looks |= {it.attempt for it in (await guard.describe()).raw_description.pending_activities}
     await handle.signal("proceed")
     await handle.result()
@@ -241,6 +258,16 @@ async def a_plan_that_is_not_whole_aborts(fleet):
 async def a_workflow_retry_is_a_new_saga(fleet):
     await fleet.run("retried", "again", retry_policy=RetryPolicy(timedelta(seconds=0.1), maximum_attempts=2))
     assert [entry.tool for entry in await fleet.entries("again")] == ["ship", "recall", "ship"]
+
+
+async def changed_code_is_not_given_the_outcome_of_another_effect(fleet):
+    handle = await fleet.start("faxes", "edit")
+    await handle.result()
+    history = await handle.fetch_history()
+    plan = history.events[0].workflow_execution_started_event_attributes.input.payloads[0]
+    plan.data = b'"ships"'
+    with pytest.raises(workflow.NondeterminismError, match=r"fax-.*ship-"):
+        await _replay(history)
 
 
 async def a_call_that_was_given_up_is_joined_by_its_repeat(fleet):
@@ -344,7 +371,7 @@ async def a_worker_that_is_stopped_finishes_its_call(fleet):
         s.call(shop.pay_out, subject)
         s.commit_later(3600)
     await fleet.stalled(subject)
-    process.terminate()
+    process.send_signal(signal.SIGTERM)
     await until(lambda: "draining" in log.read_text())
     fleet.let_on(subject)
     assert await asyncio.to_thread(process.wait) == 0, log.read_text()

@@ -2,6 +2,7 @@
 
 import asyncio
 import warnings
+from contextlib import closing
 
 import pytest
 
@@ -22,31 +23,31 @@ def fleet(postgres_url, tmp_path):
     with (
         service.start() as outside,
         Coordinator(postgres_url, shop.EFFECTS, routes=shop.ROUTES, codec=shop.CODEC, background=False) as coordinator,
-        temporal.Server() as server,
+        closing(temporal.Server()) as server,
     ):
-        coordinator.recover()
         fleet = Fleet(server, outside, coordinator, postgres_url, tmp_path)
         try:
+            server.start()
+            coordinator.recover()
             fleet.spawn()
             yield fleet
         finally:
             fleet.kill()
+            fleet.launcher.close()
             for log in fleet.logs:
                 print(log.name, log.read_text()[-6000:], sep="\n")
 
 
 @pytest.mark.timeout(720)
-def test_sagas_on_a_fleet(fleet, subtests, monkeypatch):
+def test_sagas_on_a_fleet(fleet, subtests):
     from temporalio.client import Client
     from temporalio.worker import Worker
 
-    from saga.temporal import SagaPlugin, _workflows
+    from saga.temporal import SagaPlugin
 
     from . import scenarios, shop
     from .fleet import PATIENCE
     from .flows import Flow
-
-    monkeypatch.setattr(_workflows, "WATCH_EVERY", 5.0)
 
     async def side_by_side(some):
         tasks = [asyncio.ensure_future(asyncio.wait_for(scenario(fleet), PATIENCE)) for scenario in some]
