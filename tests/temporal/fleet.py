@@ -9,16 +9,19 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import httpx
 from temporalio.client import WorkflowFailureError
 from typer.testing import CliRunner
 
 from benchmarks import temporal
 from saga import NotFound
 from saga._cli import app
+from saga.console import application
 
 from .launcher import Launcher
 
 ROOT = Path(__file__).parent.parent.parent
+TOKEN = "a-token-for-the-console"
 PATIENCE = 240  # for all the scenarios that run side by side
 
 
@@ -73,7 +76,16 @@ class Fleet:
         with mock.patch.dict(os.environ, JOURNAL=self.variables["JOURNAL"], SAGA_OPERATOR="ada"):
             result = CliRunner().invoke(app, [*words, "--app", "tests.temporal.app:coordinator"])
         assert result.exit_code == 0, result.output
-        return result.output
+
+    async def console(self, id, action="", **form):
+        """A saga's page in the console, or one of its forms."""
+        console = application(self.coordinator, token=TOKEN)
+        options = {"base_url": "http://localhost", "headers": {"Authorization": f"Bearer {TOKEN}"}}
+        page = f"/sagas/{self.coordinator._runtime.store.load(id).uid}"
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(console), **options) as browser:
+            response = await (browser.post(f"{page}/{action}", data=form) if action else browser.get(page))
+        assert response.status_code == (303 if action else 200), response.text
+        return response.text
 
     async def start(self, plan, subject, **options):
         return await self.client.start_workflow(

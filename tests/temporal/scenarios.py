@@ -127,8 +127,8 @@ async def a_cancellation_aborts(fleet):
 
 async def an_operator_aborts_under_a_waiting_workflow(fleet):
     handle = await _waiting(fleet, "op")
-    assert "Suspended, with no time limit." in fleet.operator("show", "op")
-    fleet.operator("abort", "op")
+    assert "Suspended, with no time limit." in await fleet.console("op")
+    await fleet.console("op", "abort", by="ada")
     await fleet.settled("op")
     assert await fleet.done("op") == UNDONE
     await handle.signal("proceed")
