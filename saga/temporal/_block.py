@@ -67,6 +67,8 @@ class WorkflowSaga:
     ) -> None:
         if not workflow.in_workflow():
             raise NoSaga("WorkflowSaga is for a Temporal workflow's code. Elsewhere, use coordinator.saga()")
+        if _wire.PLUGGED_IN not in workflow.extern_functions():
+            raise NoSaga("WorkflowSaga needs its plugin on the workflow's worker: Worker(plugins=[SagaPlugin(...)])")
         info, self._nonce = workflow.info(), workflow.uuid4().hex
         self.id = f"{printable(info.workflow_id)[:200]}/{self._nonce[:16]}" if id is None else _id(id)
         options = {"scope": None, **_options(scope, actor, context, _FOR_EVER, touches, profile)}

@@ -30,6 +30,7 @@ from ..stores.codec import Codec, Rows
 from ._activities import activities
 from ._relay import Relay
 from ._sealing import sealed
+from ._wire import PLUGGED_IN
 from ._workflows import Guard, Settlement
 
 
@@ -90,6 +91,7 @@ class SagaPlugin(SimplePlugin):
 
 class _Interceptor(Interceptor):
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type[WorkflowInboundInterceptor]:
+        input.unsafe_extern_functions[PLUGGED_IN] = lambda: None
         return _NoRetryWhileUnsettled
 
 

@@ -20,6 +20,7 @@ Message = dict[str, Any]
 # Names in Temporal's histories, which running workflows depend on.
 BEGIN, CALL, DECIDE, WORK, WATCH = "saga.begin", "saga.call", "saga.decide", "saga.work", "saga.watch"
 GUARD, DISMISS, SETTLEMENT, WAKE = "saga.guard", "dismiss", "saga.settlement", "wake"
+PLUGGED_IN = "saga.plugin"  # by this name, workflow code finds out that its worker has the plugin
 PLAIN, SEALED = b"staged-saga:json:", b"staged-saga:encrypted:"
 
 # Temporal refuses a payload of 2 MiB, and a codec such as Fernet adds a third.

@@ -18,7 +18,7 @@ from temporalio.worker import Replayer, Worker
 
 from benchmarks.service import Script
 from saga import Coordinator, Rejected, SagaError
-from saga.temporal import SagaPlugin, _wire, _workflows
+from saga.temporal import SagaPlugin, WorkflowSaga, _wire, _workflows
 from saga.temporal._serving import Serving
 
 from . import shop
@@ -241,6 +241,19 @@ async def queues_without_workers_lose_no_abort(fleet):
             for id in ("early", "stranded"):
                 await until(lambda id=id: (found := other._runtime.store.load(id)) and found.state == "aborted")
         assert "deadline" in other.receipt("stranded").reason
+
+
+@workflow.defn(sandboxed=False, failure_exception_types=[Exception])
+class Unplugged:
+    @workflow.run
+    async def run(self) -> None:
+        WorkflowSaga()
+
+
+async def a_missing_plugin_is_named(fleet):
+    async with Worker(fleet.client, task_queue="bare", workflows=[Unplugged], debug_mode=True):
+        handle = await fleet.client.start_workflow(Unplugged.run, id="bare", task_queue="bare")
+        assert "SagaPlugin" in (await failure_of(handle)).message
 
 
 async def a_wrong_namespace_is_named(fleet):
