@@ -69,7 +69,7 @@ def _available(names: list[str]) -> list[str]:
     if temporal.find_binary() is None and (skipped := [name for name in names if CONTESTANTS[name].on_temporal]):
         print(f"Skipped: {', '.join(skipped)}. To run them, {temporal.HOW_TO_GET_ONE}", file=sys.stderr)
         names = [name for name in names if name not in skipped]
-    for module in {module.partition(".")[0] for name in names for module in CONTESTANTS[name].imports}:
+    for module in {module for name in names for module in CONTESTANTS[name].distributions}:
         timing.require(module, "choose other contestants with --only")
     return list(dict.fromkeys(names))
 

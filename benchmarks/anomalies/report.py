@@ -19,7 +19,7 @@ UNFIXABLE = [name for name, it in SCENARIOS.items() if it.group == "unfixable"]
 
 _HEADINGS = {"keys": "Keys", "probe": "A probe", "both": "Both", "neither": "Neither"}
 _BARS = {
-    "silent": ("silent anomaly", "#c0392b"),
+    "silent": ("silent anomaly (and how many)", "#c0392b"),
     "person": ("left for a person", "#f0c35a"),
     "gave up": ("aborted needlessly", "#999999"),
     "finished": ("finished", "#b9d7ea"),
@@ -107,7 +107,9 @@ def plot(results: Results, path: Path) -> None:
             axes.barh(titles, shares, left=left, color=colour, label=label)
             left = [*map(sum, zip(left, shares, strict=True))]
         for row, count in enumerate(counts):
-            axes.text(98, row, f"{count['silent']} silent", ha="right", va="center", fontsize=8)
+            share = 100 * count["silent"] / count.total()
+            x, colour = (3, "white") if share > 20 else (share + 2, _BARS["silent"][1])
+            axes.text(x, row, str(count["silent"]), color=colour, va="center", fontsize=9, weight="bold")
         axes.set(title=f"{_HEADINGS[offer]} ({counts[0].total()} trials)", xlim=(0, 100), xlabel="% of trials")
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(_BARS), frameon=False)

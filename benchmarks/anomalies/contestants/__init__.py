@@ -31,6 +31,7 @@ class Contestant:
 _LANGGRAPH = ("langgraph.func", "langgraph.checkpoint.postgres"), ("langgraph",)
 _DBOS = ("dbos",), ("dbos",)
 _TEMPORAL = ("temporalio.client", "temporalio.worker"), ("temporalio",)
+_OURS = ("saga.stores.postgres", "sqlalchemy.dialects.postgresql.psycopg", "alembic.command", "networkx")
 
 CONTESTANTS = {
     "retry-loop": Contestant("Plain retry loop", ("retry_loop",)),
@@ -43,12 +44,13 @@ CONTESTANTS = {
     "temporal-advised": Contestant(
         "Temporal, as advised", ("temporal_advised", "temporal_worker", "careful"), *_TEMPORAL
     ),
-    "saga": Contestant("staged-saga, nothing declared", ("saga_defaults", "saga_answer")),
-    "saga-declared": Contestant("staged-saga", ("saga_declared", "saga_effects", "saga_answer"), promises=True),
+    "saga": Contestant("staged-saga, nothing declared", ("saga_defaults", "saga_answer"), _OURS),
+    "saga-declared": Contestant("staged-saga", ("saga_declared", "saga_effects", "saga_answer"), _OURS, promises=True),
     "saga-temporal": Contestant(
         "staged-saga on Temporal",
         ("saga_temporal", "saga_effects", "saga_answer", "temporal_worker"),
-        *_TEMPORAL,
+        (*_OURS, "saga.temporal"),
+        ("temporalio",),
         promises=True,
     ),
 }

@@ -25,7 +25,7 @@ async def working(servers, workflows, **options):
         return await client.get_workflow_handle(order).result()
 
     client = await Client.connect(servers.temporal)
-    options |= {"activity_executor": ThreadPoolExecutor(300), "max_concurrent_activities": 300}
+    options |= {"activity_executor": ThreadPoolExecutor(300), "max_concurrent_activities": 300, "build_id": "1"}
     async with Worker(
         client, task_queue="shop", workflows=workflows, workflow_runner=UnsandboxedWorkflowRunner(), **options
     ):
