@@ -58,10 +58,11 @@ async def create_ten(client):
 
 @in_loop
 async def test_memory_alone_loses_parallel_creates(memory, node_server):
-    from mcp import Client, StdioServerParameters
+    from mcp import Client, StdioServerParameters, stdio_client
 
     env = {"MEMORY_FILE_PATH": str(memory.parent / "graph")}
-    async with Client(StdioServerParameters(command="node", args=[str(node_server("memory"))], env=env)) as client:
+    server = StdioServerParameters(command="node", args=[str(node_server("memory"))], env=env)
+    async with Client(stdio_client(server, errlog=subprocess.DEVNULL)) as client:
         await create_ten(client)
     assert 0 < len(graph(memory)) < 10
 

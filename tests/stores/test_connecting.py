@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import ssl
 import subprocess
 import traceback
@@ -19,6 +20,7 @@ from saga import Coordinator, StoreError
 from saga.stores import writer
 from saga.stores.connect import open_store
 from saga.stores.schema import VERSION_TABLE
+from tests.missing import skip_or_fail
 from tests.settling.world import on_sqlite, recovered, until
 
 from .servers import on_postgres
@@ -29,6 +31,8 @@ PASSWORDS = {"plain": "hunter2", "at": "hun@ter@2", "percent": "hunter2%", "slas
 @pytest.fixture(scope="module")
 def secure(postgres_binaries):
     """The address of a server with a user for each password. `tls` is let in only over TLS."""
+    if not shutil.which("openssl"):
+        skip_or_fail("openssl is not installed")
     with Cluster({"fsync": False}) as cluster:
         key, certificate = cluster.data_dir / "server.key", cluster.data_dir / "server.crt"
         request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=localhost"
