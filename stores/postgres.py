@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import psycopg
+from pydantic_core import to_json
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -28,7 +29,7 @@ from sqlalchemy.schema import CreateSchema
 from . import sockets
 from .errors import StoreError
 from .schema import history, sagas
-from .store import COLUMNS, ON_CONFLICT, Store, Write, dumps
+from .store import COLUMNS, ON_CONFLICT, Store, Write
 
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
@@ -96,7 +97,7 @@ class PostgresStore(Store):
             self._offset, self._clock_read = theirs - asked, time.time()
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
-        batch = dumps([write._asdict() for write in sorted(writes)])  # by id: rows are locked in one order
+        batch = to_json([write._asdict() for write in sorted(writes)]).decode()  # by id: rows are locked in one order
         try:
             cursor = self._cursor or self._open()
             asked = time.monotonic()

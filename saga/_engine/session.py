@@ -32,7 +32,7 @@ class Session:
     retraces_a_loser = False  # its calls get the outcomes that they had then, so that the plan can take the same course
 
     def __init__(self, run: Run, *, from_the_top: bool) -> None:
-        self.run, self.root = run, self
+        self.run = run
         self.replaying = run.saga.decided  # the plan is closed, so calls can only be matched
         self.seen: set[int] = set()  # the latest outcomes given to the caller
         self.peeked: set[int] = set()  # writes of other branches whose results it has read
@@ -63,6 +63,11 @@ class Session:
                     self.offer(op)
                 if op.unresolved and op.by_model:
                     self.doubts[op] = None
+
+    @property
+    def root(self) -> Session:
+        """Not stored, since a cycle would leave every finished saga to the garbage collector."""
+        return self.outer.root if self.outer else self
 
     @property
     def ended(self) -> bool:
