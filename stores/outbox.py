@@ -6,12 +6,13 @@ import inspect
 import os
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, bindparam
 
 from .schema import history, sagas
 from .store import Store, Write
 
 _KINDS = "a SQLAlchemy Connection or Session (sync or async), or a psycopg connection"
+_built: dict[type[Store], list[Any]] = {}
 
 
 def is_async(connection: object) -> bool:
@@ -39,10 +40,10 @@ def add(store: Store, connection: Any, write: Write) -> bool:
         _check_file(store, connection)
     store.prepare_beside(connection)
     options = {"schema_translate_map": {None: store.schema}}
-    log, row, unlog = _statements(store, write)
-    connection.execute(log, execution_options=options)
-    if not (added := bool(connection.execute(row, execution_options=options).all())):
-        connection.execute(unlog, execution_options=options)
+    (log, row, unlog), values = _statements(store), _values(write)
+    connection.execute(log, values, execution_options=options)
+    if not (added := bool(connection.execute(row, values, execution_options=options).all())):
+        connection.execute(unlog, values, execution_options=options)
     return added
 
 
@@ -82,23 +83,28 @@ def _check_file(store: Store, connection: Connection) -> None:
         )
 
 
-def _statements(store: Store, write: Write) -> list[Any]:
+def _statements(store: Store) -> list[Any]:
     """Two that add the saga, and one that takes the first back if the second finds the id taken.
 
     The history goes first, so that no worker finds a saga without one, even in autocommit mode.
     """
-    row = {name: value for name, value in write._asdict().items() if name in sagas.c}
-    row["due"] = store.at_once(write.due)
-    return [
-        history.insert().values(uid=write.uid, seq=write.seq, events=write.events),
-        store.insert(sagas).values(row).on_conflict_do_nothing().returning(sagas.c.uid),
-        history.delete().where(history.c.uid == write.uid),
-    ]
+    if type(store) not in _built:
+        row = {name: bindparam(f"new_{name}", type_=sagas.c[name].type) for name in Write._fields if name in sagas.c}
+        log = {column.name: bindparam(f"new_{column.name}", type_=column.type) for column in history.c}
+        adding = store.insert(sagas).values({**row, "due": store.at_once(row["due"])})
+        _built[type(store)] = [
+            history.insert().values(log),
+            adding.on_conflict_do_nothing().returning(sagas.c.uid),
+            history.delete().where(history.c.uid == log["uid"]),
+        ]
+    return _built[type(store)]
+
+
+def _values(write: Write) -> dict[str, Any]:
+    return {f"new_{name}": value for name, value in write._asdict().items()}
 
 
 def _compiled(store: Store, write: Write) -> list[tuple[Any, Any]]:
     _check_kind(store, "postgresql")
     store.prepare()
-    options: dict[str, Any] = {"schema_translate_map": {None: store.schema}, "render_schema_translate": True}
-    compiled = [it.compile(store.engine, **(options if store.schema else {})) for it in _statements(store, write)]
-    return [(str(it), it.params) for it in compiled]
+    return [(text, constants | _values(write)) for text, constants in map(store.compile, _statements(store))]

@@ -76,7 +76,6 @@ class PostgresStore(Store):
         self._cursor: psycopg.RawCursor[Any] | None = None
         self._offset = time.time() - time.monotonic()
         self._clock_read = 0.0
-        self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
         names = {
             t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string() for t in (sagas, history)
         }
@@ -190,7 +189,7 @@ class PostgresStore(Store):
             driver: Any = connection.connection.driver_connection
             cursor, script = psycopg.ClientCursor(driver), []
             for statement, parameters in statements:
-                text, constants = self._compile(statement)
+                text, constants = self.compile(statement)
                 script.append(cursor.mogrify(text, constants | parameters))
             try:
                 cursor.execute(";".join(["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", _lock(stripes), *script]))
@@ -202,13 +201,6 @@ class PostgresStore(Store):
             while cursor.nextset():
                 rows += cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
             return rows
-
-    def _compile(self, statement: Any) -> tuple[str, dict[str, Any]]:
-        if statement not in self._compiled:
-            where = {"schema_translate_map": {None: self.schema}, "render_schema_translate": True}
-            compiled = statement.compile(dialect=self.engine.dialect, **(where if self.schema else {}))
-            self._compiled[statement] = compiled.string, compiled.params
-        return self._compiled[statement]
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

@@ -108,6 +108,7 @@ class Store(ABC):
         self._may_migrate = migrate
         self.ready = False
         self.rows = Rows()
+        self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
         self._passed_over: dict[str, float] = {}  # by uid: until when
         self._preparing = threading.Lock()
         self.engines = [engine]  # each has a pool to close, and to replace in a forked child
@@ -368,6 +369,14 @@ class Store(ABC):
             row = {"uid": uid, "seq": seq, "events": self.rows.pack(events)}
             connection.execute(_POST, row, execution_options=ours)
         return seq
+
+    def compile(self, statement: Any) -> tuple[str, dict[str, Any]]:
+        """For the driver itself: the text and constants of a statement that is built once."""
+        if statement not in self._compiled:
+            where = {"schema_translate_map": {None: self.schema}, "render_schema_translate": True}
+            compiled = statement.compile(dialect=self.engine.dialect, **(where if self.schema else {}))
+            self._compiled[statement] = compiled.string, compiled.params
+        return self._compiled[statement]
 
     def at_once(self, now: Any) -> Any:
         """The `due` of work that any process must find due from here on, given this one's reading of the clock."""

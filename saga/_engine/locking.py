@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 APPROVALS = "approval:"  # a saga that wants approval is found by its place in a queue of its own, named so
 _FIRST_PAUSE = 0.002  # for each saga ahead
 _LONGEST_PAUSE = 0.05
-_DETECT_EVERY = 0.25  # at the least; a new wait looks for a deadlock more often
+_DETECT_EVERY = 0.25  # at the least, near the head of a queue; a new wait looks for a deadlock more often
+_FAR_BACK = 4  # times as rarely, at most, or a long queue's looking would starve its head
 
 
 class Deadlock(Exception):
@@ -116,7 +117,8 @@ class Locks:
             place, ahead = blocked
             if run.now() >= min(detect_at, deadline):
                 yield from self.find_deadlock()
-                detect_at = run.now() + min(max(run.now() - began, _LONGEST_PAUSE), _DETECT_EVERY)
+                interval = min(max(run.now() - began, _LONGEST_PAUSE), _DETECT_EVERY)
+                detect_at = run.now() + interval * min(max(len(ahead) - 2, 1), _FAR_BACK)
             if run.now() >= deadline:
                 raise self._busy(op, names[place.queue, place.mode], ahead)
             patience = min(detect_at, deadline) - run.now()

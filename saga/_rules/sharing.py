@@ -35,10 +35,14 @@ def writes(place: Place) -> bool:
     return place.mode == WRITE or place.mode.startswith("=")
 
 
+def _blocks(it: Place, place: Place) -> bool:
+    earlier = it.ticket < place.ticket and it.uid != place.uid and writes(it)
+    return earlier and (it.mode == WRITE or it.mode != place.mode)
+
+
 def ahead_of(place: Place, queue: Iterable[Place]) -> list[Place]:
     """The writers of other sagas that must let go before this place's turn comes. They are in order."""
-    earlier = (it for it in queue if writes(it) and it.ticket < place.ticket and it.uid != place.uid)
-    return sorted((it for it in earlier if it.mode == WRITE or it.mode != place.mode), key=lambda it: it.ticket)
+    return sorted((it for it in queue if _blocks(it, place)), key=lambda it: it.ticket)
 
 
 def waits_for(place: Place, queue: list[Place]) -> list[str]:
@@ -46,7 +50,8 @@ def waits_for(place: Place, queue: list[Place]) -> list[str]:
     if not writes(place):
         return [place.queue] if place.mode == AWAIT else []
     ahead = ahead_of(place, queue)
-    return [it.uid for it in [it for it in ahead if not ahead_of(it, queue)] or ahead]
+    holders = [it for it in ahead if not any(_blocks(other, it) for other in queue)]
+    return [it.uid for it in holders or ahead]
 
 
 def note_claims(saga: SagaState, op: Op, names: Iterable[str]) -> None:
