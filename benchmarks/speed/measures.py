@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from . import contention, process, storage, throughput, workers
 from .bench import Bench, Samples
-from .throughput import RATE, race, tasks_trial
+from .throughput import EVERYONE, RATE, race, tasks_trial
 
 
 class Ratio(NamedTuple):
@@ -29,27 +29,33 @@ class Measure(NamedTuple):
 
 
 def _against_all(must: float | None = None, aim: float | None = None) -> list[Ratio]:
-    return [Ratio(RATE, "saga", "dbos", must, aim), Ratio(RATE, "saga", "langgraph"), Ratio(RATE, "saga", "floor")]
+    others = (Ratio(RATE, "saga", other) for other in ("dbos, no ping", "langgraph", "floor"))
+    return [Ratio(RATE, "saga", "dbos", must, aim), *others]
 
 
-_KINDS = ("saga, keyless", "saga, staged")
+_MAIN_RACE = partial(race, contestants=[*EVERYONE, "dbos, no ping"])
+_KINDS = ("saga, keyless", "saga, staged", "saga, own ids")
 _KINDS_RACE = partial(race, contestants=[*_KINDS, "saga", "dbos"])
 _KINDS_RATIOS = [Ratio(RATE, kind, other) for kind in _KINDS for other in ("dbos", "saga")]
 _SLOW = ", commit_delay of {commit_delay} µs"
 
 MEASURES = {
-    "one": Measure("One caller", partial(race, alone=True), _against_all(2.5, 4)),
-    "threads": Measure("{callers} threads", race, _against_all(6, 12)),
-    "tasks": Measure("{callers} asyncio tasks", partial(race, trial=tasks_trial), _against_all(6, 12)),
+    "one": Measure("One caller", partial(_MAIN_RACE, alone=True), _against_all(2.5, 4)),
+    "threads": Measure("{callers} threads", _MAIN_RACE, _against_all(6, 12)),
+    "tasks": Measure("{callers} asyncio tasks", partial(_MAIN_RACE, trial=tasks_trial), _against_all(6, 12)),
     "sqlite": Measure(
         "One caller on SQLite",
         partial(race, contestants=["saga", "dbos", "dbos, WAL"], alone=True, sqlite=True),
-        [Ratio(RATE, "saga", "dbos", 4, 8), Ratio(RATE, "saga", "dbos, WAL")],
+        [Ratio(RATE, "saga", "dbos", 4, 8), Ratio(RATE, "saga", "dbos, WAL", 4, 8)],
     ),
     "long": Measure(
         "A long saga",
         process.long_saga,
-        [Ratio(cost, "long", "short", 1.3, 1, True) for cost in ("step µs", "abort µs/step", "reload µs/step")],
+        [
+            Ratio(cost, "long", shorter, 1.3, 1, True)
+            for cost in ("step µs", "abort µs/step", "reload µs/step")
+            for shorter in ("short", "middling")
+        ],
     ),
     "stored": Measure("Many sagas stored", storage.stored, [Ratio(RATE, "full", "empty", 0.8, 1)]),
     "memory": Measure("Memory", process.memory, [Ratio("resident MiB", "late", "early", 1.1, 1, True)]),

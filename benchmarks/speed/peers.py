@@ -16,7 +16,7 @@ _DBOS_POOL = 20  # its default, which is left for its own threads
 
 
 @contextmanager
-def _launched(url: str, callers: int) -> Iterator[None]:
+def _launched(url: str, callers: int, ping: bool) -> Iterator[None]:
     from dbos import DBOS
 
     DBOS(
@@ -24,6 +24,7 @@ def _launched(url: str, callers: int) -> Iterator[None]:
             "name": "speed",
             "system_database_url": url,
             "sys_db_pool_size": _DBOS_POOL + callers,
+            "db_engine_kwargs": {"pool_pre_ping": ping},
             "enable_otlp": False,
             "log_level": "ERROR",
         }
@@ -36,8 +37,11 @@ def _launched(url: str, callers: int) -> Iterator[None]:
 
 
 @contextmanager
-def dbos(url: str, callers: int) -> Iterator[Workflows]:
-    """A workflow is called directly, which is cheaper than starting or enqueuing it."""
+def dbos(url: str, callers: int, ping: bool = True) -> Iterator[Workflows]:
+    """A workflow is called directly, which is cheaper than starting or enqueuing it.
+
+    By default DBOS pings a connection each time it takes one from its pool.
+    """
     from dbos import DBOS
 
     step = DBOS.step()(nothing)
@@ -47,7 +51,7 @@ def dbos(url: str, callers: int) -> Iterator[Workflows]:
         for n in range(STEPS):
             step(n)
 
-    with _launched(url, callers):
+    with _launched(url, callers, ping):
         yield [workflow] * callers
 
 
@@ -61,7 +65,7 @@ def dbos_in_wal_mode(url: str, callers: int) -> Iterator[Workflows]:
 
 
 @asynccontextmanager
-async def async_dbos(url: str, callers: int) -> AsyncIterator[AsyncWorkflows]:
+async def async_dbos(url: str, callers: int, ping: bool = True) -> AsyncIterator[AsyncWorkflows]:
     from dbos import DBOS
 
     step = DBOS.step()(async_nothing)
@@ -71,7 +75,7 @@ async def async_dbos(url: str, callers: int) -> AsyncIterator[AsyncWorkflows]:
         for n in range(STEPS):
             await step(n)
 
-    with _launched(url, callers):
+    with _launched(url, callers, ping):
         yield [workflow] * callers
 
 

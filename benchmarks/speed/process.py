@@ -58,7 +58,9 @@ def _long_trial(url: str, steps: int) -> Sample:
 
 
 def long_saga(bench: Bench) -> Samples:
-    lengths = {"long": bench.size(10_000, least=2 * _SHORT), "short": _SHORT}
+    """A saga's fixed costs weigh more on a short one's steps, so a middling one is the harder comparison."""
+    long, middling = (bench.size(steps, least=2 * _SHORT) for steps in (10_000, 1000))
+    lengths = {"long": long, "middling": middling, "short": _SHORT}
 
     def one(name: str) -> Sample:
         with bench.database() as url:

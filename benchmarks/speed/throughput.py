@@ -24,7 +24,9 @@ _SYNC: dict[str, Callable[..., Any]] = {
     "saga": workflow.sagas,
     "saga, keyless": partial(workflow.sagas, each=workflow.keyless),
     "saga, staged": partial(workflow.sagas, each=workflow.staged),
+    "saga, own ids": partial(workflow.sagas, own_id=True),
     "dbos": peers.dbos,
+    "dbos, no ping": partial(peers.dbos, ping=False),
     "dbos, WAL": peers.dbos_in_wal_mode,
     "langgraph": peers.langgraph,
     "floor": floor.appends,
@@ -32,6 +34,7 @@ _SYNC: dict[str, Callable[..., Any]] = {
 _ASYNC: dict[str, Callable[..., Any]] = {
     "saga": workflow.async_sagas,
     "dbos": peers.async_dbos,
+    "dbos, no ping": partial(peers.async_dbos, ping=False),
     "langgraph": peers.async_langgraph,
     "floor": floor.async_appends,
 }
@@ -163,7 +166,7 @@ def counts(bench: Bench, *, alone: bool) -> Samples:
         with bench.database(COUNTED) as url:
             return isolated(counting_trial, name, url, 1 if alone else bench.settings.callers, bench.settings.seconds)
 
-    return bench.rounds([*EVERYONE, "saga, keyless", "saga, staged"], one, most=1)
+    return bench.rounds([*EVERYONE, "saga, keyless", "saga, staged", "saga, own ids"], one, most=1)
 
 
 def _idle_trial(name: str, url: str, seconds: float) -> Sample:

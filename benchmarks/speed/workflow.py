@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -54,16 +55,16 @@ for _undoable in (step, async_step, keyless):
 EFFECTS = (step, async_step, keyless, staged)
 
 
-def run(coordinator: Coordinator, each: Effect[[int], int] = step) -> None:
-    with coordinator.saga():
+def run(coordinator: Coordinator, each: Effect[[int], int] = step, own_id: bool = False) -> None:
+    with coordinator.saga(str(uuid.uuid4()) if own_id else None):
         for n in range(STEPS):
             each(n)
 
 
 @contextmanager
-def sagas(url: str, callers: int, each: Effect[[int], int] = step) -> Iterator[Workflows]:
+def sagas(url: str, callers: int, each: Effect[[int], int] = step, own_id: bool = False) -> Iterator[Workflows]:
     with Coordinator(url, EFFECTS) as coordinator:
-        yield [partial(run, coordinator, each)] * callers
+        yield [partial(run, coordinator, each, own_id)] * callers
 
 
 @asynccontextmanager
