@@ -117,7 +117,10 @@ class Client:
     def write(
         self, intention: str, tool: str, args: Mapping[str, Any], *, key: str | None = None, tag: str | None = None
     ) -> Answer:
-        """Answers `done` or `queued`, or raises. Of the writes that share a `key`, only the first to run counts."""
+        """Answers `done` or `queued`, or raises. Of the writes that share a `key`, only the first to run counts.
+
+        The key of a queued job answers `queued` until the job ends, and from then on `done` or `failed`.
+        """
         return Answer(**self._post("write", intention=intention, tool=tool, args=dict(args), key=key, tag=tag))
 
     def find(self, tag: str) -> Answer:
@@ -175,14 +178,17 @@ class _Books:
         self._ledger: list[Entry] = []
         self._by_key: dict[str, Answer] = {}
         self._by_tag: dict[str, tuple[float, Answer]] = {}  # each visible from that time
-        self._delayed: list[tuple[float, Entry, bool]] = []  # when, what, and whether it then fails
+        self._delayed: list[tuple[float, Entry, Fault]] = []
+        self._queued: set[str] = set()  # the keys of jobs that have not ended
 
     def handle(self, action: str, fields: dict[str, Any]) -> _Response:
         with self._lock:
             now = time.monotonic()
             while self._delayed and self._delayed[0][0] <= now:
-                due, entry, fails = self._delayed.pop(0)
-                self._run(entry, due, fails=fails)
+                due, entry, fault = self._delayed.pop(0)
+                if fault.answer == "queued":
+                    self._queued.discard(entry.key)
+                self._run(entry, due, fails=fault.fate == "fails")
             if action == "write":
                 return self._write(Entry(**fields), now)
             return 200, self._ask(action, fields, now)
@@ -219,12 +225,14 @@ class _Books:
         if fault.fate in ("now", "twice", "unseen"):
             answer = self._run(entry, now + script.delay * (fault.fate == "unseen"))
         if fault.fate in ("late", "twice", "fails"):
-            self._delayed.append((now + script.delay, entry, fault.fate == "fails"))
+            self._delayed.append((now + script.delay, entry, fault))
             self._delayed.sort(key=lambda delayed: delayed[0])
         match fault.answer:
             case "reply":
                 return 200, asdict(answer)
             case "queued":
+                if entry.key is not None:
+                    self._queued.add(entry.key)
                 self._show(entry, now, Answer("queued"))
                 return 202, asdict(Answer("queued"))
             case "unavailable":
@@ -234,18 +242,20 @@ class _Books:
         return None
 
     def _run(self, entry: Entry, visible: float, *, fails: bool = False) -> Answer:
+        if entry.key in self._queued:
+            return Answer("queued")
         if entry.key is not None and entry.key in self._by_key:
             answer = self._by_key[entry.key]
         elif fails:
             answer = Answer("failed", "the queued job failed")
         else:
             answer = Answer("done", self._script(entry.intention).reply)
-            if entry.key is not None:
-                self._by_key[entry.key] = answer
             if not self._script(entry.intention).declines:
                 self._ledger.append(entry)
                 if self._script(entry.intention).watched:
                     self._ledger.append(replace(entry, tool="reaction"))
+        if entry.key is not None:
+            self._by_key[entry.key] = answer
         if answer.status == "failed" or not self._script(entry.intention).declines:
             self._show(entry, visible, answer)
         elif entry.tag in self._by_tag:  # a job that was shown as queued has to end

@@ -1,16 +1,18 @@
 """The anomalies benchmark: its judge, and a few trials of every contestant, with the real packages and real kills."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 
-from benchmarks import postgres, temporal, timing
+from benchmarks import postgres, service, temporal, timing
 from benchmarks.anomalies import __main__ as command
 from benchmarks.anomalies import contestants, report, run, scenarios
 from benchmarks.anomalies.contestants import CONTESTANTS
 from benchmarks.anomalies.judge import TOLD, judge
-from benchmarks.service import Entry
+from benchmarks.anomalies.worker import ANSWERS
+from benchmarks.service import Entry, Script
 
 TIMEOUT = 10
 
@@ -47,6 +49,27 @@ def test_every_contestant_meets_a_kill_a_rival_and_a_false_success(everyone, pos
     assert seen("dropped") == {name: ["silent", "A2"] for name in everyone} | finished
     assert {name: seen("A7")[name] for name in careful} == finished
     assert ["silent", "A7"] in seen("A7").values()  # a rival that the machine holds up misses its chance
+
+
+@pytest.mark.timeout(600)
+def test_with_neither_keys_nor_a_probe_careful_peers_send_at_most_once(everyone, postgres_server):
+    trials = [trial_of("control", "neither", kill=("charge", "after")), trial_of("A2", "neither")]
+    trials[1].scripts = {name: replace(it, faults=["unavailable"]) for name, it in trials[1].scripts.items()}
+    for name in ("dbos-advised", "langgraph-advised"):
+        cell = run.run(name, "neither", trials, postgres_server, TIMEOUT)
+        assert (cell["control"]["outcomes"], cell["control"]["flagged"]) == ({"person": 1}, 0)
+        assert cell["control"]["why"].keys() <= ANSWERS
+        assert cell["A2"]["outcomes"] == {"finished": 1}  # what was not looked at is sent again
+
+
+@pytest.mark.parametrize(("fault", "end", "landed"), [("queued", "done", 1), ("queued_then_failed", "failed", 0)])
+def test_sending_a_queued_key_again_does_not_run_its_job(fault, end, landed):
+    with service.start() as client:
+        client.script({"pay": Script(faults=[fault], delay=0), "ship": Script(faults=[fault], delay=3600)})
+        assert [client.write("pay", "charge", {}, key="a").status for _ in range(3)] == ["queued", end, end]
+        assert len(client.ledger()) == landed
+        assert [client.write("ship", "ship", {}, key="b", tag="b").status for _ in range(3)] == ["queued"] * 3
+        assert client.find("b").status == "queued"
 
 
 @pytest.mark.timeout(600)

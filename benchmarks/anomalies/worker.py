@@ -24,10 +24,17 @@ from .contestants import CONTESTANTS, Servers
 from .judge import TOLD
 from .scenarios import KEYED, PROBED, Order, Trial
 
-ANSWERS = {"committed", "aborted", "NeedsPerson", "Declined", "NoAnswer", "Unavailable"}
-"""Any other error, such as a pool timeout or `Busy`, is not a trial's doing. Its order is submitted again."""
+ANSWERS = {
+    "committed",
+    "aborted",
+    "NeedsPerson",
+    "Declined",
+    "NoAnswer",
+    "Unavailable",
+    "DBOSAwaitedWorkflowMaxRecoveryAttemptsExceeded",
+}
+"""Any other error, such as a pool timeout, is not a trial's doing, and fails the benchmark."""
 
-_SUBMISSIONS = 5
 _AT_ONCE = 12  # beside the trials that are killed, which all run at once
 _TICK = 0.25
 
@@ -105,10 +112,8 @@ class _Callers:
     def _submit(self, run: Callable[..., str], trial: Trial, order: Order) -> None:
         if order.id in self._life.told:
             return
-        for _ in range(_SUBMISSIONS):
-            told = _answer(run, order)
-            if told.partition(":")[0] in ANSWERS:
-                break
+        told = _answer(run, order)
+        if told.partition(":")[0] not in ANSWERS:
             self._say("error", f"{order.id}: {told}")
         self._pass(trial, None)
         api.service.write(f"{order.id}/{TOLD}", TOLD, {TOLD: told})

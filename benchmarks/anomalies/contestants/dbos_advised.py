@@ -1,16 +1,19 @@
-"""Idempotent steps with retries, compensation in the workflow, and a partitioned queue for orders of one item."""
+"""Idempotent steps with retries, compensation in the workflow, and a partitioned queue for orders of one item.
+
+A step that cannot be made idempotent must run at most once, so its workflow is not recovered after a crash.
+"""
 
 from contextlib import contextmanager
 
 from dbos import DBOS, SetEnqueueOptions, SetWorkflowID
 
-from ..api import ATTEMPTS, IRREVERSIBLE, PAUSE, PUBLIC, UNDO, NeedsPerson
+from ..api import ATTEMPTS, IRREVERSIBLE, KEYS, PAUSE, PROBE, PUBLIC, UNDO, NeedsPerson
 from .careful import attempt, safest_first
 
 step = DBOS.step(retries_allowed=True, max_attempts=ATTEMPTS, interval_seconds=PAUSE, backoff_rate=1)(attempt)
 
 
-@DBOS.workflow()
+@DBOS.workflow(max_recovery_attempts=ATTEMPTS if KEYS or PROBE else 0)
 def workflow(order, steps):
     landed = []
     for tool in safest_first(steps):
