@@ -124,7 +124,7 @@ def main():
         parser.error("give the model's name after the provider")
     with (
         tempfile.TemporaryDirectory() as folder,
-        Coordinator(f"sqlite:///{folder}/saga.db", effects=[book_flight, apply_credit]) as coordinator,
+        Coordinator(f"sqlite:///{folder}/saga.db", effects=[book_flight, apply_credit], background=False) as coordinator,
     ):
         model = providers[options.provider](options.model, coordinator) if options.provider else Scripted()
         for question in QUESTIONS:
@@ -132,7 +132,7 @@ def main():
             print(f"Agent: {run_turn(coordinator, model, 'chat-1', question)}\n")
             for key in credits:  # billing's webhook, which arrives between two turns
                 coordinator.report(key, "credited")
-            coordinator.recover()
+            coordinator.recover()  # as a worker would
     print(f"The airline has bookings {bookings} and credits {list(credits.values())}.")
 
 
