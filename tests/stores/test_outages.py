@@ -178,8 +178,10 @@ def trouble(request):
     yield from request.param(request)
 
 
-def test_in_an_outage_nothing_is_sent_callers_are_told_and_work_goes_on_afterwards(trouble, world, impatient):
+def test_in_an_outage_nothing_is_sent_callers_are_told_and_work_goes_on_afterwards(trouble, world, impatient, request):
     database, outage = trouble
+    # A full disk takes small writes, so a worker would take over a saga whose lease ran out during the outage.
+    lease = 12 if "full" in request.node.callspec.id else 2
     charge, hotel = world.tool("charge", undo=True), world.tool("hotel", undo=True)
     bulk = secrets.token_hex(100_000)  # more than the room that is left in any page
     ids = [secrets.token_hex(4) for _ in range(4)]
@@ -207,7 +209,7 @@ def test_in_an_outage_nothing_is_sent_callers_are_told_and_work_goes_on_afterwar
             await s.acall(charge, bulk)
 
     world.after["hotel"] = reply_in_the_outage
-    with Coordinator(database, [charge, hotel], lease=2) as coordinator, ThreadPoolExecutor(3) as pool:
+    with Coordinator(database, [charge, hotel], lease=lease) as coordinator, ThreadPoolExecutor(3) as pool:
         callers = [pool.submit(between_calls), pool.submit(in_a_call)]
         met.wait()
         impatient()
