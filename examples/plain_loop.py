@@ -122,9 +122,10 @@ def main():
     options = parser.parse_args()
     if options.provider and not options.model:
         parser.error("give the model's name after the provider")
+    effects = [book_flight, apply_credit]
     with (
         tempfile.TemporaryDirectory() as folder,
-        Coordinator(f"sqlite:///{folder}/saga.db", effects=[book_flight, apply_credit], background=False) as coordinator,
+        Coordinator(f"sqlite:///{folder}/saga.db", effects=effects, background=False) as coordinator,
     ):
         model = providers[options.provider](options.model, coordinator) if options.provider else Scripted()
         for question in QUESTIONS:
