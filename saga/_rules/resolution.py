@@ -60,7 +60,8 @@ def backoff(leg: Leg, retry: Retry, count: int) -> float:
 
 def key_alive(leg: Leg, action: Action, at: float) -> bool:
     life = min(leg.key_life, action.key_life)
-    return at + (action.timeout or 0.0) < leg.first_sent + life * SAFE_SHARE
+    # Readings of the clock can step back, so `at` may be before `first_sent`. That must not revive a key of no life.
+    return life > 0 and at + (action.timeout or 0.0) < leg.first_sent + life * SAFE_SHARE
 
 
 def watch(saga: SagaState, leg: Leg, now: float, kind: str = "watch") -> Move:

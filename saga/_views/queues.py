@@ -102,7 +102,8 @@ def retry_of(saga: SagaState, leg: Leg, now: float) -> Action:
     if not leg.in_doubt or leg.state == "failed" or leg.op.read_only:
         return Action("retry", "Send it again, once the cause is fixed. No attempt so far had any effect.")
     unwanted = " Its saga no longer wants it." if saga.backs_out(leg.op) and leg.kind != "undo" else ""
-    if now < leg.first_sent + leg.key_life * SAFE_SHARE**2 and not unwanted:  # with room for a worker to get to it
+    safe_until = leg.first_sent + leg.key_life * SAFE_SHARE**2  # with room for a worker to get to it
+    if leg.key_life and now < safe_until and not unwanted:
         return Action("retry", "Send it again under the same key, which the service still honours.")
     return Action("retry", f"Send it again. If an earlier attempt landed, it may happen twice.{unwanted}", risky=True)
 
