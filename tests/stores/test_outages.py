@@ -175,13 +175,14 @@ def sqlite_locked(request):
     params=[stopped, frozen, unreachable, postgres_full, sqlite_full, sqlite_locked], ids=lambda it: it.__name__
 )
 def trouble(request):
-    yield from request.param(request)
-
-
-def test_in_an_outage_nothing_is_sent_callers_are_told_and_work_goes_on_afterwards(trouble, world, impatient, request):
-    database, outage = trouble
     # A full disk takes small writes, so a worker would take over a saga whose lease ran out during the outage.
-    lease = 12 if "full" in request.node.callspec.id else 2
+    lease = 12 if request.param in (postgres_full, sqlite_full) else 2
+    for database, outage in request.param(request):
+        yield database, outage, lease
+
+
+def test_in_an_outage_nothing_is_sent_callers_are_told_and_work_goes_on_afterwards(trouble, world, impatient):
+    database, outage, lease = trouble
     charge, hotel = world.tool("charge", undo=True), world.tool("hotel", undo=True)
     bulk = secrets.token_hex(100_000)  # more than the room that is left in any page
     ids = [secrets.token_hex(4) for _ in range(4)]
