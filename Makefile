@@ -7,6 +7,7 @@ SPEED ?=
 ANOMALIES ?=
 BACKOUT ?=
 CHAOS ?=
+CONSOLE ?=
 # The replay benchmark runs only if this names a file of recorded agent runs: see docs/replay.md.
 TRAJECTORIES ?=
 
@@ -32,6 +33,7 @@ bench: $(NEEDS_UV)
 	$(RUN) --group bench python -m benchmarks.speed $(SPEED)
 	$(RUN) --group bench python -m benchmarks.backout $(BACKOUT)
 	set -o pipefail; $(RUN) python -u -m benchmarks.chaos $(CHAOS) | tee bench-results/chaos.txt
+	set -o pipefail; $(RUN) python -u -m benchmarks.console $(CONSOLE) | tee bench-results/console.txt
 ifdef TRAJECTORIES
 	set -o pipefail; $(RUN) python -u -m benchmarks.replay "$(TRAJECTORIES)" | tee bench-results/replay.txt
 else
