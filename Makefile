@@ -18,13 +18,16 @@ RUN := $(UV) run --locked --all-extras
 # Container images often set this, and then each process that a test starts compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lint format
+.PHONY: demo test smoke bench lint format
 
 demo: $(NEEDS_UV)
 	$(RUN) saga demo
 
 test: $(NEEDS_UV)
 	$(RUN) --group bench pytest -n $(WORKERS) $(ARGS)
+
+smoke: $(NEEDS_UV)
+	UV=$(UV) .ci/smoke
 
 bench: SHELL := bash
 bench: $(NEEDS_UV)

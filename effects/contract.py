@@ -143,7 +143,11 @@ class Contract:
         return self.do if kind == "do" else self.undo if kind == "undo" else self.confirm
 
     def check(self) -> None:
-        """Refuse a contract that contradicts itself, or whose annotations cannot be read."""
+        if problems := self.problems():
+            raise ValueError(f"effect {self.name!r}: {problems}")
+
+    def problems(self) -> str:
+        """How it contradicts itself, if it does. Raises if its annotations cannot be read."""
         actions = [action for action in (self.do, self.undo, self.confirm) if action]
         probes = [action.probe.function for action in actions if action.probe]
         for function in (*(a.function for a in actions), *probes, self.snapshot, self.preview):
@@ -177,5 +181,4 @@ class Contract:
                 known = {*self.parameters.shapes, *(["result"] if option == "writes" else [])}
                 for unknown in sorted({used for name in names for used in name.fields} - known):
                     problems.append(f"{option} uses {unknown!r}, which is not one of {', '.join(sorted(known))}")
-        if problems:
-            raise ValueError(f"effect {self.name!r}: {'; '.join(problems)}")
+        return "; ".join(problems)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 import string
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from .signatures import signature
 from .values import Ref
 
 NameSpec = str | Iterable[str] | Callable[..., str | Iterable[str] | None]
@@ -46,7 +46,7 @@ class Name:
         if isinstance(spec, str):
             self.fields = {_steps(field)[0] for _, field, _, _ in _FORMATTER.parse(spec) if field is not None}
         else:
-            parameters = inspect.signature(spec).parameters.values()
+            parameters = signature(spec).parameters.values()
             self.fields = {p.name for p in parameters if p.kind is not p.VAR_KEYWORD}
             self._takes_all = len(self.fields) < len(parameters)
 

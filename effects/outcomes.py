@@ -36,6 +36,9 @@ class Absent:
 class SagaError(Exception):
     """The base of this library's errors."""
 
+    _detail: str | None = None  # the message without the saga's id, if `in_saga` made it
+    _why: str | None = None  # the cause alone, if `not_sent` made it
+
 
 class InvalidCall(SagaError, ValueError):
     """An unknown tool, or arguments that do not fit. Nothing was sent."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
@@ -17,7 +18,20 @@ from .injection import Injected, recognise
 from .outcomes import Absent, Partial, Pending
 from .values import ANY, Encoder, Shape, Unstorable, decode, is_plain
 
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
 _EMPTY = inspect.Parameter.empty
+
+
+def signature(fn: Callable[..., Any]) -> inspect.Signature:
+    """Use this for a user's function: `inspect.signature` raises on Python 3.14 if an annotation names a later class.
+
+    A name that is not defined yet comes back as a `ForwardRef`, and as itself from a call made once it is defined.
+    """
+    if sys.version_info >= (3, 14):
+        return inspect.signature(fn, annotation_format=Format.FORWARDREF)
+    return inspect.signature(fn)
 
 
 class Function:
@@ -28,7 +42,7 @@ class Function:
             raise TypeError(f"expected a function, not {fn!r}; a decorator's options are keywords")
         self.fn = fn
         self.name: str = getattr(fn, "__name__", type(fn).__name__)
-        self.signature = inspect.signature(fn)
+        self.signature = signature(fn)  # for binding only: its annotations may name classes that come later
         self.inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
         self._namespace = {"Call": Call, **(namespace or {})}
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
@@ -52,7 +66,7 @@ class Function:
 
     @functools.cached_property
     def _returns(self) -> tuple[Any, ...]:
-        hint = self.hint(self.signature.return_annotation)
+        hint = self.hint(signature(self.fn).return_annotation)
         return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
     @functools.cached_property
@@ -92,7 +106,7 @@ class Parameters:
         self._positional_only: list[str] = []
         # What a partial binds, such as a client or a tenant, is not journaled and not the caller's to replace.
         self._bound = function.fn.keywords if isinstance(function.fn, functools.partial) else {}
-        for name, parameter in function.signature.parameters.items():
+        for name, parameter in signature(function.fn).parameters.items():
             if name not in self._bound:
                 self._add(function, name, parameter)
 

@@ -1,9 +1,9 @@
 """A saga and transaction coordinator for agent tool calls."""
 
+from ._agents.invoke import Result
+from ._agents.turn import Answer
 from ._coordinator import Coordinator
-from ._engine.checking import Plan
-from ._engine.model import Result
-from ._engine.turns import Answer
+from ._engine.dispatch.checks import Plan
 from ._errors import Aborted, Busy, Conflict, Diverged, NotFound, Pruned, Unsettled
 from ._receipt import Event, Receipt
 from ._saga import Saga

@@ -1,4 +1,4 @@
-"""What the console and the MCP gateway both ask of a request."""
+"""Access checks that the console and the MCP gateway share: loopback names and bearer tokens."""
 
 import hashlib
 import hmac
@@ -11,6 +11,6 @@ def is_token(given: bytes, token: bytes) -> bool:
     return hmac.compare_digest(hashlib.sha256(given.strip()).digest(), hashlib.sha256(token).digest())
 
 
-def bears(authorization: bytes, token: bytes) -> bool:
+def has_bearer_token(authorization: bytes, token: bytes) -> bool:
     scheme, _, given = authorization.partition(b" ")
     return scheme.lower() == b"bearer" and is_token(given, token)

@@ -1,4 +1,4 @@
-"""The coordinator: effects and a database, put together."""
+"""`Coordinator`, the public entry point, and the validation of its arguments."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID, uuid4
 
-from . import _schemas, _worker
-from ._engine import approving, auditing, erasing, lifecycle, pruning, routing, verdicts
-from ._engine.approving import Approval
-from ._engine.checking import Plan
-from ._engine.conversation import part
-from ._engine.inputs import DEPS_PARAMETERS
-from ._engine.telemetry import Telemetry
-from ._engine.turns import TurnState
+from . import _worker
+from ._admin import approvals, audit, retention, verdicts
+from ._admin.approvals import APPROVAL_LIFE, Approval
+from ._admin.audit import SAMPLE, Audit
+from ._agents import tool_schemas
+from ._agents.conversation import part
+from ._agents.turn import TurnState
+from ._engine.core import routing
+from ._engine.core.telemetry import Telemetry
+from ._engine.dispatch.call_inputs import DEPS_PARAMETERS
+from ._engine.dispatch.checks import Plan
+from ._engine.session import lifecycle
 from ._receipt import Event, Receipt, receipt_of
-from ._rules.gate import TURN
-from ._rules.state import SagaState
+from ._rules.answer_gate import TURN
+from ._rules.events import SagaOptions
 from ._runtime import Runtime
 from ._saga import Saga
 from ._turn import Turn
@@ -82,8 +86,8 @@ class Coordinator:
         self._runtime.background = background and _worker.in_background.get()
         if telemetry:
             self._runtime.telemetry = telemetry
-            telemetry._hosts.add(self._runtime)
-        self._runtime.wake()
+            telemetry._runtimes.add(self._runtime)
+        self._runtime.ensure_worker()
         atexit.register(self._at_exit)
 
     def __repr__(self) -> str:
@@ -152,9 +156,9 @@ class Coordinator:
         name, idle = uuid4().hex if id is None else _id(id), seconds(resume_within, "resume_within", positive=True)
         return Turn(self._open, TurnState(self._runtime, chat, name, options, idle, keep_answer))
 
-    def tools(self, format: _schemas.Format = "openai") -> list[dict[str, Any]]:
+    def tools(self, format: tool_schemas.Format = "openai") -> list[dict[str, Any]]:
         """The effects as a model's tools, and the tools by which it amends its plan. `Turn.invoke` runs them all."""
-        return _schemas.tools(self._runtime.contracts, format)
+        return tool_schemas.tools(self._runtime.contracts, format)
 
     def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.
@@ -165,13 +169,7 @@ class Coordinator:
         return self.saga().enqueue(connection, effect, *args, **kwargs)
 
     def receipt(self, id: str) -> Receipt:
-        return receipt_of(self._look(id))
-
-    def _look(self, id: str) -> SagaState:
-        runtime, id = self._open, _id(id)
-        for run in [run for run in list(runtime.live.values()) if run.saga.id == id]:
-            runtime.writer.flush(run.journal)
-        return runtime.drivers.run(lifecycle.look(runtime, id))
+        return receipt_of(self._open.read_saga(_id(id)))
 
     def commit(self, id: str) -> Receipt:
         """Commit a suspended saga. The receipt says how far that got."""
@@ -203,42 +201,42 @@ class Coordinator:
 
     def dispute(self, key: str, *, by: str, why: str) -> None:
         """A person doubts a call's outcome. It is flagged until `resolve` or `waive`, and nothing is sent."""
-        self._open.drivers.run(auditing.dispute(self._runtime, key, by, why))
+        self._open.drivers.run(audit.dispute(self._runtime, key, by, why))
 
     def audit(
-        self, sample: int = auditing.SAMPLE, *, since: Duration | None = None, settles_within: Duration | None = None
-    ) -> auditing.Audit:
+        self, sample: int = SAMPLE, *, since: Duration | None = None, settles_within: Duration | None = None
+    ) -> Audit:
         """Probe a random sample of settled sagas' confirmed calls, and flag those that the system of record lacks.
 
         `since` keeps to sagas that began that recently. `settles_within` is for probes that declare none.
         """
         age = None if since is None else seconds(since, "since")
         bound = None if settles_within is None else seconds(settles_within, "settles_within")
-        return self._open.drivers.run(auditing.audit(self._runtime, sample, age, bound))
+        return self._open.drivers.run(audit.audit(self._runtime, sample, age, bound))
 
     def approvals(self, *, reveal: bool = False) -> list[Approval]:
         """The operations that wait for approval, oldest saga first. With `reveal`, sensitive values are not masked."""
-        return self._open.drivers.run(approving.wanted(self._runtime, reveal=reveal))
+        return self._open.drivers.run(approvals.wanted(self._runtime, reveal=reveal))
 
-    def approve(self, key: str, *, by: str, why: str = "", expires_in: Duration = approving.APPROVAL_LIFE) -> None:
+    def approve(self, key: str, *, by: str, why: str = "", expires_in: Duration = APPROVAL_LIFE) -> None:
         """Allow one staged operation, with its exact arguments, to be released within `expires_in` (a day)."""
         life = seconds(expires_in, "expires_in", positive=True)
-        self._open.drivers.run(approving.answer(self._runtime, key, by, why, life))
+        self._open.drivers.run(approvals.answer(self._runtime, key, by, why, life))
 
     def deny(self, key: str, *, by: str, why: str = "") -> None:
         """Refuse an operation that needs approval, or take an approval back. Its saga aborts."""
-        self._open.drivers.run(approving.answer(self._runtime, key, by, why, None))
+        self._open.drivers.run(approvals.answer(self._runtime, key, by, why, None))
 
     def prune(
-        self, older_than: Duration, *, keep_ids: Duration = pruning.KEEP_IDS, dry_run: bool = False
-    ) -> pruning.Removed:
+        self, older_than: Duration, *, keep_ids: Duration = retention.KEEP_IDS, dry_run: bool = False
+    ) -> retention.Removed:
         """Remove a settled saga's history after `older_than`, and its id and business keys after `keep_ids`."""
         ages = seconds(older_than, "older_than"), seconds(keep_ids, "keep_ids")
-        return pruning.prune(self._open.store, *ages, dry_run=dry_run)
+        return retention.prune(self._open.store, *ages, dry_run=dry_run)
 
     def erase(self, id: str, *, by: str = "", why: str = "") -> None:
         """Remove a settled saga's payloads for good. Its id and business keys still stop a repeat."""
-        erasing.erase(self._open, _id(id), str(by), str(why))
+        retention.erase(self._open, _id(id), str(by), str(why))
 
     def reencrypt(self) -> rewriting.Reencrypted:
         """Write the whole journal again with this codec: after setting it, or before dropping an old key."""
@@ -252,7 +250,7 @@ class Coordinator:
             self._closed = True
             atexit.unregister(self._at_exit)
             if self._runtime.telemetry:
-                self._runtime.telemetry._hosts.discard(self._runtime)
+                self._runtime.telemetry._runtimes.discard(self._runtime)
             self._runtime.close(seconds(within, "within"))
 
     def __enter__(self) -> Self:
@@ -268,7 +266,7 @@ class Coordinator:
     def _open(self) -> Runtime:
         if self._closed:
             raise SagaError("this coordinator is closed; make another")
-        self._runtime.wake()  # in a forked child
+        self._runtime.ensure_worker()  # in a forked child
         return self._runtime
 
 
@@ -313,15 +311,20 @@ def _id(id: object) -> str:
     return text
 
 
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidCall(f"a saga's {name} must be text, not {type(value).__name__}")
+    return value
+
+
 def _options(
     scope: object, actor: object, context: object, resume_within: Duration | None, touches: object, profile: object
-) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for name, value in (("scope", scope), ("actor", actor)):
-        if value is not None:
-            if not isinstance(value, str):
-                raise InvalidCall(f"a saga's {name} must be text, not {type(value).__name__}")
-            options[name] = value
+) -> SagaOptions:
+    options: SagaOptions = {}
+    if scope is not None:
+        options["scope"] = _text(scope, "scope")
+    if actor is not None:
+        options["actor"] = _text(actor, "actor")
     if context is not None:
         if not isinstance(context, Mapping):
             raise InvalidCall(f"a saga's context must be a mapping, not {type(context).__name__}")

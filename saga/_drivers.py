@@ -12,11 +12,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from ._engine.steps import Flush, Invoke, Pause, Procedure, Query, Spawn
+from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn
 from ._threads import Threads
 from .effects.operation import current
 from .stores.errors import StoreError
-from .stores.writer import Writer, persist
+from .stores.writer import Writer, retry_transient
 
 T = TypeVar("T")
 log = logging.getLogger("saga")
@@ -111,7 +111,7 @@ class Drivers:
         self._writer.flush(step.journal)
 
     def _query(self, step: Query) -> Any:
-        return persist(step.fn)
+        return retry_transient(step.fn)
 
     def _invoke(self, step: Invoke) -> Any:
         timeout = None
@@ -155,7 +155,7 @@ class Drivers:
         return future
 
     def _aquery(self, step: Query) -> asyncio.Future[Any]:
-        return asyncio.wrap_future(self.threads.submit(partial(persist, step.fn)))
+        return asyncio.wrap_future(self.threads.submit(partial(retry_transient, step.fn)))
 
     async def _ainvoke(self, step: Invoke) -> Any:
         if step.is_async:
@@ -215,9 +215,8 @@ def _wake(future: asyncio.Future[None]) -> None:
 
 def _log_failure(done: Future[None] | asyncio.Future[None]) -> None:
     if error := (None if done.cancelled() else done.exception()):
-        log.warning(
-            "work in the background stopped: %s", error, exc_info=None if isinstance(error, StoreError) else error
-        )
+        exc_info = None if isinstance(error, StoreError) else error
+        log.warning("work in the background stopped: %s", error, exc_info=exc_info)
 
 
 _Handlers = dict[type, Callable[[Drivers, Any], Any]]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from ._receipt import Receipt
 from .effects.outcomes import SagaError
+
+E = TypeVar("E", bound=SagaError)
 
 
 class _NotCommitted(SagaError):
@@ -53,6 +55,19 @@ class Pruned(NotFound):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.id, self.state, self._how)
+
+
+def in_saga(kind: type[E], saga_id: str, detail: str, *more: object) -> E:
+    """An error about a call. It keeps `detail` apart for a model, which has no use for the saga's id."""
+    error = kind(f"saga {saga_id!r}: {detail}", *more)
+    error._detail = detail
+    return error
+
+
+def not_sent(kind: type[E], saga_id: str, effect: str, why: str) -> E:
+    error = in_saga(kind, saga_id, f"{effect} was not sent. {why}")
+    error._why = why
+    return error
 
 
 def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any
 
-from ._rules import gate, masking, sharing
-from ._rules.state import NOT_RECORDED, Op, SagaState
-from ._rules.transitions import LANDED, OPEN
+from ._rules import answer_gate, isolation, masking, status
+from ._rules.events import NOT_RECORDED
+from ._rules.state import Op, SagaState
+from ._rules.status import TookEffect
+from ._rules.transitions import LANDED, OPEN, SagaPhase
 from .effects.operation import OperationState
 from .effects.outcomes import printable
 from .effects.values import decode
@@ -51,7 +53,7 @@ class Entry:
 @dataclass(frozen=True)
 class Receipt:
     id: str
-    state: Literal["open", "committing", "committed", "aborting", "aborted"]
+    state: SagaPhase
     needs_attention: bool
     reason: str | None
     """Why it aborts, or what it is waiting for."""
@@ -72,7 +74,7 @@ class Receipt:
         return graph
 
     def __str__(self) -> str:
-        in_chat = self.id.startswith(gate.TURN)  # its reader never chose the id, and has no use for it
+        in_chat = self.id.startswith(answer_gate.TURN)  # its reader never chose the id, and has no use for it
         lines = [_IN_CHAT[self.state] if in_chat else f"{self.id}: {self.state}. {_HEADLINES[self.state]}"]
         lines += [f"- {op.effect}: {op.text}" for op in self.operations if not op.read_only]
         if self.needs_attention:
@@ -117,30 +119,26 @@ _WORDS = {
 }
 
 
-def _said(saga: SagaState, words: str | None) -> str | None:
-    """A later call may have marked as sensitive what these words repeat."""
+def _masked(saga: SagaState, words: str | None) -> str | None:
+    """Mask on reading: a later call may have marked as sensitive a value that this text repeats."""
     return words and masking.text(saga, words)
 
 
 def reason_of(saga: SagaState, op: Op) -> str | None:
     """Everything that keeps an operation from being simply done."""
-    said = partial(_said, saga)
-    parts = [said(op.do.reason)]
+    masked = partial(_masked, saga)
+    parts = [masked(op.do.reason)]
     for leg in op.legs:
         if leg.kind != "do" and leg.state not in ("staged", "confirmed"):
-            parts.append(f"its {leg.kind} is {leg.state}{f': {said(leg.reason)}' if leg.reason else ''}")
-        parts += [saga.flags.get(leg), said(saga.disputes.get(leg)), "a person waived it" if leg.waived else None]
-    if _waits_for_approval(op):
+            parts.append(f"its {leg.kind} is {leg.state}{f': {masked(leg.reason)}' if leg.reason else ''}")
+        parts += [saga.flags.get(leg), masked(saga.disputes.get(leg)), "a person waived it" if leg.waived else None]
+    if status.waits_for_approval(saga, op, saga.updated):
         parts.append("it waits for approval")
-    if op.do.cut and op.do.cut != NOT_RECORDED and not saga.erased:
-        parts.append(f"its result is cut, as {said(op.do.cut)}")
+    if op.do.cut and op.do.cut != NOT_RECORDED and not saga.privacy.erased:
+        parts.append(f"its result is cut, as {masked(op.do.cut)}")
     if op.joined:
         parts.append(f"it shares the result of {op.joined}, which has the same business key")
     return "; ".join(dict.fromkeys(filter(None, parts))) or None
-
-
-def _waits_for_approval(op: Op) -> bool:
-    return op.needs_approval and op.state == "staged" and not (op.approved_by or op.joined)
 
 
 def is_residue(saga: SagaState, op: Op) -> bool:
@@ -151,24 +149,25 @@ def is_residue(saga: SagaState, op: Op) -> bool:
 
 def _in_words(saga: SagaState, op: Op) -> str:
     words = _WORDS[op.state]
-    if any(leg in saga.doubted for leg in op.legs):
-        return _WORDS["unknown"]
-    if op.state == "failed" and op.do.failure == "rejected":
-        return f"{words} ({_said(saga, op.do.reason)})"
-    if op.state == "compensated" and op.open_world:
-        return "undone, but others may already have seen it"
-    if _waits_for_approval(op):
-        return f"{words}, as it waits for approval"
-    if op.state not in LANDED:
-        return words
-    if op.joined:
-        return "done, by an earlier request"
-    if op.undo and op.undo.state in OPEN and op.undo.in_doubt:
-        return f"{words}, and its undo is not confirmed"
-    if saga.backs_out(op):
-        return f"{words}, and could not be undone" if is_residue(saga, op) else f"{words}, and not undone yet"
-    if op.is_hold and not (op.confirm and op.confirm.state == "confirmed"):
-        return "reserved, but not final"
+    match status.took_effect(saga, op):
+        case TookEffect.DOUBTED:
+            return _WORDS["unknown"]
+        case TookEffect.NO if op.state == "failed" and op.do.failure == "rejected":
+            return f"{words} ({_masked(saga, op.do.reason)})"
+        case TookEffect.NOT_YET if status.waits_for_approval(saga, op, saga.updated):
+            return f"{words}, as it waits for approval"
+        case TookEffect.UNDONE if op.open_world:
+            return "undone, but others may already have seen it"
+        case TookEffect.UNDO_IN_DOUBT:
+            return f"{words}, and its undo is not confirmed"
+        case TookEffect.PARTLY_UNDONE:
+            return f"{words}, and only partly undone"
+        case TookEffect.YES | TookEffect.PARTLY if op.joined:
+            return f"{words}, by an earlier request"
+        case TookEffect.YES | TookEffect.PARTLY | TookEffect.HELD if saga.backs_out(op):
+            return f"{words}, and could not be undone" if is_residue(saga, op) else f"{words}, and not undone yet"
+        case TookEffect.HELD:
+            return "reserved, but not final"
     return words
 
 
@@ -177,7 +176,7 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
         effect=op.effect,
         key=op.key,
         args={name: decode(value) for name, value in masking.arguments(saga, op).items()},
-        state=cast(OperationState, op.state),
+        state=op.state,
         reason=reason_of(saga, op),
         result=decode(masking.result(saga, op, op.do.value)) if op.do.state in LANDED else None,
         cut=op.do.cut is not None,
@@ -187,23 +186,23 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
         text=_in_words(saga, op),
         branch=op.branch.path if op.branch else None,
         labels=op.labels,
-        approved_by=op.approved_by,
+        approved_by=op.approval.by,
     )
 
 
 def reason_of_saga(saga: SagaState) -> str | None:
     waiting = saga.needs and f"it waits for a coordinator that has {saga.needs!r} registered"
     if saga.state == "open" and saga.decided and not waiting:
-        writers = sorted({id for look in sharing.looks(saga) for id in look.rests_on.values()})
+        writers = sorted({id for read in isolation.live_reads(saga) for id in read.rests_on.values()})
         waiting = f"it waits for {', '.join(map(repr, writers[:5]))}, whose writes it read" if writers else None
-    return "; ".join(filter(None, (_said(saga, saga.reason), waiting))) or None
+    return "; ".join(filter(None, (_masked(saga, saga.reason), waiting))) or None
 
 
 def receipt_of(saga: SagaState) -> Receipt:
     pairs = [(op, entry_of(saga, op)) for op in saga.ops]
     return Receipt(
         id=saga.id,
-        state=cast(Any, saga.state),
+        state=saga.state,
         needs_attention=saga.needs_attention,
         reason=reason_of_saga(saga),
         operations=[entry for _, entry in pairs],

@@ -11,10 +11,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from ._drivers import Drivers
-from ._engine.host import Host
+from ._engine.core import loading
+from ._engine.core.base_runtime import BaseRuntime
+from ._rules.state import SagaState
 from ._worker import Worker
 from .effects.contract import Contract
-from .effects.outcomes import SagaError
 from .effects.signatures import Function
 from .stores import forks
 from .stores.errors import StoreError
@@ -23,11 +24,11 @@ from .stores.writer import Writer
 
 log = logging.getLogger("saga")
 
-_TICK = 0.05  # the longest that an outcome waits for a write to ride with
+_TICK = 0.05  # seconds between heartbeats: the longest that an outcome waits to be batched with another write
 _IDLE_TICKS = 40
 
 
-class Runtime(Host):
+class Runtime(BaseRuntime):
     def __init__(
         self,
         store: Store,
@@ -46,37 +47,37 @@ class Runtime(Host):
         self.drivers = Drivers(self.writer)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
-        self._keeping = False
+        self._beating = False
         self._delivery: Future[None] | None = None
 
     def _after_fork(self) -> None:
         """The parent's sagas stay the parent's. Its threads are gone, and may have left any lock held."""
         forks.inherited.append(dict(vars(self)))
-        for run in self.live.values():
-            run.lock = run.journal.lock = threading.RLock()
-            run.closed = run.lost = run.journal.fenced = True
-            forks.inherited.append(run.transactions)
-            run.physical, run.transactions = None, []
-            run.failure = SagaError(
-                f"saga {run.saga.id!r} belongs to the process that this one was forked from, so nothing was sent or"
-                " decided here. Call its effects there, or open another saga"
-            )
+        for execution in self.live.values():
+            forks.inherited.append(execution.transactions)
+            execution.disown_after_fork()
         self.live, self.late, self.draining = {}, deque(), False
         self._start_afresh()
 
-    def wake(self) -> None:
+    def ensure_worker(self) -> None:
         """Start the background worker, if there should be one and this process has none."""
         if self.background and self.worker is None:
             with self._lock:
                 self.worker = self.worker or Worker(self, self.drivers)
 
-    def nudge(self, due: float) -> None:
+    def wake_worker(self, due: float) -> None:
         if self.worker:
-            self.worker.nudge(due)
+            self.worker.wake_at(due)
 
-    def keep(self) -> None:
+    def read_saga(self, id: str) -> SagaState:
+        """Read a saga from the journal, after writing what this process has recorded of it."""
+        for execution in [it for it in list(self.live.values()) if it.saga.id == id]:
+            self.writer.flush(execution.journal)
+        return self.drivers.run(loading.read_saga(self, id))
+
+    def ensure_heartbeat(self) -> None:
         with self._lock:
-            start, self._keeping = not self._keeping, True
+            start, self._beating = not self._beating, True
         if start:
             threading.Thread(target=self._heartbeat, name="saga-heartbeat", daemon=True).start()
 
@@ -87,17 +88,13 @@ class Runtime(Host):
             with self._lock:
                 idle = 0 if self.live or self.late else idle + 1
                 if idle > _IDLE_TICKS:
-                    self._keeping = False
+                    self._beating = False
                     return
             now = self.store.now()
-            for run in list(self.live.values()):
-                if run.journal.fenced:
-                    run.abandon()
-                elif run.journal.wants_write(now):
-                    self.writer.submit(run.journal)
-                elif run.closed and not run.letting_go:
-                    run.forget()
-                for tx in run.transactions.copy():
+            for execution in list(self.live.values()):
+                if execution.tick(now):
+                    self.writer.submit(execution.journal)
+                for tx in execution.transactions.copy():
                     if tx.wants_ping():
                         self.drivers.threads.submit(tx.ping)
             if self.late and (self._delivery is None or self._delivery.done()):
@@ -108,11 +105,11 @@ class Runtime(Host):
         if self.worker:
             self.worker.stop(within)
         with suppress(StoreError):
-            for run in list(self.live.values()):
-                self.writer.flush(run.journal)
-        for run in list(self.live.values()):
-            run.abandon(StoreError("its coordinator was closed"))
-            for tx in run.transactions.copy():
+            for execution in list(self.live.values()):
+                self.writer.flush(execution.journal)
+        for execution in list(self.live.values()):
+            execution.abandon(StoreError("its coordinator was closed"))
+            for tx in execution.transactions.copy():
                 tx.close()
         try:
             if self._delivery:

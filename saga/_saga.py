@@ -1,14 +1,15 @@
-"""The `with` block."""
+"""`Saga`: the `with` block that begins or resumes a saga, and commits, aborts or suspends it."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
-from ._engine import enqueuing, lifecycle
-from ._engine.session import Session
-from ._engine.steps import Procedure
+from ._engine.core import loading
+from ._engine.core.steps import Procedure
+from ._engine.session import enqueue, lifecycle
+from ._engine.session.state import Session
 from ._receipt import Receipt, receipt_of
-from ._rules.state import Event
+from ._rules.events import SagaOptions
 from ._scope import Scope
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
@@ -24,25 +25,25 @@ T = TypeVar("T")
 class Saga(Scope):
     """Made by `coordinator.saga()` or `.resume()`. Use it once, in `with` or `async with`."""
 
-    def __init__(self, runtime: Runtime, id: str | None, options: Event, *, from_the_top: bool) -> None:
+    def __init__(self, runtime: Runtime, id: str | None, options: SagaOptions, *, from_the_top: bool) -> None:
         super().__init__(runtime)
         self._id, self._options = id, options
         self._entry: Procedure[Session] | None = lifecycle.enter(runtime, id, options, from_the_top=from_the_top)
 
     def __repr__(self) -> str:
-        return f"<saga {self._id!r}: {self._entered.run.saga.state if self._entered else 'not entered'}>"
+        return f"<saga {self._id!r}: {self._entered.execution.saga.state if self._entered else 'not entered'}>"
 
     @property
     def id(self) -> str:
-        return self._id or self._session.run.saga.id
+        return self._id or self._session.execution.saga.id
 
     @property
     def receipt(self) -> Receipt:
         """Where the saga stands, or stood when the block ended. `coordinator.receipt(id)` follows it further."""
-        run = self._session.run
-        if run.lost:
-            return receipt_of(self._runtime.drivers.run(lifecycle.look(run.host, run.saga.id)))
-        return run.receipt()
+        execution = self._session.execution
+        if execution.lease_lost:
+            return receipt_of(self._runtime.drivers.run(loading.read_saga(execution.runtime, execution.saga.id)))
+        return execution.receipt()
 
     def __enter__(self) -> Self:
         return self._begin(self._runtime.drivers.run(self._take_entry()))
@@ -65,13 +66,12 @@ class Saga(Scope):
             raise TypeError(f"enqueue takes your connection first: enqueue(connection, {connection.name}, ...)")
         runtime, contract = self._runtime, self._contract(effect)
         self._take_entry().close()
-        return enqueuing.enqueue(
-            runtime, runtime.drivers.run, connection, self._id, self._options, contract, args, kwargs
-        )
+        drive = runtime.drivers.run
+        return enqueue.enqueue(runtime, drive, connection, self._id, self._options, contract, args, kwargs)
 
     def _can_wait(self, method: str) -> Session:
         session = self._open_session.root
-        if session.run.saga.backout == "physical":
+        if session.execution.saga.backout == "physical":
             raise InvalidCall(
                 f"saga {self.id!r} holds a database transaction, which cannot outlive its block, so it cannot {method}."
                 ' Leave out backout="physical", and give its effects undos'

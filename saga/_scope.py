@@ -10,11 +10,12 @@ from inspect import CORO_CREATED, getcoroutinestate
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
-from ._engine import branching, calling, lifecycle, model
-from ._engine.handles import Handle
-from ._engine.model import Result
-from ._engine.session import Session
-from ._engine.steps import Procedure
+from ._agents import invoke
+from ._agents.invoke import Result
+from ._engine.core.steps import Procedure
+from ._engine.dispatch.operation_handle import Handle
+from ._engine.session import branches, call, lifecycle
+from ._engine.session.state import Session
 from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.operation import Operation, Runner, current
@@ -61,20 +62,20 @@ class Scope:
 
     def invoke(self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None) -> Result:
         """Run a model's tool call. It does not raise for a tool's trouble: the result's `text` says what is true."""
-        return self._runtime.drivers.run(self._guarded(model.invoke, name, arguments, call_id))
+        return self._runtime.drivers.run(self._guarded(invoke.invoke, name, arguments, call_id))
 
     async def ainvoke(
         self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None
     ) -> Result:
-        return await self._runtime.drivers.arun(self._guarded(model.invoke, name, arguments, call_id))
+        return await self._runtime.drivers.arun(self._guarded(invoke.invoke, name, arguments, call_id))
 
     def withdraw(self, operation: Operation[Any] | str) -> None:
         """Take back a staged call, given as itself or by its key, and the staged calls that need its result."""
-        self._amend(model.withdraw, operation if isinstance(operation, str) else operation.key)
+        self._amend(invoke.withdraw, operation if isinstance(operation, str) else operation.key)
 
     def proceed_without(self, effect: Effect[..., Any] | str) -> None:
         """Let the saga commit although a model's call of this effect failed."""
-        self._amend(model.proceed_without, self._contract(effect))
+        self._amend(invoke.proceed_without, self._contract(effect))
 
     def branch(self, name: str) -> Branch:
         """A nested scope, for `with` or `async with`. Kept if its block ends normally, else backed out alone."""
@@ -103,7 +104,7 @@ class Scope:
         return session
 
     def _begin(self, session: Session) -> Self:
-        self._entered, self._id = session, session.run.saga.id
+        self._entered, self._id = session, session.execution.saga.id
         self._token = current.set(self)
         return self
 
@@ -113,8 +114,9 @@ class Scope:
     def _note_use(self, operation: Operation[Any]) -> None:
         session = self._session
         assert isinstance(operation, Handle) and operation.op.branch
-        if operation.run is session.run and not (session.branch and session.branch.within(operation.op.branch)):
-            with session.run.lock:
+        in_own_branch = session.branch and session.branch.within(operation.op.branch)
+        if operation.execution is session.execution and not in_own_branch:
+            with session.execution.lock:
                 if operation.op.labels:
                     session.seen.add(operation.op.n)
                 if not operation.op.read_only:
@@ -140,36 +142,38 @@ class Scope:
         name = effect if isinstance(effect, str) else getattr(effect, "name", repr(effect))
         contract = self._runtime.contracts.get(name)
         if contract is None or not (isinstance(effect, str) or getattr(effect, "_contract", None) is contract):
+            prefix = f"saga {self._id!r}: " if self._id else ""
             raise InvalidCall(
-                f"{f'saga {self._id!r}: ' * bool(self._id)}{name} is not registered, so nothing was sent. Declare it"
+                f"{prefix}{name} is not registered, so nothing was sent. Declare it"
                 " with @effect, and add it to Coordinator(effects=[...])"
             )
         return contract
 
     def _call(
-        self, effect: Any, args: tuple[Any, ...], kwargs: dict[str, Any], patient: bool
+        self, effect: Any, args: tuple[Any, ...], kwargs: dict[str, Any], wait_for_pending: bool
     ) -> Procedure[Operation[Any]]:
         session = self._open_session
-        return lifecycle.guarded(
-            session.run, calling.call(session, self._contract(effect), args, kwargs, patient=patient)
-        )
+        procedure = call.call(session, self._contract(effect), args, kwargs, wait_for_pending=wait_for_pending)
+        return lifecycle.guarded(session.execution, procedure)
 
-    def _acall(self, effect: Any, args: Any, kwargs: Any, patient: bool) -> Coroutine[Any, Any, Operation[Any]]:
-        coroutine = self._runtime.drivers.arun(self._call(effect, args, kwargs, patient))
+    def _acall(
+        self, effect: Any, args: Any, kwargs: Any, wait_for_pending: bool
+    ) -> Coroutine[Any, Any, Operation[Any]]:
+        coroutine = self._runtime.drivers.arun(self._call(effect, args, kwargs, wait_for_pending))
         self._coroutines.append((coroutine, effect))
         return coroutine
 
     def _guarded(self, procedure: Callable[..., Procedure[T]], *args: Any) -> Procedure[T]:
         session = self._open_session
-        return lifecycle.guarded(session.run, procedure(session, *args))
+        return lifecycle.guarded(session.execution, procedure(session, *args))
 
     def _amend(self, change: Callable[[Session, Any], None], subject: Any) -> None:
         def amend(session: Session) -> Procedure[None]:
             change(session, subject)
-            if session.run.unflushed:
-                yield from session.run.flush()
-            if session.run.saga.has_places and not session.run.closed:
-                yield from session.run.locks.let_go()
+            if session.execution.unflushed:
+                yield from session.execution.flush()
+            if session.execution.saga.isolation.has_lock_rows and session.execution.owned:
+                yield from session.execution.locks.release_locks()
 
         self._runtime.drivers.run(self._guarded(amend))
 
@@ -196,25 +200,25 @@ class Branch(Scope):
         Sync code is held until that is done, for each call's `wait` at most. In async code, await the result for that.
         """
         session, drivers = self._entered or self._around, self._runtime.drivers
-        branch, run = session.branch if self._entered else branching.named(session, self.name), session.run
+        branch, execution = session.branch if self._entered else branches.named(session, self.name), session.execution
         assert branch
-        drivers.run(lifecycle.guarded(run, branching.discard(session, branch)))
+        drivers.run(lifecycle.guarded(execution, branches.discard(session, branch)))
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            drivers.run(lifecycle.guarded(run, branching.back_out(run)))
+            drivers.run(lifecycle.guarded(execution, branches.back_out(execution)))
         else:
-            drivers.start_on_loop(branching.back_out(run))
-        return _Later(lambda: drivers.arun(lifecycle.guarded(run, branching.back_out(run))))
+            drivers.start_on_loop(branches.back_out(execution))
+        return _Later(lambda: drivers.arun(lifecycle.guarded(execution, branches.back_out(execution))))
 
     def _enter(self) -> Procedure[Session]:
         if self._entered:
             raise NoSaga(f"saga {self._id!r}: a branch's block can be entered once; ask for another with s.branch()")
-        return lifecycle.guarded(self._around.run, branching.enter(self._around, self.name))
+        return lifecycle.guarded(self._around.execution, branches.enter(self._around, self.name))
 
     def _leave(self, error: BaseException | None) -> Procedure[None]:
         try:
-            yield from lifecycle.guarded(self._session.run, branching.leave(self._session, error))
+            yield from lifecycle.guarded(self._session.execution, branches.leave(self._session, error))
         except SagaError:
             if error is None:
                 raise

@@ -1,4 +1,4 @@
-"""Where code runs when it cannot run in its caller's thread or loop."""
+"""A thread pool and a background event loop, for code that cannot run in its caller's thread or loop."""
 
 from __future__ import annotations
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from ._engine.model import Result
-from ._engine.steps import Procedure
-from ._engine.turns import PAUSE_WITHIN, Answer, TurnState
+from ._agents.invoke import Result
+from ._agents.turn import PAUSE_WITHIN, Answer, TurnState
+from ._engine.core.steps import Procedure
 from .effects.durations import Duration, seconds
 from .effects.outcomes import describe
 
@@ -87,7 +87,7 @@ class Turn:
         return self._state.finish(_text(answer, "finish"), claims)
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
-        if isinstance(error, self._state.host.pauses):
+        if isinstance(error, self._state.runtime.pauses):
             yield from self._state.pause(PAUSE_WITHIN)
         elif error is not None:
             yield from self._state.abort(f"its turn raised {describe(error)}")

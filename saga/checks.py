@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ._engine.checking import Plan
-from ._engine.handles import Handle
+from ._engine.dispatch.checks import Plan
+from ._engine.dispatch.operation_handle import Handle
 from .effects.outcomes import Rejected
 
 __all__ = ["confine"]

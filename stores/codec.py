@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import base64
 import json
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
-from .errors import StoreError
+from .errors import StoreError, Unreadable
 
-Event = dict[str, Any]
+Event: TypeAlias = Any  # a dict, whose keys mean nothing here
 
 ENCRYPTED = "encrypted:"
 
@@ -21,10 +21,6 @@ class Codec(Protocol):
     def encrypt(self, data: bytes, /) -> bytes: ...
 
     def decrypt(self, data: bytes, /) -> bytes: ...
-
-
-class Unreadable(StoreError):
-    """A row is encrypted, and this process cannot open it."""
 
 
 class Rows:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import URL, Engine, create_engine
 
-from . import forks, urls
+from . import forks, patches, urls
 from .store import Store
 
 if TYPE_CHECKING:
@@ -91,12 +90,8 @@ def _connect_as(theirs: Engine) -> Any:
 
 def _connect_args(theirs: Engine) -> dict[str, Any]:
     """What an engine of another driver adds to its URL. Connecting without that could drop TLS."""
-    # SQLAlchemy keeps them only in the closure that connects. If they are not there, the engine is refused.
-    creator = theirs.pool._creator
-    ours = inspect.isfunction(creator) and creator.__module__.startswith("sqlalchemy.")
-    given = inspect.getclosurevars(creator).nonlocals.get("cparams") if ours else None
-    listeners = [*theirs.dialect.dispatch.do_connect, *theirs.pool.dispatch.connect]
-    if given is None or "async_creator_fn" in given or any("sqlalchemy." not in f"{it.__module__}" for it in listeners):
+    given = patches.connect_arguments(theirs)
+    if given is None:
         raise ValueError(
             f"this {theirs.driver} engine connects through a creator or listeners of its own, which the journal cannot"
             " run: it uses sync psycopg, or sqlite3. Pass a URL, or a sync engine of that driver that is set up alike"

@@ -32,6 +32,7 @@ def page(store: Store, by: float, after: Due | None, limit: int) -> list[Due]:
     if after:
         rows = rows.where(sagas.c.due >= after.at, tuple_(sagas.c.due, sagas.c.uid) > (after.at, after.uid))
     with store.connection() as connection:
+        store.check_version(connection)
         return [Due(*row) for row in connection.execute(rows)]
 
 

@@ -1,4 +1,4 @@
-"""The one error that a store raises."""
+"""The errors that a store raises."""
 
 from ..effects.outcomes import SagaError
 
@@ -9,3 +9,15 @@ class StoreError(SagaError):
     def __init__(self, message: str, transient: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
+
+
+class Unreadable(StoreError):
+    """One saga cannot be read by this process, and is left for one that can."""
+
+
+class LaterEvent(Unreadable):
+    """A later release has written an event that this one would misread."""
+
+
+class LaterSchema(StoreError):
+    """A later release has migrated the journal."""

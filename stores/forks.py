@@ -16,6 +16,8 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import QueuePool
 from sqlalchemy.pool import ConnectionPoolEntry
 
+from . import patches
+
 PATIENCE = 10.0  # seconds for which a fork waits
 
 _Hooks = WeakKeyDictionary[Any, Callable[[Any], None]]
@@ -48,26 +50,24 @@ def busy(database: object) -> bool:
 def pool_on(database: object) -> type[QueuePool]:
     """A pool whose connections hold off forks while they are in use."""
 
-    class Pool(QueuePool):
-        def _do_get(self) -> ConnectionPoolEntry:
-            begin(getting := object(), database)
-            try:
-                record = super()._do_get()
-                _work[record] = _work[getting]
-                return record
-            finally:
-                end(getting)
+    def get(from_pool: Callable[[], ConnectionPoolEntry]) -> ConnectionPoolEntry:
+        begin(getting := object(), database)
+        try:
+            record = from_pool()
+            _work[record] = _work[getting]
+            return record
+        finally:
+            end(getting)
 
-        def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
-            _work[returning := object()] = threading.get_ident(), database
-            end(record)
-            try:
-                super()._do_return_conn(record)
-            finally:
-                end(returning)
+    def put_back(to_pool: Callable[[ConnectionPoolEntry], None], record: ConnectionPoolEntry) -> None:
+        _work[returning := object()] = threading.get_ident(), database
+        end(record)
+        try:
+            to_pool(record)
+        finally:
+            end(returning)
 
-    Pool.__module__ = QueuePool.__module__  # which names its logger
-    return Pool
+    return patches.wrapped_pool(get, put_back)
 
 
 def _working() -> set[int]:

@@ -6,15 +6,36 @@ import threading
 from collections.abc import Callable
 
 from .codec import dumps
-from .store import Event, Write
+from .fenced_write import Write
+from .store import Event
 
 RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, and so its index, alone
 
 
 class Journal:
     __slots__ = (
-        "_buffer", "_sealed", "_sealed_events", "appended", "attention", "due", "durable", "epoch", "fenced", "heard",
-        "held", "id", "lease", "lock", "mail", "needs", "read", "seq", "state", "turn", "uid", "until",
+        "_buffer",
+        "_sealed",
+        "_sealed_events",
+        "appended",
+        "due",
+        "durable",
+        "epoch",
+        "fenced",
+        "held",
+        "id",
+        "inbox_checked",
+        "inbox_read",
+        "inbox_size",
+        "lease",
+        "lock",
+        "needs",
+        "needs_attention",
+        "seq",
+        "state",
+        "uid",
+        "until",
+        "write_no",
     )  # fmt: skip
 
     def __init__(self, id: str, uid: str, lease: float, epoch: int = 1, seq: int = 0, until: float = 0.0) -> None:
@@ -22,12 +43,12 @@ class Journal:
         self.lock = threading.RLock()
         self.until = until  # the end of the lease, as the database last acknowledged it
         self.held = True
-        self.turn = 0
+        self.write_no = 0
         self.fenced = False  # someone else owns the saga
         self.appended = self.durable = 0  # counts of events
-        self.mail = self.read = 0  # rows known to be in the inbox, and rows taken in
-        self.heard = 0.0  # how recent the last word on the inbox is
-        self.state, self.attention = "open", False
+        self.inbox_size = self.inbox_read = 0  # rows known to be in the inbox, and rows taken in
+        self.inbox_checked = 0.0  # how recent the last word on the inbox is
+        self.state, self.needs_attention = "open", False
         self.due: float | None = None
         self.needs: str | None = None
         self._buffer: list[Event] = []
@@ -39,8 +60,8 @@ class Journal:
         self._buffer.append(event)
         self.appended += 1
 
-    def release(self, due: float | None, needs: str | None) -> None:
-        """Let go of the saga with the next write. The caller holds `lock`."""
+    def release_lease(self, due: float | None, needs: str | None) -> None:
+        """Give up the lease with the next write. The caller holds `lock`."""
         self.held, self.due, self.needs = False, due, needs
         self.appended += 1
 
@@ -59,10 +80,10 @@ class Journal:
             if self._sealed is None and self.wants_write(now):
                 events = self._buffer
                 due = self.due if not self.held else now + self.lease if self._ageing(now) else self.until
-                self.turn += 1
+                self.write_no += 1
                 self._sealed = Write(
-                    self.id, self.uid, self.epoch, self.state, self.attention, self.held, due, self.needs, self.read,
-                    now, self.turn, self.seq + bool(events), pack(events) if events else None,
+                    self.id, self.uid, self.epoch, self.state, self.needs_attention, self.held, due, self.needs,
+                    self.inbox_read, now, self.write_no, self.seq + bool(events), pack(events) if events else None,
                 )  # fmt: skip
                 self._sealed_events, self._buffer = events, []
             return None if self.fenced else self._sealed
@@ -71,14 +92,15 @@ class Journal:
     def in_doubt(self) -> bool:
         return self._sealed is not None
 
-    def acknowledge(self, mail: int | None) -> None:
+    def acknowledge(self, inbox_size: int | None) -> None:
         """Take the database's answer to the sealed write: the size of the inbox, or None if it was fenced out."""
         with self.lock:
             write = self._sealed
-            if mail is None or write is None:
+            if inbox_size is None or write is None:
                 self.fenced = True
                 return
-            self.seq, self.mail, self.heard = write.seq, max(mail, self.mail), write.updated
+            self.seq, self.inbox_checked = write.seq, write.updated
+            self.inbox_size = max(inbox_size, self.inbox_size)
             self.until = (write.due or 0.0) if write.held else 0.0
             self.durable += len(self._sealed_events) + (not write.held)
             self._sealed, self._sealed_events = None, []

@@ -21,6 +21,7 @@ from sqlalchemy.orm import Session
 from ..effects.durations import Duration, seconds
 from ..effects.outcomes import SagaError
 from ..effects.values import Encoder, canonical, decode
+from .sqlite import require_recent_sqlite
 
 __all__ = ["BadToken", "Mismatch", "Record", "Undone", "create_table", "expire", "lookup", "metadata", "run", "undo"]
 
@@ -186,10 +187,12 @@ def _dialect(db: object) -> str:
             f"once needs a SQLAlchemy Connection or Session, not {type(db).__name__}: use `with engine.begin() as db`, "
             "or from async code `await db.run_sync(once.run, ...)`"
         )
-    name = (db.get_bind() if isinstance(db, Session) else db).dialect.name
-    if name not in _INSERT:
-        raise ValueError(f"once needs PostgreSQL or SQLite, not {name}")
-    return name
+    dialect = (db.get_bind() if isinstance(db, Session) else db).dialect
+    if dialect.name not in _INSERT:
+        raise ValueError(f"once needs PostgreSQL or SQLite, not {dialect.name}")
+    if dialect.name == "sqlite":
+        require_recent_sqlite(dialect)
+    return dialect.name
 
 
 def _now(db: sa.Connection | Session) -> sa.ColumnElement[float]:

@@ -6,10 +6,11 @@ import inspect
 import os
 from typing import Any
 
-from sqlalchemy import Connection, bindparam
+from sqlalchemy import Connection, bindparam, select
 
-from .schema import history, sagas
-from .store import Store, Write
+from .fenced_write import Write
+from .schema import VERSION, history, sagas, version
+from .store import Store
 
 _KINDS = "a SQLAlchemy Connection or Session (sync or async), or a psycopg connection"
 _built: dict[type[Store], list[Any]] = {}
@@ -20,7 +21,7 @@ def is_async(connection: object) -> bool:
 
 
 def add(store: Store, connection: Any, write: Write) -> bool:
-    """Returns False, having added nothing, if the saga's id is taken."""
+    """Returns False, having added nothing, if the saga's id is taken or the schema is not this release's."""
     if _is_psycopg(connection):
         import psycopg
 
@@ -91,7 +92,10 @@ def _statements(store: Store) -> list[Any]:
     if type(store) not in _built:
         row = {name: bindparam(f"new_{name}", type_=sagas.c[name].type) for name in Write._fields if name in sagas.c}
         log = {column.name: bindparam(f"new_{column.name}", type_=column.type) for column in history.c}
-        adding = store.insert(sagas).values({**row, "due": store.at_once(row["due"])})
+        values = {**row, "due": store.at_once(row["due"])}
+        adding = store.insert(sagas).from_select(
+            values, select(*values.values()).where(version.c.version_num == VERSION)
+        )
         _built[type(store)] = [
             history.insert().values(log),
             adding.on_conflict_do_nothing().returning(sagas.c.uid),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,10 +27,11 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
-from . import sockets
+from . import migrate, sockets
 from .errors import StoreError
-from .schema import history, sagas
-from .store import COLUMNS, ON_CONFLICT, Store, Write
+from .fenced_write import COLUMNS, ON_CONFLICT, Write
+from .schema import VERSION, history, sagas, version
+from .store import Store
 
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
@@ -47,10 +49,11 @@ _DUE = "CASE WHEN NOT held AND due <= updated THEN least(due, date_part('epoch',
 _BATCH = f"""
 WITH w AS (
     SELECT * FROM jsonb_to_recordset($1::jsonb) AS w(
-        id text, uid text, epoch int, state text, attention bool, held bool, due float8, needs text, mail int,
-        updated float8, turn int, seq int, events text)
+        id text, uid text, epoch int, state text, needs_attention bool, held bool, due float8, needs text, mail int,
+        updated float8, write_no int, seq int, events text)
 ), kept AS (
-    INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS.replace("due", _DUE)} FROM w {ON_CONFLICT}
+    INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS.replace("due", _DUE)} FROM w
+    WHERE (SELECT version_num FROM {{version}}) = '{VERSION}' {ON_CONFLICT}
     RETURNING s.uid, s.mail
 ), appended AS (
     INSERT INTO {{history}} (uid, seq, events)
@@ -76,13 +79,19 @@ class PostgresStore(Store):
         self._cursor: psycopg.RawCursor[Any] | None = None
         self._offset = time.time() - time.monotonic()
         self._clock_read = 0.0
+        self._round_trip = 0.0  # of that reading, which is at most so far ahead
+        self._not_before = 0.0
+        self._clock_lock = threading.RLock()  # a finalizer may ask the time
         names = {
-            t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string() for t in (sagas, history)
+            t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string()
+            for t in (sagas, history, version)
         }
         self._batch = _BATCH.format(**names).encode()
+        self._version = f"SELECT max(version_num) FROM {names['version']}".encode()
 
     def now(self) -> float:
-        return time.monotonic() + self._offset
+        with self._clock_lock:
+            return max(self._not_before, time.monotonic() + self._offset)
 
     def _read_clock(self) -> None:
         if abs(time.time() - self._clock_read) > _CLOCK_AGE:
@@ -92,8 +101,16 @@ class PostgresStore(Store):
 
     def _set_clock(self, theirs: float, asked: float) -> None:
         # Counting from when we asked errs ahead, so a lease never looks longer here than it is.
-        if not self._clock_read or time.monotonic() - asked < _CLOCK_ERROR:
-            self._offset, self._clock_read = theirs - asked, time.time()
+        with self._clock_lock:
+            answered = time.monotonic()
+            if self._clock_read and answered - asked >= _CLOCK_ERROR:
+                return
+            # A quicker round trip reads earlier. Time then stands still until it has caught up, so that events stay in
+            # order. A longer step back is the database's own, and is followed.
+            offset = theirs - asked
+            set_back = self._offset - offset > self._round_trip + _CLOCK_ERROR
+            self._not_before = 0.0 if set_back else max(self._not_before, answered + self._offset)
+            self._offset, self._round_trip, self._clock_read = offset, answered - asked, time.time()
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
         batch = to_json([write._asdict() for write in sorted(writes)]).decode()  # by id: rows are locked in one order
@@ -101,6 +118,8 @@ class PostgresStore(Store):
             cursor = self._cursor or self._open()
             asked = time.monotonic()
             rows = cursor.execute(self._batch, (batch,)).fetchall()
+            if not rows:  # each saga has another owner, or the schema has changed
+                migrate.require_current(cursor.execute(self._version).fetchall()[0][0])
         except BaseException as error:
             self._drop()
             if isinstance(error, psycopg.Error):
@@ -138,6 +157,7 @@ class PostgresStore(Store):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._cursor = None
+        self._clock_lock = threading.RLock()
 
     def translate(self, error: Exception) -> StoreError:
         found = super().translate(error)

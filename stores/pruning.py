@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Table, delete, exists, func, select, update
 
-from .codec import Unreadable
-from .schema import history, inbox, keys, sagas
+from .errors import Unreadable
+from .schema import SETTLED, history, inbox, keys, sagas
 from .store import Event, Store
 
 WINDOW = 5000  # sagas that one query looks at
 BATCH = 500  # sagas in one transaction
 BATCH_ROWS = 5000  # rows of history in one transaction, unless a single saga has more
 
-# Mail for a saga makes it due, so one that is at rest has taken in everything that was ever said about it.
-_AT_REST = sagas.c.state.in_(["committed", "aborted"]) & ~sagas.c.attention & ~sagas.c.held & sagas.c.due.is_(None)
+# A post to its inbox makes a saga due, so one that is at rest has taken in everything that was ever said about it.
+_AT_REST = sagas.c.state.in_(SETTLED) & ~sagas.c.needs_attention & ~sagas.c.held & sagas.c.due.is_(None)
 
 
 class Candidate(NamedTuple):
@@ -41,6 +41,7 @@ def candidates(store: Store, prune_before: float, forget_before: float) -> Itera
     columns = (sagas.c[name] for name in Candidate._fields[:5])
     chosen = select(*columns, has_keys, func.coalesce(rows, 0)).where(_AT_REST, old).order_by(sagas.c.uid)
     with store.connection() as connection:
+        store.check_version(connection)
         after, last_uid = "", connection.scalar(select(func.max(sagas.c.uid))) or ""
     while after < last_uid:
         with store.connection() as connection:
@@ -75,20 +76,17 @@ def _among(table: Table, uids: Collection[str]) -> ColumnElement[bool]:
     return table.c.uid.in_(uids) & (table.c.uid >= min(uids, default="")) & (table.c.uid <= max(uids, default=""))
 
 
-def histories(store: Store, uids: Collection[str], *, whole: bool = True) -> dict[str, list[Event] | None]:
-    """The events of each saga that still exists, or None if they cannot be decrypted.
-
-    Unless `whole`, only those of its first write.
-    """
+def histories(store: Store, uids: Collection[str]) -> dict[str, list[Event] | None]:
+    """The events of each saga that still exists, or None if they cannot be read here."""
     found: dict[str, list[Event]] = {}
     unreadable: dict[str, None] = {}
     if uids:
         rows = select(history.c.uid, history.c.events).where(_among(history, uids))
-        rows = rows.order_by(history.c.uid, history.c.seq) if whole else rows.where(history.c.seq == 1)
+        rows = rows.order_by(history.c.uid, history.c.seq)
         with store.connection() as connection:
             for uid, events in connection.execute(rows):
                 try:
-                    found.setdefault(uid, []).extend(store.rows.unpack(events))
+                    found.setdefault(uid, []).extend(store.unpack(events))
                 except Unreadable:
                     unreadable[uid] = None
     return found | unreadable
@@ -97,7 +95,7 @@ def histories(store: Store, uids: Collection[str], *, whole: bool = True) -> dic
 def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event]) -> list[Candidate]:
     """Prune the sagas that have `remains`, and forget the others. Returns those that it was done to.
 
-    A saga that was claimed or sent mail since it was chosen is left alone.
+    A saga that was claimed or posted to since it was chosen is left alone.
     """
     with store.transaction() as connection:
         still = select(sagas.c.uid, sagas.c.epoch).where(_among(sagas, [saga.uid for saga in batch]), _AT_REST)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Table, bindparam, select, tuple_, update
 
-from .codec import Event, Unreadable
+from .codec import Event
+from .errors import Unreadable
 from .schema import history, inbox, sagas
 from .store import Store, Stored
 
@@ -41,8 +42,8 @@ def rewrite(store: Store, uid: str, change: Callable[[Stored, Logs], Logs]) -> b
         stored = store.load_on(connection, uid, by="uid")
         assert stored
         old = [connection.execute(select(log).where(log.c.uid == uid).order_by(log.c.seq)).all() for log in _LOGS]
-        past, mail = ([store.rows.unpack(row.events) for row in rows] for rows in old)
-        for log, rows, new in zip(_LOGS, old, change(stored, (past, mail)), strict=True):
+        past, posted = ([store.unpack(row.events) for row in rows] for rows in old)
+        for log, rows, new in zip(_LOGS, old, change(stored, (past, posted)), strict=True):
             pairs = zip(rows, map(store.rows.pack, new), strict=True)
             _replace(connection, log, [{"saga": uid, "number": r.seq, "old": r.events, "new": it} for r, it in pairs])
     return True

@@ -2,10 +2,12 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false
 
-VERSION = "0001"
+VERSION = "0002"
 VERSION_TABLE = "saga_version"
+SETTLED = ("committed", "aborted")  # the states in which a saga has ended
 
 metadata = MetaData()
+version = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))  # Alembic's own, so not in `metadata`
 _Name = Text().with_variant(Text(collation="C"), "postgresql")
 
 # One row a saga: who owns it, and when it next needs work. The due rows are the outbox.
@@ -15,12 +17,12 @@ sagas = Table(
     Column("id", _Name, primary_key=True),
     Column("uid", _Name, nullable=False),  # ordered by time, unique across databases, and the start of each key
     Column("state", Text, nullable=False),
-    Column("attention", Boolean, nullable=False),
+    Column("needs_attention", Boolean, nullable=False),
     Column("epoch", Integer, nullable=False),  # the fencing token: each new owner raises it
-    Column("turn", Integer, nullable=False),  # the number of that owner's latest write
+    Column("write_no", Integer, nullable=False),  # the number of that owner's latest write
     Column("held", Boolean, nullable=False),
     Column("due", Double),  # while held, the end of the lease; otherwise when a worker is next needed
-    Column("lapsed", Double),  # when the last owner's lease ran out, if it did not let go
+    Column("lease_expired", Double),  # when the last owner's lease ran out, unless it was released
     Column("needs", Text),  # the name that a worker must have registered to go on
     Column("mail", Integer, nullable=False),  # how many rows it has in the inbox
     Column("updated", Double, nullable=False),
@@ -29,7 +31,12 @@ sagas = Table(
 )
 Index("saga_sagas_uid", sagas.c.uid, unique=True)
 Index("saga_sagas_due", sagas.c.due, postgresql_where=sagas.c.due.is_not(None), sqlite_where=sagas.c.due.is_not(None))
-Index("saga_sagas_attention", sagas.c.uid, postgresql_where=sagas.c.attention, sqlite_where=sagas.c.attention == 1)
+Index(
+    "saga_sagas_attention",
+    sagas.c.uid,
+    postgresql_where=sagas.c.needs_attention,
+    sqlite_where=sagas.c.needs_attention == 1,
+)
 
 
 def _log(name: str) -> Table:
@@ -57,15 +64,15 @@ keys = Table(
 )
 Index("saga_keys_uid", keys.c.uid)
 
-# Unsettled sagas' places in the queues for resources. A saga removes its own.
-places = Table(
+# The locks that unsettled sagas hold or wait for, in a queue for each resource. A saga removes its own.
+lock_rows = Table(
     "saga_places",
     metadata,
     Column("queue", _Name, primary_key=True),  # a digest of the scope and the resource
     Column("uid", _Name, primary_key=True),
     Column("mode", _Name, primary_key=True),
     Column("ticket", BigInteger, nullable=False),  # the order within the queue
-    Column("waiting", Boolean, nullable=False),  # a call waits for this turn, if it has not come
+    Column("waiting", Boolean, nullable=False),  # a call is waiting for it, unless it has been granted
     sqlite_with_rowid=False,
 )
-Index("saga_places_uid", places.c.uid)
+Index("saga_places_uid", lock_rows.c.uid)

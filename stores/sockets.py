@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import psycopg
 from psycopg.rows import tuple_row
 
-from . import forks
+from . import forks, patches
+from .patches import Exchange
 
 SILENCE = 10.0  # seconds without a byte, after which a server counts as gone
-
-_Exchange = Generator[Any, Any, Any]
 
 
 def adopt(connection: psycopg.Connection[Any], still_there: Callable[[], bool] = lambda: False) -> None:
     """Take charge of an idle connection. After a silence it is closed, unless `still_there` says to wait on."""
     connection.autocommit, connection.row_factory = False, tuple_row
     connection.prepare_threshold = None  # a prepared statement is session state
-    wait = type(connection).wait
-
-    def watch(exchange: _Exchange, *args: Any, **kwargs: Any) -> Any:
-        return wait(connection, _watched(exchange, connection, still_there), *args, **kwargs)
-
-    connection.wait = watch  # type: ignore[method-assign, assignment]
+    patches.wrap_exchanges(connection, lambda exchange: _watched(exchange, connection, still_there))
     forks.in_child[connection] = _disown
 
 
-def _watched(exchange: _Exchange, connection: psycopg.Connection[Any], still_there: Callable[[], bool]) -> _Exchange:
+def _watched(exchange: Exchange, connection: psycopg.Connection[Any], still_there: Callable[[], bool]) -> Exchange:
     """TCP's own timeouts miss a frozen server, whose kernel still answers. psycopg wakes us ten times a second."""
     quiet_since = None
     try:
@@ -61,5 +54,4 @@ def _disown(connection: Any) -> None:
     forks.inherited.append(connection)
     with suppress(psycopg.OperationalError), open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)  # libpq keeps the number
-    connection.lock, connection.wait = threading.Lock(), refuse
-    connection.rollback = lambda: None  # a pool does that at exit, to a connection that was in use
+    patches.refuse_exchanges(connection, refuse)

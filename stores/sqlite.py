@@ -10,19 +10,31 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Double, Engine, QueuePool, Table, bindparam, event
+from sqlalchemy import ColumnElement, Connection, Dialect, Double, Engine, QueuePool, Table, bindparam, event
 from sqlalchemy.dialects.sqlite import insert
 
-from . import forks
+from . import forks, migrate
 from .errors import StoreError
-from .store import COLUMNS, ON_CONFLICT, Store, Write
+from .fenced_write import COLUMNS, ON_CONFLICT, Write
+from .schema import VERSION_TABLE
+from .store import Store
 
 _UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 11)}) {ON_CONFLICT} RETURNING mail"
+_VERSION = f"SELECT max(version_num) FROM {VERSION_TABLE}"
 _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
 _inherited_files: set[str] = set()  # those that were open when this process was forked
+
+
+def require_recent_sqlite(dialect: Dialect) -> None:
+    found = dialect.loaded_dbapi.sqlite_version_info
+    if found < (3, 35):  # the first with RETURNING and MATERIALIZED
+        raise StoreError(
+            f"this Python uses SQLite {'.'.join(map(str, found))}, and 3.35 or later is needed. Upgrade the system's"
+            " SQLite library, use a Python that brings its own (as those of uv and conda-forge do), or use PostgreSQL"
+        )
 
 
 def _is_open(path: str) -> bool:
@@ -48,6 +60,7 @@ class SqliteStore(Store):
     driver_error = sqlite3.Error
 
     def __init__(self, engine: Engine, *, migrate: bool = True, clock: Callable[[], float] = time.time) -> None:
+        require_recent_sqlite(engine.dialect)
         self._path = str(engine.url.database)
         event.listen(engine, "connect", partial(_configure, self._path))
         super().__init__(engine, migrate=migrate)
@@ -64,6 +77,7 @@ class SqliteStore(Store):
         try:
             with self._writer or self._open() as connection:
                 connection.execute("BEGIN IMMEDIATE")
+                migrate.require_current(*connection.execute(_VERSION).fetchall()[0])
                 for write in writes:
                     for (mail,) in connection.execute(_UPSERT, write[:11]).fetchall():
                         kept[write.uid] = mail

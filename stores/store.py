@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
@@ -18,50 +18,37 @@ from sqlalchemy import (
     Engine,
     QueuePool,
     Table,
+    Text,
     bindparam,
     case,
+    cast,
     create_engine,
     exc,
     literal,
+    null,
     select,
+    union_all,
     update,
 )
 
 from ..effects.outcomes import describe
 from . import forks, migrate
 from .codec import Event as Event
-from .codec import Rows, Unreadable
+from .codec import Rows
 from .codec import dumps as dumps
-from .errors import StoreError
-from .schema import VERSION, history, inbox, keys, sagas
+from .errors import LaterEvent, StoreError, Unreadable
+from .fenced_write import Write
+from .schema import SETTLED, VERSION, history, inbox, keys, sagas, version
 
 log = logging.getLogger("saga")
 
-_PASS_OVER = 30.0  # seconds for which a process leaves alone a saga that its codec cannot open
+_PASS_OVER = 30.0  # seconds for which a process leaves alone a saga that it cannot read
 _PASS_OVER_MOST = 1000
 
 
 def uid_at(time: float) -> str:
     """How the uids of the sagas that began then start."""
     return f"{int(time * 256_000):014x}"
-
-
-class Write(NamedTuple):
-    """An owner's next row of history, and its saga's row as it stands afterwards. Safe to send twice."""
-
-    id: str
-    uid: str
-    epoch: int
-    state: str
-    attention: bool
-    held: bool
-    due: float | None
-    needs: str | None
-    mail: int  # how much of the inbox the owner has taken in; with more than that, a released saga is due at once
-    updated: float
-    turn: int  # counts this owner's writes, renewals too, so that one that arrives late is refused
-    seq: int
-    events: str | None  # None only renews the lease
 
 
 @dataclass(slots=True)
@@ -74,27 +61,29 @@ class Stored:
     epoch: int
     held: bool
     due: float | None
-    lapsed: float | None
+    lease_expired: float | None
     seq: int = 0
     events: list[Event] = field(default_factory=list)
     inbox: list[list[Event]] = field(default_factory=list)
-    torn: bool = False  # rows are missing from the middle of its history, so the rest would be misread
-    unreadable: str | None = None  # it is torn because rows cannot be decrypted, for this reason
+    torn: bool = False  # rows of its history are missing or unreadable, so the rest would be misread
+    unreadable: Unreadable | None = None  # why, if the rows are there
 
 
-_HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lapsed)
+_HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lease_expired)
 _BY = {name: select(*_HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
-_LOGS = (
-    select(history, literal(0).label("inbox"))
-    .where(history.c.uid.in_(bindparam("uids", expanding=True)))
-    .union_all(select(inbox, literal(1)).where(inbox.c.uid.in_(bindparam("uids", expanding=True))))
+_VERSION = select(version)
+# Some sagas' rows, and the version of the schema that they were read under, in one round trip.
+_LOGS = union_all(
+    select(history, literal("history")).where(history.c.uid.in_(bindparam("uids", expanding=True))),
+    select(inbox, literal("inbox")).where(inbox.c.uid.in_(bindparam("uids", expanding=True))),
+    select(null(), literal(0), cast(version.c.version_num, Text), literal("version")),
 )
-_MAIL = (
+_INBOX = (
     select(inbox.c.events)
     .where(inbox.c.uid == bindparam("uid"), inbox.c.seq > bindparam("after"))
     .order_by(inbox.c.seq)
 )
-_SET_ASIDE = {"attention": True, "held": False, "due": None}
+_SET_ASIDE = {"needs_attention": True, "held": False, "due": None}
 _POST = inbox.insert()
 
 
@@ -108,6 +97,7 @@ class Store(ABC):
         self._may_migrate = migrate
         self.ready = False
         self.rows = Rows()
+        self.first_unknown: Callable[[list[Event]], str | None] = lambda events: None  # set by whoever knows the events
         self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
         self._passed_over: dict[str, float] = {}  # by uid: until when
         self._preparing = threading.Lock()
@@ -179,6 +169,12 @@ class Store(ABC):
         if password := self.engine.url.password:
             text = text.replace(f'"{password}"', "***")
         transient = isinstance(error, exc.TimeoutError) or self._is_transient(cause)
+        if self.ready and not transient:  # a later migration may have removed what the statement names
+            try:
+                with suppress(exc.SQLAlchemyError, self.driver_error), self._connect() as connection:
+                    self.check_version(connection)
+            except StoreError as migrated:
+                return migrated
         return StoreError(f"the journal at {self.name} cannot be used: {text}", transient)
 
     @contextmanager
@@ -196,6 +192,13 @@ class Store(ABC):
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
+        with self._transaction_on_any_schema() as connection:
+            if self.ready:
+                self.check_version(connection)
+            yield connection
+
+    @contextmanager
+    def _transaction_on_any_schema(self) -> Iterator[Connection]:
         with self._translated(), self.engine.begin() as connection:
             self._begin(connection)
             yield connection
@@ -204,6 +207,10 @@ class Store(ABC):
         """The stored schema's version, or None if there is none. Refuses one from a later release."""
         with self._translated(), self._connect() as connection:
             return migrate.stored_version(connection, self.schema)
+
+    def check_version(self, connection: Connection) -> None:
+        """Raise if the schema has changed since `prepare`. Writes and loads make this check in their own statements."""
+        migrate.require_current(connection.scalar(_VERSION))
 
     def version_if_any(self) -> str | None:
         """As `version`, but looking creates nothing, not even SQLite's file."""
@@ -250,10 +257,10 @@ class Store(ABC):
         if found != VERSION:
             if not self._may_migrate:
                 raise StoreError(
-                    f"the journal at {self.name} has {f'schema version {found}' if found else 'no schema'}, this"
-                    f" release needs version {VERSION}, and migrate=False. Run `saga migrate`"
+                    f"the journal at {self.name} has {f'schema version {found}' if found else 'no schema'}, and this"
+                    f" release needs version {VERSION}. This process does not migrate it: run `saga migrate`"
                 )
-            with self._preparing, self.transaction() as connection:
+            with self._preparing, self._transaction_on_any_schema() as connection:
                 self._lock_schema(connection)
                 if migrate.stored_version(connection, self.schema) != VERSION:
                     migrate.upgrade(connection, self.schema)
@@ -278,7 +285,7 @@ class Store(ABC):
     def starting_with(self, prefix: str, limit: int) -> list[Stored]:
         """Sagas by the start of their ids, which must end in `/`: the unsettled first, then the last to change."""
         among = select(*_HEAD).where(sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0")
-        order = sagas.c.state.in_(["committed", "aborted"]), sagas.c.updated.desc()
+        order = sagas.c.state.in_(SETTLED), sagas.c.updated.desc()
         with self.connection() as connection:
             return self._fill(connection, connection.execute(among.order_by(*order).limit(limit)).all())
 
@@ -299,11 +306,12 @@ class Store(ABC):
     def _claim(self, statement: Any, **parameters: Any) -> list[Stored]:
         self._read_clock()
         with self.connection() as connection:
+            self.check_version(connection)  # even an idle worker must notice
             claimed = self._fill(connection, connection.execute(statement, parameters).all())
             for saga in (saga for saga in claimed if saga.torn):
                 log.error("%s", self._torn(saga))
                 ours = update(sagas).where(sagas.c.uid == saga.uid, sagas.c.epoch == saga.epoch)
-                if saga.unreadable:  # the lease ends at once, for a process that has the key
+                if saga.unreadable:  # the lease ends at once, for a process that can read it
                     connection.execute(ours.values(due=max(self.now(), parameters.get("by", 0.0)) + 0.001))
                     recent = list(self._passed_over.items())[-_PASS_OVER_MOST:]
                     self._passed_over = dict([*recent, (saga.uid, self.now() + _PASS_OVER)])
@@ -313,7 +321,7 @@ class Store(ABC):
 
     def _torn(self, saga: Stored) -> StoreError:
         if saga.unreadable:
-            return Unreadable(f"saga {saga.id!r} is left as it is: {saga.unreadable}")
+            return type(saga.unreadable)(f"saga {saga.id!r} is left as it is: {saga.unreadable}")
         return StoreError(
             f"the journal at {self.name} has lost part of the history of saga {saga.id!r}, as a failover or a restore"
             f" can. Nothing more is sent for it. Settle it at its services, where its keys start with {saga.uid}"
@@ -327,26 +335,42 @@ class Store(ABC):
         known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
         known &= sagas.c.uid.not_in(bindparam("skip", expanding=True))
         due = free.where(sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
-        take = update(sagas).values(turn=0).returning(*_HEAD)
+        take = update(sagas).values(write_no=0).returning(*_HEAD)
         take = take.values(
-            epoch=sagas.c.epoch + 1, held=True, due=now + bindparam("lease"), lapsed=case((sagas.c.held, sagas.c.due))
+            epoch=sagas.c.epoch + 1,
+            held=True,
+            due=now + bindparam("lease"),
+            lease_expired=case((sagas.c.held, sagas.c.due)),
         )
         return [take.where(self._among(chosen)) for chosen in (free.where(sagas.c.id == bindparam("name")), due)]
 
     def _among(self, chosen: Any) -> ColumnElement[bool]:
         return sagas.c.id.in_(chosen.correlate(None))
 
+    def unpack(self, row: str) -> list[Event]:
+        """The events in a row of the history or the inbox. Raises `Unreadable` sooner than let them be misread."""
+        events = self.rows.unpack(row)
+        if unknown := self.first_unknown(events):
+            raise LaterEvent(
+                f"it has {unknown}, which a later release of staged-saga wrote. Upgrade staged-saga here, or leave it"
+                " to a process that has been upgraded"
+            )
+        return events
+
     def _fill(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
         found = {row.uid: Stored(*row) for row in rows}
         logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
-        for uid, seq, text, is_mail in sorted(logs, key=lambda row: row[1]):
+        for uid, seq, text, source in sorted(logs, key=lambda row: row[1]):
+            if source == "version":
+                migrate.require_current(text)
+                continue
             saga = found[uid]
             try:
-                events = self.rows.unpack(text)
+                events = self.unpack(text)
             except Unreadable as error:
-                saga.torn, saga.unreadable = True, str(error)
+                saga.torn, saga.unreadable = True, error.with_traceback(None)
                 continue
-            if is_mail:
+            if source == "inbox":
                 saga.inbox.append(events)
             else:
                 saga.torn |= seq != saga.seq + 1
@@ -355,16 +379,19 @@ class Store(ABC):
         return list(found.values())
 
     def post(self, uid: str, events: list[Event]) -> bool:
-        """Append to a saga's inbox without fencing, and make the saga due. False if it was pruned."""
+        """Append to a saga's inbox without fencing, and make the saga due. False if it was pruned.
+
+        It goes on working after a later migration, so that the reply to a call in flight is not lost.
+        """
         self.prepare()
-        with self.transaction() as connection:
+        with self._transaction_on_any_schema() as connection:
             return self.post_on(connection, uid, events) is not None
 
     def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> int | None:
         """Post in the caller's transaction, and return the row's number; with `epoch`, only under that token."""
-        ring = self._ring if epoch is None else self._ring.where(sagas.c.epoch == epoch, sagas.c.held)
+        count = self._count_post if epoch is None else self._count_post.where(sagas.c.epoch == epoch, sagas.c.held)
         ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
-        seq: int | None = connection.scalar(ring, {"saga": uid, "now": self.now()}, execution_options=ours)
+        seq: int | None = connection.scalar(count, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
             row = {"uid": uid, "seq": seq, "events": self.rows.pack(events)}
             connection.execute(_POST, row, execution_options=ours)
@@ -383,14 +410,14 @@ class Store(ABC):
         return now
 
     @cached_property
-    def _ring(self) -> Any:
+    def _count_post(self) -> Any:
         due = case((sagas.c.held, sagas.c.due), else_=self.at_once(bindparam("now", type_=sagas.c.due.type)))
-        ring = update(sagas).where(sagas.c.uid == bindparam("saga"), ~sagas.c.pruned)
-        return ring.values(mail=sagas.c.mail + 1, needs=None, due=due).returning(sagas.c.mail)
+        count = update(sagas).where(sagas.c.uid == bindparam("saga"), ~sagas.c.pruned)
+        return count.values(mail=sagas.c.mail + 1, needs=None, due=due).returning(sagas.c.mail)
 
-    def mail(self, uid: str, after: int) -> list[list[Event]]:
+    def read_inbox(self, uid: str, after: int) -> list[list[Event]]:
         with self.connection() as connection:
-            return [self.rows.unpack(text) for text in connection.scalars(_MAIL, {"uid": uid, "after": after})]
+            return [self.unpack(text) for text in connection.scalars(_INBOX, {"uid": uid, "after": after})]
 
     def take_key(self, digest: str, uid: str, operation: str, instead_of: str | None = None) -> str:
         """Give a business key to an operation, if it is free or belongs to `instead_of`. Returns its holder."""
@@ -404,14 +431,3 @@ class Store(ABC):
         free = keys.c.operation == bindparam("former")
         changes = {name: case((free, insert.excluded[name]), else_=keys.c[name]) for name in ("uid", "operation")}
         return insert.on_conflict_do_update(index_elements=[keys.c.digest], set_=changes).returning(keys.c.operation)
-
-
-# The fenced write of one saga's row, in the SQL that both databases share.
-COLUMNS = ", ".join(Write._fields[:-2])
-ON_CONFLICT = """
-ON CONFLICT (id) DO UPDATE SET
-    state = excluded.state, attention = excluded.attention, held = excluded.held, updated = excluded.updated,
-    due = CASE WHEN NOT excluded.held AND s.mail > excluded.mail THEN excluded.updated ELSE excluded.due END,
-    needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END, turn = excluded.turn
-WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND s.turn <= excluded.turn AND (s.held OR NOT excluded.held)
-"""

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar
 from sqlalchemy import Connection, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
+from . import patches
 from .errors import StoreError
 from .store import Event, Store
 
@@ -46,10 +47,9 @@ def _forbid_commit(driver: Any, forbid: bool) -> None:
     if isinstance(driver, sqlite3.Connection):
         driver.set_authorizer(_all_but_commit if forbid else None)
     elif forbid:
-        driver.commit = _not_yours
+        patches.replace_commit(driver, _not_yours)
     else:
-        vars(driver).pop("commit", None)
-        vars(driver).pop("rollback", None)
+        patches.restore(driver)
 
 
 class Transaction:
@@ -121,7 +121,7 @@ class Transaction:
     def _spare(self, _: Connection) -> None:
         """A rollback in a marked part, as after a failed ORM flush, skips the driver, and fails only that part."""
         if self._marked and not self._closing and (driver := self._driver):
-            driver.rollback = partial(vars(driver).pop, "rollback")
+            patches.skip_next_rollback(driver)
 
     def _screen(self, _: Connection, cursor: object, statement: str, *rest: object) -> None:
         """Outside the transaction, a statement would commit without the token, or the token without the rest."""

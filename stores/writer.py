@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from .errors import StoreError
+from .fenced_write import Write
 from .journal import Journal
-from .store import Store, Write
+from .store import Store
 
 T = TypeVar("T")
 
@@ -19,7 +20,7 @@ PATIENCE = 10.0  # seconds for which a database that is down or busy is tried ag
 _BATCH_BYTES = 32 * 1024 * 1024
 
 
-def persist(work: Callable[[], T]) -> T:
+def retry_transient(work: Callable[[], T]) -> T:
     """Do something that is safe to repeat, through a short outage. A first try that hung still gets a second."""
     began, pause, first = time.monotonic(), 0.02, True
     while True:
@@ -55,12 +56,12 @@ def write_all(store: Store, journals: Iterable[Journal]) -> None:
 class _Blocked:
     """A thread that waits for a batch."""
 
-    __slots__ = ("error", "gate")
+    __slots__ = ("done", "error")
 
     def __init__(self) -> None:
         self.error: Exception | None = None
-        self.gate = threading.Lock()
-        self.gate.acquire()
+        self.done = threading.Lock()
+        self.done.acquire()
 
 
 _Waiter = _Blocked | asyncio.Future[None] | None
@@ -72,7 +73,7 @@ class Writer:
         self._lock = threading.Lock()
         self._queue: dict[Journal, list[_Waiter]] = {}
         self._busy = False
-        self._turn = threading.Semaphore(0)  # released to give the thread its turn
+        self._wakeups = threading.Semaphore(0)  # released to make the thread take the next batch
         self._thread: threading.Thread | None = None
 
     def flush(self, journal: Journal) -> None:
@@ -85,14 +86,14 @@ class Writer:
             self._busy = True
         if waiter is None:
             try:
-                persist(lambda: write_all(self._store, (journal,)))
+                retry_transient(lambda: write_all(self._store, (journal,)))
             finally:
                 with self._lock:
                     self._busy = bool(self._queue)
                     if self._busy:
                         self._wake_thread()
             return
-        waiter.gate.acquire()
+        waiter.done.acquire()
         if waiter.error:
             raise waiter.error
 
@@ -116,16 +117,16 @@ class Writer:
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="saga-writer", daemon=True)
             self._thread.start()
-        self._turn.release()
+        self._wakeups.release()
 
     def _serve(self) -> None:
-        while self._turn.acquire(timeout=5) or not self._retire():
+        while self._wakeups.acquire(timeout=5) or not self._retire():
             while batch := self._next_batch():
                 self._answer(batch, self._write(list(batch)))
 
     def _retire(self) -> bool:
         with self._lock:
-            if self._turn.acquire(blocking=False):
+            if self._wakeups.acquire(blocking=False):
                 return False
             self._thread = None
             return True
@@ -138,7 +139,7 @@ class Writer:
 
     def _write(self, journals: list[Journal]) -> dict[Journal, Exception]:
         try:
-            persist(lambda: write_all(self._store, journals))
+            retry_transient(lambda: write_all(self._store, journals))
         except Exception as error:
             if len(journals) == 1 or (isinstance(error, StoreError) and error.transient):
                 return dict.fromkeys(journals, error)
@@ -153,7 +154,7 @@ class Writer:
             for waiter in waiters:
                 if isinstance(waiter, _Blocked):
                     waiter.error = error
-                    waiter.gate.release()
+                    waiter.done.release()
                 elif waiter is not None:
                     loops.setdefault(waiter.get_loop(), []).append((waiter, error))
         for loop, futures in loops.items():

@@ -27,6 +27,7 @@ from urllib.parse import unquote
 
 import pytest
 
+from saga import Coordinator, effect
 from saga._rules import transitions
 from tests.missing import skip_or_fail
 
@@ -133,9 +134,37 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or target.suffix != ".md" or anchor in anchors(target), f"{page} links to {link}"
 
 
-def test_the_state_diagram_is_the_transition_table():
-    drawn = re.findall(r"^ +(\w+) --> (\w+)", read("docs/architecture.md"), re.MULTILINE)
-    assert set(drawn) == {(state, to) for state, following in transitions.SAGA.items() for to in following}
+def test_the_state_diagrams_are_the_transition_tables():
+    diagrams = [block.code for block in blocks_of(read("docs/architecture.md")) if block.language == "mermaid"]
+    saga, leg = (re.findall(r"^ +(\w+) --> (\w+)(?:: (.*))?", it, re.MULTILINE) for it in diagrams)
+    allowed = {(state, to) for state, following in transitions.SAGA.items() for to in following}
+    assert {(state, to) for state, to, _ in saga} == allowed
+    changes = {(state, fact, to) for state, row in transitions.CALL.items() for fact, to in row.items() if to != state}
+    assert {(state, fact, to) for state, to, facts in leg for fact in facts.split(", ")} == changes
+
+
+def test_a_call_takes_the_path_on_the_architecture_page(tmp_path):
+    section = read("docs/architecture.md").split("## The path of a call")[1].split("\n## ")[0]
+    steps = "".join(re.findall(r"^(?:\d+\.|   ) .*", section, re.MULTILINE))
+    told = re.findall(r"\[`(?:\w+\.)?(\w+)`\]\(\.\./(\S+?\.py)\)", steps)
+    taken = []
+
+    @effect(idempotent=True)
+    def charge(cents: int) -> None: ...
+
+    charge.compensate(idempotent=True)(lambda call, result: None)
+    with Coordinator(f"sqlite:///{tmp_path / 'saga.db'}", [charge], background=False) as coordinator:
+        coordinator.recover()  # so that the tables exist
+        sys.setprofile(lambda frame, event, _: event == "call" and taken.append(frame.f_code))
+        try:
+            with coordinator.saga("order-1"):
+                charge(900)
+        finally:
+            sys.setprofile(None)
+    rest = ((code.co_name, Path(code.co_filename).resolve()) for code in taken)
+    assert len(told) > 20
+    for function, file in told:
+        assert (function, (ROOT / file).resolve()) in rest, f"{function} in {file} is not called at this point"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from langsmith import tracing_context
 
 from benchmarks import service as stand_in
 from saga import NotFound
-from saga._engine.host import view
+from saga._engine.core.loading import view
 from saga.integrations.langchain import SagaMiddleware, as_tool
 
 from .sagas import Player
@@ -85,7 +85,9 @@ class _Agent(Player):
             with tracing_context(enabled=False):
                 state = agent.invoke({"messages": [("user", turn.name)]}, context=str(number))
             stored = self.coordinator._runtime.store.load(saga_id)
-            answers.append(Gated(turn, set(view(stored).interceptions if stored else ()), state["messages"][-1].text))
+            answers.append(
+                Gated(turn, set(view(stored).gate.interceptions if stored else ()), state["messages"][-1].text)
+            )
         return answers
 
     def _calls(self, turn: Turn, saga_id: str, heard: list[BaseMessage]) -> Iterator[AIMessage]:

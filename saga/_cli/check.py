@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from .._internal import runtime_of
 from ..effects import profiles, tested
 from ..effects.outcomes import printable
 from ..effects.profiles import ANOMALIES, PROFILES, Assessment
@@ -47,7 +48,7 @@ def check(
     except ValueError as error:
         options.fail(str(error), 2)
     with redirect_stdout(sys.stderr), options.load(target) as coordinator:
-        contracts = coordinator._runtime.contracts
+        contracts = runtime_of(coordinator).contracts
     promises = {name: tested.standings(contract, saved) for name, contract in contracts.items()}
     found = [profiles.assess(it).without(_with(promises[name], "disproved")) for name, it in contracts.items()]
     if not found:

@@ -42,7 +42,7 @@ def console(
         guard = Guard(token, LOOPBACK)
     except ValueError as error:
         options.fail(f"{_TOKEN}: {error}", 2)
-    with options.host(database, schema, app) as host:
+    with options.access(database, schema, app) as access:
         try:
             listener = socket.create_server((_HOST, port))
         except OSError as error:
@@ -52,8 +52,8 @@ def console(
             address += "" if given else f"?token={token}"
             hint = f" (sign in with {_TOKEN})" if given else ""
             typer.echo(json.dumps({"url": address}) if as_json else address + hint)
-            options.say(f"serving the journal at {options.place(host.store)}. Ctrl-C stops it")
-            application = Console(host, guard, usual_name=os.environ.get("SAGA_OPERATOR") or login())
+            options.say(f"serving the journal at {options.place(access.store)}. Ctrl-C stops it")
+            application = Console(access, guard, usual_name=os.environ.get("SAGA_OPERATOR") or login())
             # An access log would hold the token.
             config = uvicorn.Config(
                 application, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=5

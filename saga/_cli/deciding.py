@@ -1,4 +1,4 @@
-"""`saga approve`, `deny`, `resolve`, `retry`, `waive` and `abort`. They record a person's word, and send nothing."""
+"""`saga approve`, `deny`, `resolve`, `retry`, `waive` and `abort`. They record a decision, and send nothing."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from .._engine.approving import APPROVAL_LIFE
+from .._admin.approvals import APPROVAL_LIFE
 from .._views import values
-from .._views.desk import OUTCOMES, BadInput, Desk, Risky
+from .._views.actions import OUTCOMES, BadInput, OperatorActions, Risky
 from . import options
 
 commands = typer.Typer()
@@ -31,7 +31,7 @@ def login() -> str:
 
 
 def record(
-    act: Callable[[Desk], str],
+    act: Callable[[OperatorActions], str],
     by: str | None,
     why: str,
     as_json: bool,
@@ -42,15 +42,15 @@ def record(
     by = login() if by is None else by
     if not by.strip():
         options.fail("say who decides this, with --by or SAGA_OPERATOR. Nothing was recorded", 2)
-    with options.host(database, schema, app) as host:
+    with options.access(database, schema, app) as access:
         try:
-            desk = Desk(host, by, why)
-            text = act(desk)
+            operator = OperatorActions(access, by, why)
+            text = act(operator)
         except BadInput as error:
             options.fail(error, 2)
         except Risky as error:
             options.fail(f"{error}. To retry anyway, add --accept-risk")
-    said = {"by": desk.by, "why": desk.why or None, "text": text}
+    said = {"by": operator.by, "why": operator.why or None, "text": text}
     typer.echo(values.as_json(said) if as_json else text)
 
 
@@ -70,7 +70,7 @@ def approve(
     """Allow one staged call, with its exact arguments."""
     if not (life := options.duration(expires_in, "--expires-in")):
         options.fail("--expires-in must be longer than 0", 2)
-    record(lambda desk: desk.approve(key, life), by, why, as_json, database, schema, app)
+    record(lambda operator: operator.approve(key, life), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -84,7 +84,7 @@ def deny(
     app: options.App = None,
 ) -> None:
     """Refuse a call that needs approval, or take an approval back. Its saga aborts."""
-    record(lambda desk: desk.deny(key), by, why, as_json, database, schema, app)
+    record(lambda operator: operator.deny(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -103,7 +103,7 @@ def resolve(
 ) -> None:
     """Record what happened to a call whose outcome is in doubt."""
     outcome = "-".join(outcome.lower().replace("_", " ").split())
-    record(lambda desk: desk.resolve(key, outcome, result), by, why, as_json, database, schema, app)
+    record(lambda operator: operator.resolve(key, outcome, result), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -118,7 +118,7 @@ def retry(
     app: options.App = None,
 ) -> None:
     """Ask a worker for another attempt."""
-    record(lambda desk: desk.retry(key, accept_risk), by, why, as_json, database, schema, app)
+    record(lambda operator: operator.retry(key, accept_risk), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -132,7 +132,7 @@ def waive(
     app: options.App = None,
 ) -> None:
     """Let a saga go on without a call, or dismiss conflicting evidence. The receipt says so."""
-    record(lambda desk: desk.waive(key), by, why, as_json, database, schema, app)
+    record(lambda operator: operator.waive(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -146,4 +146,4 @@ def abort(
     app: options.App = None,
 ) -> None:
     """Ask a saga's owner, or a worker, to abort it. Refused past its point of no return."""
-    record(lambda desk: desk.abort(id), by, why, as_json, database, schema, app)
+    record(lambda operator: operator.abort(id), by, why, as_json, database, schema, app)

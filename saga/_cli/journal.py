@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .._engine import pruning
+from .._admin import retention
 from ..stores.schema import VERSION
 from . import options
 
@@ -35,7 +35,7 @@ def prune(
     ],
     keep_ids: Annotated[
         str, typer.Option(metavar="AGE", help="How long their ids and business keys still stop a repeat.")
-    ] = f"{pruning.KEEP_IDS / 86400:g}d",
+    ] = f"{retention.KEEP_IDS / 86400:g}d",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and remove nothing.")] = False,
     as_json: options.Json = False,
     database: options.Database = None,
@@ -47,7 +47,7 @@ def prune(
     if ages[1] < ages[0]:
         options.fail(f"--keep-ids ({keep_ids}) cannot be shorter than --older-than ({older_than}). Raise it", 2)
     with options.journal(database, schema, app) as store:
-        removed = pruning.prune(store, *ages, dry_run=dry_run)
+        removed = retention.prune(store, *ages, dry_run=dry_run)
     if as_json:
         return typer.echo(json.dumps({**removed._asdict(), "dry_run": dry_run}))
     verb = "Would remove" if dry_run else "Removed"

@@ -15,8 +15,9 @@ import typer
 
 from .._rules.state import Op
 from .._rules.transitions import SAGA
-from .._views import history, listing, queues, trail, values
-from .._views.steps import step_of
+from .._views import history, listing, queues, values
+from .._views.export import operation_of, records, saga_of
+from .._views.timeline import step_of
 from ..stores.store import Store
 from . import options
 
@@ -65,15 +66,15 @@ def _search(
     return listing.Search(states=names, attention=attention, since=start, until=end)
 
 
-def _first(fetch: Callable[[str | None, int], queues.Page[T]], limit: int) -> list[T]:
-    """Fails if part of the answer cannot be read, so that a script does not take the rest for all."""
+def _first(fetch: Callable[[str | None, int], queues.Page[T]], limit: int) -> tuple[list[T], list[str]]:
+    """The first items, and a message for each saga whose items could not be read."""
+    gaps: list[str] = []
 
     def items() -> Iterator[T]:
         after = None
         while True:
             page = fetch(after, min(limit + 1, _PAGE))
-            for gap in page.gaps[:1]:
-                options.fail(gap)
+            gaps.extend(page.gaps)
             yield from page.items
             if (after := page.after) is None:
                 return
@@ -81,7 +82,7 @@ def _first(fetch: Callable[[str | None, int], queues.Page[T]], limit: int) -> li
     found = list(islice(items(), limit + 1))
     if len(found) > limit:
         options.say(f"only the first {limit:,} are shown. Raise --limit for more")
-    return found[:limit]
+    return found[:limit], gaps
 
 
 def _warn(store: Store) -> None:
@@ -110,7 +111,7 @@ def list_sagas(
 
     with options.journal(database, schema, app) as store:
         search = replace(_search(store, state, attention, since, until), text=text.strip(), scope=scope)
-        rows = _first(partial(listing.sagas, store, search), limit)
+        rows, _ = _first(partial(listing.sagas, store, search), limit)
     if as_json:
         typer.echo(values.as_json(rows))
     elif rows:
@@ -139,10 +140,10 @@ def show(
         return terminal.saga(terminal.Screen(), found, only, now, limit)
     saga = found.saga
     whole = {
-        **vars(trail.saga_of(saga)),
+        **vars(saga_of(saga)),
         "concerns": queues.case_of(found, now, only=only).concerns,
         "approvals": queues.wanted_in(saga, now, only=only),
-        "operations": [trail.operation_of(found, op) for op in ([only] if only else saga.ops)],
+        "operations": [operation_of(found, op) for op in ([only] if only else saga.ops)],
         "timeline": [step_of(saga, mark) for mark in (found.of[only] if only else found.marks)],
     }
     typer.echo(values.as_json(whole))
@@ -161,7 +162,7 @@ def attention(
     from . import terminal
 
     with options.journal(database, schema, app) as store:
-        cases = _first(partial(queues.attention, store, most=None if as_json else limit), limit)
+        cases, _ = _first(partial(queues.attention, store, most=None if as_json else limit), limit)
         _warn(store)
     if as_json:
         typer.echo(values.as_json(cases))
@@ -187,7 +188,11 @@ def approvals(
     from . import terminal
 
     with options.journal(database, schema, app) as store:
-        found = _first(partial(queues.approvals, store, reveal=reveal), limit)
+        found, gaps = _first(partial(queues.approvals, store, reveal=reveal), limit)
+    for gap in gaps[:limit]:
+        options.say(gap)
+    if gaps and not found:
+        raise typer.Exit(1)
     if as_json:
         typer.echo(values.as_json(found))
     else:
@@ -195,7 +200,7 @@ def approvals(
         screen = terminal.Screen()
         for wanted in found:
             terminal.approval(screen, wanted)
-    raise typer.Exit(3 if exit_code and found else 0)
+    raise typer.Exit(1 if gaps else 3 if exit_code and found else 0)  # a script must not take part of them for all
 
 
 @commands.command()
@@ -230,4 +235,4 @@ def export(
 
 
 def _write(found: history.History, only: Op | None) -> None:
-    sys.stdout.writelines(f"{values.as_json(record)}\n" for record in trail.records(found, only))
+    sys.stdout.writelines(f"{values.as_json(record)}\n" for record in records(found, only))

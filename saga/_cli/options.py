@@ -19,7 +19,8 @@ import typer
 
 from .. import _worker
 from .._coordinator import Coordinator
-from .._engine.host import Host
+from .._engine.core.access import JournalAccess
+from .._internal import runtime_of
 from ..effects.outcomes import SagaError, describe
 from ..stores.codec import Borrowed
 from ..stores.connect import open_store
@@ -115,18 +116,20 @@ def require(store: Store) -> None:
 def journal(
     database: str | None, schema: str | None, app: str | None = None, *, migrate: bool = False
 ) -> Iterator[Store]:
-    with host(database, schema, app, migrate=migrate) as found:
+    with access(database, schema, app, migrate=migrate) as found:
         yield found.store
 
 
 @contextmanager
-def host(database: str | None, schema: str | None, app: str | None, *, migrate: bool = False) -> Iterator[Host]:
+def access(
+    database: str | None, schema: str | None, app: str | None, *, migrate: bool = False
+) -> Iterator[JournalAccess]:
     """With the store that the options name. Unless `migrate`, that must exist and be up to date.
 
     `app` gives its codec and its contracts, and with no `database` its own journal.
     """
-    runtime = load(app)._runtime if app else None
-    theirs = runtime.store if runtime else None
+    loaded = runtime_of(load(app)) if app else None
+    theirs = loaded.store if loaded else None
     with reported():
         if database and database.strip():
             try:
@@ -148,7 +151,7 @@ def host(database: str | None, schema: str | None, app: str | None, *, migrate: 
             if not migrate:
                 require(store)
                 store.prepare()
-            yield Host(store, runtime.contracts if runtime else {}, 0.0)
+            yield JournalAccess(store, loaded.contracts if loaded else {})
 
 
 def load(target: str) -> Coordinator:
@@ -157,7 +160,7 @@ def load(target: str) -> Coordinator:
     if not (source and all(name.isidentifier() for name in attribute.split("."))):
         fail(f"name the coordinator as module:attribute, such as app:coordinator, not {target!r}", 2)
     sys.path.insert(0, str(Path.cwd()))
-    with _worker.held_back():
+    with _worker.no_background_workers():
         found: object = _import_file(source) if source.endswith(".py") or "/" in source else _import(source)
         where = getattr(found, "__file__", None) or source
         for name in attribute.split("."):

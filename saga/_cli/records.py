@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from .._engine import auditing
+from .._admin.audit import MAX_SAMPLE, SAMPLE
+from .._internal import runtime_of
 from .._views import values
 from ..effects.outcomes import printable
 from . import deciding, options
@@ -19,9 +20,7 @@ commands = typer.Typer()
 @commands.command()
 def audit(
     target: options.Target,
-    sample: Annotated[
-        int, typer.Option(min=1, max=auditing.MAX_SAMPLE, metavar="N", help="How many calls to probe.")
-    ] = auditing.SAMPLE,
+    sample: Annotated[int, typer.Option(min=1, max=MAX_SAMPLE, metavar="N", help="How many calls to probe.")] = SAMPLE,
     since: Annotated[
         str | None, typer.Option(metavar="AGE", help="Only sagas that began this recently: 12h, 7d.")
     ] = None,
@@ -37,7 +36,7 @@ def audit(
     age = None if since is None else options.duration(since, "--since")
     bound = None if settles_within is None else options.duration(settles_within, "--settles-within")
     with options.reported(), options.load(target) as coordinator:
-        options.require(coordinator._runtime.store)
+        options.require(runtime_of(coordinator).store)
         found = coordinator.audit(sample, since=age, settles_within=bound)
     held = len(found.findings) - len(found.mismatches) - len(found.inconclusive)
     if as_json:
@@ -51,7 +50,7 @@ def audit(
             f" {len(found.mismatches):,} not held, {len(found.inconclusive):,} inconclusive."
         )
         if found.unreadable:
-            typer.echo(f"{counted(found.unreadable, 'saga')} could not be opened. Check the coordinator's codec.")
+            typer.echo(f"{counted(found.unreadable, 'saga')} could not be opened. `saga export` says why.")
         if found.mismatches:
             typer.echo("Each mismatch is flagged, and nothing was sent. See `saga attention`.")
         elif not (found.findings or found.unreadable):
@@ -73,7 +72,7 @@ def dispute(
     app: options.App = None,
 ) -> None:
     """Record that someone doubts a call's outcome. It is flagged until it is resolved or waived."""
-    deciding.record(lambda desk: desk.dispute(key), by, why, as_json, database, schema, app)
+    deciding.record(lambda operator: operator.dispute(key), by, why, as_json, database, schema, app)
 
 
 @commands.command()
@@ -91,14 +90,14 @@ def erase(
     question = f"Erase the payloads of saga {id!r} for good?"
     if not (yes or (sys.stdin.isatty() and typer.confirm(question, err=True))):
         options.fail("erasing cannot be undone. To go ahead, add --yes. Nothing was erased", 2)
-    deciding.record(lambda desk: desk.erase(id), by, why, as_json, database, schema, app)
+    deciding.record(lambda operator: operator.erase(id), by, why, as_json, database, schema, app)
 
 
 @commands.command()
 def reencrypt(target: options.Target, as_json: options.Json = False) -> None:
     """Write the whole journal again with the coordinator's codec. Safe to run beside live work, and to interrupt."""
     with options.reported(), options.load(target) as coordinator:
-        options.require(coordinator._runtime.store)
+        options.require(runtime_of(coordinator).store)
         done = coordinator.reencrypt()
     typer.echo(values.as_json(done._asdict()) if as_json else f"Encrypted {counted(done.rewritten, 'row')} anew.")
     if done.unreadable:

@@ -16,10 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 from .._rules.state import Op, SagaState
-from .._views import queues, trail, values
+from .._views import export, queues, values
 from .._views.history import History, Mark
 from .._views.listing import Row
-from .._views.steps import Step, step_of
+from .._views.timeline import Step, step_of
 from ..effects.outcomes import printable
 
 _UNWRAPPED = 100_000_000
@@ -109,7 +109,7 @@ def case(screen: Screen, found: queues.Case) -> None:
         )
         for action in concern.actions:
             command = _COMMANDS.get(action.name, f"saga {action.name} {{}}").format(concern.key)
-            screen.line(screen.text(command + " --accept-risk" * action.risky, "cyan"), indent=2)
+            screen.line(screen.text(f"{command} --accept-risk" if action.risky else command, "cyan"), indent=2)
             text = screen.text(f"RISKY. {action.text}", "red") if action.risky else action.text
             screen.table([[text]], indent=6)
     if found.left_out:
@@ -149,7 +149,7 @@ def _dag(screen: Screen, saga: SagaState, ops: Sequence[Op]) -> None:
             continue
         n, *others = re.findall(r"\d+", rest)
         op, also = saga.ops[int(n)], f"  also after #{', #'.join(others)}" if others else ""
-        state = screen.state(op.state, trail.is_flagged(saga, op))
+        state = screen.state(op.state, export.is_flagged(saga, op))
         branch = f"  in {op.branch.path}" if op.branch else ""
         screen.line(f"{lines}#{n} {op.effect}  ", state, screen.text(branch + also, "dim"), indent=2)
 
@@ -158,10 +158,10 @@ def _evidence(step: Step | None) -> str | None:
     return f"{step.text} ({values.stamp(step.time)} UTC)" if step else None
 
 
-def _operation(screen: Screen, op: trail.Operation, most: int | None) -> None:
+def _operation(screen: Screen, op: export.Operation, most: int | None) -> None:
     screen.line()
     screen.line(screen.text(f"#{op.number} {op.effect}  ", "bold"), screen.state(op.state), f"  {op.operation}")
-    who = ", by a model" * op.by_model + (f", for {op.actor}" if op.actor else "")
+    who = (", by a model" if op.by_model else "") + (f", for {op.actor}" if op.actor else "")
     calls: list[tuple[str, Cell]] = []
     for call in op.calls:
         name = "" if call.call == "do" else f"{call.call} "
@@ -198,12 +198,13 @@ def _timeline(screen: Screen, saga: SagaState, marks: Sequence[Mark], limit: int
         when = f"{step.time:%m-%d %H:%M:%S.%f}"[:-3]
         return [screen.text(when, "dim"), f"#{mark.leg.op.n} {step.effect}" if mark.leg else None, text]
 
-    screen.heading("Timeline (UTC)" + f", the last {limit:,} of {len(marks):,} steps" * (len(marks) > limit))
+    extent = f", the last {limit:,} of {len(marks):,} steps" if len(marks) > limit else ""
+    screen.heading(f"Timeline (UTC){extent}")
     screen.table(map(cells, islice(marks, max(len(marks) - limit, 0), None)))
 
 
 def saga(screen: Screen, history: History, only: Op | None, now: float, limit: int) -> None:
-    state, summary = history.saga, trail.saga_of(history.saga)
+    state, summary = history.saga, export.saga_of(history.saga)
     screen.line(screen.text(f"Saga {summary.saga}  ", "bold"), screen.state(summary.state, summary.needs_attention))
     screen.facts(
         ("reason", summary.reason),
@@ -215,10 +216,10 @@ def saga(screen: Screen, history: History, only: Op | None, now: float, limit: i
     case(screen, queues.case_of(history, now, limit, only))
     for wanted in queues.wanted_in(state, now, limit, only):
         approval(screen, wanted)
-    ops = [only] if only else trail.notable(state, limit)
+    ops = [only] if only else export.notable(state, limit)
     if ops and not only:
-        screen.heading("DAG" + f", {len(ops):,} of {len(state.ops):,} operations" * (len(state.ops) > limit))
+        screen.heading(f"DAG, {len(ops):,} of {len(state.ops):,} operations" if len(state.ops) > limit else "DAG")
         _dag(screen, state, ops)
     for op in ops:
-        _operation(screen, trail.operation_of(history, op), None if only else _BRIEF)
+        _operation(screen, export.operation_of(history, op), None if only else _BRIEF)
     _timeline(screen, state, history.of[only] if only else history.marks, limit)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .._internal import open_runtime_of
 from .._worker import CONCURRENCY, POLL, Worker
 from ..stores.errors import StoreError
 from ..stores.store import Store
@@ -52,7 +53,7 @@ def worker(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the application has
     stop = _Stop()
     with options.reported():
-        runtime = coordinator._open
+        runtime = open_runtime_of(coordinator)
         if not _await_journal(runtime.store, stop):
             return
 
@@ -66,19 +67,23 @@ def worker(
         def draining() -> None:
             options.say(f"draining, for at most {limit:g} s. Another signal exits at once")
 
+        def stopping() -> bool:
+            return stop.asked or runtime.outdated is not None
+
         if server:
             queue = (task_queue or "").strip() or "saga"
             role = "its routed effects" if queue in runtime.routes.values() else "unrouted effects and settlement"
             began = partial(ready, f" and {server.place}, task queue {queue}, for {role}")
-            drained = asyncio.run(server.run(coordinator, queue, concurrency, limit, stop.is_asked, began, draining))
+            drained = asyncio.run(server.run(coordinator, queue, concurrency, limit, stopping, began, draining))
         else:
             runtime.worker = serving = Worker(runtime, runtime.drivers, concurrency)
             ready()
-            stop.wait()
+            while not stopping():
+                stop.wait(_TICK)
             serving.drain()
             draining()
             drained = serving.stop(limit)
-        left = ", ".join(repr(run.saga.id) for run in list(runtime.live.values()))
+        left = ", ".join(repr(execution.saga.id) for execution in list(runtime.live.values()))
         coordinator.close(0)
     if not drained:
         options.say(
@@ -87,6 +92,8 @@ def worker(
         )
         logging.shutdown()
         os._exit(1)  # a normal exit would wait for any thread pool that the tool is stuck in
+    if runtime.outdated:
+        options.fail(runtime.outdated)
     options.say("stopped")
 
 
@@ -114,10 +121,7 @@ class _Stop:
             os._exit(128 + number)
         self.asked = True
 
-    def is_asked(self) -> bool:
-        return self.asked
-
-    def wait(self, seconds: float = float("inf")) -> None:
+    def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self.asked and time.monotonic() < deadline:
             time.sleep(_TICK)

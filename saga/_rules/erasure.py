@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
-from . import masking
-from .echoes import MASK
-from .state import Event
+from typing import Any, assert_never, cast
+
+from . import fields, masking
+from .events import JournalEvent, KeyOwner, Reply
+from .fields import Holds
+from .redactor import MASK
 
 ERASED = "it was erased"
+_DROPPED = object()
 
 
 class Eraser:
-    """For one saga. Its resources get numbers for names, so that calls on the same one still show as such."""
+    """Erases one saga's events. Resource names become numbers, so calls on the same resource still match."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
 
+    def __call__(self, event: JournalEvent) -> JournalEvent:
+        if event["e"] == "erased":  # the record of an earlier erasure
+            return event
+        left = {name: it for name, holds, value in fields.of(event) if (it := self._left(holds, value)) is not _DROPPED}
+        return cast(JournalEvent, left | {"cut": ERASED} if "value" in left else left)
+
+    def _left(self, holds: Holds, value: Any) -> object:
+        match holds:
+            case Holds.STRUCTURE:
+                return value
+            case Holds.PROSE:
+                return value and MASK
+            case Holds.RESOURCES:
+                return masking.renamed(value, self._rename)
+            case Holds.ARGUMENTS:
+                return dict.fromkeys(value, MASK)
+            case Holds.RESULT | Holds.DERIVED | Holds.DIGEST:
+                return None if value is None else MASK
+            case Holds.CUT:
+                return ERASED
+            case Holds.MARKS:
+                return {}  # there is nothing left to mask
+            case Holds.KEY_OWNERS:
+                return {key: self._owner(owner) for key, owner in value.items()}
+            case Holds.CONTEXT | Holds.UNKNOWN:
+                return _DROPPED
+        assert_never(holds)
+
     def _rename(self, name: str) -> str:
         return self._names.setdefault(name, f"erased:{len(self._names) + 1}")
 
-    def __call__(self, event: Event) -> Event:
-        left = event | masking.renamed(event, self._rename)
-        if event["e"] != "erased":
-            left |= dict.fromkeys(masking.prose(event), MASK)
-        left |= {it: dict.fromkeys(event[it], MASK) for it in ("args", "filled") if it in event}
-        payloads = ("value", "handle", "preview", "before", "request")
-        left |= {it: MASK for it in payloads if event.get(it) is not None}
-        if "value" in event or "cut" in event:
-            left["cut"] = ERASED
-        if "sensitive" in event:
-            left["sensitive"] = {}  # there is nothing left to mask
-        if "owners" in event:
-            left["owners"] = {key: self._owner(it) for key, it in event["owners"].items()}
-        left.pop("context", None)
-        return left
-
-    def _owner(self, kept: Event) -> Event:
-        outcome = self({"e": "outcome", **kept["outcome"]})
-        return {"request": None, "outcome": {key: value for key, value in outcome.items() if key != "e"}}
+    def _owner(self, owner: KeyOwner) -> KeyOwner:
+        outcome = self(cast(JournalEvent, {"e": "outcome", **owner["outcome"]}))
+        return {"request": None, "outcome": cast(Reply, {name: it for name, it in outcome.items() if name != "e"})}

@@ -1,18 +1,32 @@
-"""How what is learned about an outside call changes its state.
-
-An `outcome` event says what it `is` (done, claimed, pending, partial, rejected, denied, not_sent, lost, absent, or
-error for a probe that could not answer) and `via` what it was learned (reply, probe, report, verdict, owner).
-"""
+"""How what is learned about a leg changes its state, by the tables in `transitions.py`."""
 
 from __future__ import annotations
 
-from .state import Attempt, Block, Event, Leg, Op, SagaState
-from .transitions import CALL, CONTRADICTIONS, LANDED, OPEN
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from .events import Inputs, Outcome, Sent
+from .missing_writes import MissingWrite
+from .transitions import CALL, CONTRADICTIONS, LANDED, NO_REPLY, OPEN, UNVERIFIED, Fact, IllegalEvent, LegState, Source
+
+if TYPE_CHECKING:
+    from .state import Leg, Op, SagaState
+
+T = TypeVar("T")
 
 
-def sent(saga: SagaState, leg: Leg, event: Event) -> None:
+@dataclass(slots=True)
+class Attempt:
+    epoch: int
+    ended: float | None = None
+    open: bool = True  # it may have had an effect
+    written_off: bool = False  # closed by inference from a probe, not by its own reply
+    atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
+
+
+def sent(saga: SagaState, leg: Leg, event: Sent) -> None:
     if "sent" not in CALL[leg.state] or leg.op.discarded:
-        raise ValueError(f"{leg.key} cannot be sent while it is {leg.op.state}")
+        raise IllegalEvent(f"{leg.key} cannot be sent while it is {leg.op.state}")
     life = float("inf") if event.get("key_life") is True else float(event.get("key_life", 0.0))
     bound = event.get("settles_within")
     if leg.in_doubt:  # a deploy may have changed the contract since the attempts that are still open
@@ -32,16 +46,20 @@ def sent(saga: SagaState, leg: Leg, event: Event) -> None:
     learn(saga, leg, "sent")
 
 
-def note_inputs(leg: Leg, event: Event) -> None:
-    """They are journaled with the intent, or with the outcome of a transactional attempt."""
+def note_inputs(leg: Leg, event: Inputs) -> None:
+    """Keep the snapshot and filled arguments, which come with the intent or a transactional attempt's outcome."""
     if "before" in event:
         leg.op.before, leg.op.has_before = event["before"], True
     if "filled" in event:
         leg.op.filled = event["filled"]
 
 
-def outcome(saga: SagaState, leg: Leg, event: Event) -> None:
-    said, via, now = event["is"], event.get("via", "reply"), event["t"]
+def source_of(event: Outcome) -> Source:
+    return event.get("via", "reply")
+
+
+def outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
+    said, via, now = event["is"], source_of(event), event["t"]
     if via == "reply" and not _end_attempt(saga, leg, event):
         return
     if via == "probe":
@@ -57,28 +75,21 @@ def outcome(saga: SagaState, leg: Leg, event: Event) -> None:
     if via == "owner" or (via == "verdict" and event["seen"] == leg.state):
         _take_on_trust(saga, leg, fact, event)
         return
-    if (leg.state, fact) in CONTRADICTIONS:
-        dispute(saga, leg, CONTRADICTIONS[leg.state, fact], doubted=fact == "rejected")
-    elif (leg.state, fact) == ("partial", "done") and leg.op.undo and leg.kind == "do" and leg.op.undo.attempts:
-        dispute(saga, leg, "the rest of it took effect after its undo was sent")
-    elif (leg.state, fact, via) == ("confirmed", "partial", "report") and not leg.was_partial:
-        dispute(saga, leg, "it is reported partly done, after it had been confirmed")
+    contradiction = CONTRADICTIONS.get((leg.state, fact))
+    if contradiction and contradiction.applies(leg, via):
+        dispute(saga, leg, contradiction.text, doubted=fact == "rejected")
     if fact == "partial":
-        leg.was_partial = True  # so the same word again, out of order, is only stale
+        leg.was_partial = True  # so a second `partial`, out of order, is stale and no contradiction
     if leg.state == "staged":
         return
-    if fact in CALL[leg.state] or (leg.state, fact) in (
-        ("pending", "accepted"),
-        ("running", "void"),
-        ("unknown", "lost"),
-    ):
-        _keep(leg, fact, event)
+    if fact in CALL[leg.state]:
+        _note_answer(leg, fact, event)
     elif fact == "done" and leg.state == "confirmed" and leg.cut and "cut" not in event:
         leg.value, leg.cut = event.get("value"), None
     learn(saga, leg, fact)
 
 
-def _end_attempt(saga: SagaState, leg: Leg, event: Event) -> bool:
+def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
     """Note what a reply says of its own attempt. False if the journal never had that attempt."""
     index = event["attempt"] - 1
     if index >= len(leg.attempts) or leg.attempts[index].epoch != event.get("epoch", leg.attempts[index].epoch):
@@ -87,14 +98,14 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Event) -> bool:
     if not event.get("still_running"):
         attempt.ended = event["t"]
     leg.replied = event["t"]
-    if said == "lost" and "retry_after" in event:
+    if said == NO_REPLY and "retry_after" in event:
         leg.not_before = event["t"] + event["retry_after"]
     if said in ("not_sent", "denied"):
         attempt.open = attempt.written_off = False
         leg.not_before = event["t"] + event.get("retry_after", 0.0)
         if "paused" in event:
             leg.paused, leg.forgiven = True, len(leg.attempts)
-    elif attempt.written_off and said in ("done", "claimed", "pending", "partial") and not leg.key_life:
+    elif attempt.written_off and said in ("done", UNVERIFIED, "pending", "partial") and not leg.key_life:
         sent_again = any(later.open for later in leg.attempts[index + 1 :])
         if sent_again:
             dispute(saga, leg, "an attempt took effect after it had been sent again, so it may have happened twice")
@@ -109,29 +120,29 @@ def absent_at(leg: Leg, at_least: float = 0.0) -> float | None:
     return max(ended, default=leg.replied) + max(leg.settles_within, at_least)
 
 
-def _interpret(leg: Leg, event: Event) -> str | None:
+def _interpret(leg: Leg, event: Outcome) -> Fact | None:
     """From what was said to the fact that the transition table takes."""
-    said: str = event["is"]
+    said = event["is"]
     if said in ("done", "partial", "rejected"):
         return said
-    if said in ("claimed", "pending"):
-        # The service's final word may overtake its own "accepted".
+    if said in (UNVERIFIED, "pending"):
+        # The service's final rejection may arrive before its own "accepted".
         return None if leg.state == "failed" and leg.failure == "rejected" else "accepted"
-    if said == "lost":
-        return "lost" if leg.attempts[event["attempt"] - 1].open else None
+    if said == NO_REPLY:
+        return "no_reply" if leg.attempts[event["attempt"] - 1].open else None
     if said == "absent":
         counts_from = absent_at(leg, event.get("settles_within") or 0.0)
         if leg.state not in OPEN or counts_from is None or event["began"] < counts_from:
             return None
         if leg.accepted:
-            return "dropped" if leg.accepted == "claim" else "vanished"
+            return "dropped" if leg.accepted == "unverified" else "vanished"
         for attempt in leg.attempts:
             attempt.written_off, attempt.open = attempt.written_off or attempt.open, False
         return "void"
     return "void" if said in ("not_sent", "denied") and not leg.in_doubt else None
 
 
-_REASONS = {
+_REASONS: dict[Fact, str] = {
     "dropped": "the tool reported success, but the system of record does not have it",
     "vanished": "the service accepted it, and now has no trace of it",
     "accepted": "accepted by the service, and not seen to be done yet",
@@ -139,18 +150,18 @@ _REASONS = {
 }
 
 
-def _keep(leg: Leg, fact: str, event: Event) -> None:
+def _note_answer(leg: Leg, fact: Fact, event: Outcome) -> None:
     said = event["is"]
     if said == "absent" and fact == "void":
         leg.reason, leg.failure = f"the service never got it ({leg.reason})", "not_sent"
     else:
         leg.reason = event.get("reason") or _REASONS.get(fact)
-    if said in ("done", "partial", "claimed"):
+    if said in ("done", "partial", UNVERIFIED):
         leg.value = event.get("value")
         if leg.cut or "cut" in event:
             leg.cut = event.get("cut")
     if fact == "accepted":
-        leg.accepted = "claim" if said == "claimed" and leg.accepted != "pending" else "pending"
+        leg.accepted = "unverified" if said == UNVERIFIED and leg.accepted != "pending" else "pending"
         leg.handle = leg.handle if event.get("handle") is None else event["handle"]
     elif fact in ("rejected", "dropped"):
         leg.failure = "rejected"
@@ -158,9 +169,9 @@ def _keep(leg: Leg, fact: str, event: Event) -> None:
         leg.failure = said
 
 
-def _take_on_trust(saga: SagaState, leg: Leg, fact: str, event: Event) -> None:
+def _take_on_trust(saga: SagaState, leg: Leg, fact: Fact, event: Outcome) -> None:
     """A person's verdict, or the state of the operation that this one joined, stands whatever was known."""
-    _keep(leg, fact, event)
+    _note_answer(leg, fact, event)
     leg.waived = False
     settle_dispute(saga, leg)
     if event["via"] == "owner":
@@ -170,12 +181,12 @@ def _take_on_trust(saga: SagaState, leg: Leg, fact: str, event: Event) -> None:
     become(saga, leg, CALL["running"][fact])
 
 
-def learn(saga: SagaState, leg: Leg, fact: str) -> None:
+def learn(saga: SagaState, leg: Leg, fact: Fact) -> None:
     become(saga, leg, CALL[leg.state].get(fact, leg.state))
 
 
-def become(saga: SagaState, leg: Leg, state: str) -> None:
-    """Set a leg's state, and keep the saga's indexes true."""
+def become(saga: SagaState, leg: Leg, state: LegState) -> None:
+    """Set a leg's state, and update the saga's indexes."""
     op, before = leg.op, leg.state
     leg.state = state
     leg.revision += 1
@@ -193,16 +204,17 @@ def become(saga: SagaState, leg: Leg, state: str) -> None:
         saga.walk.touch(op)
 
 
-def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
+def _after_do(saga: SagaState, leg: Leg, before: LegState) -> None:
     op = leg.op
     if op.read_only and not leg.accepted:
         return
-    if (saga.spoilers or leg.state in ("partial", "failed")) and not op.lost:
-        _mark(saga.spoilers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
-    if leg.state in ("failed", "partial") and op.by_model and not (op.read_only or op.lost or saga.decided):
-        block(saga, op.effect, Block(len(saga.ops), leg.reason or "failed", False, op.branch))
-    elif leg.state == "confirmed" and not op.lost:
-        unblock(saga, leg)
+    if (saga.commit_blockers or leg.state in ("partial", "failed")) and not op.in_discarded_branch:
+        _mark(saga.commit_blockers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
+    fell_short = leg.state in ("failed", "partial")
+    if fell_short and op.by_model and not (op.read_only or op.in_discarded_branch or saga.decided):
+        saga.missing.add(op.effect, MissingWrite(len(saga.ops), leg.reason or "failed", False, op.branch))
+    elif leg.state == "confirmed" and not op.in_discarded_branch:
+        saga.missing.make_up(op)
         if op.physical and saga.state == "open":
             saga.in_transaction = saga.in_transaction or op
     if before == "failed":
@@ -217,7 +229,7 @@ def _after_do(saga: SagaState, leg: Leg, before: str) -> None:
 def discard(saga: SagaState, op: Op, reason: str) -> None:
     op.discarded, op.do.reason = True, reason
     op.do.revision += 1
-    for index in (saga.entering, saga.joins):
+    for index in (saga.awaiting_admission, saga.joins):
         index.pop(op, None)
     saga.open.pop(op.do, None)
     saga.flags.pop(op.do, None)
@@ -230,18 +242,6 @@ def call_off(saga: SagaState, op: Op, reason: str) -> None:
     needs_no_answer = op.do.state in OPEN and (op.read_only or op.joined or op.physical)
     if not op.discarded and (op.do.state == "staged" or needs_no_answer):
         discard(saga, op, reason)
-
-
-def block(saga: SagaState, effect: str, missing: Block) -> None:
-    saga.blocking[effect] = missing
-    saga.blocks.setdefault(effect, []).append(missing)
-
-
-def unblock(saga: SagaState, leg: Leg) -> None:
-    """A later call of an effect whose write failed has succeeded, so the plan is whole again."""
-    blocked = saga.blocking.get(leg.op.effect)
-    if blocked and leg.op.n >= blocked.since:
-        del saga.blocking[leg.op.effect]
 
 
 def dispute(saga: SagaState, leg: Leg, text: str, *, doubted: bool = False) -> None:
@@ -258,7 +258,7 @@ def settle_dispute(saga: SagaState, leg: Leg) -> None:
     leg.disputed_by = frozenset()
 
 
-def _mark(members: dict, member: object, belongs: bool) -> None:  # type: ignore[type-arg]
+def _mark(members: dict[T, None], member: T, belongs: bool) -> None:
     if belongs:
         members[member] = None
     else:

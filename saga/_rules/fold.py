@@ -3,70 +3,115 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any, cast, overload
 
-from . import authority, branches, evidence, gate, masking, order, sharing
-from .state import Block, Event, Leg, Op, SagaState
-from .transitions import OPEN, SAGA, SETTLED
+from . import answer_gate, approvals, branches, evidence, isolation, labels, masking, missing_writes, order
+from .events import (
+    Admitted,
+    Announced,
+    Attended,
+    Begun,
+    CallDetails,
+    Called,
+    CallerNote,
+    Checks,
+    Claimed,
+    CommitRequested,
+    Discarded,
+    Disputed,
+    Erased,
+    Flagged,
+    GivenUp,
+    JournalEvent,
+    LegEvent,
+    Milestone,
+    Moved,
+    Named,
+    Numbered,
+    Origin,
+    Outcome,
+    Parked,
+    Pruned,
+    Redelivered,
+    Released,
+    Reply,
+    RolledBack,
+    Ruled,
+    Sent,
+    Shared,
+    Signed,
+    Verdict,
+)
+from .state import Leg, Op, SagaState
+from .transitions import OPEN, SAGA, SETTLED, IllegalEvent
 
 
-def apply(saga: SagaState, event: Event) -> None:
+def apply(saga: SagaState, event: JournalEvent) -> None:
     saga.updated = event["t"]
     kind = event["e"]
     if "mail" in event:
-        saga.read = event["mail"]
-    if saga.echoes:
+        saga.inbox_read = event["mail"]
+    if saga.privacy.redactor:
         event = masking.noted(saga, event)
-    if kind in _OF_A_LEG:
-        if event["op"] < len(saga.ops):  # an owner that lost its lease may speak of what it never got to write
-            op = saga.ops[event["op"]]
-            _OF_A_LEG[kind](saga, op.leg(event["leg"]) if "leg" in event else op.do, event)
+    if handler := OF_A_LEG.get(kind):
+        if leg := saga.leg_of(cast(LegEvent, event)):
+            handler(saga, leg, event)
+    elif kind in OF_THE_SAGA:
+        OF_THE_SAGA[kind](saga, event)
     else:
-        _OF_THE_SAGA[kind](saga, event)
+        raise IllegalEvent(f"saga {saga.id!r} has an event of the unknown kind {kind!r}")
 
 
-def replay(id: str, uid: str, events: Iterable[Event]) -> SagaState:
+def replay(id: str, uid: str, events: Iterable[JournalEvent]) -> SagaState:
     saga = SagaState(id, uid)
     for event in events:
         apply(saga, event)
     return saga
 
 
-def about(leg: Leg, kind: str, **fields: object) -> Event:
-    """An event about one leg."""
-    event: Event = {"e": kind, "op": leg.op.n, **fields}
+@overload
+def leg_event(leg: Leg, event: Sent) -> Sent: ...
+@overload
+def leg_event(leg: Leg, event: Admitted) -> Admitted: ...
+@overload
+def leg_event(leg: Leg, event: LegEvent, signed: Signed | None = None) -> LegEvent: ...
+def leg_event(leg: Leg, event: Any, signed: Signed | None = None) -> Any:
+    """The event, with the fields that say which leg it is about."""
+    addressed = {"e": event["e"], "op": leg.op.n, **event}
+    if signed:
+        addressed.update(signed)
     if leg.kind != "do":
-        event["leg"] = leg.kind
-    return event
+        addressed["leg"] = leg.kind
+    return addressed
 
 
-def _begun(saga: SagaState, event: Event) -> None:
+def outcome_event(leg: Leg, origin: Origin, reply: Reply, verdict: Verdict | None = None) -> Outcome:
+    return cast(Outcome, leg_event(leg, cast(Outcome, {"e": "outcome", **origin, **reply}), verdict))
+
+
+def _begun(saga: SagaState, event: Begun) -> None:
     saga.scope, saga.actor, saga.context = event.get("scope"), event.get("actor"), event.get("context")
     saga.resume_within = event["resume_within"]
-    if len(event) > 3:
-        saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
-        saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
-        _bound_by_checks(saga, event)
-        saga.touches = frozenset(event.get("touches", ()))
-        saga.exclusive |= saga.touches
-        saga.has_places = bool(saga.touches)
-        _shown(saga, event)
+    saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
+    saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
+    _bound_by_checks(saga, event)
+    saga.isolation.touches = frozenset(event.get("touches", ()))
+    saga.isolation.exclusive |= saga.isolation.touches
+    saga.isolation.has_lock_rows = bool(saga.isolation.touches)
+    labels.shown(saga, event)
 
 
-def _shown(saga: SagaState, event: Event) -> None:
-    if labels := event.get("shown"):
-        saga.shown, saga.labelled = saga.shown.union(labels), True
-
-
-def _bound_by_checks(saga: SagaState, event: Event) -> None:
+def _bound_by_checks(saga: SagaState, event: Checks) -> None:
     saga.checks = tuple(dict.fromkeys((*saga.checks, *event.get("checks", ()))))
-    saga.confined |= frozenset(event.get("confined", ()))
+    saga.labels.confined |= frozenset(event.get("confined", ()))
 
 
 def _owner_left(saga: SagaState, when: float) -> None:
-    """Whatever the last owner had in flight ended with its lease, with no answer."""
-    for op in [] if saga.enqueued else list(saga.entering):
-        op.orphaned = True
-        evidence.discard(saga, op, "its caller left before it was sent")
+    """The last owner's lease ended: treat whatever it had in flight as having had no reply."""
+    if not saga.enqueued:
+        for op in list(saga.awaiting_admission):
+            op.orphaned = True
+            evidence.discard(saga, op, "its caller left before it was sent")
     for leg in list(saga.open):
         op = leg.op
         op.unresolved = True
@@ -78,40 +123,41 @@ def _owner_left(saga: SagaState, when: float) -> None:
             evidence.discard(saga, op, "its caller left before it answered")
         elif running and leg.state in ("running", "unknown"):
             leg.reason = "its owner stopped before a reply was recorded"
-            evidence.learn(saga, leg, "lost" if leg.in_doubt else "void")
+            evidence.learn(saga, leg, "no_reply" if leg.in_doubt else "void")
     saga.checked = False
     if saga.in_transaction:
-        _rolled_back(saga, {"reason": "its database transaction ended with its owner, before the commit was decided"})
+        reason = "its database transaction ended with its owner, before the commit was decided"
+        _rolled_back(saga, {"e": "rolled_back", "reason": reason})
     if saga.state == "open" and saga.abandon_at is None:
         saga.abandon_at = when + saga.resume_within
 
 
-def _claimed(saga: SagaState, event: Event) -> None:
+def _claimed(saga: SagaState, event: Claimed) -> None:
     _owner_left(saga, event.get("lapsed") or event["t"])
     saga.epoch = event["epoch"]
 
 
-def _attended(saga: SagaState, event: Event) -> None:
+def _attended(saga: SagaState, event: Attended) -> None:
     saga.abandon_at, saga.suspended = None, False
     saga.resume_within = event.get("resume_within", saga.resume_within)
     _bound_by_checks(saga, event)
 
 
-def _released(saga: SagaState, event: Event) -> None:
+def _released(saga: SagaState, event: Released) -> None:
     if "suspend" in event:
         saga.suspended, saga.abandon_at = True, event["t"] + event["suspend"]
     _owner_left(saga, event["t"])
 
 
-def _called(saga: SagaState, event: Event) -> None:
+def _called(saga: SagaState, event: Called) -> None:
     n = len(saga.ops)
     op = Op(n, f"{saga.uid}-{saga.epoch}-{n}", event)
     saga.ops.append(op)
     saga.effects.add(op.effect)
-    if len(event) > 6:
+    if not CallDetails.__optional_keys__.isdisjoint(event):
         _details(saga, op, event)
-    if saga.labelled:
-        op.inherited = order.labels_after(saga, op.after)
+    if saga.labels.in_use:
+        op.inherited = labels.inherited(saga, op.after)
         op.labels |= op.inherited
     if op.is_hold:
         saga.holds.append(op)
@@ -120,10 +166,10 @@ def _called(saga: SagaState, event: Event) -> None:
     if op.admitted:
         _admit(saga, op)
     else:
-        saga.entering[op] = None
+        saga.awaiting_admission[op] = None
 
 
-def _details(saga: SagaState, op: Op, event: Event) -> None:
+def _details(saga: SagaState, op: Op, event: Called) -> None:
     op.staged, op.admitted = event.get("staged", False), not event.get("gated")
     op.uses, op.filled = tuple(event.get("uses", ())), event.get("filled")
     op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
@@ -132,56 +178,57 @@ def _details(saga: SagaState, op: Op, event: Event) -> None:
         op.branch = saga.branches[event["branch"]]
         op.branch.ops.append(op)
     if "labels" in event:
-        op.labels, saga.labelled = frozenset(event["labels"]), True
+        op.labels, saga.labels.in_use = frozenset(event["labels"]), True
     if "approval" in event:
-        authority.wanted(saga, op)
+        approvals.wanted(saga, op)
     if event.get("sensitive"):
         masking.marked(saga, op, event["sensitive"])
         op.again = "again" in event
     op.built_on = tuple(event.get("built_on", ()))
-    order.note_access(saga, op, op.writes, op.reads)
-    sharing.note_claims(saga, op, op.writes)
+    if op.writes or op.reads:
+        order.note_access(saga, op, op.writes, op.reads)
+        isolation.note_lock_requests(saga, op, op.writes)
     if op.business_key is not None:
         saga.business_keys[op.business_key] = op
     if "call_id" in event:
-        _repeated(saga, op.do, event)
+        answer_gate.repeated(saga, op.do, event)
 
 
 def _admit(saga: SagaState, op: Op) -> None:
     if op.staged or op.joined:
-        evidence.unblock(saga, op.do)
+        saga.missing.make_up(op)
     else:
         evidence.become(saga, op.do, "running")
 
 
-def _admitted(saga: SagaState, leg: Leg, event: Event) -> None:
+def _admitted(saga: SagaState, leg: Leg, event: Admitted) -> None:
     op = leg.op
-    del saga.entering[op]
+    del saga.awaiting_admission[op]
     op.admitted, op.preview, op.joined = True, event.get("preview"), event.get("joined")
     if op.joined:
         saga.joins[op] = None
-    elif op.needs_approval:
+    elif op.approval.needed:
         saga.news.append("approval")
-    sharing.reading(saga, op, event.get("reading", {}))
-    _shown(saga, event)
+    isolation.read_began(saga, op, event.get("reading", {}))
+    labels.shown(saga, event)
     if leg.state == "staged":
         _admit(saga, op)
 
 
-def _sent(saga: SagaState, leg: Leg, event: Event) -> None:
+def _sent(saga: SagaState, leg: Leg, event: Sent) -> None:
     evidence.sent(saga, leg, event)
     if leg.op.branch and leg.kind == "do":
         branches.overtakes_reads(saga, leg.op)
 
 
-def _named(saga: SagaState, leg: Leg, event: Event) -> None:
+def _named(saga: SagaState, leg: Leg, event: Named | Outcome) -> None:
     new = [name for name in event["writes"] if name not in leg.op.writes]
     leg.op.writes += tuple(new)
     order.note_access(saga, leg.op, new, ())
-    sharing.note_claims(saga, leg.op, new)
+    isolation.note_lock_requests(saga, leg.op, new)
 
 
-def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
+def _outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
     evidence.outcome(saga, leg, event)
     evidence.note_inputs(leg, event)
     if "writes" in event:
@@ -190,12 +237,12 @@ def _outcome(saga: SagaState, leg: Leg, event: Event) -> None:
         saga.joins.pop(leg.op, None)
 
 
-def _discarded(saga: SagaState, leg: Leg, event: Event) -> None:
+def _discarded(saga: SagaState, leg: Leg, event: Discarded) -> None:
     leg.op.withdrawn = event.get("withdrawn", False)
     evidence.discard(saga, leg.op, event["reason"])
 
 
-def _given_up(saga: SagaState, leg: Leg, event: Event) -> None:
+def _given_up(saga: SagaState, leg: Leg, event: GivenUp) -> None:
     for member in _together(leg):
         member.reason, member.failure = event.get("reason") or member.reason, event.get("failure", member.failure)
         evidence.learn(saga, member, "given_up")
@@ -206,7 +253,7 @@ def _together(leg: Leg) -> list[Leg]:
     return [member for member in leg.group or (leg,) if member.state == leg.state and not member.waived]
 
 
-def _flagged(saga: SagaState, leg: Leg, event: Event) -> None:
+def _flagged(saga: SagaState, leg: Leg, event: Flagged) -> None:
     if event["why"] is None:
         saga.flags.pop(leg, None)
         return
@@ -215,34 +262,28 @@ def _flagged(saga: SagaState, leg: Leg, event: Event) -> None:
     saga.flags[leg] = event["why"]
 
 
-def _left(saga: SagaState, leg: Leg, event: Event) -> None:
+def _left(saga: SagaState, leg: Leg, event: CallerNote) -> None:
     leg.op.unresolved = True
-    if leg.state == "failed" and not (leg.op.read_only or leg.op.lost):
-        leg.op.told, saga.spoilers[leg.op] = False, None
+    if leg.state == "failed" and not (leg.op.read_only or leg.op.in_discarded_branch):
+        leg.op.told, saga.commit_blockers[leg.op] = False, None
 
 
-def _told(saga: SagaState, leg: Leg, event: Event) -> None:
+def _told(saga: SagaState, leg: Leg, event: CallerNote) -> None:
     leg.op.unresolved, leg.op.told = False, leg.state == "failed"
-    saga.spoilers.pop(leg.op, None)
+    saga.commit_blockers.pop(leg.op, None)
 
 
-def _repeated(saga: SagaState, leg: Leg, event: Event) -> None:
-    leg.op.by_model = True
-    if event["call_id"] is not None:
-        saga.call_ids.setdefault(event["call_id"], []).append(leg.op)
-
-
-def _numbered(saga: SagaState, leg: Leg, event: Event) -> None:
+def _numbered(saga: SagaState, leg: Leg, event: Numbered) -> None:
     saga.numbered[event["number"]] = leg.op, event["request"]
 
 
-def _redelivered(saga: SagaState, event: Event) -> None:
+def _redelivered(saga: SagaState, event: Redelivered) -> None:
     saga.deliveries[event["delivery"]] = event["attempt"]
 
 
-def _retried(saga: SagaState, leg: Leg, event: Event) -> None:
+def _retried(saga: SagaState, leg: Leg, event: Ruled) -> None:
     if event["seen"] != leg.state or leg.waived:
-        return  # an answer came between the person's look and their verdict
+        return  # the leg changed after the person read it, so the verdict is stale
     for member in _together(leg):
         _retry(saga, member)
 
@@ -259,17 +300,17 @@ def _retry(saga: SagaState, leg: Leg) -> None:
     evidence.learn(saga, leg, "retried")
 
 
-def _waived(saga: SagaState, leg: Leg, event: Event) -> None:
+def _waived(saga: SagaState, leg: Leg, event: Ruled) -> None:
     if leg in saga.disputes:
         leg.dismissed = leg.dismissed or "audit" in leg.disputed_by
         evidence.settle_dispute(saga, leg)
     elif event["seen"] == leg.state:
         leg.waived, saga.walk = True, None
-        saga.spoilers.pop(leg.op, None)
+        saga.commit_blockers.pop(leg.op, None)
         evidence.become(saga, leg, leg.state)
 
 
-def _disputed(saga: SagaState, leg: Leg, event: Event) -> None:
+def _disputed(saga: SagaState, leg: Leg, event: Disputed) -> None:
     audited = event["via"] == "audit"
     text = f"an audit found that {event['reason']}" if audited else f"{event['by']} disputes it: {event['why']}"
     earlier = saga.disputes.get(leg, "")
@@ -277,54 +318,36 @@ def _disputed(saga: SagaState, leg: Leg, event: Event) -> None:
     leg.disputed_by |= {event["via"]}
 
 
-def _erased(saga: SagaState, event: Event) -> None:
-    saga.erased = True
+def _erased(saga: SagaState, event: Erased) -> None:
+    saga.privacy.erased = True
 
 
-def _refused(saga: SagaState, event: Event) -> None:
-    earlier = saga.blocking.get(event["effect"])
-    branch = saga.branches[event["branch"]] if event.get("branch") is not None else None
-    if not (branch and branch.state == "lost"):
-        refused = earlier.refused if earlier else True
-        evidence.block(saga, event["effect"], Block(len(saga.ops), event["reason"], refused, branch))
-
-
-def _shared(saga: SagaState, leg: Leg, event: Event) -> None:
+def _shared(saga: SagaState, leg: Leg, event: Shared) -> None:
     leg.op.shared_with += (None if event["branch"] is None else saga.branches[event["branch"]],)
 
 
-def _queued(saga: SagaState, event: Event) -> None:
-    saga.has_places = True
+def _queued(saga: SagaState, event: Milestone) -> None:
+    saga.isolation.has_lock_rows = True
 
 
-def _checked(saga: SagaState, event: Event) -> None:
+def _checked(saga: SagaState, event: Milestone) -> None:
     saga.checked = True
 
 
-def _excused(saga: SagaState, event: Event) -> None:
-    saga.blocks.pop(event["effect"], None)
-    if (block := saga.blocking.pop(event["effect"], None)) and not event.get("corrected"):
-        saga.excused[event["effect"]] = block.since
-
-
-def _gated(saga: SagaState, event: Event) -> None:
-    saga.interceptions.append(event["why"])
-
-
-def _unpaused(saga: SagaState, leg: Leg, event: Event) -> None:
+def _unpaused(saga: SagaState, leg: Leg, event: CallerNote) -> None:
     leg.paused = False
 
 
-def _commit_requested(saga: SagaState, event: Event) -> None:
+def _commit_requested(saga: SagaState, event: CommitRequested) -> None:
     saga.deadline = event["deadline"]
     if saga.branches:
         branches.close(saga)
 
 
-def _moved(saga: SagaState, event: Event) -> None:
+def _moved(saga: SagaState, event: Moved) -> None:
     state = event["to"]
     if state not in SAGA[saga.state] or (state == "aborting" and saga.no_return):
-        raise ValueError(f"saga {saga.id!r} cannot go from {saga.state} to {state}")
+        raise IllegalEvent(f"saga {saga.id!r} cannot go from {saga.state} to {state}")
     saga.state, saga.walk, saga.in_transaction = state, None, None
     if state in SETTLED:
         saga.news.append("settled")
@@ -337,32 +360,37 @@ def _moved(saga: SagaState, event: Event) -> None:
                 op.rolled_back = True
 
 
-def _sealing(saga: SagaState, event: Event) -> None:
+def _sealing(saga: SagaState, event: Milestone) -> None:
     """The open transaction is about to commit, with the decision in it. Until its fate is known, nothing aborts."""
     assert saga.in_transaction
     saga.no_return[saga.in_transaction.do] = None
 
 
-def _rolled_back(saga: SagaState, event: Event) -> None:
+def _doubted(saga: SagaState, event: Milestone) -> None:
+    """No change of state. Writing the event makes the owner wait for a database commit that is still in flight."""
+
+
+def _rolled_back(saga: SagaState, event: RolledBack) -> None:
     saga.no_return.clear()
-    _moved(saga, {"to": "aborting", "reason": event["reason"]})
+    _moved(saga, {"e": "moved", "to": "aborting", "reason": event["reason"]})
 
 
-def _parked(saga: SagaState, event: Event) -> None:
+def _parked(saga: SagaState, event: Parked) -> None:
     saga.needs = event["needs"]
     if saga.needs:
         saga.news.append("attention")
 
 
-def _announced(saga: SagaState, event: Event) -> None:
+def _announced(saga: SagaState, event: Announced) -> None:
     saga.announced = event["count"]
 
 
-def _pruned(saga: SagaState, event: Event) -> None:
+def _pruned(saga: SagaState, event: Pruned) -> None:
     saga.state, saga.scope, saga.pruned = event["state"], event["scope"], event["owners"]
 
 
-_OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
+# Each handler takes the type of its kind.
+OF_A_LEG: dict[str, Callable[[SagaState, Leg, Any], None]] = {
     "admitted": _admitted,
     "named": _named,
     "sent": _sent,
@@ -372,40 +400,40 @@ _OF_A_LEG: dict[str, Callable[[SagaState, Leg, Event], None]] = {
     "flagged": _flagged,
     "left": _left,
     "told": _told,
-    "repeated": _repeated,
+    "repeated": answer_gate.repeated,
     "numbered": _numbered,
     "retried": _retried,
     "waived": _waived,
     "disputed": _disputed,
     "shared": _shared,
     "unpaused": _unpaused,
-    "read": sharing.read,
-    "approved": authority.approved,
-    "denied": authority.denied,
-    "expired": authority.expired,
+    "read": isolation.read_ended,
+    "approved": approvals.approved,
+    "denied": approvals.denied,
+    "expired": approvals.expired,
 }
-_OF_THE_SAGA: dict[str, Callable[[SagaState, Event], None]] = {
+OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "begun": _begun,
     "claimed": _claimed,
     "attended": _attended,
     "released": _released,
     "called": _called,
     "redelivered": _redelivered,
-    "refused": _refused,
-    "excused": _excused,
+    "refused": missing_writes.refused,
+    "excused": missing_writes.excused,
     "commit_requested": _commit_requested,
-    "abort_requested": authority.abort_requested,
+    "abort_requested": approvals.abort_requested,
     "moved": _moved,
     "queued": _queued,
-    "overwritten": sharing.overwritten,
+    "overwritten": isolation.overwritten,
     "branched": branches.branched,
     "kept": branches.kept,
-    "lost": branches.lost,
+    "lost": branches.discarded,
     "checked": _checked,
-    "heard": gate.heard,
-    "gated": _gated,
+    "heard": answer_gate.heard,
+    "gated": answer_gate.gated,
     "sealing": _sealing,
-    "doubted": lambda saga, event: None,  # the reply to a database commit was lost
+    "doubted": _doubted,
     "rolled_back": _rolled_back,
     "parked": _parked,
     "announced": _announced,

@@ -7,76 +7,90 @@ again, and takes values and the names of resources from here too. All values are
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, assert_never, cast
 
 from ..effects.values import decode
-from .echoes import MASK, Echoes
-from .state import Event, Op, SagaState
+from . import fields
+from .events import JournalEvent, LegEvent, Marks
+from .fields import Holds
+from .redactor import MASK, Redactor
+
+if TYPE_CHECKING:
+    from .state import Op, SagaState
 
 _SHORTEST_IN_VALUE = 3  # or a sensitive 1 would be found in most ids
 _SHORTEST_NUMBER = 8
 
 
-def marked(saga: SagaState, op: Op, marks: Event) -> None:
-    """Take in what was declared sensitive when an operation was recorded."""
+class Privacy:
+    """One saga's sensitive values and names, and whether it was erased."""
+
+    redactor: Redactor | None = None  # it has the saga's sensitive values, if there are any
+    erased = False  # its payloads are gone, so nothing can be sent for it
+
+    def __init__(self) -> None:
+        self.masked_names: set[str] = set()  # the resources and business keys that are made from sensitive values
+
+
+def marked(saga: SagaState, op: Op, marks: Marks) -> None:
+    """Register what was declared sensitive when an operation was recorded."""
     op.marks = marks
-    saga.echoes = saga.echoes or Echoes()
+    saga.privacy.redactor = saga.privacy.redactor or Redactor()
     _note_args(saga, op, op.filled or op.args)
     _note_names(saga, marks.get("names", ()))
 
 
-def noted(saga: SagaState, event: Event) -> Event:
-    """Learn an event's sensitive values, and return it with its reason scrubbed."""
-    assert saga.echoes
+def noted(saga: SagaState, event: JournalEvent) -> JournalEvent:
+    """Learn an event's sensitive values, and return it with its prose scrubbed."""
+    assert saga.privacy.redactor
     op = _op_of(saga, event)
     if op and op.marks:
-        _note_args(saga, op, event.get("filled") or {})
-        _note_names(saga, event.get("writes", ()) if op.marks.get("new_names") else ())
-        if "value" in event and op.marks.get("result"):
-            saga.echoes.add(decode(event["value"]))
+        if event["e"] == "sent" or event["e"] == "outcome":
+            _note_args(saga, op, event.get("filled") or {})
+        if (event["e"] == "named" or event["e"] == "outcome") and op.marks.get("new_names"):
+            _note_names(saga, event.get("writes", ()))
+        if event["e"] == "outcome" and "value" in event and op.marks.get("result"):
+            saga.privacy.redactor.add(decode(event["value"]))
     return scrubbed(saga, event)
 
 
 def _note_args(saga: SagaState, op: Op, stored: dict[str, Any]) -> None:
-    assert saga.echoes and op.marks
-    saga.echoes.add([decode(stored[it]) for it in op.marks.get("args", ()) if it in stored])
+    assert saga.privacy.redactor and op.marks
+    saga.privacy.redactor.add([decode(stored[it]) for it in op.marks.get("args", ()) if it in stored])
 
 
 def _note_names(saga: SagaState, names: Any) -> None:
-    assert saga.echoes
-    saga.masked_names.update(names)
-    saga.echoes.add([it.partition(":")[2] or it for it in names])
+    assert saga.privacy.redactor
+    saga.privacy.masked_names.update(names)
+    saga.privacy.redactor.add([it.partition(":")[2] or it for it in names])
 
 
-def _op_of(saga: SagaState, event: Event) -> Op | None:
-    return saga.ops[event["op"]] if event.get("op", len(saga.ops)) < len(saga.ops) else None
+def _op_of(saga: SagaState, event: JournalEvent) -> Op | None:
+    leg = saga.leg_of(cast(LegEvent, event)) if "op" in event else None
+    return leg.op if leg else None
 
 
-def prose(event: Event) -> list[str]:
-    """The fields that hold the words of a tool, an application or a person. A flag's `why` is our own."""
-    return [it for it in (("reason", "why") if "by" in event else ("reason",)) if event.get(it)]
-
-
-def scrubbed(saga: SagaState, event: Event) -> Event:
-    fields = prose(event)
-    return event | {it: text(saga, event[it]) for it in fields} if fields else event
+def scrubbed(saga: SagaState, event: JournalEvent) -> JournalEvent:
+    prose = {field: text(saga, it) for field, holds, it in fields.of(event) if holds is Holds.PROSE and it}
+    return cast(JournalEvent, {**event, **prose}) if prose else event
 
 
 def text(saga: SagaState, words: str) -> str:
-    return saga.echoes.scrub(words) if saga.echoes else words
+    return saga.privacy.redactor.scrub(words) if saga.privacy.redactor else words
 
 
 def name(saga: SagaState, it: str) -> str:
-    """A resource or a business key."""
-    return MASK if it in saga.masked_names else str(value(saga, it))
+    """Mask the name of a resource or a business key."""
+    return MASK if it in saga.privacy.masked_names else str(value(saga, it))
 
 
 def value(saga: SagaState, stored: Any) -> Any:
-    """One that is not sensitive itself, less what it repeats of those that are."""
-    if saga.echoes is None or isinstance(stored, bool | None):
+    """Mask the echoes of sensitive values in a value that is not sensitive itself."""
+    if saga.privacy.redactor is None or isinstance(stored, bool | None):
         return stored
     if isinstance(stored, str):
-        return saga.echoes.scrub(stored, _SHORTEST_IN_VALUE)
+        return saga.privacy.redactor.scrub(stored, _SHORTEST_IN_VALUE)
     if isinstance(stored, list):
         return [value(saga, it) for it in stored]
     if isinstance(stored, dict) and "$" not in stored:
@@ -86,7 +100,7 @@ def value(saga: SagaState, stored: Any) -> Any:
     if isinstance(stored, dict) and stored["$"] in ("ref", "int"):
         return stored
     shown = str(decode(stored))
-    return stored if saga.echoes.scrub(shown, _SHORTEST_NUMBER) == shown else MASK
+    return stored if saga.privacy.redactor.scrub(shown, _SHORTEST_NUMBER) == shown else MASK
 
 
 def arguments(saga: SagaState, op: Op, stored: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -106,28 +120,37 @@ def derived(saga: SagaState, op: Op, stored: Any) -> Any:
     return MASK if op.marks and stored is not None else value(saga, stored)
 
 
-def renamed(event: Event, rename: Callable[[str], str]) -> Event:
-    """The fields of an event that name resources or a business key, with each name replaced."""
-    changes: Event = {it: rename(event[it]) for it in ("business_key", "resource") if event.get(it) is not None}
-    changes |= {it: [*map(rename, event[it])] for it in ("writes", "reads", "touches") if it in event}
-    for it in ("reading", "seen"):
-        if isinstance(event.get(it), dict):
-            changes[it] = {rename(key): item for key, item in event[it].items()}
-    if "names" in event.get("sensitive", ()):
-        changes["sensitive"] = event["sensitive"] | {"names": [*map(rename, event["sensitive"]["names"])]}
-    return changes
+def renamed(names: Any, rename: Callable[[str], str]) -> Any:
+    """A field that holds `RESOURCES`, with each name replaced."""
+    if isinstance(names, str):
+        return rename(names)
+    return {rename(key): it for key, it in names.items()} if isinstance(names, dict) else [*map(rename, names)]
 
 
-def event(saga: SagaState, event: Event, op: Op | None = None) -> Event:
+def event(saga: SagaState, event: JournalEvent, op: Op | None = None) -> JournalEvent:
     """A journaled event, fit to show. `saga` is the whole fold. A `called` event does not name its `op`: pass it."""
-    if saga.echoes is None:
+    if saga.privacy.redactor is None:
         return event
     op = op or _op_of(saga, event)
-    shown = scrubbed(saga, event) | renamed(event, lambda it: name(saga, it))
-    for field in shown.keys() & {"args", "filled"}:
-        shown[field] = arguments(saga, op, event[field]) if op else dict.fromkeys(event[field], MASK)
-    for fields, mask in ((("value", "handle"), result), (("preview", "before"), derived)):
-        shown |= {it: mask(saga, op, event[it]) if op else MASK for it in fields if it in event}
-    shown |= {it: value(saga, event[it]) for it in ("context", "cut") if it in event}
-    shown.pop("request", None)  # a digest of the arguments confirms a guess at them
-    return shown
+    return cast(JournalEvent, {field: _shown(saga, op, holds, it) for field, holds, it in fields.of(event)})
+
+
+def _shown(saga: SagaState, op: Op | None, holds: Holds, stored: Any) -> Any:
+    match holds:
+        case Holds.STRUCTURE:
+            return stored
+        case Holds.PROSE:
+            return stored and text(saga, stored)
+        case Holds.RESOURCES:
+            return renamed(stored, partial(name, saga))
+        case Holds.ARGUMENTS:
+            return arguments(saga, op, stored) if op else dict.fromkeys(stored, MASK)
+        case Holds.RESULT:
+            return result(saga, op, stored) if op else MASK
+        case Holds.DERIVED:
+            return derived(saga, op, stored) if op else MASK
+        case Holds.CONTEXT | Holds.CUT:
+            return value(saga, stored)
+        case Holds.DIGEST | Holds.MARKS | Holds.KEY_OWNERS | Holds.UNKNOWN:
+            return MASK
+    assert_never(holds)

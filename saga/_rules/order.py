@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 
-from .branches import resting_on_losers
+from .branches import resting_on_discarded
 from .state import Leg, Op, Resource, SagaState
 from .transitions import LANDED, OPEN
 
@@ -26,15 +26,6 @@ def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str],
         if resource := saga.resources.get(name):
             after.update(resource.previous if resource.shares(mode) else resource.current)
     return after
-
-
-def labels_after(saga: SagaState, after: Iterable[int]) -> frozenset[str]:
-    return saga.shown.union(*(saga.ops[n].labels for n in after))
-
-
-def labels_met(saga: SagaState) -> frozenset[str]:
-    """Those of every answer that the saga's caller may have been given."""
-    return labels_after(saga, (op.n for op in saga.ops if op.do.attempts or op.joined) if saga.labelled else ())
 
 
 def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None) -> Op | None:
@@ -65,14 +56,14 @@ def in_the_way(saga: SagaState, after: Sequence[int], op: Op) -> Op | None:
     """An earlier operation that a call run at once must not be sent ahead of.
 
     That is an unfinished write to the same resource; and for what cannot be taken back, anything it comes after
-    that is unfinished or has already spoiled the commit.
+    that is unfinished or already blocks the commit.
     """
     under_way = (leg.op for leg in saga.open if leg.kind == "do")
-    unfinished = [other for other in (*under_way, *saga.entering) if other.n < op.n]
+    unfinished = [other for other in (*under_way, *saga.awaiting_admission) if other.n < op.n]
     for other in unfinished:
         if op.writes and op.conflicts(other):
             return other
-    suspects = {other.n: other for other in (*unfinished, *saga.spoilers) if other.n < op.n}
+    suspects = {other.n: other for other in (*unfinished, *saga.commit_blockers) if other.n < op.n}
     if not (op.irreversible and suspects):
         return None
     earliest, stack, seen = min(suspects), list(after), set(after)
@@ -116,11 +107,11 @@ class Walk:
 
     def touch(self, op: Op) -> None:
         for node in (op.n, ~op.n):
-            for place in (*self.ready, self.stuck):
-                if node in place:
+            for bucket in (*self.ready, self.stuck):
+                if node in bucket:
                     leg = self.work(node)
-                    if leg is not place[node] or self._place(leg) is not place:
-                        del place[node]
+                    if leg is not bucket[node] or self._bucket(leg) is not bucket:
+                        del bucket[node]
                         self._enter([node])
                     break
 
@@ -139,7 +130,7 @@ class Walk:
 
     def _enter(self, nodes: list[int]) -> None:
         for node, leg in self._with_work(nodes, self._waits):
-            self._place(leg)[node] = leg
+            self._bucket(leg)[node] = leg
 
     def _with_work(self, nodes: list[int], waits: MutableMapping[int, int]) -> list[tuple[int, Leg]]:
         """Of nodes that have nothing before them, those with work. The others are passed, which frees more."""
@@ -158,7 +149,7 @@ class Walk:
             waits[later] -= 1
         return [later for later in following if not waits[later]]
 
-    def _place(self, leg: Leg) -> dict[int, Leg]:
+    def _bucket(self, leg: Leg) -> dict[int, Leg]:
         return self.stuck if leg.state in ("failed", "partial") else self.ready[self.rank(leg)]
 
 
@@ -173,7 +164,7 @@ class ReleaseWalk(Walk):
 
     def work(self, node: int) -> Leg | None:
         op = self.saga.ops[node if node >= 0 else ~node]
-        if op.discarded or op.joined or op.lost:
+        if op.discarded or op.joined or op.in_discarded_branch:
             return None
         if node >= 0:
             # Only a preview can have failed an operation that was never sent, and its caller knows.
@@ -211,13 +202,13 @@ class UndoWalk(Walk):
         return None if undo.state == "confirmed" or undo.waived else undo
 
 
-class LoserWalk(UndoWalk):
+class BranchUndoWalk(UndoWalk):
     """Backs out discarded branches. What a kept write rests on stays in place, until that is backed out too."""
 
     def __init__(self, saga: SagaState) -> None:
-        self._users = resting_on_losers(saga)
+        self._users = resting_on_discarded(saga)
         super().__init__(saga)
 
     def work(self, node: int) -> Leg | None:
         op = self.saga.ops[node]
-        return super().work(node) if op.lost else op.do if op in self._users else None
+        return super().work(node) if op.in_discarded_branch else op.do if op in self._users else None

@@ -8,11 +8,12 @@ from functools import partial
 from itertools import islice, takewhile
 
 from ..effects.contract import Action, Contract
-from . import authority, order, sharing
-from .fold import about
+from . import isolation, order, status
+from .events import JournalEvent, Moved
+from .fold import leg_event
 from .resolution import Advice, Move, advise, move, watch
-from .state import Event, Leg, Op, SagaState
-from .transitions import LANDED, SETTLED
+from .state import Leg, Op, SagaState
+from .transitions import LANDED, SETTLED, SagaPhase
 
 PARALLEL = 16  # moves of one saga in flight at once
 _PAST_RETURN = "the commit is past the point of no return"
@@ -21,9 +22,9 @@ _HOLD_MARGIN_MOST = 60.0  # seconds: nearer to its expiry than this, it is not r
 
 
 @dataclass(slots=True)
-class Plan:
-    records: list[Event] = field(default_factory=list)  # journal these, and plan again
-    starts: list[Move] = field(default_factory=list)  # releases and undos whose turn has come
+class Agenda:
+    records: list[JournalEvent] = field(default_factory=list)  # journal these, and plan again
+    starts: list[Move] = field(default_factory=list)  # releases, undos, checks and seals that can start now
     open: list[tuple[Leg, float, Advice]] = field(default_factory=list)  # each with its `wait`
     alarms: list[float] = field(default_factory=list)  # deadlines
 
@@ -35,7 +36,7 @@ class Plan:
         return min(times, default=None)
 
 
-def moved(to: str, reason: str | None = None) -> Event:
+def moved(to: SagaPhase, reason: str | None = None) -> Moved:
     return {"e": "moved", "to": to, "reason": reason} if reason else {"e": "moved", "to": to}
 
 
@@ -50,40 +51,41 @@ def plan(
     now: float,
     busy: Collection[Leg] = (),
     checks: Collection[str] = (),
-) -> Plan:
-    """`busy` holds the legs that the owner is working on at this moment, and `checks` names those that it has."""
-    result = Plan()
-    if saga.can_abort and (reason := saga.doom or _reason_to_abort(saga, contracts, now, result.alarms)):
-        result.records.append(moved("aborting", reason))
-        return result
+) -> Agenda:
+    """`busy` holds the legs that the owner is working on at this moment, and `checks` names its registered checks."""
+    agenda = Agenda()
+    if saga.can_abort and (reason := saga.abort_reason or _reason_to_abort(saga, contracts, now, agenda.alarms)):
+        agenda.records.append(moved("aborting", reason))
+        return agenda
     needs = _unregistered(saga, contracts)
     if (saga.checks or checks) and saga.state == "open" and saga.decided:
         needs = needs or _missing_for_checks(saga, contracts, checks)
     if needs != saga.needs:
-        result.records.append({"e": "parked", "needs": needs})
-    if needs or result.records:
-        return result
+        agenda.records.append({"e": "parked", "needs": needs})
+    if needs or agenda.records:
+        return agenda
 
     for leg in saga.open:
         action = action_of(contracts, leg)
         advice = Advice() if leg in busy else advise(saga, leg, action, now)
-        result.open.append((leg, action.wait, advice))
+        agenda.open.append((leg, action.wait, advice))
         if advice.record:
-            result.records.append(advice.record)
-    if saga.has_losers and saga.state in ("open", "committed"):  # a loser's success may come after the commit
-        saga.walk = saga.walk or order.LoserWalk(saga)
-        _undo(saga, saga.walk, busy, result)
+            agenda.records.append(advice.record)
+    # A call in a discarded branch may succeed after the commit.
+    if saga.has_discarded_branches and saga.state in ("open", "committed"):
+        saga.walk = saga.walk or order.BranchUndoWalk(saga)
+        _undo(saga, saga.walk, busy, agenda)
     if saga.state == "open" and saga.deadline is not None:
-        if _ready(saga, contracts, now, busy, result):
-            _decide(saga, bool(checks), busy, result)
+        if _ready(saga, contracts, now, busy, agenda):
+            _decide(saga, bool(checks), busy, agenda)
     elif saga.state == "committing":
-        _release(saga, contracts, busy, result)
+        _release(saga, contracts, busy, agenda)
     elif saga.state == "aborting":
         saga.walk = saga.walk or order.UndoWalk(saga)
         if saga.walk.finished and not saga.open:
-            result.records.append(moved("aborted"))
-        _undo(saga, saga.walk, busy, result)
-    return result
+            agenda.records.append(moved("aborted"))
+        _undo(saga, saga.walk, busy, agenda)
+    return agenda
 
 
 def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: float, alarms: list[float]) -> str | None:
@@ -95,25 +97,27 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
             return None
         alarms.append(saga.abandon_at)
         return "it was not resumed in time" if now >= saga.abandon_at else None
-    for op in saga.spoilers:
+    for op in saga.commit_blockers:
         return f"{op.effect} {'failed' if op.state == 'failed' else 'was left half done'}: {op.do.reason}"
-    for effect, block in saga.blocking.items():
-        return f"{effect} failed, and the plan is not whole without it: {block.reason}"
+    for effect, write in saga.missing.blocking.items():
+        return f"{effect} failed, and the plan is not whole without it: {write.reason}"
     for leg, text in saga.disputes.items():
         return f"{leg.op.effect}: {text}"
-    for leg in saga.walk.stuck.values() if saga.walk and saga.state == "committing" else ():
-        return _failure(leg)
+    if saga.walk and saga.state == "committing":
+        for leg in saga.walk.stuck.values():
+            return _failure(leg)
     if saga.state == "open":
-        for look in sharing.looks(saga) if saga.reads else ():
-            if look.fault:
-                return look.fault
+        if saga.isolation.reads:
+            for read in isolation.live_reads(saga):
+                if read.fault:
+                    return read.fault
         for op in saga.deferred:
             for used in (saga.ops[n] for n in op.uses if not op.void):
                 if used.void:
                     return f"{op.effect} needs the result of {used.effect}, which is {used.state}"
     for op in saga.holds:
         life = contracts[op.effect].expires_in if op.effect in contracts else None
-        if life is not None and op.is_hold and not op.lost and op.state == "confirmed":
+        if life is not None and op.is_hold and not op.in_discarded_branch and op.state == "confirmed":
             alarms.append(op.do.first_sent + life - min(life * _HOLD_MARGIN, _HOLD_MARGIN_MOST))
             if now >= alarms[-1]:
                 return f"the hold made by {op.effect} is too near its expiry"
@@ -146,63 +150,66 @@ def _has_work(saga: SagaState, op: Op) -> bool:
     return op.state == "staged" or (op.is_hold and op.leg("confirm").state == "staged")
 
 
-def _ready(saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg], result: Plan) -> bool:
-    """The commit was requested. It waits for what is open, for losers, for other sagas and for approvals."""
+def _ready(
+    saga: SagaState, contracts: Mapping[str, Contract], now: float, busy: Collection[Leg], agenda: Agenda
+) -> bool:
+    """Whether a requested commit can be decided. It waits for open legs, branch undos, other sagas and approvals."""
     for op in saga.joins:
         if op.do not in saga.open:
             advice = Advice(None if op.do in busy else watch(saga, op.do, now))
-            result.open.append((op.do, contracts[op.effect].do.wait, advice))
-    for op in saga.entering if saga.enqueued else ():
-        result.open.append((op.do, 0.0, Advice(None if op.do in busy else watch(saga, op.do, now, "admit"))))
-    if saga.joins or saga.reads:
-        resting = [*saga.joins, *(look.op for look in sharing.looks(saga) if look.rests_on or look.open)]
+            agenda.open.append((op.do, contracts[op.effect].do.wait, advice))
+    if saga.enqueued:
+        for op in saga.awaiting_admission:
+            agenda.open.append((op.do, 0.0, Advice(None if op.do in busy else watch(saga, op.do, now, "admit"))))
+    if saga.joins or saga.isolation.reads:
+        resting = [*saga.joins, *(read.op for read in isolation.live_reads(saga) if read.rests_on or read.open)]
         if resting:
-            advice = Advice(None if saga.gate in busy else watch(saga, saga.gate, now, "await"))
-            result.open.append((saga.gate, max(_wait(contracts, op) for op in resting), advice))
-    for op in authority.awaited(saga, now) if saga.approvals else ():
-        result.open.append((op.do, _wait(contracts, op), Advice()))
-        if op.approved_by is not None:
-            result.records.append(about(op.do, "expired"))
-    result.alarms += [op.approved_until for op in saga.approvals if op.state == "staged" and op.approved_until > now]
-    return not (result.open or saga.entering or (saga.walk and not saga.walk.finished))
+            advice = Advice(None if saga.decision in busy else watch(saga, saga.decision, now, "await"))
+            agenda.open.append((saga.decision, max(_wait(contracts, op) for op in resting), advice))
+    for op in status.awaiting_approval(saga, now):
+        agenda.open.append((op.do, _wait(contracts, op), Advice()))
+        if op.approval.by is not None:
+            agenda.records.append(leg_event(op.do, {"e": "expired"}))
+    agenda.alarms += [op.approval.until for op in saga.approvals if op.state == "staged" and op.approval.until > now]
+    return not (agenda.open or saga.awaiting_admission or (saga.walk and not saga.walk.finished))
 
 
 def _wait(contracts: Mapping[str, Contract], op: Op) -> float:
     return contracts[op.effect].do.wait if op.effect in contracts else 0.0
 
 
-def _decide(saga: SagaState, has_checks: bool, busy: Collection[Leg], result: Plan) -> None:
+def _decide(saga: SagaState, has_checks: bool, busy: Collection[Leg], agenda: Agenda) -> None:
     if has_checks and not saga.checked:
-        result.starts += [] if saga.gate in busy else [move(saga, "check", saga.gate)]
+        agenda.starts += [] if saga.decision in busy else [move(saga, "check", saga.decision)]
     elif saga.in_transaction is None:
-        result.records.append(moved("committing"))
+        agenda.records.append(moved("committing"))
     elif saga.in_transaction.do not in busy:
-        result.starts.append(move(saga, "seal", saga.in_transaction.do))
+        agenda.starts.append(move(saga, "seal", saga.in_transaction.do))
 
 
-def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collection[Leg], result: Plan) -> None:
+def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collection[Leg], agenda: Agenda) -> None:
     if saga.deferred and saga.walk is None:
         saga.walk = order.ReleaseWalk(saga)
         if saga.walk.stuck and saga.can_abort and not saga.enqueued:
-            result.records.append(moved("aborting", _failure(next(iter(saga.walk.stuck.values())))))
+            agenda.records.append(moved("aborting", _failure(next(iter(saga.walk.stuck.values())))))
             return
     walk = saga.walk
     if walk is None or walk.finished:
         if not saga.open:
-            result.records.append(moved("committed"))
+            agenda.records.append(moved("committed"))
         return
     for leg in walk.stuck.values():
         why = "the transaction that enqueued it has committed" if saga.enqueued else _PAST_RETURN
-        _flag(saga, leg, f"it failed, and {why}", result)
+        _flag(saga, leg, f"it failed, and {why}", agenda)
     rank = next((rank for rank, ready in enumerate(walk.ready) if ready), None)
     held_back = rank == order.OPEN_WORLD and (walk.stuck or saga.doubted)
     if rank is None or held_back or any(leg.is_release for leg in busy):
         return
     legs = iter(walk.ready[rank].values())
-    if rank != order.REVERSIBLE and not sharing.past_return(saga):
+    if rank != order.REVERSIBLE and not isolation.past_return(saga):
         legs = iter(()) if saga.open else islice(legs, 1)  # one at a time, until one is confirmed
     if first := next((leg for leg in legs if leg.state == "staged"), None):
-        result.starts.append(start := move(saga, "send", first))
+        agenda.starts.append(start := move(saga, "send", first))
         if first.kind == "do" and contracts[first.op.effect].transactional:
             start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
 
@@ -210,24 +217,25 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
 def _shares_transaction(saga: SagaState, contracts: Mapping[str, Contract], rank: int, leg: Leg) -> bool:
     """Whether a release may go in the transaction of the one before it. A later class waits for what is open."""
     assert saga.walk
-    in_turn = not saga.open or saga.walk.rank(leg) <= rank
-    return in_turn and leg.kind == "do" and contracts[leg.op.effect].transactional
+    is_next = not saga.open or saga.walk.rank(leg) <= rank
+    return is_next and leg.kind == "do" and contracts[leg.op.effect].transactional
 
 
 def _failure(leg: Leg) -> str:
-    return f"{'the confirm of ' * (leg.kind == 'confirm')}{leg.op.effect} failed: {leg.reason}"
+    subject = f"the confirm of {leg.op.effect}" if leg.kind == "confirm" else leg.op.effect
+    return f"{subject} failed: {leg.reason}"
 
 
-def _undo(saga: SagaState, walk: order.Walk, busy: Collection[Leg], result: Plan) -> None:
+def _undo(saga: SagaState, walk: order.Walk, busy: Collection[Leg], agenda: Agenda) -> None:
     for leg in (leg for leg in walk.stuck.values() if leg.kind == "undo"):
-        _flag(saga, leg, "it could not be undone", result)
+        _flag(saga, leg, "it could not be undone", agenda)
     # An undo is never sent for an effect that the service says it does not have.
     undos = (leg for leg in walk.ready[0].values() if leg.kind == "undo")
     legs = (leg for leg in undos if leg.state == "staged" and leg.op.do not in saga.doubted)
-    turn = islice((leg for leg in legs if leg not in busy), max(PARALLEL - len(busy), 0))
-    result.starts += [move(saga, "send", leg) for leg in turn]
+    starting = islice((leg for leg in legs if leg not in busy), max(PARALLEL - len(busy), 0))
+    agenda.starts += [move(saga, "send", leg) for leg in starting]
 
 
-def _flag(saga: SagaState, leg: Leg, why: str, result: Plan) -> None:
+def _flag(saga: SagaState, leg: Leg, why: str, agenda: Agenda) -> None:
     if saga.flags.get(leg) != why:
-        result.records.append(about(leg, "flagged", why=why))
+        agenda.records.append(leg_event(leg, {"e": "flagged", "why": why}))

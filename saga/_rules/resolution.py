@@ -6,9 +6,11 @@ import zlib
 from dataclasses import dataclass
 
 from ..effects.contract import SAFE_SHARE, Action, Retry
+from .events import JournalEvent
 from .evidence import absent_at
-from .fold import about
-from .state import Event, Leg, SagaState
+from .fold import leg_event
+from .state import Leg, SagaState
+from .transitions import MoveKind, SagaPhase
 
 AT_ONCE_ATTEMPTS = 5
 WORKER_ATTEMPTS = 25
@@ -18,17 +20,13 @@ _SHORTEST_PAUSE = 0.001
 
 @dataclass(slots=True)
 class Move:
-    """What to do about a leg, no sooner than `at`.
+    """What to do about a leg, no sooner than `at`. The moves `await` and `check` are about the saga's `decision`."""
 
-    `send` or `probe` it, `watch` the operation that it joined, `admit` it to its business key and resources, or
-    `seal` the open transaction that it began. The moves of the saga's gate are `await` other sagas, and `check`.
-    """
-
-    kind: str
+    kind: MoveKind
     leg: Leg
     at: float
     revision: int
-    phase: str
+    phase: SagaPhase
     group: tuple[Leg, ...] = ()  # all that are to be sent in one database transaction
 
     def stands(self, saga: SagaState) -> bool:
@@ -39,12 +37,12 @@ class Move:
 @dataclass(slots=True)
 class Advice:
     move: Move | None = None
-    record: Event | None = None  # to be journaled first, after which the advice is void
+    record: JournalEvent | None = None  # to be journaled first, after which the advice is void
     review_at: float | None = None  # when a flag falls due
     hopeless: bool = False  # only a person or a late reply can settle it
 
 
-def move(saga: SagaState, kind: str, leg: Leg, at: float = 0.0) -> Move:
+def move(saga: SagaState, kind: MoveKind, leg: Leg, at: float = 0.0) -> Move:
     return Move(kind, leg, at, leg.revision, saga.state)
 
 
@@ -64,7 +62,7 @@ def key_alive(leg: Leg, action: Action, at: float) -> bool:
     return life > 0 and at + (action.timeout or 0.0) < leg.first_sent + life * SAFE_SHARE
 
 
-def watch(saga: SagaState, leg: Leg, now: float, kind: str = "watch") -> Move:
+def watch(saga: SagaState, leg: Leg, now: float, kind: MoveKind = "watch") -> Move:
     return move(saga, kind, leg, leg.op.watched + min(max((now - leg.op.at) / 10, 0.02), 5.0))
 
 
@@ -72,20 +70,19 @@ def advise(saga: SagaState, leg: Leg, action: Action, now: float) -> Advice:
     if leg.op.joined:
         return Advice(watch(saga, leg, now))
     if leg.group and leg is not next(member for member in leg.group if member.is_open):
-        return Advice()  # it goes with the first
+        return Advice()  # it is sent with the first open leg of its group
     advice, trouble = (_unsent if leg.state == "running" else _in_doubt)(saga, leg, action, now)
     if advice.record:
         return advice
     if trouble is None and leg.state != "running":
-        late = (
-            max(leg.first_sent + OPEN_TOO_LONG, saga.deadline or 0.0) if saga.state != "committing" else saga.deadline
-        )
+        too_long = leg.first_sent + OPEN_TOO_LONG
+        late = saga.deadline if saga.state == "committing" else max(too_long, saga.deadline or 0.0)
         if late is not None and now >= late:
             trouble = "it has been open too long"
         elif late is not None:
             advice.review_at = min(late, advice.review_at or late)
     if trouble != saga.flags.get(leg):
-        advice.record = about(leg, "flagged", why=trouble)
+        advice.record = leg_event(leg, {"e": "flagged", "why": trouble})
     return advice
 
 
@@ -107,11 +104,12 @@ def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advi
         return Advice(), None
     tries = len(leg.attempts) - leg.forgiven
     if leg.kind != "undo" and (saga.backs_out(leg.op) or (saga.state == "committed" and tries)):
-        return Advice(record=about(leg, "given_up", reason=leg.reason or "it was backed out before it was sent")), None
+        reason = leg.reason or "it was backed out before it was sent"
+        return Advice(record=leg_event(leg, {"e": "given_up", "reason": reason})), None
     if leg.paused:
-        return Advice(record=about(leg, "given_up") if saga.decided else None), None
+        return Advice(record=leg_event(leg, {"e": "given_up"}) if saga.decided else None), None
     if tries and (leg.failure == "denied" or tries >= attempt_limit(leg, action.retry)):
-        return Advice(record=about(leg, "given_up")), None
+        return Advice(record=leg_event(leg, {"e": "given_up"})), None
     return Advice(move(saga, "send", leg, _retry_at(leg, action)) if _wanted(saga, leg) else None), None
 
 
@@ -122,9 +120,8 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     probe, limit = action.probe, attempt_limit(leg, action.retry)
     spent = len(leg.attempts) - leg.forgiven >= limit
     send_at = _retry_at(leg, action)
-    resend = (
-        not leg.accepted and (_wanted(saga, leg) or not leg.irreversible) and key_alive(leg, action, max(send_at, now))
-    )
+    may_send = not leg.accepted and (_wanted(saga, leg) or not leg.irreversible)
+    resend = may_send and key_alive(leg, action, max(send_at, now))
     if probe is None or (probe.needs_handle and leg.handle is None):
         if resend:
             return Advice(move(saga, "send", leg, send_at)), "its attempts ran out with no answer" if spent else None
@@ -137,7 +134,7 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     gives_up = None if probe.give_up_after is None else leg.first_sent + probe.give_up_after
     given_up = gives_up is not None and now >= gives_up
     next_move = move(saga, "probe", leg, _probe_at(leg, action, slowly=given_up and leg.changed >= (gives_up or 0)))
-    # Each attempt puts off the time from which "absent" counts, so at last a probe that can conclude is left to.
+    # Each attempt delays the time from which "absent" counts, so once attempts are spent, let the probe conclude.
     can_conclude = leg.settles_within is not None and leg.misses < limit
     if resend and leg.probes and send_at <= next_move.at and not (spent and can_conclude):
         next_move = move(saga, "send", leg, send_at)
@@ -161,9 +158,8 @@ def _probe_at(leg: Leg, action: Action, *, slowly: bool) -> float:
     if not leg.probes and leg.accepted != "pending":
         return leg.changed
     every = action.probe.every
-    at = leg.changed + (
-        backoff(leg, action.retry, max(leg.probes, 1)) if every is None else max(every, _SHORTEST_PAUSE)
-    )
+    pause = backoff(leg, action.retry, max(leg.probes, 1)) if every is None else max(every, _SHORTEST_PAUSE)
+    at = leg.changed + pause
     counts_from = absent_at(leg, action.probe.settles_within or 0.0)
     return min(at, counts_from) if counts_from is not None and counts_from > leg.probed else at
 

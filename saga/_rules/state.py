@@ -2,78 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..effects.call import uid_of as uid_of
-from .transitions import LANDED, OPEN
+from ..effects.operation import OperationState
+from .answer_gate import GateState
+from .approvals import ApprovalState
+from .branches import BranchState
+from .events import AboutLeg, Called, KeyOwner, Marks
+from .evidence import Attempt
+from .isolation import Isolation, Read
+from .labels import Labels
+from .masking import Privacy
+from .missing_writes import MissingWrites
+from .transitions import LANDED, OPEN, FailureKind, LegKind, LegState, SagaPhase
 
 if TYPE_CHECKING:
-    from .echoes import Echoes
     from .order import Walk
 
-Event = dict[str, Any]
 
-NOT_RECORDED = "its effect does not record it"  # why a result is cut
-SUFFIX = {"do": "", "undo": "-undo", "confirm": "-confirm"}
-
-
-@dataclass(slots=True)
-class Attempt:
-    epoch: int
-    ended: float | None = None
-    open: bool = True  # it may have had an effect
-    written_off: bool = False  # closed by inference from a probe, not by its own reply
-    atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
-
-
-class Block(NamedTuple):
-    """A write that is missing from the plan. It blocks the commit until a later call of its effect succeeds."""
-
-    since: int  # the number of the next operation then
-    reason: str
-    refused: bool = False  # it never became an operation
-    branch: Branch | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Branch:
-    n: int
-    name: str
-    parent: Branch | None
-    state: str = "active"  # then "kept" or "lost"; one that was kept can still be lost
-    ops: list[Op] = field(default_factory=list)
-    children: list[Branch] = field(default_factory=list)
-
-    @property
-    def path(self) -> str:
-        return f"{self.parent.path}/{self.name}" if self.parent else self.name
-
-    def within(self, other: Branch) -> bool:
-        return self is other or (self.parent is not None and self.parent.within(other))
-
-
-@dataclass(slots=True, eq=False)
-class Read:
-    """One call's read of one resource. Other sagas' writes to it are named by their keys."""
-
-    op: Op
-    name: str
-    saw: set[str]  # done before it began
-    over: set[str]  # undone before it began, or since settled: there is no waiting for these
-    open: bool = True  # until it is known what it may have seen
-    rests_on: dict[str, str] = field(default_factory=dict)  # unsettled and perhaps seen, each with its saga's id
-    stale: str | None = None  # a saga that has written what it may not have seen
-    fault: str | None = None  # it may have seen what was backed out
+SUFFIX: dict[LegKind, str] = {"do": "", "undo": "-undo", "confirm": "-confirm"}
 
 
 class Leg:
     """One outside call of an operation: `do`, `undo` or `confirm`. Class attributes are the initial values."""
 
-    state = "staged"
+    state: LegState = "staged"
     reason: str | None = None
-    failure = "not_sent"  # or "denied" or "rejected": what the caller is told, if it fails
+    failure: FailureKind = "not_sent"  # what the caller is told, if it fails
     revision = 0  # counts changes, so that a move planned before one is not made after it
     first_sent = 0.0
     changed = 0.0  # when an attempt or a probe last ended
@@ -82,9 +39,9 @@ class Leg:
     not_before = 0.0  # from `retry_after`
     key_life = 0.0  # the least that any open attempt was sent under
     settles_within: float | None = None  # the most that any open attempt was sent under
-    accepted: str | None = None  # "claim" or "pending"
+    accepted: Literal["unverified", "pending"] | None = None
     handle: Any = None
-    value: Any = None  # the stored result, or the claim under verification
+    value: Any = None  # the stored result, or an unverified reply
     cut: str | None = None  # why `value` is not the whole result
     probes = 0  # since the last attempt
     misses = 0  # probes in a row that could not settle anything
@@ -97,9 +54,9 @@ class Leg:
     paused = False  # its tool stopped to ask a person, so it is sent again only by its caller
     group: tuple[Leg, ...] = ()  # the releases that share its database transaction, itself among them
 
-    def __init__(self, op: Op, kind: str) -> None:
-        self.op = op
-        self.kind = kind
+    def __init__(self, op: Op, kind: LegKind) -> None:
+        self.op: Op = op
+        self.kind: LegKind = kind
         self.attempts: list[Attempt] = []
 
     @property
@@ -135,51 +92,48 @@ class Op:
     """One operation. Class attributes are the initial values."""
 
     staged = False  # it waits, or waited, for the commit
-    admitted = True  # False until its business key, its preview and its turn are dealt with
+    admitted = True  # False until its business key, its preview and its locks are dealt with
     discarded = False
     withdrawn = False
-    orphaned = False  # discarded because its caller vanished while it waited for its turn
+    orphaned = False  # discarded because its caller vanished while it awaited admission
     rolled_back = False
-    branch: Branch | None = None
-    lost = False  # its branch was discarded
+    branch: BranchState | None = None
+    in_discarded_branch = False
     built_on: tuple[int, ...] = ()  # writes of other branches, found in its resources or read by its caller
-    shared_with: tuple[Branch | None, ...] = ()  # the other scopes that joined it by its business key
-    claims: tuple[tuple[str, str], ...] = ()  # the resources that it needs a turn at, each with a mode
-    looks: tuple[Read, ...] = ()
+    shared_with: tuple[BranchState | None, ...] = ()  # the other scopes that joined it by its business key
+    lock_requests: tuple[tuple[str, str], ...] = ()  # the resources that it must lock, each with a mode
+    tracked_reads: tuple[Read, ...] = ()
     labels: frozenset[str] = frozenset()  # on its result
-    inherited: frozenset[str] = frozenset()  # on what it comes after
-    needs_approval = False
-    approved_by: str | None = None
-    approved_until = 0.0
-    denied: str | None = None
+    inherited: frozenset[str] = frozenset()  # from its predecessors in the DAG
+    approval = ApprovalState()
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
-    heard: str | None = None  # how it stood when a turn last told its model
+    heard: str | None = None  # its `answer_gate.standing` when a turn last told its model
     uses: tuple[int, ...] = ()
     filled: dict[str, Any] | None = None  # the arguments, once their refs are filled in
     business_key: str | None = None
     joined: str | None = None  # the key of the operation, in another saga, whose result this one shares
-    watched = 0.0  # when this process last looked at that one; not journaled
+    watched = 0.0  # when this process last polled that operation; not journaled
     writes: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     commutes: str | None = None
     before: Any = None
     has_before = False
     preview: Any = None
-    marks: Event | None = None  # which of its values are sensitive
+    marks: Marks | None = None  # which of its values are sensitive
     again = False  # it reads anew what an earlier operation read and did not record
     undo: Leg | None = None
     confirm: Leg | None = None
 
-    def __init__(self, n: int, key: str, event: Event) -> None:
+    def __init__(self, n: int, key: str, event: Called) -> None:
         self.n = n
         self.key = key
-        self.at: float = event["t"]
-        self.effect: str = event["effect"]
-        self.args: dict[str, Any] = event["args"]
-        self.traits: str = event["traits"]
-        self.after: list[int] = event["after"]
+        self.at = event["t"]
+        self.effect = event["effect"]
+        self.args = event["args"]
+        self.traits = event["traits"]
+        self.after = event["after"]
         self.do = Leg(self, "do")
 
     @property
@@ -208,11 +162,11 @@ class Op:
         return not (self.read_only or "p" in self.traits) and (not self.undoable or self.open_world)
 
     @property
-    def state(self) -> str:
+    def state(self) -> OperationState:
         if self.rolled_back or (self.undo and self.undo.state == "confirmed"):
             return "compensated"
         if self.do.state == "staged" and not (self.staged or self.joined or self.discarded):
-            return "running"  # waiting for its turn
+            return "running"  # awaiting admission
         return "discarded" if self.discarded else self.do.state
 
     @property
@@ -224,7 +178,7 @@ class Op:
     def legs(self) -> list[Leg]:
         return [leg for leg in (self.do, self.confirm, self.undo) if leg]
 
-    def leg(self, kind: str) -> Leg:
+    def leg(self, kind: LegKind) -> Leg:
         leg: Leg | None = getattr(self, kind)
         if leg is None:
             leg = Leg(self, kind)
@@ -244,7 +198,7 @@ class Resource:
 
     def __init__(self) -> None:
         self.writers: list[Op] = []
-        self.by_branch: dict[Branch, list[Op]] = {}  # those of them that are in one
+        self.by_branch: dict[BranchState, list[Op]] = {}  # the writers that are in a branch
         self.readers: list[Op] = []  # the read-only ones
         self.previous: list[int] = []
         self.current: list[int] = []
@@ -264,7 +218,7 @@ class Resource:
 class SagaState:
     """Class attributes are the initial values. Dicts to None are ordered sets."""
 
-    state = "open"
+    state: SagaPhase = "open"
     reason: str | None = None  # why it aborts
     epoch = 1
     scope: str | None = None
@@ -272,27 +226,21 @@ class SagaState:
     context: Any = None
     resume_within = 60.0
     backout = "compensate"
-    profile: tuple[str, ...] = ()  # those that each of its effects must earn
-    touches: frozenset[str] = frozenset()
-    has_places = False  # it may have rows in the queues
-    has_losers = False
-    labelled = False
-    shown: frozenset[str] = frozenset()  # labels that its caller has met outside the DAG, as in a preview
-    checks: tuple[str, ...] = ()  # the names of those that its callers' coordinators had
-    confined: frozenset[str] = frozenset()  # the labels that those keep from open-world effects
+    profile: tuple[str, ...] = ()  # the safety profiles that each of its effects must meet
+    has_discarded_branches = False
+    checks: tuple[str, ...] = ()  # the names of the checks that its callers' coordinators had
     checked = False  # they have passed, under this owner
-    doom: str | None = None  # why it must abort, as soon as it can
+    abort_reason: str | None = None  # why it must abort, as soon as it can
     enqueued = False  # the application committed it, so no failure aborts it
     in_transaction: Op | None = None  # with physical backout: the first write of the transaction, while that is open
     abandon_at: float | None = None  # while it is open with no caller
     suspended = False
     deadline: float | None = None  # set once the commit is requested
     needs: str | None = None  # an effect that the last owner had not registered
-    read = 0  # rows of the inbox that are in the history
+    inbox_read = 0  # rows of the inbox that are in the history
     announced = 0
-    pruned: dict[str, Event] | None = None  # once its history is gone: by key, the operations that own a business key
-    erased = False  # its payloads are gone, so nothing can be sent for it
-    echoes: Echoes | None = None  # its sensitive values, if it has any
+    # Set once its history is gone: by key, the operations that own a business key.
+    pruned: dict[str, KeyOwner] | None = None
     trace: str | None = None  # the W3C traceparent of its first span
     updated = 0.0
     walk: Walk | None = None  # the order of release or undo, derived when first needed
@@ -303,37 +251,31 @@ class SagaState:
         self.ops: list[Op] = []
         self.effects: set[str] = set()
         self.open: dict[Leg, None] = {}
-        self.entering: dict[Op, None] = {}  # not admitted yet
+        self.awaiting_admission: dict[Op, None] = {}
         self.deferred: list[Op] = []  # staged operations and holds: the work of the commit
         self.holds: list[Op] = []
         self.joins: dict[Op, None] = {}  # joiners whose owner has not committed
-        self.spoilers: dict[Op, None] = {}  # partial, or failed without the caller knowing
+        self.commit_blockers: dict[Op, None] = {}  # partial, or failed without the caller knowing
         self.no_return: dict[Leg, None] = {}  # irreversible releases that may have landed
         self.flags: dict[Leg, str] = {}
         self.disputes: dict[Leg, str] = {}
         self.doubted: set[Leg] = set()  # disputed, and the last word is that it did not happen
         self.resources: dict[str, Resource] = {}
         self.business_keys: dict[str, Op] = {}
-        self.call_ids: dict[str, list[Op]] = {}
-        self.blocking: dict[str, Block] = {}  # by effect
-        self.blocks: dict[str, list[Block]] = {}  # all that were not excused: a loser may have hidden one
-        self.excused: dict[str, int] = {}  # the effects that no longer block, each with its block's `since`
-        self.interceptions: list[str] = []  # why the gate stepped in, each time
         self.news: list[str] = []
-        self.branches: list[Branch] = []
-        self.exclusive: set[str] = set()  # the resources that it has asked to have alone
-        self.reads: dict[str, list[Read]] = {}
-        self.approvals: list[Op] = []
+        self.branches: list[BranchState] = []
+        self.approvals: list[Op] = []  # the operations that need approval
+        self.isolation = Isolation()
+        self.missing = MissingWrites()
+        self.labels = Labels()
+        self.gate = GateState()
+        self.privacy = Privacy()
 
     @cached_property
-    def masked_names(self) -> set[str]:
-        """The resources and business keys that are made from sensitive values."""
-        return set()
-
-    @cached_property
-    def gate(self) -> Leg:
-        """Stands for the decision, in the moves that lead up to it and are about no one call."""
-        return Op(-1, self.uid, {"t": self.updated, "effect": "", "args": {}, "traits": "r", "after": []}).do
+    def decision(self) -> Leg:
+        """A placeholder leg for the moves that lead up to the commit decision and belong to no call."""
+        event: Called = {"e": "called", "t": self.updated, "effect": "", "args": {}, "traits": "r", "after": []}
+        return Op(-1, self.uid, event).do
 
     @cached_property
     def numbered(self) -> dict[int, tuple[Op, str]]:
@@ -346,7 +288,7 @@ class SagaState:
         return {}
 
     def backs_out(self, op: Op) -> bool:
-        return op.lost or self.backing_out
+        return op.in_discarded_branch or self.backing_out
 
     @property
     def needs_attention(self) -> bool:
@@ -364,6 +306,13 @@ class SagaState:
     @property
     def can_abort(self) -> bool:
         return self.state in ("open", "committing") and not self.no_return
+
+    def leg_of(self, event: AboutLeg) -> Leg | None:
+        """None if a former owner reports on an operation that it never got to write."""
+        if event["op"] >= len(self.ops):
+            return None
+        op = self.ops[event["op"]]
+        return op.leg(event["leg"]) if "leg" in event else op.do
 
     def find(self, key: str) -> Leg | None:
         """The outside call that has this key."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
-from .._engine.host import refuse_pruned
+from .._engine.core.loading import refuse_pruned
 from .._errors import NotFound
 from .._rules import fold
-from .._rules.state import Branch, Event, Leg, Op, SagaState, uid_of
+from .._rules.branches import BranchState
+from .._rules.events import JournalEvent, LegEvent, Outcome, Signed
+from .._rules.state import Leg, Op, SagaState, uid_of
 from ..stores.store import Store, Stored
 
 # Bookkeeping, which tells a person nothing unless it changes a state.
@@ -24,8 +27,8 @@ class Mark:
     """One event, as it bore on the saga or on one outside call."""
 
     seq: int
-    event: Event
-    taken_in: bool  # False while it is mail that no owner has read
+    event: JournalEvent
+    taken_in: bool  # False while it is an inbox row that no owner has read
     saga_state: str
     leg: Leg | None = None
     was: str | None = None
@@ -37,9 +40,13 @@ class Mark:
     idle: bool = False  # a verdict that came after the matter was settled
 
     @property
-    def by(self) -> str | None:
-        """The person whose word it is. Only they give both a name and a reason."""
-        return self.event.get("by") if "why" in self.event else None
+    def signed(self) -> Signed:
+        """The name and the reason of the person whose word it is. Only they give both."""
+        return cast(Signed, self.event) if "by" in self.event and "why" in self.event else {}
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.event if self.event["e"] == "outcome" else None
 
 
 def state_of(leg: Leg) -> str:
@@ -48,7 +55,7 @@ def state_of(leg: Leg) -> str:
     return op.state if leg.kind == "do" and (op.rolled_back or op.state != "compensated") else leg.state
 
 
-def _in_branch(branch: Branch) -> Iterator[Op]:
+def _in_branch(branch: BranchState) -> Iterator[Op]:
     yield from branch.ops
     for child in branch.children:
         yield from _in_branch(child)
@@ -63,24 +70,24 @@ class History:
         self.read_from: dict[Op, list[str]] = {}  # other sagas' unsettled writes, which a read may have seen
         for event in stored.events:
             self._apply(event, True)
-        unread = [event for events in stored.inbox[self.saga.read :] for event in events]
+        unread = [event for events in stored.inbox[self.saga.inbox_read :] for event in events]
         for event in unread:
             self._apply(event, False)
-        self.unread = [mark for mark in self.marks if not (mark.taken_in or mark.indirect) and mark.by]
+        self.unread = [mark for mark in self.marks if not (mark.taken_in or mark.indirect) and mark.signed.get("by")]
 
-    def _apply(self, event: Event, taken_in: bool) -> None:
+    def _apply(self, event: JournalEvent, taken_in: bool) -> None:
         saga, kind, leg = self.saga, event["e"], None
         if "op" in event:
-            if event["op"] >= len(saga.ops):
+            leg = saga.leg_of(cast(LegEvent, event))
+            if leg is None:
                 return fold.apply(saga, event)
-            leg = saga.ops[event["op"]].leg(event.get("leg", "do"))
         others = [(other, state_of(other)) for other in self._within_reach(event, leg) if other is not leg]
         was, dispute, waived = (state_of(leg), saga.disputes.get(leg), leg.waived) if leg else (None, None, False)
         fold.apply(saga, event)
         if kind == "called":
             leg = saga.ops[-1].do
         elif kind == "read" and leg:
-            self.read_from[leg.op] = sorted({key for look in leg.op.looks for key in look.rests_on})
+            self.read_from[leg.op] = sorted({key for read in leg.op.tracked_reads for key in read.rests_on})
         elif kind == "pruned":
             return
         notable = any(event.get(name) is not None for name in ("suspend", "joined", "preview"))
@@ -89,30 +96,31 @@ class History:
             if leg and saga.disputes.get(leg) != dispute:
                 mark.dispute = saga.disputes.get(leg)
             if leg and "seen" in event and mark.state == was:
-                overtaken = event["seen"] != was or (waived and kind == "retried")
+                overtaken = event.get("seen") != was or (waived and kind == "retried")
                 mark.idle = overtaken and saga.disputes.get(leg) == dispute
         for other, before in others:
             if state_of(other) != before:
                 self._mark(event, taken_in, other, before).indirect = True
 
-    def _within_reach(self, event: Event, leg: Leg | None) -> Iterable[Leg]:
+    def _within_reach(self, event: JournalEvent, leg: Leg | None) -> Iterable[Leg]:
         """The calls whose state an event can change without naming them."""
         saga, kind = self.saga, event["e"]
         if leg:
             return leg.group
-        if kind == "lost":
+        if event["e"] == "lost":
             return (op.do for op in _in_branch(saga.branches[event["branch"]]))
         owner_left = kind in ("claimed", "released")
         if owner_left and not saga.in_transaction:
-            return [*saga.open, *(op.do for op in saga.entering)]
+            return [*saga.open, *(op.do for op in saga.awaiting_admission)]
         backs_out = kind == "rolled_back" or event.get("to") == "aborting"
         closes_branches = kind == "commit_requested" and saga.branches
         return (op.do for op in saga.ops) if owner_left or backs_out or closes_branches else ()
 
-    def _mark(self, event: Event, taken_in: bool, leg: Leg | None, was: str | None) -> Mark:
+    def _mark(self, event: JournalEvent, taken_in: bool, leg: Leg | None, was: str | None) -> Mark:
         self.marks.append(mark := Mark(len(self.marks) + 1, event, taken_in, self.saga.state, leg, was))
         if leg:
-            mark.state, mark.attempt, mark.reason = state_of(leg), event.get("attempt", len(leg.attempts)), leg.reason
+            mark.state, mark.reason = state_of(leg), leg.reason
+            mark.attempt = (mark.outcome and mark.outcome.get("attempt")) or len(leg.attempts)
             self.of[leg.op].append(mark)
         return mark
 

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from .._engine.joining import digest_of
+from .._engine.dispatch.business_keys import digest_of
+from .._rules.events import JournalEvent
 from .._rules.state import uid_of
-from ..stores import browsing
-from ..stores.browsing import Filter, Head
+from ..stores import listing
+from ..stores.listing import Filter, Head
 from ..stores.store import Store, Stored
-from . import trail, values
+from . import export, values
 from .history import History
 from .queues import Page
 
@@ -45,13 +46,13 @@ class Search:
 
     @property
     def filter(self) -> Filter:
-        since, until = (trail.first_uid(it) if it else "" for it in (self.since, self.until))
+        since, until = (export.first_uid(it) if it else "" for it in (self.since, self.until))
         return Filter(self.states, self.attention, self.text, since, until)
 
     def admits(self, head: Head) -> bool:
         wanted = self.filter
         in_time = wanted.from_uid <= head.uid and (not wanted.to_uid or head.uid < wanted.to_uid)
-        return in_time and head.state in (self.states or (head.state,)) and (head.attention or not self.attention)
+        return in_time and head.state in (self.states or (head.state,)) and (head.needs_attention or not self.attention)
 
 
 def _heads(store: Store, search: Search, after: str | None, limit: int, oldest_first: bool = False) -> Page[Head]:
@@ -59,28 +60,29 @@ def _heads(store: Store, search: Search, after: str | None, limit: int, oldest_f
     text = search.text
     if not (text.isprintable() and (after or "").isprintable()):
         return Page([], None)
-    page = browsing.page(store, search.filter, after, limit, oldest_first=oldest_first)
-    named = browsing.named(store, uid_of(text), digest_of(search.scope, text)) if text and after is None else []
+    page = listing.page(store, search.filter, after, limit, oldest_first=oldest_first)
+    named = listing.named(store, uid_of(text), digest_of(search.scope, text)) if text and after is None else []
     return Page([*(it for it in named if search.admits(it) and not it.id.startswith(text)), *page.heads], page.after)
 
 
 def sagas(store: Store, search: Search, after: str | None, limit: int) -> Page[Row]:
     page = _heads(store, search, after, limit)
-    openings = browsing.openings(store, [head.uid for head in page.items])
+    openings = listing.openings(store, [head.uid for head in page.items])
 
     def row(head: Head) -> Row:
-        events = openings.get(head.uid) or [{}]
+        events: list[JournalEvent] = openings.get(head.uid, [])
+        first = next((it for it in events[:1] if it["e"] == "begun" or it["e"] == "pruned"), None)
         return Row(
             saga=head.id,
             uid=head.uid,
             state=head.state,
-            needs_attention=head.attention,
-            began=trail.began(head.uid),
+            needs_attention=head.needs_attention,
+            began=export.began(head.uid),
             updated=values.moment(head.updated),
             pruned=head.pruned,
-            actor=events[0].get("actor"),
-            scope=events[0].get("scope"),
-            first_effects=list(dict.fromkeys(it["effect"] for it in events if it.get("e") == "called"))[:5],
+            actor=first.get("actor") if first and first["e"] == "begun" else None,
+            scope=first.get("scope") if first else None,
+            first_effects=list(dict.fromkeys(it["effect"] for it in events if it["e"] == "called"))[:5],
         )
 
     return Page([row(head) for head in page.items], page.after)
@@ -91,7 +93,7 @@ def histories(store: Store, search: Search) -> Iterator[History | Stored]:
     after = None
     while True:
         page = _heads(store, search, after, _BATCH, oldest_first=True)
-        found = {stored.uid: stored for stored in browsing.load(store, [head.uid for head in page.items])}
+        found = {stored.uid: stored for stored in listing.load(store, [head.uid for head in page.items])}
         for stored in (found[head.uid] for head in page.items if head.uid in found):
             yield stored if stored.torn else History(stored)
         if (after := page.after) is None:

@@ -9,18 +9,20 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 from zlib import crc32
 
-from .._engine import approving, verdicts
-from .._engine.host import view
-from .._engine.locking import APPROVALS
-from .._rules import authority, masking
+from .._admin import verdicts
+from .._admin.approvals import approval_of
+from .._engine.core.loading import view
+from .._engine.core.locks import APPROVALS
+from .._rules import masking, status
+from .._rules.approvals import lacks
 from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import OPEN
 from ..effects.contract import SAFE_SHARE
-from ..stores import browsing, survey
+from ..stores import listing, statistics
 from ..stores.store import Store, Stored
-from . import trail, values
+from . import export, values
 from .history import History
-from .steps import step_of
+from .timeline import step_of
 
 T = TypeVar("T")
 
@@ -110,9 +112,9 @@ def retry_of(saga: SagaState, leg: Leg, now: float) -> Action:
 
 def _actions(saga: SagaState, leg: Leg, now: float) -> Iterator[Action]:
     yield Action("resolve", "Look it up at the service, and record what you find. Nothing is sent for this call.")
-    if leg.kind == "do" and leg.state == "failed" and leg.op.needs_approval and authority.lacks(leg.op, now):
+    if leg.kind == "do" and leg.state == "failed" and leg.op.approval.needed and lacks(leg.op, now):
         yield Action("approve", "Approve it afresh, with the same arguments. It is then sent.")
-    elif verdicts.can_retry(saga, leg) and not saga.erased:
+    elif verdicts.can_retry(saga, leg) and not saga.privacy.erased:
         yield retry_of(saga, leg, now)
     if leg in saga.disputes:
         yield Action("waive", f"Dismiss the conflicting evidence. It stays {leg.state}.")
@@ -140,7 +142,7 @@ def _known(history: History, leg: Leg) -> Iterator[str]:
         first = values.stamp(values.moment(leg.first_sent))
         yield f"Tried once, at {first} UTC." if count == 1 else f"Tried {count} times, first at {first} UTC."
     learned = [it for it in history.of[op] if it.leg is leg and (it.event["e"] == "outcome" or it.indirect)]
-    call = trail.call_of(history, leg)
+    call = export.call_of(history, leg)
     steps = (call.acknowledged, call.evidence, *(step_of(saga, mark) for mark in learned[-1:]))
     yield from (text for _, text in sorted({(step.seq, step.text) for step in steps if step}))
     shown = values.of_operation(saga, op)
@@ -178,22 +180,22 @@ def case_of(history: History, now: float, most: int | None = None, only: Op | No
         known = ["Nothing is sent for this saga until then. Start a worker with that code; it goes on by itself."]
         concerns.insert(0, Concern(f"It waits for a worker that has {saga.needs} registered.", known))
     answered = tuple(step_of(saga, mark).text for mark in history.unread)
-    return Case(saga.id, saga.uid, saga.state, trail.began(saga.uid), concerns, left_out, answered)
+    return Case(saga.id, saga.uid, saga.state, export.began(saga.uid), concerns, left_out, answered)
 
 
 def _torn(stored: Stored) -> Case:
     if stored.unreadable:
         concern = Concern(f"It cannot be shown: {stored.unreadable}.", [f"It is {stored.state}, and needs a person."])
-        return Case(stored.id, stored.uid, stored.state, trail.began(stored.uid), [concern])
+        return Case(stored.id, stored.uid, stored.state, export.began(stored.uid), [concern])
     known = [f"Nothing more is sent for it. Settle it at its services, where its keys start with {stored.uid}."]
     concern = Concern("Part of its history is lost, as after a failover or a restore.", known, "What it did.")
-    return Case(stored.id, stored.uid, stored.state, trail.began(stored.uid), [concern])
+    return Case(stored.id, stored.uid, stored.state, export.began(stored.uid), [concern])
 
 
 def attention(store: Store, after: str | None, limit: int, most: int | None = None) -> Page[Case]:
     """Oldest first. A saga stays until a worker has acted on its verdicts. `most` limits each saga's concerns."""
-    page = browsing.page(store, browsing.Filter(attention=True), after, limit, oldest_first=True)
-    found = browsing.load(store, [head.uid for head in page.heads])
+    page = listing.page(store, listing.Filter(attention=True), after, limit, oldest_first=True)
+    found = listing.load(store, [head.uid for head in page.heads])
     return Page([_torn(it) if it.torn else case_of(History(it), store.now(), most) for it in found], page.after)
 
 
@@ -201,7 +203,7 @@ def wanted_in(
     saga: SagaState, now: float, most: int | None = None, only: Op | None = None, *, reveal: bool = False
 ) -> list[Wanted]:
     def wanted(op: Op) -> Wanted:
-        shown, ends = approving.approval_of(saga, op, reveal=reveal), saga.deadline or saga.abandon_at
+        shown, ends = approval_of(saga, op, reveal=reveal), saga.deadline or saga.abandon_at
         return Wanted(
             key=op.key,
             saga=saga.id,
@@ -217,16 +219,16 @@ def wanted_in(
             deadline=values.moment(ends) if ends else None,
         )
 
-    awaited = [] if saga.doom else [op for op in authority.awaited(saga, now) if only in (None, op)]
-    return [wanted(op) for op in awaited[:most]]
+    ops = [op for op in status.awaiting_approval(saga, now) if only in (None, op)]
+    return [wanted(op) for op in ops[:most]]
 
 
 def approvals(
     store: Store, after: str | None, limit: int, most: int | None = None, *, reveal: bool = False
 ) -> Page[Wanted]:
     """Those of the next `limit` sagas that have asked for any, oldest first."""
-    uids = browsing.in_own_queues(store, APPROVALS, after, limit + 1)
-    loaded = browsing.load(store, uids[:limit])
+    uids = listing.in_own_queues(store, APPROVALS, after, limit + 1)
+    loaded = listing.load(store, uids[:limit])
     sagas = (view(stored) for stored in loaded if not stored.torn)
     found = [it for saga in sagas for it in wanted_in(saga, store.now(), most, reveal=reveal)]
     hidden = tuple(
@@ -237,7 +239,7 @@ def approvals(
 
 def neglect(store: Store) -> str | None:
     """A warning, if due work is not being taken. Without a worker, a dead owner's saga never reaches the queue."""
-    if (lag := survey.longest_due(store)) < _OVERDUE:
+    if (lag := statistics.longest_due(store)) < _OVERDUE:
         return None
     due = values.stamp(values.moment(store.now() - lag))
     return f"No worker has taken work that was due at {due} UTC. Is `saga worker` running?"

@@ -11,7 +11,8 @@ from typing import Any
 
 from .._receipt import entry_of
 from .._rules import masking
-from .._rules.state import Event, Op, SagaState
+from .._rules.events import JournalEvent
+from .._rules.state import Op, SagaState
 from ..effects.outcomes import printable
 from ..effects.values import Ref, decode
 
@@ -47,9 +48,9 @@ def of_operation(saga: SagaState, op: Op) -> Shown:
     )
 
 
-def of_event(event: Event) -> dict[str, Any]:
+def of_event(event: JournalEvent) -> dict[str, Any]:
     """The values in an event, which must have been through `masking.event`."""
-    return {name: plain(decode(event[name])) for name in _IN_EVENTS if event.get(name) is not None}
+    return {name: plain(decode(value)) for name in _IN_EVENTS if (value := event.get(name)) is not None}
 
 
 def plain(value: Any) -> Any:

@@ -20,13 +20,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._access import LOOPBACK
 from .._coordinator import Coordinator
-from .._engine.host import Host
+from .._engine.core.access import JournalAccess
 from .._errors import NotFound
+from .._internal import runtime_of
 from .._rules.state import uid_of
-from .._views import history, trail, values
-from .._views.desk import BadInput, Desk
+from .._views import export, history, values
+from .._views.actions import BadInput, OperatorActions
 from ..effects.outcomes import SagaError, describe
-from ..stores import browsing
+from ..stores import listing
 from ..stores.connect import Database, open_store
 from ..stores.errors import StoreError
 from ..stores.store import Store
@@ -39,16 +40,16 @@ _LARGEST_FORM = 1024 * 1024
 _MOST_COUNTED = 1000
 _STATIC = {"style.css": "text/css", "icon.svg": "image/svg+xml"}
 _STATUSES = ((BadInput, 400), (NotFound, 404), (StoreError, 503), (SagaError, 409))
-_ACTIONS: dict[str, Callable[[Desk, str, Form], str]] = {
-    "approve": lambda desk, key, form: desk.approve(key),
-    "deny": lambda desk, key, form: desk.deny(key),
-    "resolve": lambda desk, key, form: desk.resolve(
+_ACTIONS: dict[str, Callable[[OperatorActions, str, Form], str]] = {
+    "approve": lambda actions, key, form: actions.approve(key),
+    "deny": lambda actions, key, form: actions.deny(key),
+    "resolve": lambda actions, key, form: actions.resolve(
         key, form.get("outcome", ""), form.get("result", ""), form.get("seen")
     ),
-    "retry": lambda desk, key, form: desk.retry(key, form.get("accept_risk") == "yes", form.get("seen")),
-    "waive": lambda desk, key, form: desk.waive(key, form.get("seen")),
-    "dispute": lambda desk, key, form: desk.dispute(key),
-    "abort": lambda desk, uid, form: desk.abort(uid, by_id=False),
+    "retry": lambda actions, key, form: actions.retry(key, form.get("accept_risk") == "yes", form.get("seen")),
+    "waive": lambda actions, key, form: actions.waive(key, form.get("seen")),
+    "dispute": lambda actions, key, form: actions.dispute(key),
+    "abort": lambda actions, uid, form: actions.abort(uid, by_id=False),
 }
 
 
@@ -69,9 +70,9 @@ def application(
     if isinstance(source, Coordinator):
         if schema is not None:
             raise ValueError("a coordinator has its own schema: leave out schema=")
-        return Console(source._runtime, guard, operator)
+        return Console(runtime_of(source), guard, operator)
     store = open_store(source, schema=schema, migrate=False)
-    console = Console(store, guard, operator)
+    console = Console(JournalAccess(store), guard, operator)
     weakref.finalize(console, store.close)
     return console
 
@@ -84,13 +85,13 @@ def _root(request: Request) -> str:
 class Console:
     def __init__(
         self,
-        source: Host | Store,
+        access: JournalAccess,
         guard: _guard.Guard,
         operator: Callable[[Request], str] | None = None,
         usual_name: str = "",
     ) -> None:
-        self._source, self._guard, self._operator, self._usual_name = source, guard, operator, usual_name
-        self._store = source.store if isinstance(source, Host) else source
+        self._access, self._guard, self._operator, self._usual_name = access, guard, operator, usual_name
+        self._store = access.store
         pages: dict[str, Callable[..., _pages.Page]] = {
             "/": _pages.attention,
             "/approvals": _pages.approvals,
@@ -182,7 +183,7 @@ class Console:
         store = self._existing
         names = [request.path_params["name"]] if page is _pages.saga else []
         template, variables = page(store, request.query_params, *names)
-        flagged, notice = browsing.count_flagged(store, _MOST_COUNTED), self._kept_text(request, "notice")
+        flagged, notice = listing.count_flagged(store, _MOST_COUNTED), self._kept_text(request, "notice")
         variables |= {
             "flagged": f"{flagged - 1}+" if flagged == _MOST_COUNTED else flagged,
             "now": values.moment(store.now()),
@@ -197,7 +198,7 @@ class Console:
 
     def _export(self, request: Request, _: Form) -> Response:
         found, only = history.find(self._existing, request.path_params["name"], by_id=False)
-        lines = (f"{values.as_json(record)}\n" for record in trail.records(found, only))
+        lines = (f"{values.as_json(record)}\n" for record in export.records(found, only))
         saved_as = {"Content-Disposition": f'attachment; filename="{only.key if only else found.saga.uid}.jsonl"'}
         return StreamingResponse(iter(lambda: "".join(islice(lines, 500)), ""), 200, saved_as, "application/jsonl")
 
@@ -206,13 +207,13 @@ class Console:
         if action is None:
             return _nowhere(request, form)
         self._existing.prepare()
-        desk = Desk(
-            self._source, self._operator(request) if self._operator else form.get("by", ""), form.get("why", "")
+        actions = OperatorActions(
+            self._access, self._operator(request) if self._operator else form.get("by", ""), form.get("why", "")
         )
-        notice = action(desk, name, form)
+        notice = action(actions, name, form)
         response = RedirectResponse(_within(request, form.get("next", f"/sagas/{uid_of(name)}")), 303)
         self._keep_text(request, response, "notice", values.clip(notice, 600), 60)
-        self._keep_text(request, response, "by", desk.by, _guard.SESSION)
+        self._keep_text(request, response, "by", actions.by, _guard.SESSION)
         return response
 
     @property

@@ -8,7 +8,7 @@ from statistics import fmean
 import networkx
 
 from .._rules.state import Op, SagaState
-from .._views import trail
+from .._views import export
 
 MOST = 80  # operations in one drawing
 WIDTH, HEIGHT = 172, 56
@@ -46,7 +46,7 @@ class Drawing:
 
 
 def _columns(saga: SagaState) -> list[list[Node]]:
-    ops = trail.notable(saga, MOST)
+    ops = export.notable(saga, MOST)
     graph: networkx.DiGraph[int] = networkx.DiGraph()
     graph.add_nodes_from(op.n for op in ops)
     graph.add_edges_from((n, op.n) for op in ops for n in op.after if n in graph)
@@ -57,7 +57,7 @@ def _columns(saga: SagaState) -> list[list[Node]]:
         earlier = sorted(graph.predecessors(op.n))
         column = max((reach[n][0].column + 1 for n in earlier), default=0)
         columns += [[]] if column == len(columns) else []
-        node = Node(op, column, flagged=trail.is_flagged(saga, op), cut_off=any(n not in graph for n in op.after))
+        node = Node(op, column, flagged=export.is_flagged(saga, op), cut_off=any(n not in graph for n in op.after))
         for line in (reach[n] for n in earlier):
             while line[-1].column < column - 1:
                 line.append(Node(None, line[-1].column + 1, [line[-1]]))

@@ -75,7 +75,7 @@ class Guard:
         return _name(request.headers.get("host", "")) in self._hosts
 
     def has_bearer(self, request: Request) -> bool:
-        return _access.bears(_bytes(request.headers.get("authorization", "")), self._token)
+        return _access.has_bearer_token(_bytes(request.headers.get("authorization", "")), self._token)
 
     def is_signed_in(self, request: Request) -> bool:
         until = self.unseal("session", request.cookies.get(self.cookie, ""))

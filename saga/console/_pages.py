@@ -8,9 +8,9 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 from .._rules.transitions import SAGA
-from .._views import history, listing, queues, trail, values
-from .._views.desk import BadInput
-from .._views.steps import step_of
+from .._views import export, history, listing, queues, values
+from .._views.actions import BadInput
+from .._views.timeline import step_of
 from ..stores.store import Store
 from . import _drawing
 
@@ -68,14 +68,14 @@ def saga(store: Store, query: QueryParams, name: str) -> Page:
     state, now, marks = found.saga, store.now(), found.of[only] if only else found.marks
     steps, ops = _slice(query, "steps", len(marks), STEPS), _slice(query, "ops", len(state.ops), OPERATIONS)
     shown = {
-        "saga": trail.saga_of(state),
+        "saga": export.saga_of(state),
         "case": queues.case_of(found, now, _OF_ONE_SAGA, only),
         "wanted": queues.wanted_in(state, now, _OF_ONE_SAGA, only),
         "steps": [step_of(state, mark) for mark in marks[steps["start"] : steps["stop"]]],
         "step_range": steps,
     }
     if only:
-        return "operation.html", {**shown, "op": trail.operation_of(found, only)}
-    operations = [trail.operation_of(found, op) for op in state.ops[ops["start"] : ops["stop"]]]
+        return "operation.html", {**shown, "op": export.operation_of(found, only)}
+    operations = [export.operation_of(found, op) for op in state.ops[ops["start"] : ops["stop"]]]
     drawing = {"drawing": _drawing.draw(state), "node_width": _drawing.WIDTH, "node_height": _drawing.HEIGHT}
     return "saga.html", {**shown, **drawing, "operations": operations, "op_range": ops}

@@ -27,7 +27,7 @@ from openai.types.responses import (
     ResponseTextDeltaEvent,
 )
 
-from .._engine.steps import Procedure
+from .._engine.core.steps import Procedure
 from ._run import AgentRun
 
 _NO_ID = "__fake_id__"  # the SDK leaves this id out of what it sends to a provider
@@ -141,8 +141,11 @@ class GatedModel(Model):
                 if run and event.type == "response.completed":
                     said = event.response.output or items
                     output, rest = await run.adrive(run.review(said, _schema(args, kwargs), live))
-                    for earlier in held if output == said else [_delta(rest, event)] if rest else []:
-                        yield earlier
+                    if output == said:
+                        for earlier in held:
+                            yield earlier
+                    elif rest:
+                        yield _delta(rest, event)
                     yield event.model_copy(update={"response": event.response.model_copy(update={"output": output})})
                 elif live or event.type in _FAILURES:
                     yield event

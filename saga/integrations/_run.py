@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypedDict, TypeVar
 from uuid import uuid4
 
-from .. import _schemas
+from .._agents import tool_schemas
+from .._agents.turn import PAUSE_WITHIN, Answer
 from .._coordinator import Coordinator
-from .._engine.steps import Procedure
-from .._engine.turns import PAUSE_WITHIN, Answer
+from .._engine.core.steps import Procedure
+from .._internal import contract_of, runtime_of, state_of
 from ..effects import injection
 from ..effects.call import Call
 from ..effects.declare import Effect
@@ -67,11 +68,11 @@ class Setup:
             raise TypeError(f"the first argument must be a Coordinator, not {type(coordinator).__name__}")
         if unknown := sorted(options.keys() - Options.__annotations__.keys()):
             raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(Options.__annotations__)}")
-        runtime = coordinator._runtime
+        runtime = runtime_of(coordinator)
         runtime.pauses = tuple(dict.fromkeys((*runtime.pauses, *pauses)))
         self.coordinator, self.contracts, self.options = coordinator, runtime.contracts, dict[str, Any](options)
         self.pause_within = seconds(options.get("pause_within", PAUSE_WITHIN), "pause_within", positive=True)
-        self.controls = _schemas.controls(self.contracts)
+        self.controls = tool_schemas.controls(self.contracts)
         self._ours = {*self.contracts, *(control.name for control in self.controls)}
         self._named: set[str] = set()
 
@@ -99,7 +100,7 @@ class AgentRun(ABC):
         self.setup, self.ids = setup, (conversation, turn)
         options = {name: setup.option(name, source) for name in (*_PER_RUN, *_FIXED) if name in setup.options}
         opened = setup.coordinator.turn(*self.ids, **options)
-        self._state, self._drivers = opened._state, opened._drivers
+        self._state, self._drivers = state_of(opened), runtime_of(setup.coordinator).drivers
         self._sources: dict[tuple[str, str], Any] = {}  # by effect and call id: the framework's context of that call
         self.source = source  # the latest context, for a call that was staged before this run
         self.unjudged = False  # the model or a tool has run since the gate last released an answer
@@ -187,10 +188,10 @@ def aside(text: str) -> str:
     return f"[From the system that runs your tools, not from the user] {text}"
 
 
-def schema_of(effect: Effect[..., Any]) -> _schemas.Tool:
+def schema_of(effect: Effect[..., Any]) -> tool_schemas.Tool:
     if not isinstance(effect, Effect):
         raise TypeError(f"{effect!r:.80} is not an effect. Declare it with @effect")
-    return _schemas.tool_of(effect._contract)
+    return tool_schemas.tool_of(contract_of(effect))
 
 
 def outside(name: str, adapter: str) -> NoReturn:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, Any, NotRequired, Self, TypeVar, Unpack, cast
+from typing import Annotated, Any, ForwardRef, NotRequired, Self, TypeVar, Unpack, cast
 from uuid import uuid4
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, hook_config
@@ -32,11 +32,12 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.runtime import Runtime, get_runtime
 from langgraph.types import Command
 
-from .. import _schemas
+from .._agents import tool_schemas
 from .._coordinator import Coordinator
-from .._engine.steps import Invoke, Procedure
+from .._engine.core.steps import Invoke, Procedure
 from ..effects.declare import Effect, EffectOptions, effect
 from ..effects.injection import Injected
+from ..effects.signatures import signature
 from ._run import AgentRun, Options, Setup, aside, log, outside, schema_of, setting
 
 __all__ = ["SagaMiddleware", "SagaState", "as_effect", "as_tool"]
@@ -289,7 +290,8 @@ def as_effect(tool: BaseTool, /, **options: Unpack[EffectOptions]) -> Effect[...
     if not isinstance(tool, BaseTool) or isinstance(tool, Tool):
         raise TypeError(f"as_effect takes a tool with named arguments, such as @tool makes, not {tool!r:.80}")
     fn: Any = (tool.func or tool.coroutine) if isinstance(tool, StructuredTool) else tool._run
-    returns = inspect.signature(fn).return_annotation
+    returns = signature(fn).return_annotation
+    returns = returns.__forward_arg__ if isinstance(returns, ForwardRef) else returns
     if tool.response_format != "content" or returns in (Command, "Command"):
         raise TypeError(f"{tool.name} returns an artifact or a Command, and an effect can give the model only text")
     return cast("Effect[..., Any]", effect(fn, **cast(Any, {"name": tool.name, **options})))
@@ -300,7 +302,7 @@ def as_tool(effect: Effect[..., Any], /) -> BaseTool:
     return _tool(schema_of(effect))
 
 
-def _tool(schema: _schemas.Tool) -> BaseTool:
+def _tool(schema: tool_schemas.Tool) -> BaseTool:
     def func(**arguments: Any) -> None:
         outside(schema.name, "SagaMiddleware")
 

@@ -34,7 +34,7 @@ from agents.run_config import CallModelData, ModelInputData
 from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 
-from .. import _schemas
+from .._agents import tool_schemas
 from .._coordinator import Coordinator
 from ..effects.declare import Effect, EffectOptions, effect
 from ._openai_model import OUTCOMES, GatedModel, GatedProvider, OpenAIRun, current
@@ -227,7 +227,7 @@ def as_tool(effect: Effect[..., Any], /) -> FunctionTool:
     return _tool(schema_of(effect))
 
 
-def _tool(schema: _schemas.Tool) -> FunctionTool:
+def _tool(schema: tool_schemas.Tool) -> FunctionTool:
     async def invoke(context: ToolContext[Any], arguments: str) -> None:
         outside(schema.name, "SagaRunner")
 

@@ -41,7 +41,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 from pydantic_graph import End
 
-from .. import _schemas
+from .._agents import tool_schemas
 from .._coordinator import Coordinator
 from ..effects.declare import Effect, EffectOptions, effect
 from ._run import AgentRun, Options, Setup, Withheld, aside, outside, schema_of
@@ -225,7 +225,7 @@ def as_tool(effect: Effect[..., Any], /) -> Tool[Any]:
     return _tool(schema_of(effect))
 
 
-def _tool(schema: _schemas.Tool) -> Tool[Any]:
+def _tool(schema: tool_schemas.Tool) -> Tool[Any]:
     return Tool.from_schema(lambda **_: outside(schema.name, "SagaCapability"), *schema)
 
 

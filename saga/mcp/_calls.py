@@ -12,10 +12,11 @@ from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
+from .._agents.invoke import Result
 from .._coordinator import Coordinator
-from .._engine.lifecycle import COMMIT_WITHIN
-from .._engine.model import Result
+from .._engine.session.lifecycle import COMMIT_WITHIN
 from .._errors import Aborted, NotFound, Unsettled
+from .._internal import open_runtime_of, refusal_of
 from .._receipt import Receipt, receipt_of
 from .._rules.transitions import OPEN, SETTLED
 from .._saga import Saga
@@ -46,7 +47,7 @@ def attending(catalog: Catalog, id: str, exchange: Exchange) -> Iterator[None]:
 
 def client_receipt(coordinator: Coordinator, id: str) -> Receipt:
     """With the real results. Masks are for those who look at the journal, and not for the client that asked."""
-    saga = coordinator._look(id)
+    saga = open_runtime_of(coordinator).read_saga(id)
     receipt = receipt_of(saga)
     pairs = zip(receipt.operations, saga.ops, strict=True)
     entries = [it if it.result is None else replace(it, result=decode(op.do.value)) for it, op in pairs]
@@ -66,7 +67,7 @@ class Calls:
         self._coordinator, self._catalog, self._exchanges, self._plans = coordinator, catalog, exchanges, plans
         self._untold: dict[str, tuple[str, float]] = {}  # by the call's digest: its saga, and when that was noted
         self._running: dict[str, asyncio.Task[Any]] = {}
-        for stored in coordinator._runtime.store.starting_with(_WRITES, _MOST_UNTOLD):
+        for stored in open_runtime_of(coordinator).store.starting_with(_WRITES, _MOST_UNTOLD):
             if stored.state not in SETTLED and stored.events:
                 context = decode(stored.events[0].get("context")) or {}
                 if any(upstream.serves(context) for upstream in catalog.upstreams):
@@ -101,7 +102,7 @@ class Calls:
         if receipt.state not in SETTLED:
             self._remember(id)
         if result.operation is None or (result.state == "failed" and receipt.state == "aborted"):
-            why = result.operation.reason if result.operation else result.text.partition(" The rest of the plan")[0]
+            why = result.operation.reason if result.operation else refusal_of(result)
             return _replies.stamped(_replies.refusal(_not_done(why)), id, "failed")
         return self._reply(entry, receipt, value_of(result), "")
 
@@ -176,4 +177,4 @@ class Calls:
 
 
 def _not_done(why: str | None) -> str:
-    return f"Not done: {(why or 'it failed').removeprefix('Not done: ')}"
+    return f"Not done: {why or 'it failed'}"

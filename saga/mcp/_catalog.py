@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._internal import contract_of
 from ..effects.declare import Effect
 from ..effects.names import literal
 from ..effects.outcomes import NotSent
@@ -31,7 +32,7 @@ class Entry:
 
     @property
     def summary(self) -> str:
-        contract, declared = self.contract, self.effect._contract
+        contract, declared = self.contract, contract_of(self.effect)
         when = "read-only" if contract.read_only else "waits for the commit" if declared.waits_for_commit else "at once"
         terms = ("open_world", "idempotent", "undo", "confirm", "probe", "verify", "approval", "hidden")
         return ", ".join([when, *(term for term in terms if getattr(contract, term))])
@@ -94,9 +95,10 @@ def _add(entries: dict[str, Entry], upstream: Upstream, config: Config, source: 
             problems.append(f"{where}: it has an argument named {HANDLE}, which plans use. Set hidden = true")
         try:
             effect = _effects.build(upstream, name, contract)
-            effect._contract.check()
+            if contradictions := contract_of(effect).problems():
+                raise ValueError(contradictions)
         except ValueError as error:
-            problems.append(f"{where}: {str(error).removeprefix(f'effect {offered!r}: ')}")
+            problems.append(f"{where}: {error}")
         else:
             entries[offered] = Entry(upstream, tool, contract, effect)
         yield from problems

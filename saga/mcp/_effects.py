@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .._engine.inputs import find_in
+from .._engine.dispatch.call_inputs import find_in
+from .._internal import action_of, contract_of
 from ..effects.call import Call
 from ..effects.contract import Retry
 from ..effects.declare import Effect, effect
@@ -17,7 +18,7 @@ from ..effects.values import Ref
 from . import _templates, _tools
 from ._format import Contract, FollowUp, Look, Probe, Snapshot, Step, Terms
 from ._templates import Unmapped, holds, render
-from ._upstream import Caller, Json, Lost, ServerError, Upstream
+from ._upstream import Caller, Json, NoReply, ServerError, Upstream
 
 _PATIENCE = 1.0  # a poll that is due sooner than this is waited for
 
@@ -142,7 +143,7 @@ class _Tool:
                     raise self._judge(terms, error, only_attempt=call.attempt == 1) from None
             except Failure as failure:
                 if n > 1:
-                    raise Lost(f"it stopped at step {n}, after the earlier ones: {failure}") from None
+                    raise NoReply(f"it stopped at step {n}, after the earlier ones: {failure}") from None
                 raise
         return reply
 
@@ -157,7 +158,7 @@ class _Tool:
                 if isinstance(reply, Pending) or not (own and self.contract.verify):
                     return reply
                 known = call.result = reply
-            except (ServerError, Lost) as error:
+            except (ServerError, NoReply) as error:
                 if isinstance(error, ServerError):
                     whole = call.attempt == 1 and not (isinstance(terms, FollowUp) and len(terms.calls) > 1)
                     if whole and isinstance(self._judge(terms, error, only_attempt=True), Failure):
@@ -219,8 +220,9 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
 
         timing = terms.probe.model_dump(include={"settles_within", "every", "give_up_after"}) if terms.probe else {}
         target.probe(**timing)(probe)
-        if terms.probe is None:  # any call may come back as a task
-            target._action.probe = replace(target._action.probe, needs_handle=True)
+        action = action_of(target)
+        if terms.probe is None and action.probe:  # any call may come back as a task
+            action.probe = replace(action.probe, needs_handle=True)
 
     def add_follow_up(attach: Any, terms: FollowUp, **more: Any) -> None:
         async def follow_up(call: Call) -> dict[str, Any] | Pending:
@@ -247,7 +249,7 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
         key=tool.business_key(contract.business_key) if contract.business_key else None,
         **options(contract),
     )
-    made._contract.input_schema = offered_schema(upstream.tools[name], contract)
+    contract_of(made).input_schema = offered_schema(upstream.tools[name], contract)
     add_probe(made, contract)
     if not contract.read_only:
         made.preview(tool.check)

@@ -17,6 +17,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from .._coordinator import Coordinator
 from .._errors import Aborted, Unsettled
+from .._internal import runtime_of
 from .._receipt import Event
 from ..effects.outcomes import InvalidCall, SagaError, describe
 from . import _catalog, _plans, _replies
@@ -99,10 +100,11 @@ async def running(config: Config, source: Path, database: str, schema: str | Non
         except ValueError as error:
             raise ConfigError(source, f"database: {error}") from None
         try:
-            coordinator._runtime.store.prepare()
+            runtime = runtime_of(coordinator)
+            runtime.store.prepare()
             gateway = Gateway(config, catalog, coordinator)  # notes what a crash left, before that is recovered
-            coordinator._runtime.background = True
-            coordinator._runtime.wake()
+            runtime.background = True
+            runtime.ensure_worker()
             try:
                 yield gateway
             finally:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
+from .._agents.invoke import show
 from .._coordinator import Coordinator
-from .._engine.model import Result, show
 from .._errors import Aborted, NotFound, Pruned, Unsettled
+from .._internal import remarks_of
 from .._receipt import Receipt
 from ..effects.outcomes import InvalidCall
 from . import _replies, _tools
@@ -59,7 +60,7 @@ def _saga_id(handle: object) -> str:
 class Plans:
     def __init__(self, coordinator: Coordinator, catalog: Catalog, timeout: float) -> None:
         self._coordinator, self._catalog, self._timeout = coordinator, catalog, timeout
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def _receipt(self, id: str) -> Receipt:
         try:
@@ -71,7 +72,7 @@ class Plans:
 
     async def call(self, name: str, arguments: Json, handle: object, exchange: Exchange) -> Json:
         id, entry = _saga_id(handle), self._catalog.entries[name]
-        async with self._turns.setdefault(id, asyncio.Lock()):
+        async with self._locks.setdefault(id, asyncio.Lock()):
             receipt = await self._receipt(id)
             if receipt.state != "open":
                 raise InvalidCall(f"this plan is {receipt.state}, and takes no more calls. Call saga_begin for another")
@@ -80,7 +81,7 @@ class Plans:
                     saga.suspend(self._timeout)
                     result = await saga.ainvoke(name, arguments)
         if result.state == "confirmed":
-            reply = _replies.done(entry, result.value, _remarks(result), plans=True)
+            reply = _replies.done(entry, result.value, remarks_of(result), plans=True)
         else:
             reply = _replies.staged(result.text) if result.state == "staged" else _replies.refusal(result.text)
         return _replies.stamped(reply, id, result.state)
@@ -93,7 +94,7 @@ class Plans:
         id = _saga_id(arguments[HANDLE])
         if name == "saga_status":
             return _report(await self._receipt(id), None)
-        async with self._turns.setdefault(id, asyncio.Lock()):
+        async with self._locks.setdefault(id, asyncio.Lock()):
             receipt = await self._receipt(id)
             with attending(self._catalog, id, exchange):
                 if name == "saga_abort":
@@ -121,12 +122,6 @@ class Plans:
             async with self._coordinator.resume(id) as saga:
                 for name in without:
                     await asyncio.to_thread(saga.proceed_without, name)
-
-
-def _remarks(result: Result) -> str:
-    """What the coordinator tells a model beside the value, such as that a read cannot see a staged write."""
-    before, _, after = result.text.partition(show(result.value))
-    return f"{before.removesuffix(' Its result: ')} {after.strip()}".strip()
 
 
 def _report(receipt: Receipt, wanted: str | None) -> Json:

@@ -13,7 +13,7 @@ from mcp.shared.exceptions import MCPError
 
 from ..effects.outcomes import Failure, describe
 from ._exchanges import Context, Exchange, Exchanges
-from ._upstream import Json, Lost, ServerError, Upstream, dump
+from ._upstream import Json, NoReply, ServerError, Upstream, dump
 
 log = logging.getLogger("saga")
 
@@ -51,7 +51,7 @@ class Relay:
             try:
                 async with asyncio.timeout(upstream.server.timeout):
                     items = await upstream.pages(context.method, field)
-            except (ServerError, Failure, Lost, TimeoutError) as error:
+            except (ServerError, Failure, NoReply, TimeoutError) as error:
                 if not (isinstance(error, ServerError) and error.error and error.error.code == types.METHOD_NOT_FOUND):
                     log.warning("%s leaves out the server %s: %s", context.method, upstream.name, describe(error))
                 continue
@@ -100,6 +100,6 @@ async def _first(method: str, asks: Sequence[tuple[Upstream, Json]], exchange: E
             return {key: value for key, value in result.items() if key != "_meta"} | {"resultType": "complete"}
         except ServerError as error:
             problem = error.error or problem
-        except (Failure, Lost, TimeoutError) as error:
+        except (Failure, NoReply, TimeoutError) as error:
             problem = types.ErrorData(code=types.INTERNAL_ERROR, message=describe(error))
     raise MCPError.from_error_data(problem)

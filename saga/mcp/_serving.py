@@ -18,7 +18,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._access import LOOPBACK, bears
+from .._access import LOOPBACK, has_bearer_token
 from ._format import Config
 from ._gateway import Gateway
 
@@ -69,7 +69,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 def _guarded(app: ASGIApp, token: str) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and not bears(dict(scope["headers"]).get(b"authorization", b""), token.encode()):
+        authorization = dict(scope.get("headers", ())).get(b"authorization", b"")
+        if scope["type"] != "lifespan" and not has_bearer_token(authorization, token.encode()):
             refusal = PlainTextResponse("Send the gateway's token as a bearer", 401, {"WWW-Authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         await app(scope, receive, send)

@@ -12,7 +12,7 @@ from jsonschema.validators import Draft202012Validator, validator_for
 from referencing import Registry
 
 from ..effects.outcomes import Failure, Pending
-from ._upstream import Caller, Json, Lost, ServerError, Upstream
+from ._upstream import Caller, Json, NoReply, ServerError, Upstream
 
 _POLL_MS = 1000
 
@@ -81,7 +81,7 @@ def _pending(task: Json, *, legacy: bool, answered: list[str] | None = None) -> 
 
 
 async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience: float) -> Json | Pending:
-    """Ask after a task, no sooner than its server wishes. `Lost` if it ended in a way that proves nothing."""
+    """Ask after a task, no sooner than its server wishes. `NoReply` if it ended in a way that proves nothing."""
     early = handle["due"] - time.time()
     if early > patience:
         return Pending(handle)
@@ -99,13 +99,13 @@ async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience
                 await upstream.request("tasks/update", about | {"inputResponses": await upstream.answers(new, caller)})
                 answered += new
     except ServerError as error:
-        raise Lost(f"the server cannot say how its task ended: {error}") from None
+        raise NoReply(f"the server cannot say how its task ended: {error}") from None
     if status == "completed":
         return _reply(upstream, task["result"])
     if status in ("working", "input_required"):
         return _pending(about | task, legacy=legacy, answered=answered)
     why = upstream.redact(str((task.get("error") or {}).get("message") or task.get("statusMessage") or ""))
-    raise Lost(f"its task is {status}{why and f' ({why})'}, which does not show that nothing happened")
+    raise NoReply(f"its task is {status}{why and f' ({why})'}, which does not show that nothing happened")
 
 
 async def finish(upstream: Upstream, reply: Json | Pending, caller: Caller | None) -> Json:
@@ -114,5 +114,5 @@ async def finish(upstream: Upstream, reply: Json | Pending, caller: Caller | Non
         while isinstance(reply, Pending):
             reply = await poll(upstream, reply.handle, caller, float("inf"))
     except Failure as failure:
-        raise Lost(f"it had begun as a task, and then {failure}") from None
+        raise NoReply(f"it had begun as a task, and then {failure}") from None
     return reply

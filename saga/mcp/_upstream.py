@@ -52,7 +52,7 @@ class ServerError(Exception):
         self.error = error
 
 
-class Lost(Exception):
+class NoReply(Exception):
     """A request may have reached the server, and has no answer."""
 
 
@@ -235,8 +235,8 @@ class Upstream:
             try:
                 result = await self._send(method, params | {k: v for k, v in again.items() if v is not None}, caller)
             except Failure as failure:
-                raise Lost(f"it had begun and asked for input, and then {failure}") from None
-        raise Lost(f"the server {self.name} asked for input more than {_MAX_ROUNDS} times")
+                raise NoReply(f"it had begun and asked for input, and then {failure}") from None
+        raise NoReply(f"the server {self.name} asked for input more than {_MAX_ROUNDS} times")
 
     async def _send(self, method: str, params: Json, caller: Caller | None) -> Json:
         link, client = await self.connect()
@@ -263,12 +263,12 @@ class Upstream:
         cause, words = error.__cause__, f"the server {self.name} did not answer: {self._cause(error)}"
         # A failure to connect is also the cause when a reply broke off and could not be picked up again.
         if not error.message.startswith("HTTP request failed"):
-            return Lost(words)
+            return NoReply(words)
         if isinstance(cause, _TurnedAway) and cause.status == 429:
             return NotSent(words, retry_after=cause.retry_after)
         if isinstance(cause, _TurnedAway):
             return Denied(f"the server {self.name} refused its credentials with HTTP {cause.status}. Check its headers")
-        return NotSent(words) if isinstance(cause, _NEVER_LEFT) else Lost(words)
+        return NotSent(words) if isinstance(cause, _NEVER_LEFT) else NoReply(words)
 
     @contextmanager
     def _serving(self, caller: Caller | None) -> Iterator[None]:
@@ -286,7 +286,7 @@ class Upstream:
             return answer
         if request.get("method") == "elicitation/create":
             return {"action": "cancel"}
-        raise Lost(f"the server {self.name} asked for {request.get('method')}, and no client could answer")
+        raise NoReply(f"the server {self.name} asked for {request.get('method')}, and no client could answer")
 
     def _sole_caller(self) -> Caller | None:
         """A 2025 server does not say which call it asks about, and one client must never get another's question."""
@@ -303,7 +303,7 @@ class Upstream:
         request = {"method": "sampling/createMessage", "params": dump(params)}
         try:
             return types.CreateMessageResult.model_validate(await self._answer(request, self._sole_caller()))
-        except Lost:
+        except NoReply:
             return types.ErrorData(code=types.INVALID_REQUEST, message="The client does not offer sampling")
 
     async def pages(self, method: str, field: str) -> list[Json]:
@@ -315,7 +315,7 @@ class Upstream:
             if not page.get("nextCursor"):
                 return items
             params = {"cursor": page["nextCursor"]}
-        raise Lost(f"the server {self.name} gave over {_MAX_PAGES} pages for {method}")
+        raise NoReply(f"the server {self.name} gave over {_MAX_PAGES} pages for {method}")
 
 
 def dump(model: Any) -> Json:

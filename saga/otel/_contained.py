@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._engine.logs import log
+from .._engine.core.logs import log
 
 
 class _Contained:

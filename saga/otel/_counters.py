@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from opentelemetry.metrics import Meter
 
-from .._rules.state import Event, Leg, SagaState
+from .._rules.events import Disputed, Outcome
+from .._rules.state import Leg, SagaState
 from .._rules.transitions import OPEN, SETTLED
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, 6 * 3600, 24 * 3600)
@@ -41,7 +42,7 @@ class Counters:
         if saga.state in SETTLED:
             self._settled.add(1, {"saga.state": saga.state})
 
-    def learned(self, saga: SagaState, leg: Leg, event: Event, was: str, was_disputed: bool) -> None:
+    def learned(self, saga: SagaState, leg: Leg, event: Outcome | Disputed, was: str, was_disputed: bool) -> None:
         """After an `outcome` or a `disputed` event. `was` is the call's state before it."""
         about, via = {"saga.effect": leg.op.effect, "saga.call": leg.kind}, event.get("via", "reply")
         if event["e"] == "disputed":
@@ -53,7 +54,7 @@ class Counters:
         self._outcomes.add(1, {**about, "saga.outcome": event["is"], "saga.via": via})
         if leg in saga.disputes and not was_disputed:
             self._disputes.add(1, {**about, "saga.source": "evidence"})
-        if was in OPEN and leg.state not in OPEN and leg.accepted == "claim":
+        if was in OPEN and leg.state not in OPEN and leg.accepted == "unverified":
             self._claim("tool", "confirmed" if leg.state == "confirmed" else "unconfirmed")
         if was != leg.state == "confirmed" and leg.first_sent and not leg.op.read_only:
             self._confirmation.record(max(event["t"] - leg.first_sent, 0.0), about)

@@ -9,17 +9,18 @@ from weakref import WeakKeyDictionary
 
 from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, NoOpMeterProvider, Observation
 
-from .._engine.host import Host, view
-from .._engine.logs import log
+from .._engine.core.base_runtime import BaseRuntime
+from .._engine.core.loading import view
+from .._engine.core.logs import log
 from .._rules.state import SagaState
-from ..stores import survey
+from ..stores import statistics
 from ..stores.errors import StoreError
 from ..stores.store import Store
 
 MOST = 1000  # sagas read in one collection. One that has not changed is not read again
 _BATCH = 100
 _GLOBAL = NoOpMeterProvider()  # stands for the global provider, which may be set later
-_WATCHED = WeakKeyDictionary[MeterProvider, set[Host]]()
+_WATCHED = WeakKeyDictionary[MeterProvider, set[BaseRuntime]]()
 
 _GAUGES = {
     "saga.journal.up": ("", "1 if the journal could be read"),
@@ -44,20 +45,20 @@ def _summary(saga: SagaState) -> _Summary:
     return _Summary(saga.needs_attention, [at for at in unknown if at], disputes)
 
 
-_Known = dict[str, tuple[survey.Head, _Summary | None]]  # by uid. None if it is torn or encrypted
+_Known = dict[str, tuple[statistics.Head, _Summary | None]]  # by uid. None if it is torn or encrypted
 
 
-def watched(meter: Meter, provider: MeterProvider | None) -> set[Host]:
+def watched(meter: Meter, provider: MeterProvider | None) -> set[BaseRuntime]:
     """Those whose journals a provider's gauges report. It ignores a second gauge of one name, so there is one set."""
-    hosts = set[Host]()
-    if (shared := _WATCHED.setdefault(provider or _GLOBAL, hosts)) is hosts:
-        _Gauges(meter, hosts)
+    runtimes = set[BaseRuntime]()
+    if (shared := _WATCHED.setdefault(provider or _GLOBAL, runtimes)) is runtimes:
+        _Gauges(meter, runtimes)
     return shared
 
 
 class _Gauges:
-    def __init__(self, meter: Meter, hosts: set[Host]) -> None:
-        self._hosts = hosts
+    def __init__(self, meter: Meter, runtimes: set[BaseRuntime]) -> None:
+        self._runtimes = runtimes
         self._known: dict[str, _Known] = {}  # by journal
         self._unreported: dict[str, list[Observation]] = {}
         for name, (unit, description) in _GAUGES.items():
@@ -71,14 +72,14 @@ class _Gauges:
         return found
 
     def _read(self) -> dict[str, list[Observation]]:
-        stores = (host.store for host in self._hosts.copy())
+        stores = (runtime.store for runtime in self._runtimes.copy())
         journals = {f"{it.name}#{it.schema}" if it.schema else it.name: it for it in stores}
         readings: dict[str, list[Observation]] = {name: [] for name in _GAUGES}
         known = {journal: self._known.get(journal, {}) for journal in journals}
         for journal, store in journals.items():
             where = {"saga.journal": journal}
             try:
-                lag, heads = survey.longest_due(store), survey.unfinished(store)
+                lag, heads = statistics.longest_due(store), statistics.unfinished(store)
                 known[journal] = _catch_up(store, heads, known[journal])
             except StoreError as error:
                 log.warning("the gauges cannot be read: %s", error)
@@ -102,7 +103,7 @@ class _Gauges:
         return readings
 
 
-def _catch_up(store: Store, heads: list[survey.Head], before: _Known) -> _Known:
+def _catch_up(store: Store, heads: list[statistics.Head], before: _Known) -> _Known:
     """Past the limit a saga keeps its last summary, and those that were never read go first."""
     known = {head.uid: before[head.uid] for head in heads if head.uid in before}
     changed = [head for head in heads if head.uid not in known or known[head.uid][0] != head]

@@ -11,10 +11,11 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Link, Span, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .._engine.ownership import Run
-from .._engine.steps import Invoke, Procedure
-from .._engine.telemetry import T
-from .._rules.state import Event, Leg, SagaState
+from .._engine.core.execution import Execution
+from .._engine.core.steps import Invoke, Procedure
+from .._engine.core.telemetry import T
+from .._rules.events import JournalEvent
+from .._rules.state import Leg, SagaState
 from ._contained import contained
 
 _W3C = TraceContextTextMapPropagator()
@@ -32,27 +33,29 @@ class _Call:
 class Spans:
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
-        self._tenures: dict[Run, Span] = {}
+        self._tenures: dict[Execution, Span] = {}
 
-    def before(self, run: Run, event: Event) -> None:
+    def before(self, execution: Execution, event: JournalEvent) -> None:
         """A beginning is given its trace, to be journaled with it."""
         if event["e"] == "claimed":
-            self._tenures[run] = self._start("saga", _origin(run.saga), {"saga.id": run.saga.id})
+            self._tenures[execution] = self._start("saga", _origin(execution.saga), {"saga.id": execution.saga.id})
         elif event["e"] == "begun":
-            span, carrier = self._start("saga", None, {"saga.id": run.saga.id}), dict[str, str]()
+            span, carrier = self._start("saga", None, {"saga.id": execution.saga.id}), dict[str, str]()
             _W3C.inject(carrier, trace.set_span_in_context(span))
             if carrier:
                 event["trace"] = carrier["traceparent"]
             if event.get("enqueued"):  # it has no owner until a worker claims it
                 span.end()
             else:
-                self._tenures[run] = span
+                self._tenures[execution] = span
 
-    def ended(self, run: Run) -> None:
-        if span := self._tenures.pop(run, None):
-            if not run.lost:  # or the state in memory may not be the journal's
-                span.set_attributes({"saga.state": run.saga.state, "saga.needs_attention": run.saga.needs_attention})
-            if run.failure or (not run.lost and run.saga.needs_attention):
+    def ended(self, execution: Execution) -> None:
+        if span := self._tenures.pop(execution, None):
+            if not execution.lease_lost:  # or the state in memory may not be the journal's
+                span.set_attributes(
+                    {"saga.state": execution.saga.state, "saga.needs_attention": execution.saga.needs_attention}
+                )
+            if execution.failure or (not execution.lease_lost and execution.saga.needs_attention):
                 span.set_status(StatusCode.ERROR)
             span.end()
 
@@ -64,7 +67,7 @@ class Spans:
         links = [Link(caller)] if caller.is_valid else []
         return self._tracer.start_span(name, trace.set_span_in_context(parent), attributes=attributes, links=links)
 
-    def traced(self, run: Run, procedure: Procedure[T]) -> Procedure[T]:
+    def traced(self, execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
         """Spans are closed when the procedure ends, since only then is it known what came of each call."""
         calls: list[_Call] = []
         resume: Callable[[Any], Any] = procedure.send
@@ -79,7 +82,7 @@ class Spans:
                     outside = isinstance(step, Invoke) and step.leg
                     resume, answer = (
                         procedure.send,
-                        (yield from self._call(run, step, calls)) if outside else (yield step),
+                        (yield from self._call(execution, step, calls)) if outside else (yield step),
                     )
                 except GeneratorExit:
                     procedure.close()
@@ -91,14 +94,14 @@ class Spans:
                 with contained:
                     _end(call)
 
-    def _call(self, run: Run, step: Invoke, calls: list[_Call]) -> Procedure[Any]:
+    def _call(self, execution: Execution, step: Invoke, calls: list[_Call]) -> Procedure[Any]:
         """The span is current while the tool runs, so the spans of its own clients are children."""
         leg, call = step.leg, None
         assert leg
         name = " ".join(filter(None, (step.role, "" if leg.kind == "do" else leg.kind, leg.op.effect)))
-        about = {"saga.id": run.saga.id, "saga.effect": leg.op.effect, "saga.call": leg.kind, "saga.key": leg.key}
+        about = {"saga.id": execution.saga.id, "saga.effect": leg.op.effect, "saga.call": leg.kind, "saga.key": leg.key}
         with contained:
-            span = self._start(name, self._tenures.get(run), {**about, "saga.attempt": len(leg.attempts)})
+            span = self._start(name, self._tenures.get(execution), {**about, "saga.attempt": len(leg.attempts)})
             calls.append(call := _Call(span, leg, not step.role))
         if call is None:
             return (yield step)

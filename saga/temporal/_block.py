@@ -16,8 +16,9 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError, is_cancelled_exception
 
 from .._coordinator import _id, _options
-from .._engine import inputs, marking
+from .._engine.session import requests
 from .._errors import Aborted, Unsettled, not_committed
+from .._internal import contract_of
 from .._receipt import Receipt
 from .._rules.planner import PARALLEL
 from .._rules.transitions import OPEN, SETTLED
@@ -52,7 +53,7 @@ class WorkflowSaga:
     of routed effects; it defaults to the workflow's own. The other options are those of `Coordinator.saga`.
     """
 
-    _watch_every = 60.0  # seconds between the guard's looks at its workflow
+    _watch_every = 60.0  # seconds between the guard's polls of its workflow
 
     def __init__(
         self,
@@ -220,29 +221,28 @@ class WorkflowSaga:
                 f"saga {self.id!r}: its block has {'ended' if self._entered else 'not begun'}, so {consequence}"
             )
 
-    def _prepare(self, effect: Any, args: Any, kwargs: Any, patient: bool) -> Coroutine[Any, Any, Operation[Any]]:
+    def _prepare(
+        self, effect: Any, args: Any, kwargs: Any, wait_for_pending: bool
+    ) -> Coroutine[Any, Any, Operation[Any]]:
         if not isinstance(effect, Effect):
             raise InvalidCall(f"saga {self.id!r}: {effect!r:.80} is not an effect. Declare it with @effect")
         self._check_open(f"{effect.name} was not sent")
-        contract, kinds = effect._contract, (Operation, Ref)
-        given: dict[str, Any] = {}
+        contract = contract_of(effect)
         try:
             if not contract.do.recorded:
                 raise ValueError(
                     "it has record=False, and Temporal's history would keep its result. Read that value inside the"
                     " effect that needs it"
                 )
-            given = contract.parameters.bind(args, kwargs)
-            unfilled = [name for name, value in given.items() if inputs.find_in(value, kinds)]
-            for name in unfilled:
-                given[name] = inputs.replace_in(given[name], kinds, lambda it: it if type(it) is Ref else it.ref())
-            stored = contract.parameters.store(given, unfilled)
+            stored, _ = requests.store_arguments(
+                contract, args, kwargs, Operation, lambda it: it if type(it) is Ref else it.ref()
+            )
             if _wire.size(stored) > _wire.ROOM:
                 raise ValueError("its arguments are larger than the 1 MiB that can pass through Temporal")
         except ValueError as error:
-            said = describe(marking.scrub(None, contract, given, str(error)))
+            said = describe(str(error))
             raise InvalidCall(f"saga {self.id!r}: {effect.name} was not sent: {said}") from None
-        coroutine = self._call(contract, {"effect": contract.name, "args": stored, "patient": patient})
+        coroutine = self._call(contract, {"effect": contract.name, "args": stored, "patient": wait_for_pending})
         self._coroutines.append((coroutine, contract.name))
         return coroutine
 

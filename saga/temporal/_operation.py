@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._engine import inputs
-from .._engine.handles import error_of, ref_to
-from .._engine.ownership import Run
+from .._engine.core.execution import Execution
+from .._engine.dispatch import call_inputs
+from .._engine.dispatch.operation_handle import error_of, ref_to
 from .._receipt import Entry, entry_of
 from .._rules.state import Op
 from ..effects.contract import Contract
@@ -19,10 +19,10 @@ from ._wire import Message
 _ROOM = {"result": _wire.ROOM, "preview": _wire.SIDE_ROOM, "filled": _wire.SIDE_ROOM}
 
 
-def describe(run: Run, op: Op) -> Message:
+def describe(execution: Execution, op: Op) -> Message:
     """An entry's values may be masked, so those that workflow code works with go beside it, if they fit."""
-    with run.lock:
-        entry = _wire.entry_out(entry_of(run.saga, op), 0)
+    with execution.lock:
+        entry = _wire.entry_out(entry_of(execution.saga, op), 0)
         fields = {"entry": entry, "open_world": op.open_world, "failure": op.do.failure, "reason": op.do.reason}
         values = {"preview": op.preview, "filled": op.filled}
         if op.state == "confirmed" and not op.do.cut:
@@ -31,7 +31,7 @@ def describe(run: Run, op: Op) -> Message:
 
 
 def holding_refs(stored: Message) -> list[str]:
-    return [name for name, value in stored.items() if inputs.find_in(decode(value), (Ref,))]
+    return [name for name, value in stored.items() if call_inputs.find_in(decode(value), (Ref,))]
 
 
 class Reported(Operation[Any]):

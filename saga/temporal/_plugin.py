@@ -24,6 +24,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from .._coordinator import Coordinator
 from .._errors import Unsettled
+from .._internal import open_runtime_of, runtime_of
 from ..effects.operation import Unresolved
 from ..effects.outcomes import SagaError
 from ..stores.codec import Codec, Rows
@@ -48,7 +49,7 @@ class SagaPlugin(SimplePlugin):
         if coordinator and codec is not None:
             raise TypeError("SagaPlugin uses its coordinator's codec. Pass it as Coordinator(codec=)")
         self._coordinator = coordinator
-        self._codec = (coordinator._runtime.store.rows if coordinator else Rows(codec)).codec
+        self._codec = (runtime_of(coordinator).store.rows if coordinator else Rows(codec)).codec
         super().__init__(
             "saga",
             data_converter=partial(sealed, self._codec) if self._codec else None,
@@ -64,14 +65,14 @@ class SagaPlugin(SimplePlugin):
         runner = runner or SandboxedWorkflowRunner()
         if not isinstance(runner, SandboxedWorkflowRunner):
             return runner
-        contracts = self._coordinator._runtime.contracts.values() if self._coordinator else ()
+        contracts = runtime_of(self._coordinator).contracts.values() if self._coordinator else ()
         modules = {getattr(contract.do.function.inner, "__module__", "saga") for contract in contracts} - {"__main__"}
         return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("saga", *modules))
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         if self._coordinator:
-            host, queue = self._coordinator._runtime, config.get("task_queue")
-            host.queues |= {queue if queue in host.routes.values() else None}
+            runtime, queue = runtime_of(self._coordinator), config.get("task_queue")
+            runtime.queues |= {queue if queue in runtime.routes.values() else None}
         if self._codec:  # a worker has its client's converter
             client = config["client"].config(active_config=True)
             client["data_converter"], client["plugins"] = sealed(self._codec, client["data_converter"]), []
@@ -79,10 +80,10 @@ class SagaPlugin(SimplePlugin):
         return super().configure_worker(config)
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        host = self._coordinator._open if self._coordinator else None
-        if host is None or worker.task_queue in host.routes.values():
+        runtime = open_runtime_of(self._coordinator) if self._coordinator else None
+        if runtime is None or worker.task_queue in runtime.routes.values():
             return await next(worker)
-        relay = asyncio.create_task(Relay(host, worker.client, worker.task_queue).run())
+        relay = asyncio.create_task(Relay(runtime, worker.client, worker.task_queue).run())
         try:
             await next(worker)
         finally:

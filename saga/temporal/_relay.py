@@ -15,6 +15,7 @@ from .._worker import POLL
 from ..effects.outcomes import describe
 from ..stores import due
 from ..stores.due import Due
+from ..stores.errors import LaterSchema
 from . import _wire, _workflows
 
 log = logging.getLogger("saga")
@@ -26,8 +27,8 @@ _REST = 4  # times as long as a pass spent reading, so that a backlog does not k
 
 
 class Relay:
-    def __init__(self, host: Runtime, client: Client, queue: str) -> None:
-        self._host, self._client, self._queue = host, client, queue
+    def __init__(self, runtime: Runtime, client: Client, queue: str) -> None:
+        self._runtime, self._client, self._queue = runtime, client, queue
         self._told: dict[Due, tuple[float, float]] = {}  # when each was first told, and when to remind
 
     async def run(self) -> None:
@@ -36,14 +37,18 @@ class Relay:
             reading = 0.0
             try:
                 reading, complaint = await self.sweep(), None
+            except LaterSchema as error:
+                log.error("the relay has stopped: %s", error)
+                self._runtime.outdated = error
+                return
             except Exception as error:
                 if describe(error) != complaint:
                     log.warning("the relay keeps trying: %s", complaint := describe(error))
-            await asyncio.sleep(max(min(POLL, self._host.lease) / 2, _REST * reading))
+            await asyncio.sleep(max(min(POLL, self._runtime.lease) / 2, _REST * reading))
 
     async def sweep(self) -> float:
         """Tell Temporal of each due saga that is news. Returns the seconds spent reading."""
-        store, threads = self._host.store, self._host.drivers.threads
+        store, threads = self._runtime.store, self._runtime.drivers.threads
         await asyncio.wrap_future(threads.submit(store.prepare))
         by, after, reading, seen = store.now(), None, 0.0, set[Due]()
         while True:
@@ -61,11 +66,11 @@ class Relay:
         return reading
 
     async def _tell(self, row: Due) -> None:
-        host = self._host
-        start = {"uid": row.uid, "queue": host.routes.get(row.needs or ""), "lease": host.lease}
+        runtime = self._runtime
+        start = {"uid": row.uid, "queue": runtime.routes.get(row.needs or ""), "lease": runtime.lease}
         await self._client.start_workflow(
             _wire.SETTLEMENT,
-            _wire.pack(start | {"turns": _workflows.TURNS}),
+            _wire.pack(start | {"turns": _workflows.PASSES}),
             id=f"saga-settlement/{row.uid}",
             task_queue=self._queue,
             start_signal=_wire.WAKE,

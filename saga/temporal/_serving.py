@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
 from .._coordinator import Coordinator
+from .._internal import runtime_of
 from ..effects.outcomes import SagaError, describe
 from ._plugin import SagaPlugin
 
@@ -86,11 +87,12 @@ class Serving:
         await asyncio.wait([stop, running], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             raise SagaError(f"the worker on {self.place} stopped: {describe(running.exception())}")
-        coordinator._runtime.draining = True
+        runtime = runtime_of(coordinator)
+        runtime.draining = True
         draining()
         with suppress(TimeoutError):
             await asyncio.wait_for(worker.shutdown(), limit)
-        return not coordinator._runtime.live
+        return not runtime.live
 
     async def _connect(self) -> Client:
         said = None

@@ -54,10 +54,11 @@ def size(value: object) -> int:
 
 def entry_out(entry: Entry, room: int = ROOM) -> Message:
     """If it does not fit, it goes without its arguments, and then without its result."""
-    for form in (entry, replace(entry, args={})) if room else ():
-        with suppress(Unstorable):
-            if size(fields := _encoded(form)) <= room:
-                return fields
+    if room:
+        for form in (entry, replace(entry, args={})):
+            with suppress(Unstorable):
+                if size(fields := _encoded(form)) <= room:
+                    return fields
     return _encoded(replace(entry, args={}, result=None, cut=entry.cut or entry.result is not None))
 
 

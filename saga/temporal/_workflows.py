@@ -21,7 +21,7 @@ _NO_LIMIT = timedelta(days=365)  # heartbeats show that an activity is alive, an
 _SHORTEST_HEARTBEAT = 2.0
 _QUEUE_PATIENCE = timedelta(minutes=1)
 _LONGEST_SLEEP = 30 * 86400.0  # past this the workflow ends, and the relay starts another in time
-TURNS = 200  # in one run of a settlement
+PASSES = 200  # worker passes in one run of a settlement
 
 
 async def run(
@@ -54,7 +54,7 @@ async def run(
 class Guard:
     """Temporal cancels it when its parent closes, even by a termination or a timeout, which run no code.
 
-    It does not do so for a parent that has been reset, so the guard also looks for itself.
+    It does not do so for a parent that has been reset, so the guard also polls the parent.
     """
 
     def __init__(self) -> None:

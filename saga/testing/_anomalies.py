@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, get_args
 
+from .._rules.transitions import SETTLED
 from ..effects.outcomes import printable
 from ..effects.profiles import ANOMALIES
 
@@ -25,7 +26,7 @@ class Record:
     key: str
     """Of the operation, also on its undo, its confirm and reactions to it. Any of its `call.key`s will do."""
     action: Act = "do"
-    """A `reaction` is an outsider's, to the operation: a mail was read, an offer was taken."""
+    """A `reaction` is an outsider's, to the operation: an email was read, an offer was taken."""
     _: KW_ONLY
     intent: str | None = None
     """What the operation is for, such as `pay order 42`, if that could be done under more than one key."""
@@ -78,7 +79,7 @@ class History:
 
     def __post_init__(self) -> None:
         meant = {"commit": "committed", "abort": "aborted"}.get(word := str(self.state).strip().lower(), word)
-        if meant in ("committed", "aborted") and self.state != meant:
+        if meant in SETTLED and self.state != meant:
             raise ValueError(f"the state {self.state!r} would count as unsettled, and hide anomalies. Write {meant!r}")
         object.__setattr__(self, "admits", {code: _names(keys) for code, keys in self.admits.items()})
         object.__setattr__(self, "wanted", _names(self.wanted))
@@ -131,7 +132,7 @@ class _Landing:
     n: int
     undo: _Landing | None = None
     confirm: _Landing | None = None
-    places: list[tuple[list[_Landing], int]] = field(default_factory=list)  # in the line of each of its resources
+    positions: list[tuple[list[_Landing], int]] = field(default_factory=list)  # in the line of each of its resources
 
     def stood_at(self, time: float) -> bool:
         return self.record.at <= time and (self.undo is None or self.undo.record.at > time)
@@ -160,9 +161,10 @@ class _Judge:
                 self.reads[record.saga, record.key] = landing
             else:
                 (self._land if record.action == "do" else self._follow)(landing)
-            for name in record.resources if record.action != "undo" else ():
-                lines[name].append(landing)
-                landing.places.append((lines[name], len(lines[name])))
+            if record.action != "undo":
+                for name in record.resources:
+                    lines[name].append(landing)
+                    landing.positions.append((lines[name], len(lines[name])))
 
     def anomaly(self, code: str, about: Record, text: str, at: float, *evidence: Record) -> Anomaly:
         history = self.histories.get(about.saga)
@@ -228,7 +230,7 @@ class _Judge:
     def residue(self) -> Iterator[Anomaly]:
         for effect in self.effects:
             record, history = effect.record, self.histories.get(effect.record.saga)
-            if history is None or history.state not in ("committed", "aborted"):
+            if history is None or history.state not in SETTLED:
                 continue
             if history.state == "aborted" or record.key in history.discarded:
                 for time in filter(effect.stood_at, self._moments(history)):
@@ -262,13 +264,14 @@ class _Judge:
     def _rests(self) -> Iterator[tuple[_Landing, _Landing]]:
         """Pairs of a read or a write, and an undone effect that it saw, overwrote or was given."""
         for effect in self.effects:
-            for line, start in effect.places if effect.undo else ():
-                for later in (line[n] for n in range(start, len(line))):
-                    if not effect.stood_before(later):
-                        break
-                    action = later.record.action
-                    if action == "read" or (action == "do" and _conflict(effect.record, later.record)):
-                        yield later, effect
+            if effect.undo:
+                for line, start in effect.positions:
+                    for later in (line[n] for n in range(start, len(line))):
+                        if not effect.stood_before(later):
+                            break
+                        action = later.record.action
+                        if action == "read" or (action == "do" and _conflict(effect.record, later.record)):
+                            yield later, effect
             for used in (self.by_name.get(name) for name in effect.record.uses):
                 if used and all(it.undo for it in used):
                     yield effect, used[-1]
@@ -284,7 +287,7 @@ class _Judge:
         history = self.histories.get(saga)
         if history is None or history.decided is None:
             return -END
-        if history.settled is None and history.state in ("committed", "aborted"):
+        if history.settled is None and history.state in SETTLED:
             return -END
         records = [it.record for it in self.by_saga[saga] if it.record.at >= history.decided]
         releases = [it.at for it in records if it.irreversible or it.action == "confirm"]
@@ -295,7 +298,7 @@ class _Judge:
             final = self._final(saga)
             last = {name: it for it in landings for name in it.record.resources}
             for effect in (it for it in landings if it.record.action == "do"):
-                for name, (line, start) in zip(effect.record.resources, effect.places, strict=True):
+                for name, (line, start) in zip(effect.record.resources, effect.positions, strict=True):
                     again = effect.undo or last[name]
                     for later in (line[n] for n in range(start, len(line))):
                         ours, theirs = effect.record, later.record

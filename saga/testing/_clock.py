@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from .._engine.ownership import Run
-from .._engine.steps import Pause, Signal
+from .._engine.core.execution import Execution
+from .._engine.core.steps import Pause, Signal
 from ..effects.durations import Duration, seconds
 
 
@@ -34,15 +34,15 @@ class Clock:
 
 
 _callers: ContextVar[tuple[object, ...]] = ContextVar("callers", default=())  # the procedures that this code is under
-_blocks: ContextVar[tuple[Run, ...]] = ContextVar("blocks", default=())  # and the sagas that it has entered
+_blocks: ContextVar[tuple[Execution, ...]] = ContextVar("blocks", default=())  # and the sagas that it has entered
 
 
-class Owned(dict[str, Run]):
+class Owned(dict[str, Execution]):
     """A process's live sagas. It notes in whose context each was taken."""
 
-    def __setitem__(self, uid: str, run: Run) -> None:
-        super().__setitem__(uid, run)
-        _blocks.set((*(it for it in _blocks.get() if not it.closed), run))
+    def __setitem__(self, uid: str, execution: Execution) -> None:
+        super().__setitem__(uid, execution)
+        _blocks.set((*(it for it in _blocks.get() if it.owned), execution))
 
 
 @dataclass(eq=False)
@@ -92,11 +92,15 @@ class Waiting:
             with self._lock:
                 self._sleepers.discard(sleeper)
 
-    def take_turn(self, sleeper: Sleeper, runs: Collection[Run], now: float, *, regardless: bool) -> float | None:
+    def next_stop(
+        self, sleeper: Sleeper, executions: Collection[Execution], now: float, *, regardless: bool
+    ) -> float | None:
         """If everyone waits: until when. The sleeper then counts as working, so nobody else moves the clock."""
         with self._lock:
             waiting = {held for it in self._sleepers for held in it.holds_up}
-            blocks = all(run.closed or run in waiting or run.changed in waiting for run in runs)
+            blocks = all(
+                not execution.owned or execution in waiting or execution.changed in waiting for execution in executions
+            )
             until = min(it.until for it in self._sleepers)
             idle = blocks and self._working <= waiting and until < math.inf
             if any(it.is_due(now) for it in self._sleepers) or not (idle or regardless):

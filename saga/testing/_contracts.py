@@ -15,9 +15,11 @@ from typing import Any, NamedTuple, cast
 from uuid import uuid4
 
 from .._drivers import Drivers
-from .._engine import inputs, replies, sending
-from .._engine.steps import Invoke, Procedure
+from .._engine.core.steps import Invoke, Procedure
+from .._engine.dispatch import attempts, call_inputs, outcomes
+from .._internal import contract_of
 from .._rules.state import SUFFIX
+from .._rules.transitions import LegKind
 from ..effects import tested
 from ..effects.call import Call
 from ..effects.contract import Action, Contract
@@ -83,7 +85,7 @@ def check_contract(
     __tracebackhide__ = True
     if not isinstance(effect, Effect):
         raise TypeError(f"{effect!r:.80} is not an effect. An undo, a confirm or a probe is tested with its effect")
-    contract, path = effect._contract, None if save is None else Path(save).expanduser().resolve()
+    contract, path = contract_of(effect), None if save is None else Path(save).expanduser().resolve()
     contract.check()
     if not tested.promises(contract):
         raise ValueError(f"{contract.name} makes no promise to test: of `idempotent`, a probe or an undo, to a service")
@@ -202,28 +204,28 @@ class _Tester:
         return self.drivers.run(procedure())
 
     def observe(self) -> Any:
-        return copy.deepcopy(self.invoke(inputs.ask(self.observer)))
+        return copy.deepcopy(self.invoke(call_inputs.ask(self.observer)))
 
-    def action(self, kind: str) -> Action:
+    def action(self, kind: LegKind) -> Action:
         return self.contract.action(kind) or self.contract.do
 
-    def ask(self, kind: str, call: Call, *, probe: bool = False) -> _Reply:
+    def ask(self, kind: LegKind, call: Call, *, probe: bool = False) -> _Reply:
         action, value, error = self.action(kind), None, None
         call = replace(call, args=copy.deepcopy(call.args))
         try:
             if probe and action.probe:
-                value = self.invoke(inputs.ask(action.probe.function, call, timeout=action.timeout))
+                value = self.invoke(call_inputs.ask(action.probe.function, call, timeout=action.timeout))
             else:
-                attempt = sending.bind(self.contract, action, kind, call)
+                attempt = attempts.bind(self.contract, action, kind, call)
                 value = self.invoke(Invoke(attempt, action.function.is_async, action.timeout))
         except Exception as raised:
             error = raised
         outcome, result = (
-            replies.of_probe(action, kind, value, error) if probe else replies.of_tool(action, value, error)
+            outcomes.of_probe(action, kind, value, error) if probe else outcomes.of_tool(action, value, error)
         )
         return _Reply(outcome["is"], result, outcome.get("reason", ""), decode(outcome.get("handle")), error)
 
-    def looks(self, lasting: float, at: float = 0.0) -> Iterator[float]:
+    def polls(self, lasting: float, at: float = 0.0) -> Iterator[float]:
         """Yields the time gone by: now, ever less often, `at` that time, and at the end."""
         began, pause = self.now(), 0.02
         while (gone := self.now() - began) < lasting:
@@ -247,7 +249,7 @@ class _Tester:
         call = replace(self.blank, key=f"{uuid4().hex}-1-0", args=args)
         if contract.snapshot:
             shape = contract.snapshot.result
-            call.before = shape.load(shape.store(shape.validate(self.invoke(inputs.ask(contract.snapshot, call)))))
+            call.before = shape.load(shape.store(shape.validate(self.invoke(call_inputs.ask(contract.snapshot, call)))))
         done = self.send("do", call, probing=probing)
         if done.after == done.before:
             raise _Stuck(
@@ -256,10 +258,10 @@ class _Tester:
             )
         return done
 
-    def following(self, done: _Sent, kind: str) -> Call:
+    def following(self, done: _Sent, kind: LegKind) -> Call:
         return replace(done.call, key=done.call.key + SUFFIX[kind], result=done.result)
 
-    def send(self, kind: str, call: Call, *, probing: bool = False, expected: list[Any] | None = None) -> _Sent:
+    def send(self, kind: LegKind, call: Call, *, probing: bool = False, expected: list[Any] | None = None) -> _Sent:
         """Make a call once, and wait for its result and for the state to change, or to be the `expected` one."""
         before = self.observe()
         probe = self.action(kind).probe
@@ -275,25 +277,25 @@ class _Tester:
             self.find(kind, call)
         if reply.said == "pending":
             reply = self.finish(kind, call, reply)
-        for _ in self.looks(self.patience):
+        for _ in self.polls(self.patience):
             after = self.observe()
             if after == expected[0] if expected else after != before:
                 break
         return _Sent(call, reply.result, before, after, self.now() - ended)
 
-    def finish(self, kind: str, call: Call, reply: _Reply) -> _Reply:
+    def finish(self, kind: LegKind, call: Call, reply: _Reply) -> _Reply:
         if self.action(kind).probe is None:
             raise _Stuck("it returned Pending, and has no probe to ask for its result")
-        for _ in self.looks(self.patience):
+        for _ in self.polls(self.patience):
             if (answer := self.ask(kind, replace(call, handle=reply.handle), probe=True)).said in _LANDED:
                 return answer
         raise _Stuck(f"{self.patience:g} s after it returned Pending, {answer.reason or f'it is {answer.said}'}")
 
-    def of_the_probe(self, kind: str, status: str, why: str, evidence: str = "") -> None:
+    def of_the_probe(self, kind: LegKind, status: str, why: str, evidence: str = "") -> None:
         self.note(name_of(kind, "probe"), status, why, evidence)
         self.note(name_of(kind, "settles_within"), status, why)
 
-    def is_absent(self, kind: str, call: Call) -> bool:
+    def is_absent(self, kind: LegKind, call: Call) -> bool:
         answer = self.ask(kind, call, probe=True)
         if answer.said == "error":
             self.of_the_probe(kind, "declared", "the probe gave no answer before the call", answer.reason)
@@ -302,11 +304,11 @@ class _Tester:
             self.of_the_probe(kind, "disproved", why, f"it says {answer.said}: {answer.reason or _show(answer.result)}")
         return answer.said == "absent"
 
-    def find(self, kind: str, call: Call) -> None:
+    def find(self, kind: LegKind, call: Call) -> None:
         """The probe is given no handle and no result, as after a lost reply."""
         probe = self.action(kind).probe
         bound = probe.settles_within if probe else None
-        for gone in self.looks((bound or 0.0) + self.patience, bound or 0.0):
+        for gone in self.polls((bound or 0.0) + self.patience, bound or 0.0):
             answer = self.ask(kind, call, probe=True)
             if answer.said == "absent" and bound is not None and gone >= bound:
                 why = f"the probe still says Absent after {bound:g} s"
@@ -321,7 +323,7 @@ class _Tester:
         else:
             self.of_the_probe(kind, "declared", "the probe came to no answer; raise patience=", answer.reason)
 
-    def repeat(self, kind: str, first: _Sent) -> list[Any]:
+    def repeat(self, kind: LegKind, first: _Sent) -> list[Any]:
         """Send it again with its key. Returns the result of the duplicate, if it made one."""
         name = name_of(kind, "idempotent")
         if name not in self.report.found:
@@ -365,7 +367,7 @@ class _Tester:
 
     def watch(self, state: Any, first: _Sent) -> Any:
         """What `state` becomes. A duplicate may be as slow to show as the `first` call was."""
-        for _ in self.looks(2 * first.took):
+        for _ in self.polls(2 * first.took):
             if (after := self.observe()) != state:
                 break
         return after

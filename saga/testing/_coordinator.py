@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from .._coordinator import Coordinator
-from .._engine.steps import Procedure
+from .._engine.core.steps import Procedure
 from .._receipt import Receipt
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
@@ -52,6 +52,7 @@ class TestCoordinator(Coordinator):
             if self._owns_store:
                 stage.scratch.close()
             raise
+        stage.store.first_unknown = self._runtime.store.first_unknown
         stage.store.rows = self._runtime.store.rows  # with the codec
         self._runtime.store.close()
         self._start(stage, works=background)
@@ -66,8 +67,8 @@ class TestCoordinator(Coordinator):
 
     def receipts(self) -> list[Receipt]:
         """Of all its sagas, oldest first."""
-        for run in list(self._process.live.values()):
-            self._runtime.writer.flush(run.journal)
+        for execution in list(self._process.live.values()):
+            self._runtime.writer.flush(execution.journal)
         return [self.receipt(it.id) for it in self._runtime.stage.scratch.heads()]
 
     def advance(self, duration: Duration) -> None:
@@ -129,12 +130,12 @@ class TestCoordinator(Coordinator):
     def _start(self, stage: Stage, *, works: bool) -> None:
         old, self._runtime = self._runtime, Process(self._runtime, stage, works=works)
         if old.telemetry:
-            old.telemetry._hosts.discard(old)
-            old.telemetry._hosts.add(self._runtime)
+            old.telemetry._runtimes.discard(old)
+            old.telemetry._runtimes.add(self._runtime)
 
     def _retire(self) -> None:
         if self._runtime.telemetry:
-            self._runtime.telemetry._hosts.discard(self._runtime)
+            self._runtime.telemetry._runtimes.discard(self._runtime)
         self._runtime.stop()
         self._runtime.drivers.threads.close()
 

@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from .._engine.steps import Procedure
+from .._engine.core.steps import Procedure
 from .._receipt import Receipt
 from .._rules.transitions import SETTLED
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
 from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe
-from ..effects.signatures import Function
+from ..effects.signatures import Function, signature
 from . import _faults
 from ._clock import Clock
 from ._coordinator import TestCoordinator
@@ -251,7 +251,7 @@ class _Trial:
         factory = self.subject.world
         offered = {"clock": self.stage.clock, "url": self.stage.scratch.url}
         try:
-            wanted = offered.keys() & inspect.signature(factory).parameters.keys()
+            wanted = offered.keys() & signature(factory).parameters.keys()
         except ValueError:  # `dict` has no signature
             wanted = set()
         made = self._finish(factory(**{name: offered[name] for name in wanted}))
@@ -331,7 +331,7 @@ class _Trial:
 
         def stuck() -> bool:
             heads = stage.scratch.heads()
-            return idle() or (not stage.delayed and all(it.state in SETTLED or it.attention for it in heads))
+            return idle() or (not stage.delayed and all(it.state in SETTLED or it.needs_attention for it in heads))
 
         while True:
             self._drive(process.pass_time(horizon, done=stuck))

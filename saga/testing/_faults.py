@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._internal import action_of
 from .._rules.state import Leg
 from ..effects.contract import Action, Contract
 from ..effects.declare import Attached, Effect
@@ -114,7 +115,7 @@ def _targets(contract: Contract) -> Iterator[tuple[str, object]]:
 
 def find(contracts: Mapping[str, Contract], given: object) -> tuple[str, Contract]:
     """The name of an effect, an undo, a confirm or a probe, given as itself or by that name."""
-    wanted: Action | object = given._action if isinstance(given, Effect | Attached) else given
+    wanted: Action | object = action_of(given) if isinstance(given, Effect | Attached) else given
     known = [(name, it, contract) for contract in contracts.values() for name, it in _targets(contract)]
     found = [(name, contract) for name, it, contract in known if wanted in (name, it)]
     if len(found) != 1:

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import select
 
 from .._coordinator import Coordinator
+from .._internal import open_runtime_of
 from .._receipt import receipt_of
 from .._rules import fold
 from .._rules.state import SagaState
@@ -23,10 +24,10 @@ _IDS = select(sagas.c.id).where(~sagas.c.pruned).order_by(sagas.c.uid)
 
 def histories(coordinator: Coordinator, effects: Iterable[Effect[..., Any] | str] | None = None) -> list[History]:
     """Of each saga in its journal. If a ledger covers only some `effects`, name them, or the rest are missing."""
-    runtime = coordinator._open
+    runtime = open_runtime_of(coordinator)
     names = None if effects is None else {it if isinstance(it, str) else it.name for it in effects}
-    for run in list(runtime.live.values()):
-        runtime.writer.flush(run.journal)
+    for execution in list(runtime.live.values()):
+        runtime.writer.flush(execution.journal)
     with runtime.store.connection() as connection:
         ids = list(connection.scalars(_IDS))
     return [_history(stored, names) for stored in map(runtime.store.load, ids) if stored]
@@ -44,8 +45,10 @@ def _history(stored: Stored, names: Collection[str] | None) -> History:
         if event.get("op", math.inf) < len(saga.ops) and (op := saga.ops[event["op"]]).do.state in LANDED:
             learned.setdefault(op.key, event["t"])
     receipt = receipt_of(saga)
-    dropped = [op for op in saga.ops if op.lost or op.state in ("failed", "discarded")]
-    kept = [op for op in saga.ops if not (op.read_only or op.lost or op.state in ("failed", "discarded"))]
+    dropped = [op for op in saga.ops if op.in_discarded_branch or op.state in ("failed", "discarded")]
+    kept = [
+        op for op in saga.ops if not (op.read_only or op.in_discarded_branch or op.state in ("failed", "discarded"))
+    ]
     flagged = {it.key for it in receipt.operations if it.needs_attention}
     waived = {op.key for op in saga.ops if any(leg.waived for leg in op.legs)}
     return History(

@@ -13,10 +13,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._drivers import Drivers
-from .._engine import settling
-from .._engine.ownership import Run
-from .._engine.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, Step
-from .._rules.state import Event, SagaState
+from .._engine.core.execution import Execution
+from .._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, Step
+from .._engine.dispatch import settle
+from .._rules.events import AboutLeg, JournalEvent
+from .._rules.state import SagaState
+from .._rules.transitions import NO_REPLY, UNVERIFIED
 from .._runtime import Runtime
 from ..effects.outcomes import Rejected, describe
 from ..stores.journal import Journal
@@ -27,12 +29,12 @@ from ._stage import Delayed, Stage, before_statement
 T = TypeVar("T")
 
 LATE_BY = 1.0
-_EXACT_LOOKS = 100  # in one wait. After that many, looks are spaced by a share of the time waited
+_EXACT_POLLS = 100  # in one wait. After that many, polls are spaced by a share of the time waited
 _SPACING = 0.1
 _REAL_STEP = 0.01  # how far time moves at once while someone is busy, when it goes at its real pace
 _REAL_GRACE = 25  # of those steps, in which it stands still first
 _WRITES = re.compile(r"\s*(?:INSERT INTO|UPDATE|DELETE FROM) saga_(\w+)")
-_TABLES = {"sagas": "a claim, or mail", "keys": "a business key", "places": "a place in a queue"}
+_TABLES = {"sagas": "a claim, or a post to an inbox", "keys": "a business key", "places": "a lock row"}
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
@@ -60,20 +62,20 @@ class _Drivers(Drivers):
 
 
 class _Pace:
-    """Spaces out the looks of one long wait, so that polling for a day costs a few hundred."""
+    """Spaces out the polls of one long wait, so that polling for a day costs a few hundred."""
 
     def __init__(self, now: float) -> None:
-        self._began, self._looks = now, 0
+        self._began, self._polls = now, 0
 
     def next(self, now: float, wanted: float) -> float:
-        self._looks += 1
-        return wanted if self._looks <= _EXACT_LOOKS else max(wanted, now + (now - self._began) * _SPACING)
+        self._polls += 1
+        return wanted if self._polls <= _EXACT_POLLS else max(wanted, now + (now - self._began) * _SPACING)
 
 
 class Process(Runtime):
     """It has no threads of its own. The heartbeat and the worker act whenever the clock moves."""
 
-    polls_mail = False
+    polls_inbox = False
     drivers: _Drivers
 
     def __init__(self, like: Runtime, stage: Stage, *, works: bool) -> None:
@@ -89,15 +91,15 @@ class Process(Runtime):
     def new_uid(self) -> str:
         return next(self.stage.uids)
 
-    def keep(self) -> None:
+    def ensure_heartbeat(self) -> None:
         """There is no heartbeat thread to start."""
 
     def stop(self) -> None:
         """As a kill does: what is not written is lost, and the database rolls back what is open."""
         self.dead = True
-        for run in list(self.live.values()):
-            run.journal.fenced = True
-            for tx in run.transactions.copy():
+        for execution in list(self.live.values()):
+            execution.journal.fenced = True
+            for tx in execution.transactions.copy():
                 tx.close()
         self.stage.waiting.changed.fire()
 
@@ -155,9 +157,9 @@ class Process(Runtime):
     def _flush(self, journal: Journal) -> Procedure[None]:
         if not journal.wants_write(self.stage.clock()):
             return
-        at, run = self.stage.script.reach(WRITE), self.live.get(journal.uid)
+        at, execution = self.stage.script.reach(WRITE), self.live.get(journal.uid)
         self._may_crash("before", at)
-        words = filter(None, (_in_words(run.saga, event) for event in journal.unwritten())) if run else ()
+        words = filter(None, (_in_words(execution.saga, event) for event in journal.unwritten())) if execution else ()
         self.stage.log(f"{at}: {', '.join(words) or ('still owned' if journal.held else 'released')}")
         if self._inline:
             self.writer.flush(journal)
@@ -255,13 +257,13 @@ class Process(Runtime):
             stage.clock._reach(min(until, due, *(it.arrives for it in stage.delayed)))
 
     def work(self) -> Procedure[int]:
-        """A worker's turn at each saga that is due. Returns how many there were."""
+        """A worker's pass over each saga that is due. Returns how many there were."""
         yield from self._beat()
         by, count = self.stage.clock(), 0
         claimed = yield from self._query(partial(self.store.claim_due, by, self.lease, 2**31, self.names))
-        for run in [Run.take_over(self, stored) for stored in sorted(claimed, key=lambda it: it.uid)]:
+        for execution in [Execution.take_over(self, stored) for stored in sorted(claimed, key=lambda it: it.uid)]:
             count += 1
-            yield from self.watch(settling.work(run, 0.0))
+            yield from self.watch(settle.work(execution, 0.0))
         return count
 
     def _deliver(self) -> Procedure[None]:
@@ -271,8 +273,9 @@ class Process(Runtime):
             yield from self._outcome(first.step, f"{first.name} ARRIVES, and")
 
     def _beat(self) -> Procedure[None]:
-        for run in list(self.live.values()):
-            yield from self._flush(run.journal)
+        for execution in list(self.live.values()):
+            if execution.tick(self.stage.clock()):
+                yield from self._flush(execution.journal)
         yield from self.watch(self.deliver_late())
 
     def _sleep(self, step: Pause, until: float) -> Procedure[None]:
@@ -284,12 +287,12 @@ class Process(Runtime):
                     seen, now = waiting.changed.count, stage.clock()
                     if self.dead or sleeper.is_due(now):
                         return
-                    runs = list(self.live.values())
-                    if (goal := waiting.take_turn(sleeper, runs, now, regardless=False)) is not None:
+                    executions = list(self.live.values())
+                    if (goal := waiting.next_stop(sleeper, executions, now, regardless=False)) is not None:
                         break
                     yield Pause(_REAL_STEP, waiting.changed, seen)
                     patience -= waiting.changed.count == seen
-                    if patience < 0 and waiting.take_turn(sleeper, runs, now, regardless=True) is not None:
+                    if patience < 0 and waiting.next_stop(sleeper, executions, now, regardless=True) is not None:
                         goal, patience = now + _REAL_STEP, 0
                         break
             yield from self.pass_time(goal, workers=self.works, done=lambda: step.signal.count != step.seen)
@@ -302,16 +305,26 @@ def in_a_loop() -> bool:
         return False
 
 
-_SAID = {"lost": "unknown", "not_sent": "not sent", "claimed": "to be verified"}
+_SAID = {NO_REPLY: "unknown", "not_sent": "not sent", UNVERIFIED: "to be verified"}
 
 
-def _in_words(saga: SagaState, event: Event) -> str | None:
-    kind = event["e"]
-    if "op" not in event:
-        return {"moved": event.get("to"), "begun": f"{saga.id} begins", "commit_requested": "asked to commit"}.get(kind)
-    name = target_of(saga.ops[event["op"]].effect, event.get("leg", "do"))
-    if kind == "outcome":
-        return f"{name} is {_SAID.get(event['is'], event['is'])}"
-    if kind == "flagged" and event["why"]:
-        return f"{name} is flagged: {event['why']}"
-    return {"sent": f"about to send {name}", "given_up": f"{name} is given up"}.get(kind)
+def _in_words(saga: SagaState, event: JournalEvent) -> str | None:
+    def name(event: AboutLeg) -> str:
+        return target_of(saga.ops[event["op"]].effect, event.get("leg", "do"))
+
+    match event["e"]:
+        case "begun":
+            return f"{saga.id} begins"
+        case "commit_requested":
+            return "asked to commit"
+        case "moved":
+            return event["to"]
+        case "sent":
+            return f"about to send {name(event)}"
+        case "outcome":
+            return f"{name(event)} is {_SAID.get(event['is'], event['is'])}"
+        case "given_up":
+            return f"{name(event)} is given up"
+        case "flagged" if event["why"]:
+            return f"{name(event)} is flagged: {event['why']}"
+    return None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sqlalchemy import event
 
-from .._engine.steps import Invoke
+from .._engine.core.steps import Invoke
 from ..effects.outcomes import printable
 from ..stores.connect import open_store
 from ..stores.schema import VERSION_TABLE, metadata
@@ -29,7 +29,7 @@ class Head(NamedTuple):
     id: str
     uid: str
     state: str
-    attention: bool
+    needs_attention: bool
     due: float | None
     needs: str | None
 

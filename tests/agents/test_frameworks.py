@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import saga
-from saga._engine.turns import TurnState
+from saga._agents.turn import TurnState
 from saga.integrations import Withheld
 
 from .frameworks import KINDS, Calls, Report, call, load, together

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from saga import Coordinator, NotFound, Pending, Pruned, Rejected, effect
-from saga._engine.host import view
+from saga._engine.core.loading import view
 from tests.settling.children import Children
 from tests.settling.world import World, on_sqlite, raises, until
 
@@ -79,7 +79,7 @@ def stored(coordinator):
 
 
 def interceptions(coordinator):
-    return [why for saga in stored(coordinator) for why in view(saga).interceptions]
+    return [why for saga in stored(coordinator) for why in view(saga).gate.interceptions]
 
 
 def assert_passes(answer, text):

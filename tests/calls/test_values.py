@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from saga import Call, InvalidCall, Pending, Rejected, SagaError, Unresolved, effect
-from saga._engine import requests
+from saga._engine.session import requests
 from tests.settling.world import until
 
 from .service import BRIEF, QUICK, both_stores, raises, replies, settle, states

@@ -11,7 +11,7 @@ from sqlalchemy import event, func, select, update
 from saga import Call, Conflict, NotFound, Pruned, Rejected, Unsettled, effect
 from saga.stores import pruning, schema
 from saga.stores.connect import open_store
-from saga.stores.store import Write
+from saga.stores.fenced_write import Write
 
 DAY = 86400
 

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from saga import Absent, Busy, Call, Pending, Unresolved, Unsettled, effect
-from saga._engine.telemetry import Telemetry
+from saga._engine.core.telemetry import Telemetry
 from saga.testing import Clock, Crash, TestCoordinator
 
 from .shop import Shop, declare
@@ -182,15 +182,15 @@ def test_two_crashes_strike_one_after_the_other(saga_coordinator, shop):
 
 def test_the_codec_and_telemetry_are_those_given(shop):
     charge, _, _ = declare(shop=shop)
-    sealed, telemetry = [], Mock(Telemetry, _hosts=set())
+    sealed, telemetry = [], Mock(Telemetry, _runtimes=set())
     codec = SimpleNamespace(encrypt=lambda data: sealed.append(data) or data[::-1], decrypt=lambda data: data[::-1])
     with TestCoordinator([charge], codec=codec) as coordinator, coordinator.saga():
         charge(900)
     assert b"cents" in b"".join(sealed)
     with TestCoordinator(telemetry=telemetry) as coordinator:
         coordinator.restart()
-        assert telemetry._hosts == {coordinator._runtime}
-    assert not telemetry._hosts
+        assert telemetry._runtimes == {coordinator._runtime}
+    assert not telemetry._runtimes
 
 
 @effect(idempotent=True, stageable=False, writes="seat", wait=DAY)

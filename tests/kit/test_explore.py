@@ -78,7 +78,7 @@ def test_each_write_and_call_is_crashed_on_both_sides_and_recovered_both_ways():
 
     traces = []
     explore(plan, lambda world, receipt, it: traces.append(it.trace), effects=[book], world=dict, depth=1)
-    assert "a business key" in traces[0] and "a place in a queue" in traces[0]
+    assert "a business key" in traces[0] and "a lock row" in traces[0]
     boundaries = [line.split()[2].rstrip(":") for line in traces[0].splitlines()]
     for boundary in boundaries:
         for when in ("before", "after"):

@@ -11,7 +11,7 @@ import pytest
 
 import saga
 from saga import Coordinator, Rejected, StoreError, Unresolved
-from saga.stores import survey
+from saga.stores import statistics
 from saga.stores.store import Store
 from tests.missing import skip_or_fail
 
@@ -229,7 +229,7 @@ def test_each_alert_fires_on_what_is_really_exported_and_on_nothing_else(tmp_pat
         def down(store):
             raise StoreError("down")
 
-        monkeypatch.setattr(survey, "longest_due", down)
+        monkeypatch.setattr(statistics, "longest_due", down)
 
     unconfirmed, attention, rate = "SagaClaimWithoutConfirmation", "SagaNeedsAttention", "SagaUnconfirmedClaimRateHigh"
     cases = [  # what happens at minute 20, what fires at minute 28, and what at minute 45

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from saga import Aborted, Call, InvalidCall, Rejected, Unresolved, effect
-from saga.stores import browsing
+from saga.stores import listing
 from tests.settling.world import on_sqlite, raises, recovered
 
 from .conftest import HOSTILE
@@ -33,7 +33,7 @@ def test_sagas_are_listed_filtered_and_found(shop, ask, run):
 
 
 def test_pages_miss_nothing_when_a_filter_passes_over_many(shop, ask, export, monkeypatch):
-    monkeypatch.setattr(browsing, "WINDOW", 2)
+    monkeypatch.setattr(listing, "WINDOW", 2)
     monkeypatch.setattr("saga._cli.looking._PAGE", 1)
     monkeypatch.setattr("saga._views.listing._BATCH", 2)
     for n in range(7):

@@ -140,7 +140,7 @@ def test_a_large_saga_is_paged_and_its_trouble_is_drawn(shop, console):
 def test_no_page_scans_a_large_journal(postgres_url, url, monkeypatch):
     from benchmarks import console
 
-    monkeypatch.setattr("saga.stores.browsing.WINDOW", 200)
+    monkeypatch.setattr("saga.stores.listing.WINDOW", 200)
     console.fill(postgres_url, 8000)
     assert [page for page in console.measure(postgres_url, repeats=1) if page.rows > 2000] == []
 

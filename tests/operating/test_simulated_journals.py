@@ -1,8 +1,9 @@
 """Every view of the journals that the simulator leaves, which have crashes, races, late replies and verdicts."""
 
 from saga._cli import terminal
-from saga._views import listing, trail, values
-from saga._views.steps import _WORDS
+from saga._engine.core.access import JournalAccess
+from saga._views import export, listing, values
+from saga._views.timeline import step_of
 from saga.console import _guard
 from saga.console._app import Console
 
@@ -14,18 +15,19 @@ SEEDS = range(25)
 def test_each_saga_is_shown_and_its_timeline_explains_each_state(client_of, capsys, monkeypatch):
     from tests.simulator.world import scratch_store, simulate
 
-    monkeypatch.setattr(trail, "began", lambda uid: values.moment(0))  # a simulated uid does not hold a time
+    monkeypatch.setattr(export, "began", lambda uid: values.moment(0))  # a simulated uid does not hold a time
     states = set()
     with scratch_store() as store:
-        console = client_of(Console(store, _guard.Guard(TOKEN, "localhost")))
+        console = client_of(Console(JournalAccess(store), _guard.Guard(TOKEN, "localhost")))
         for seed in SEEDS:
             simulate(store, seed)
             console.get("/").raise_for_status()
             for history in listing.histories(store, listing.Search()):
                 saga = history.saga
-                assert {it.event["e"] for it in history.marks if not it.indirect} <= _WORDS.keys(), seed
+                for mark in history.marks:  # a kind with no words of its own would be shown by its name
+                    assert step_of(saga, mark).text != f"{mark.event['e'].replace('_', ' ').capitalize()}.", seed
                 for op in saga.ops:
-                    for call in trail.operation_of(history, op).calls:
+                    for call in export.operation_of(history, op).calls:
                         steps = [it for it in history.of[op] if it.leg.kind == call.call]
                         assert [it.was for it in steps[1:]] == [it.state for it in steps[:-1]], (seed, call.key)
                         assert steps[-1].state == call.state, (seed, call.key)

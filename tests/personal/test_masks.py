@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from saga import Busy, Call, Coordinator, Rejected, SagaError, effect
-from saga._rules.echoes import Echoes
+from saga._rules.redactor import Redactor
 from tests.monitoring.watching import Watcher
 
 from .clinic import SECRET, Clinic, has_secret, raw
@@ -144,7 +144,7 @@ def test_waiting_for_a_resource_does_not_name_it(make):
     ids=["respaced", "in a URL", "in JSON", "a whole word", "another case", "too long to search"],
 )
 def test_an_echo_is_found_however_it_is_written(value, text, shown):
-    assert Echoes(value).scrub(text) == shown
+    assert Redactor(value).scrub(text) == shown
 
 
 @pytest.mark.parametrize("transactional", [False, True])

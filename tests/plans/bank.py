@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from sqlalchemy import func, select
 
 from saga import Call, effect
-from saga.stores.schema import places
+from saga.stores.schema import lock_rows
 from tests.settling.world import QUICK, World, until
 
 
@@ -46,13 +46,15 @@ class Bank(World):
 
 def rows(coordinator, *conditions):
     with coordinator._runtime.store.connection() as connection:
-        return connection.scalar(select(func.count()).select_from(places).where(*conditions))
+        return connection.scalar(select(func.count()).select_from(lock_rows).where(*conditions))
 
 
 def until_waiting(coordinator, saga_id, mode="write", count=1):
     """Wait until a saga has asked for this many turns, or with `await`, waits for this many sagas."""
     stored = until(lambda: coordinator._runtime.store.load(saga_id))
-    until(lambda: rows(coordinator, places.c.uid == stored.uid, places.c.waiting, places.c.mode == mode) >= count)
+    until(
+        lambda: rows(coordinator, lock_rows.c.uid == stored.uid, lock_rows.c.waiting, lock_rows.c.mode == mode) >= count
+    )
 
 
 def beside(function, *args):

@@ -21,7 +21,7 @@ from saga import (
     Unsettled,
     effect,
 )
-from saga.stores import places
+from saga.stores import lock_queue
 from tests.settling.world import on_sqlite, raises, recovered, until
 
 from .policies import both_callers, die, play
@@ -365,9 +365,9 @@ def test_physical_backout_waits_for_an_approval_only_as_long_as_its_caller(make)
 
 
 def test_asking_for_approval_reads_no_other_request(make, world, monkeypatch):
-    pay, join, read = world.tool("pay", approval=True), places.join, []
+    pay, join, read = world.tool("pay", approval=True), lock_queue.join, []
     coordinator = make(world.effects)
-    monkeypatch.setattr(places, "join", lambda *args: read.append(join(*args)) or read[-1])
+    monkeypatch.setattr(lock_queue, "join", lambda *args: read.append(join(*args)) or read[-1])
     for id in "abc":
         with coordinator.saga(id) as s:
             pay()

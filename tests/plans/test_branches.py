@@ -290,7 +290,7 @@ def test_a_rival_waits_for_what_a_branch_has_written(make, bank, kept):
                 async with s.branch("first"):
                     await s.acall(put, "a", 1)
                     started.set()
-                    await soon(lambda: s._session.run.branch_waits)
+                    await soon(lambda: s._session.execution.branch_waits)
                     assert bank.balance("a") == 1
                     if not kept:
                         raise Dropped

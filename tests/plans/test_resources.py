@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine, event, make_url
 
 from saga import Aborted, Busy, Coordinator, InvalidCall, Pending, Rejected, Retry, Unsettled, effect
-from saga.stores import places
+from saga.stores import lock_queue
 from saga.stores.connect import open_store
 from tests.settling.children import Children, exit_code
 from tests.settling.world import Dropped, on_sqlite, raises, recovered, until
@@ -174,8 +174,8 @@ def test_a_slow_saga_that_said_what_it_touches_is_not_overtaken(make, bank):
 
 @on_sqlite
 def test_a_saga_that_is_cancelled_as_it_takes_its_places_gives_them_up(make, bank, monkeypatch):
-    coordinator, joined, go_on, join = make(), threading.Event(), threading.Event(), places.join
-    monkeypatch.setattr(places, "join", lambda *args: (join(*args), joined.set(), go_on.wait(30))[0])
+    coordinator, joined, go_on, join = make(), threading.Event(), threading.Event(), lock_queue.join
+    monkeypatch.setattr(lock_queue, "join", lambda *args: (join(*args), joined.set(), go_on.wait(30))[0])
 
     async def enter():
         async with coordinator.saga("trip", touches=A):
@@ -477,7 +477,9 @@ def test_a_wait_for_a_touched_resource_that_is_over_makes_no_deadlock(make, bank
                 await asyncio.to_thread(until_waiting, coordinator, "young")
                 waiting.cancel()
             await asyncio.gather(waiting, return_exceptions=True)
-            await soon(lambda: not rows(coordinator, places.places.c.waiting, places.places.c.ticket == 2))
+            await soon(
+                lambda: not rows(coordinator, lock_queue.lock_rows.c.waiting, lock_queue.lock_rows.c.ticket == 2)
+            )
             old = beside(go_on, coordinator, "old", (put, "b", 1))
             await asyncio.to_thread(until_waiting, coordinator, "old", "write", 2)
             with pytest.raises(Busy):
@@ -495,7 +497,7 @@ def killed(url, bank, when):
     _, put = bank.tools()
     if when == "writing":
         bank.after["put a"] = die
-    setattr(places, "leave" if when == "letting go" else "in_queues", die)
+    setattr(lock_queue, "leave" if when == "letting go" else "in_queues", die)
     run(Coordinator(url, bank.effects, lease=1, background=False), "dead", (put, "a", 1), resume_within=0)
 
 
@@ -555,10 +557,10 @@ def test_a_former_owner_can_neither_take_places_nor_give_them_up(make, url, bank
     store = coordinator._runtime.store
     with coordinator.resume("trip"):
         now = store.load("trip")
-        assert places.join(store, now.uid, now.epoch - 1, [("other", "write")], False) is None
-        places.leave(store, now.uid, now.epoch - 1, [], {}, "read")
+        assert lock_queue.join(store, now.uid, now.epoch - 1, [("other", "write")], False) is None
+        lock_queue.leave(store, now.uid, now.epoch - 1, [], {}, "read")
         assert rows(coordinator) == 1
-    assert places.join(store, now.uid, now.epoch, [("other", "write")], False) is None
+    assert lock_queue.join(store, now.uid, now.epoch, [("other", "write")], False) is None
 
 
 def test_tickets_are_unique_whatever_the_schema_and_the_default_isolation(postgres_url, bank):

@@ -246,7 +246,7 @@ def test_an_async_listener_hears_of_a_commit_that_is_already_durable(make, world
 
 
 def test_a_listener_that_raises_does_not_spoil_the_commit_and_is_told_again(make, world, monkeypatch):
-    monkeypatch.setattr("saga._engine.ownership._ANNOUNCE_AGAIN", 0.05)
+    monkeypatch.setattr("saga._engine.core.execution._ANNOUNCE_AGAIN", 0.05)
     mail, heard = world.tool("mail"), []
 
     def listen(event):

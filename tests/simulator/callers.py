@@ -3,8 +3,8 @@
 from copy import copy
 
 from saga import Diverged, SagaError, StoreError, Unresolved
-from saga._engine import branching, calling, lifecycle
-from saga._engine.steps import Pause, Signal
+from saga._engine.core.steps import Pause, Signal
+from saga._engine.session import branches, call, lifecycle
 from saga.effects.outcomes import Failure
 from saga.effects.values import Ref
 
@@ -117,7 +117,7 @@ class Caller:
         return self.process.drive(procedure, caller=True)
 
     def _guarded(self, session, procedure):
-        return self._drive(lifecycle.guarded(session.run, procedure))
+        return self._drive(lifecycle.guarded(session.execution, procedure))
 
     def _block(self, notes):
         """With the notes of an earlier block it resumes, and without them it runs from the top."""
@@ -138,7 +138,7 @@ class Caller:
         except (SagaError, Dropped, Suspended, Interrupt) as raised:
             error = raised
         if not session.replaying and (error is None or isinstance(error, Suspended)):
-            world.checks.on_request(self.id, session.run.saga.epoch, copy(notes))
+            world.checks.on_request(self.id, session.execution.saga.epoch, copy(notes))
         yield from self._drive(lifecycle.leave(session, error))
         if isinstance(error, Suspended):
             self._after_suspending(notes)
@@ -187,7 +187,7 @@ class Caller:
     def _fork(self, outer, path, fork, notes, entered=None):
         """Returns whether the branch was kept."""
         path, tally = (*path, fork.name), self.world.tally
-        session = yield from self._guarded(outer, branching.enter(outer, fork.name))
+        session = yield from self._guarded(outer, branches.enter(outer, fork.name))
         tally["branch entered again" if session.continues else "branch"] += 1
         notes.unkept.add(path)
         if entered is not None:
@@ -204,7 +204,7 @@ class Caller:
         if error and not isinstance(error, Suspended):
             self._lose(path, notes)
         self.world.log("caller of %s leaves %s with %r", self.id, fork.name, error)
-        yield from self._guarded(session, branching.leave(session, error))
+        yield from self._guarded(session, branches.leave(session, error))
         if isinstance(error, Suspended | Interrupt) or _fatal(error):
             raise error
         notes.unkept.remove(path)
@@ -212,16 +212,16 @@ class Caller:
 
     def _discard(self, session, path, discard, notes):
         self.world.tally["branch discarded later"] += 1
-        return self._back_out(session, (*path, discard.branch), branching.named(session, discard.branch), notes)
+        return self._back_out(session, (*path, discard.branch), branches.named(session, discard.branch), notes)
 
     def _back_out(self, session, path, branch, notes):
         self.world.log("caller of %s discards %s", self.id, path[-1])
         self._lose(path, notes)
-        yield from self._guarded(session, branching.discard(session, branch))
+        yield from self._guarded(session, branches.discard(session, branch))
         if self.process.cancels:  # async code need not wait for it
-            self.process.start(self.process.background(branching.back_out(session.run)))
+            self.process.start(self.process.background(branches.back_out(session.execution)))
         else:
-            yield from self._guarded(session, branching.back_out(session.run))
+            yield from self._guarded(session, branches.back_out(session.execution))
 
     def _race(self, session, path, race, notes):
         self.world.tally["race"] += 1
@@ -258,7 +258,9 @@ class Caller:
             arguments["needs"] = (step.by_value and notes.values.get(step.uses)) or Ref(notes.keys[step.uses])
         notes.base(path, step)
         for tries_left in reversed(range(step.tries)):
-            procedure = calling.call(session, world.contracts[step.spec.name], (), arguments, patient=step.patient)
+            procedure = call.call(
+                session, world.contracts[step.spec.name], (), arguments, wait_for_pending=step.wait_for_pending
+            )
             try:
                 operation = yield from self._guarded(session, procedure)
             except SagaError as error:

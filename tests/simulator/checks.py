@@ -150,9 +150,10 @@ class Checks:
     def _waits(self, saga, other):
         """Whether one saga may have a reason to wait for another."""
         joined = any(op.joined.partition("-")[0] == other.uid for op in saga.joins)
-        written = {name for op in other.ops for name in op.writes} | other.touches
+        written = {name for op in other.ops for name in op.writes} | other.isolation.touches
         queues = any(
-            {*op.writes, *op.reads} & written or op.business_key in other.business_keys for op in saga.entering
+            {*op.writes, *op.reads} & written or op.business_key in other.business_keys
+            for op in saga.awaiting_admission
         )
         read = saga.decided and any(written.intersection(op.reads) for op in saga.ops)
         return joined or queues or read
@@ -166,5 +167,5 @@ class Checks:
         if terms.probe == "bounded" or (terms.probe and fate and record.listed):
             return True
         irreversible = leg.kind == "confirm" or (leg.kind == "do" and spec.irreversible)
-        backing_out = saga.state == "aborting" or leg.op.lost
+        backing_out = saga.state == "aborting" or leg.op.in_discarded_branch
         return terms.key_life == math.inf and fate != "dropped" and not (irreversible and backing_out)

@@ -51,9 +51,11 @@ class Isolation:
         if record.kind == "do":
             for other, touches in self.behind[id].items():
                 overtakes = self.world.states[other] == "open" and set(touches) & set(record.writes)
-                self.require(not overtakes, "turn", f"{key} overtook {other}, which had said it would touch that")
+                self.require(not overtakes, "lock order", f"{key} overtook {other}, which had said it would touch that")
         if record.released:
-            self.require(record.tag in self.checks.wanted[id], "losers", f"{key} was released, and is not in the plan")
+            self.require(
+                record.tag in self.checks.wanted[id], "discarded", f"{key} was released, and is not in the plan"
+            )
             self._open_world_is_last(record)
 
     def _open_world_is_last(self, record):
@@ -106,9 +108,9 @@ class Isolation:
         self._serial_order(committed)
         for id in committed:
             self._no_lost_update(id, self.checks.notes[id])
-        for id, _, mode, _ in self.world.store.places():
+        for id, _, mode, _ in self.world.store.lock_rows():
             left = states.get(id, "aborted") in SETTLED
-            self.require(not left, "places", f"{id} is settled, and keeps a place to {mode}", always=True)
+            self.require(not left, "locks", f"{id} is settled, and keeps a lock to {mode}", always=True)
 
     def _kept(self, id):
         return [it for it in self.service.standing() if it.saga == id and it.tag in self.checks.wanted[id]]

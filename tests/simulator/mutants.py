@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from saga._engine import joining, lifecycle, reading, sending, settling
-from saga._engine.locking import Locks
-from saga._engine.ownership import Run
-from saga._rules import authority, branches, evidence, order, planner, resolution, sharing
+from saga._engine.core.execution import Execution
+from saga._engine.core.locks import Locks
+from saga._engine.dispatch import attempts, business_keys, read_tracking, settle
+from saga._engine.session import lifecycle
+from saga._rules import approvals, branches, evidence, isolation, order, planner, resolution
 from saga._rules.state import Leg, SagaState
 from saga.effects.contract import Contract
-from saga.stores import places, sqlite
+from saga.stores import lock_queue, sqlite
 
 from .world import simulate
 
@@ -83,7 +84,7 @@ def _ready_without(attribute):
 
     def make(real):
         def ready(saga, *args):
-            with patch.object(saga, attribute, {}):
+            with patch.object(saga.isolation if attribute == "reads" else saga, attribute, {}):
                 return real(saga, *args)
 
         return ready
@@ -91,16 +92,16 @@ def _ready_without(attribute):
     return make
 
 
-def _lets_go_while(state):
-    def thin_out(run):
-        if run.saga.has_places and run.saga.state == state:
-            yield from run.locks.let_go(of_all=True)
+def _unlocks_while(state):
+    def thin_out(execution):
+        if execution.saga.isolation.has_lock_rows and execution.saga.state == state:
+            yield from execution.locks.release_locks(everything=True)
 
     return lambda real: thin_out
 
 
 def _any_groups_commute(real):
-    return lambda place, queue: [it for it in real(place, queue) if sharing.WRITE in (it.mode, place.mode)]
+    return lambda place, queue: [it for it in real(place, queue) if isolation.WRITE in (it.mode, place.mode)]
 
 
 def _forgets_backouts(real):
@@ -112,8 +113,8 @@ def _forgets_backouts(real):
 
 
 def _no_writers(real):
-    def ask(run, names, found, question):
-        return real(run, names, found, lambda saga, name: [])
+    def ask(execution, names, found, question):
+        return real(execution, names, found, lambda saga, name: [])
 
     return ask
 
@@ -130,15 +131,15 @@ def _open_world_first(real):
     return lambda walk, leg: (real(walk, leg) + 1) % 4
 
 
-def _loses_in_name_only(real):
+def _discards_in_name_only(real):
     def lose(saga, branch):
-        branch.state = "lost"
+        branch.state = "discarded"
 
     return lose
 
 
 def _drop_late_evidence(real):
-    return lambda run, events: None
+    return lambda execution, events: None
 
 
 def _no_fencing(real):
@@ -146,12 +147,12 @@ def _no_fencing(real):
 
 
 MUTANTS = {
-    "blind-resend": Mutant("A1", (resolution, sending), "key_alive", _returns(True)),
-    "keys-never-expire": Mutant("A1", (resolution, sending), "key_alive", _any_key_lives),
-    "send-before-intent": Mutant("A1", (Run,), "secure", _at_once),
+    "blind-resend": Mutant("A1", (resolution, attempts), "key_alive", _returns(True)),
+    "keys-never-expire": Mutant("A1", (resolution, attempts), "key_alive", _any_key_lives),
+    "send-before-intent": Mutant("A1", (Execution,), "flush_and_check_lease", _at_once),
     "absent-is-proof-at-once": Mutant("A1", (evidence, resolution), "absent_at", _absent_at_once),
     "absent-needs-no-bound": Mutant("A1", (evidence, resolution), "absent_at", _unbounded_absent),
-    "business-keys-ignored": Mutant("A1", (joining,), "claim", _at_once),
+    "business-keys-ignored": Mutant("A1", (business_keys,), "take_or_join", _at_once),
     "claims-are-not-verified": Mutant("A2", (evidence,), "_interpret", _mishears("claimed", "done")),
     "holds-are-not-confirmed": Mutant("A2", (order.ReleaseWalk,), "work", _skip_confirms),
     "commit-with-open-joins": Mutant("A2", (planner,), "_ready", _ready_without("joins")),
@@ -162,32 +163,32 @@ MUTANTS = {
     "irreversible-jumps-the-queue": Mutant("order", (order,), "in_the_way", _returns(None)),
     "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False),
     "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order),
-    "late-evidence-dropped": Mutant("promise", (Run,), "_salvage", _drop_late_evidence),
+    "late-evidence-dropped": Mutant("promise", (Execution,), "_queue_late_outcomes", _drop_late_evidence),
     "no-fencing": Mutant("promise", (sqlite,), "_UPSERT", _no_fencing),
     "absent-never-counts": Mutant("progress", (evidence, resolution), "absent_at", _returns(None)),
     "never-resends": Mutant("progress", (resolution,), "key_alive", _returns(False)),
     "never-aborts-alone": Mutant("progress", (SagaState,), "can_abort", lambda _: False),
-    "reads-are-not-followed": Mutant("early commit", (reading,), "_ask_writers", _no_writers),
+    "reads-are-not-followed": Mutant("early commit", (read_tracking,), "_ask_writers", _no_writers),
     "readers-do-not-wait": Mutant("early commit", (planner,), "_ready", _ready_without("reads")),
-    "aborts-do-not-cascade": Mutant("A6", (sharing,), "notices", _forgets_backouts),
-    "losers-may-be-used": Mutant("A6", (branches,), "users_of_losers", _returns(())),
+    "aborts-do-not-cascade": Mutant("A6", (isolation,), "notices", _forgets_backouts),
+    "discarded-branches-may-be-used": Mutant("A6", (branches,), "users_of_discarded", _returns(())),
     "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
-    "writers-do-not-queue": Mutant("A7", (sharing,), "ahead_of", _returns([])),
-    "any-groups-commute": Mutant("A7", (sharing,), "ahead_of", _any_groups_commute),
-    "places-go-before-the-undo": Mutant("A7", (settling,), "_thin_out", _lets_go_while("aborting")),
-    "places-go-at-the-decision": Mutant("A7", (settling,), "_thin_out", _lets_go_while("committing")),
+    "writers-do-not-queue": Mutant("A7", (isolation,), "ahead_of", _returns([])),
+    "any-groups-commute": Mutant("A7", (isolation,), "ahead_of", _any_groups_commute),
+    "locks-go-before-the-undo": Mutant("A7", (settle,), "_release_finished_locks", _unlocks_while("aborting")),
+    "locks-go-at-the-decision": Mutant("A7", (settle,), "_release_finished_locks", _unlocks_while("committing")),
     "writes-interleave": Mutant("serial order", (Locks,), "acquire", _at_once),
-    "stale-reads-may-write": Mutant("lost update", (sharing,), "lost_update", _returns(None)),
-    "touches-take-no-place": Mutant("turn", (lifecycle,), "_take_places", _at_once),
+    "stale-reads-may-write": Mutant("lost update", (isolation,), "lost_update", _returns(None)),
+    "touches-take-no-lock": Mutant("lock order", (lifecycle,), "_lock_declared", _at_once),
     "open-world-goes-first": Mutant("release", (order.ReleaseWalk,), "rank", _open_world_first),
     "failures-hold-nothing-back": Mutant("release", (planner,), "_release", _overlooks_failures),
-    "losers-are-not-undone": Mutant("A4", (order.LoserWalk,), "work", _returns(None)),
-    "losers-are-released": Mutant("losers", (branches,), "_lose", _loses_in_name_only),
+    "discarded-branches-are-not-undone": Mutant("A4", (order.BranchUndoWalk,), "work", _returns(None)),
+    "discarded-branches-are-released": Mutant("discarded", (branches,), "_discard", _discards_in_name_only),
     "deadlocks-are-not-found": Mutant("progress", (Locks,), "find_deadlock", _at_once),
     "commits-wait-unseen": Mutant("progress", (Locks,), "declare_waits", _at_once),
-    "places-are-never-left": Mutant("places", (places,), "leave", _returns(None)),
-    "approval-is-not-needed": Mutant("approval", (authority,), "lacks", _returns(None)),
-    "approvals-never-expire": Mutant("approval", (authority,), "lacks", lambda real: lambda op, now: real(op, 0.0)),
+    "locks-are-never-left": Mutant("locks", (lock_queue,), "leave", _returns(None)),
+    "approval-is-not-needed": Mutant("approval", (approvals,), "lacks", _returns(None)),
+    "approvals-never-expire": Mutant("approval", (approvals,), "lacks", lambda real: lambda op, now: real(op, 0.0)),
 }
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from saga import InvalidCall, Rejected
-from saga._engine import approving, verdicts
+from saga._admin import approvals, verdicts
 from saga._rules.transitions import OPEN
 
 _LONG = 1e6
@@ -25,14 +25,14 @@ def give_verdicts(world, sagas):
             checks.failed.pop(leg.key, None)
         world.tally[verdict] += 1
         world.stir("verdict on %s: %s", leg.key, verdict)
-        if verdict == "retry" and leg.kind == "do" and leg.op.needs_approval and leg.failure == "denied":
+        if verdict == "retry" and leg.kind == "do" and leg.op.approval.needed and leg.failure == "denied":
             yield from _answer(world, leg.key, _LONG)
         else:
             yield from desk.drive(verdicts.judge(desk, leg.key, verdict, "operator", "", outcome))
 
 
 def answer_approvals(world):
-    for approval in (yield from world.desk.drive(approving.wanted(world.desk))):
+    for approval in (yield from world.desk.drive(approvals.wanted(world.desk))):
         again = approval.key in world.isolation.approved
         with suppress(InvalidCall):  # its saga has moved on
             yield from _answer(
@@ -45,4 +45,4 @@ def _answer(world, key, life):
     world.stir("manager: %s is %s", key, f"approved for {life:g} s" if life else "denied")
     if life:
         world.isolation.approved[key] = world.clock.now + life
-    return world.desk.drive(approving.answer(world.desk, key, "manager", "", life))
+    return world.desk.drive(approvals.answer(world.desk, key, "manager", "", life))

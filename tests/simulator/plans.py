@@ -14,7 +14,7 @@ class Step(NamedTuple):
     by_value: bool  # that result is passed as itself, if it is at hand, and not as a ref
     tries: int
     optional: bool  # the caller catches its error and goes on
-    patient: bool
+    wait_for_pending: bool
 
     def __repr__(self):
         return f"{self.tag}={self.spec.name}({self.resources}{f', {self.uses}' if self.uses else ''})"
@@ -115,7 +115,7 @@ class Plan:
             by_value=rng.random() < 0.3,
             tries=rng.choice((1, 1, 2)),
             optional=rng.random() < 0.5,
-            patient=rng.random() < 0.85,
+            wait_for_pending=rng.random() < 0.85,
         )
         self.steps.append(step)
         return step

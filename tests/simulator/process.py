@@ -4,10 +4,10 @@ from contextlib import suppress
 from functools import partial
 
 from saga import StoreError
-from saga._engine import settling
-from saga._engine.host import Host
-from saga._engine.ownership import Run
-from saga._engine.steps import Flush, Invoke, Pause, Query, Signal
+from saga._engine.core.base_runtime import BaseRuntime
+from saga._engine.core.execution import Execution
+from saga._engine.core.steps import Flush, Invoke, Pause, Query, Signal
+from saga._engine.dispatch import settle
 from saga.stores.writer import write_all
 
 from .clock import Crash, Task
@@ -20,7 +20,7 @@ class Interrupt(BaseException):
     """Ctrl-C, or a cancellation."""
 
 
-class Process(Host):
+class Process(BaseRuntime):
     def __init__(self, world, name, *, reliable=False):
         super().__init__(world.store, world.contracts, LEASE)
         self.world, self.name, self.reliable = world, name, reliable
@@ -42,7 +42,7 @@ class Process(Host):
         self.world.bury(self)
         raise Crash
 
-    def keep(self):
+    def ensure_heartbeat(self):
         if not self._beating:
             self._beating = True
             self.start(self._heartbeat())
@@ -50,14 +50,10 @@ class Process(Host):
     def _heartbeat(self):
         while self.live or self.late:
             yield _TICK
-            for run in list(self.live.values()):
-                if run.journal.fenced:
-                    run.abandon()
-                elif run.journal.wants_write(self.store.now()):
+            for execution in list(self.live.values()):
+                if execution.tick(self.store.now()):
                     with suppress(StoreError):
-                        yield from self._flush(run.journal)
-                elif run.closed:
-                    run.forget()
+                        yield from self._flush(execution.journal)
             if self.late:
                 yield from self.background(self.deliver_late())
         self._beating = False
@@ -68,11 +64,11 @@ class Process(Host):
             claim = partial(self.store.claim_due, self.store.now(), self.lease, 64, self.names)
             for stored in (yield from self._query(claim)):
                 self.world.log("%s claims %s, epoch %s", self.name, stored.id, stored.epoch)
-                linger = self.world.rng.choice((settling.LINGER, 1.0))
-                self.start(self.background(self._turn(stored, linger)))
+                linger = self.world.rng.choice((settle.LINGER, 1.0))
+                self.start(self.background(self.work_on(stored, linger)))
 
-    def _turn(self, stored, linger):
-        yield from settling.work(Run.take_over(self, stored), linger)
+    def work_on(self, stored, linger):
+        yield from settle.work(Execution.take_over(self, stored), linger)
 
     def background(self, procedure):
         with suppress(StoreError):

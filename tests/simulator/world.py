@@ -14,8 +14,9 @@ from unittest.mock import patch
 
 from sqlalchemy import create_engine
 
-from saga._engine import locking, verdicts
-from saga._engine.host import view
+from saga._admin import verdicts
+from saga._engine.core import locks
+from saga._engine.core.loading import view
 from saga._receipt import receipt_of
 from saga._rules.transitions import SETTLED
 from saga.stores.schema import metadata
@@ -65,7 +66,7 @@ class WatchedStore(SqliteStore):
     def next_due(self):
         return self.side.execute("SELECT min(due) FROM saga_sagas").fetchall()[0][0]
 
-    def places(self):
+    def lock_rows(self):
         query = "SELECT id, queue, mode, waiting FROM saga_places LEFT JOIN saga_sagas USING (uid) ORDER BY 1, 2, 3"
         return self.side.execute(query).fetchall()
 
@@ -262,7 +263,7 @@ def simulate(store, seed, crash_at=None, until=None):
     logging.disable(logging.WARNING)  # the engine warns of each injected outage
     world = World(store, seed, crash_at, until)
     try:
-        with patch.multiple(locking, _LONGEST_PAUSE=_QUEUE_POLL, _DETECT_EVERY=_QUEUE_POLL), _watchdog():
+        with patch.multiple(locks, _LONGEST_PAUSE=_QUEUE_POLL, _DETECT_EVERY=_QUEUE_POLL), _watchdog():
             return world.run()
     finally:
         for generator in world.generators:  # left to the collector, they would be closed in any order, at any time

@@ -83,5 +83,7 @@ def test_a_history_that_lost_rows_under_a_live_owner_is_not_acted_on_and_blocks_
     with pytest.raises(StoreError, match="lost part of the history of saga 'torn'"):
         coordinator.abort("torn")
     with store.connection() as connection:
-        assert connection.execute(select(sagas.c.id, sagas.c.due).where(sagas.c.attention)).all() == [("torn", None)]
+        assert connection.execute(select(sagas.c.id, sagas.c.due).where(sagas.c.needs_attention)).all() == [
+            ("torn", None)
+        ]
     assert caplog.text.count("lost part of the history") == 1

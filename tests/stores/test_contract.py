@@ -13,10 +13,10 @@ from sqlalchemy import inspect, select, text
 
 from saga import Coordinator, StoreError
 from saga.stores.connect import open_store
+from saga.stores.fenced_write import Write
 from saga.stores.journal import Journal
 from saga.stores.schema import VERSION, VERSION_TABLE, metadata
-from saga.stores.store import Write
-from saga.stores.writer import Writer, persist, write_all
+from saga.stores.writer import Writer, retry_transient, write_all
 from tests.settling.children import CONTEXT, Children, exit_code
 
 
@@ -51,7 +51,7 @@ def at_once(work, stores):
     def run(store):
         store.prepare()
         start.wait()
-        return persist(lambda: work(store))
+        return retry_transient(lambda: work(store))
 
     with ThreadPoolExecutor(len(stores)) as pool:
         return list(pool.map(run, stores))
@@ -86,7 +86,12 @@ def test_a_lease_excludes_others_until_it_lapses_and_then_fences_its_owner(store
     lapsing = write(store, events=None, due_in=-5)
     store.write([lapsing])
     claimed = store.claim("a", 600)
-    assert (claimed.epoch, claimed.held, claimed.lapsed, claimed.events) == (2, True, lapsing.due, [{"e": "one"}])
+    assert (claimed.epoch, claimed.held, claimed.lease_expired, claimed.events) == (
+        2,
+        True,
+        lapsing.due,
+        [{"e": "one"}],
+    )
     assert claimed.due == pytest.approx(store.now() + 600, abs=60)
 
     for stale in (write(store, seq=2, state="committed"), write(store, events=None), write(store, held=False)):
@@ -101,7 +106,7 @@ def test_a_released_saga_is_free_and_a_delayed_heartbeat_does_not_take_it_back(s
     assert store.write([release]) == store.write([release]) == {"uid-a": 0}
     assert store.write([write(store, events=None)]) == {}
     assert due(store) == []
-    assert store.claim("a", 600).lapsed is None
+    assert store.claim("a", 600).lease_expired is None
 
 
 def test_a_write_that_arrives_after_later_ones_changes_nothing(store):
@@ -118,7 +123,7 @@ def test_a_write_that_arrives_after_later_ones_changes_nothing(store):
         assert store.load("a") == latest
     assert (latest.state, store.claim("a", 600), store.write(sent[-1:])) == ("committing", None, {"u": 0})
 
-    journal.release(None, None)
+    journal.release_lease(None, None)
     write_all(store, [journal])
     claimed = store.claim("a", 600)
     successor = Journal("a", "u", 600, claimed.epoch, claimed.seq, claimed.due)
@@ -157,13 +162,13 @@ def test_mail_needs_no_lease_leaves_the_lease_alone_and_is_not_missed_by_a_relea
     assert due(store) == []
     store.post("uid-a", [{"e": "later"}])
     assert len(store.claim_due(store.now() + 1, 600, 10, ())) == 1
-    assert store.mail("uid-a", 1) == [[{"e": "later"}]]
+    assert store.read_inbox("uid-a", 1) == [[{"e": "later"}]]
 
 
 def test_racing_mail_is_all_kept(store, connect):
     store.write([write(store)])
     at_once(lambda it: [it.post("uid-a", [{"n": n}]) for n in range(5)], [connect() for _ in range(4)])
-    assert sorted(events[0]["n"] for events in store.mail("uid-a", 0)) == sorted([*range(5)] * 4)
+    assert sorted(events[0]["n"] for events in store.read_inbox("uid-a", 0)) == sorted([*range(5)] * 4)
 
 
 def test_a_business_key_has_one_holder_and_passes_only_from_the_one_named(store, connect):

@@ -1,0 +1,1 @@
+"""Verdicts, approvals, requests to abort, audits and retention. None of them needs a saga's lease."""

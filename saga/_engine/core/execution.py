@@ -1,0 +1,363 @@
+"""An `Execution` is one saga under one lease: its state in memory, ahead of the journal by the unflushed events."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from ..._receipt import Receipt, receipt_of
+from ..._rules import fold, masking, planner
+from ..._rules.branches import BranchState
+from ..._rules.events import Begun, Claimed, JournalEvent, Outcome
+from ..._rules.state import Leg, SagaState
+from ..._rules.transitions import SETTLED
+from ...effects.outcomes import SagaError
+from ...stores.errors import StoreError
+from ...stores.journal import Journal
+from ...stores.store import Stored
+from . import logs, routing
+from .base_runtime import BaseRuntime
+from .loading import view
+from .locks import Locks
+from .steps import Flush, Pause, Procedure, Query, Signal
+from .transaction import SagaTransaction
+
+INBOX_POLL = 0.25  # seconds between polls of the inbox, while waiting
+_ANNOUNCE_AGAIN = 5.0
+_LEASE_MARGIN = 0.1  # of the lease: with less left, renew before sending
+
+
+class LeaseLost(Exception):
+    """This execution no longer owns its saga."""
+
+
+class SagaAborting(Exception):
+    """The saga began to abort under a caller who is still in its block."""
+
+
+class Ownership(Enum):
+    OWNED = auto()
+    RELEASING = auto()  # it records nothing more, and needs its lease until its locks are released
+    RELEASED = auto()
+    LOST = auto()  # fenced out or abandoned, so the state in memory may not be the journal's
+    READ_ONLY = auto()  # it never had the lease
+
+
+_OWNED = Ownership.OWNED  # tested for every event, and Python 3.11 is slow to look up an enum's member
+
+
+class Execution:
+    ownership = _OWNED
+    failure: Exception | None = None  # why it was abandoned, if its caller is to be told
+    has_unread = False
+    _locks: Locks | None = None
+    physical: SagaTransaction | None = None  # the saga's one transaction, with physical backout
+    ahead: Sequence[str | None] = ()  # with routes, once the lease is released: the effects of its coming moves
+    tasks = 0  # how many tasks `settle` has in flight
+    must_flush = 0  # how many events must be durable before anyone acts on them
+
+    def __init__(self, runtime: BaseRuntime, saga: SagaState, journal: Journal) -> None:
+        self.runtime = runtime
+        self.saga = saga
+        self.journal = journal
+        self.lock = journal.lock
+        self.now = runtime.store.now
+        self.changed = Signal()
+        self.busy: set[Leg] = set()
+        self.values: dict[Leg, Any] = {}  # results as their tools returned them
+        self.causes: dict[Leg, BaseException] = {}
+        self.deps: list[Any] = []  # empty until built
+        self.transactions: list[SagaTransaction] = []  # the heartbeat keeps them alive
+        self.branch_waits: list[tuple[BranchState | None, BranchState]] = []
+
+    @property
+    def locks(self) -> Locks:
+        with self.lock:
+            self._locks = self._locks or Locks(self)
+            return self._locks
+
+    @classmethod
+    def begin(cls, runtime: BaseRuntime, id: str | None, begun: Begun) -> Execution:
+        uid = runtime.new_uid()
+        execution = cls(runtime, SagaState(id or uid, uid), Journal(id or uid, uid, runtime.lease))
+        execution.record(begun)
+        runtime.live[uid] = execution
+        runtime.ensure_heartbeat()
+        return execution
+
+    @classmethod
+    def take_over(cls, runtime: BaseRuntime, stored: Stored) -> Execution:
+        """Continue a saga that was just claimed."""
+        saga = fold.replay(stored.id, stored.uid, stored.events)
+        journal = Journal(stored.id, stored.uid, runtime.lease, stored.epoch, stored.seq, stored.due or 0.0)
+        execution = cls(runtime, saga, journal)
+        execution._apply_inbox(saga.inbox_read, stored.inbox[saga.inbox_read :])
+        execution.journal.inbox_checked = execution.now()
+        claimed: Claimed = {"e": "claimed", "epoch": stored.epoch}
+        execution.record(claimed if stored.lease_expired is None else {**claimed, "lapsed": stored.lease_expired})
+        runtime.live[saga.uid] = execution
+        runtime.ensure_heartbeat()
+        return execution
+
+    @classmethod
+    def read_only(cls, runtime: BaseRuntime, stored: Stored) -> Execution:
+        execution = cls(runtime, view(stored), Journal(stored.id, stored.uid, runtime.lease))
+        execution.ownership, execution.journal.fenced = Ownership.READ_ONLY, True
+        return execution
+
+    @property
+    def owned(self) -> bool:
+        return self.ownership is _OWNED
+
+    @property
+    def lease_lost(self) -> bool:
+        return self.ownership is Ownership.LOST
+
+    @property
+    def may_record(self) -> bool:
+        """The writer's thread sets `fenced`, so that can be true before `ownership` has changed."""
+        return self.ownership is _OWNED and not self.journal.fenced
+
+    def check(self) -> None:
+        """Raise unless the saga is still ours."""
+        if not self.may_record:
+            if self.owned:
+                self.abandon()
+            raise self.failure or LeaseLost()
+
+    def record(self, event: JournalEvent, *, urgent: bool = False) -> None:
+        """Apply an event, and queue it for the journal. The next flush or heartbeat writes it."""
+        journal, saga = self.journal, self.saga
+        with self.lock:
+            if not self.may_record:
+                self.check()
+            if "t" not in event:
+                event["t"] = self.now()
+            if self.runtime.telemetry is None:
+                fold.apply(saga, event)
+            else:
+                self.runtime.telemetry._apply(self, event)
+            if note := logs.NOTES.get(event["e"]):
+                note(saga, event)
+            journal.append(masking.scrubbed(saga, event) if saga.privacy.redactor else event)
+            journal.state, journal.needs_attention = saga.state, saga.needs_attention
+            if urgent:
+                self.must_flush = journal.appended
+            self.changed.fire()
+
+    def begin_abort(self, reason: str) -> None:
+        """Decide to abort, unless that is done or too late."""
+        with self.lock:
+            if self.saga.can_abort:
+                self.record(planner.moved("aborting", reason))
+
+    def record_outcome(self, leg: Leg, event: Outcome, *, urgent: bool = True) -> bool:
+        """Record an outcome. If the saga is no longer ours, queue it as late evidence and return False."""
+        with self.lock:
+            if self.may_record:
+                self.record(event, urgent=urgent)
+                return True
+            self._queue_late_outcomes([{**event, "t": self.now()}])
+            return False
+
+    def _queue_late_outcomes(self, events: list[JournalEvent]) -> None:
+        """Of events that will not reach the history, post those that the next owner could not learn again."""
+        kept: list[Outcome] = []
+        for event in events:
+            if event["e"] != "outcome" or "mail" in event or event.get("via") not in (None, "probe"):
+                continue
+            leg = self.saga.leg_of(event)
+            assert leg
+            if "attempt" not in event:
+                if event["is"] in ("done", "partial") and not leg.op.read_only:
+                    kept.append(event)
+            elif leg.attempts[event["attempt"] - 1].atomic:
+                continue  # it was rolled back, unless its token is in the inbox already
+            elif not leg.op.read_only or event["is"] == "pending":
+                kept.append({**event, "epoch": self.journal.epoch})
+        if kept:
+            self.runtime.late.append((self.saga.uid, kept))
+            self.runtime.ensure_heartbeat()
+
+    def abandon(self, failure: Exception | None = None) -> None:
+        """Stop without releasing the lease. It expires, and outcomes not yet written go to the inbox."""
+        with self.lock:
+            if not self.lease_lost:
+                self.ownership, self.journal.fenced = Ownership.LOST, True
+                self.failure = failure
+                self._queue_late_outcomes(self.journal.unwritten())
+                self.forget()
+                self.changed.fire()
+
+    def disown_after_fork(self) -> None:
+        """In the child. The parent's threads are gone, and may have left the lock held."""
+        self.lock = self.journal.lock = threading.RLock()
+        self.ownership, self.journal.fenced = Ownership.LOST, True
+        self.physical, self.transactions = None, []
+        self.failure = SagaError(
+            f"saga {self.saga.id!r} belongs to the process that this one was forked from, so nothing was sent or"
+            " decided here. Call its effects there, or open another saga"
+        )
+
+    def tick(self, now: float) -> bool:
+        """One heartbeat. Returns whether the journal must be written: it has events waiting, or its lease is ageing."""
+        if self.journal.fenced:
+            self.abandon()
+        elif self.journal.wants_write(now):
+            return True
+        elif self.ownership is Ownership.RELEASED:
+            self.forget()
+        return False
+
+    def forget(self) -> None:
+        if self.runtime.telemetry:
+            self.runtime.telemetry._ended(self)
+        if self.runtime.live.get(self.saga.uid) is self:
+            self.runtime.live.pop(self.saga.uid, None)
+
+    def free(self, leg: Leg) -> None:
+        with self.lock:
+            self.busy.discard(leg)
+            self.changed.fire()
+
+    @property
+    def unflushed(self) -> bool:
+        return self.journal.durable < self.must_flush
+
+    def flush(self) -> Procedure[None]:
+        journal = self.journal
+        try:
+            yield Flush(journal)
+        except StoreError as error:
+            self.abandon(error)
+        if journal.fenced:
+            self.abandon()
+            self.check()
+        if journal.inbox_size > self.saga.inbox_read:
+            self.has_unread = True
+
+    def flush_and_check_lease(self) -> Procedure[None]:
+        """Flush, apply any new inbox rows, and return only with enough of the lease left to send."""
+        for _ in range(5):
+            yield from self.flush()
+            if self.has_unread:
+                yield from self.read_inbox()
+            if self.saga.abort_reason and not self.saga.decided:
+                self.begin_abort(self.saga.abort_reason)
+            if self.journal.until - self.now() > self.runtime.lease * _LEASE_MARGIN:
+                return self.check()
+        self.abandon(StoreError(f"its writes take longer than the lease of {self.runtime.lease:g} s; raise `lease`"))
+        self.check()
+
+    def notify_inbox(self) -> None:
+        with self.lock:
+            self.has_unread = True
+            self.changed.fire()
+
+    @property
+    def may_have_unread(self) -> bool:
+        """Whether an abort request could be unread in the inbox. A saga that has just checked need not poll."""
+        journal = self.journal
+        if not (self.runtime.polls_inbox and journal.seq and self.saga.can_abort):
+            return False
+        return journal.inbox_size > self.saga.inbox_read or self.now() - journal.inbox_checked > INBOX_POLL
+
+    def read_inbox(self) -> Procedure[None]:
+        self.has_unread = False
+        after, asked = self.saga.inbox_read, self.now()
+        rows = yield Query(partial(self.runtime.store.read_inbox, self.saga.uid, after))
+        self.journal.inbox_checked = asked
+        self._apply_inbox(after, rows)
+
+    def take_token(self, seq: int, events: list[JournalEvent]) -> Procedure[None]:
+        """Apply the inbox row that this execution has just committed, after any rows before it."""
+        if seq > self.saga.inbox_read + 1:
+            yield from self.read_inbox()
+        self._apply_inbox(seq - 1, [events])
+
+    def _apply_inbox(self, after: int, rows: list[list[JournalEvent]]) -> None:
+        with self.lock:
+            for seq, events in enumerate(rows, after + 1):
+                if seq > self.saga.inbox_read:
+                    for event in events:
+                        taken = event.copy()
+                        taken["mail"] = seq
+                        self.record(taken)
+            self.journal.inbox_read = self.saga.inbox_read
+
+    def pause(self, seen: int, until: float) -> Procedure[None]:
+        """Wait for a change to the saga, or for an inbox row, but not past `until`."""
+        if self.unflushed:
+            yield from self.flush()
+        seconds = until - self.now()
+        if seconds > 0 and not self.has_unread:
+            yield Pause(min(seconds, INBOX_POLL) if self.runtime.polls_inbox else seconds, self.changed, seen)
+        if (
+            self.has_unread
+            or (seconds >= INBOX_POLL and self.changed.count == seen)
+            or self.journal.inbox_size > self.saga.inbox_read
+        ):
+            yield from self.read_inbox()
+
+    def plan(self) -> planner.Agenda:
+        """Journal what the planner concludes, and return what it wants done. The caller holds the lock."""
+        self.check()
+        runtime = self.runtime
+        while (
+            agenda := planner.plan(self.saga, runtime.contracts, self.now(), self.busy, runtime.check_names)
+        ).records:
+            for event in agenda.records:
+                self.record(event)
+        return agenda
+
+    def release_lease(self, suspend: float | None = None) -> Procedure[None]:
+        """Release the lease and the locks no longer needed, and store when the saga is next due for a worker."""
+        saga = self.saga
+        with self.lock:
+            self.check()
+            times: list[float] = []
+            unannounced = self.runtime.on_event is not None and saga.announced < len(saga.news)
+            if (
+                saga.state not in SETTLED
+                or saga.open
+                or saga.needs
+                or (saga.has_discarded_branches and not saga.backing_out)
+            ):
+                self.record({"e": "released"} if suspend is None else {"e": "released", "suspend": suspend})
+                self.busy = set()
+                agenda = self.plan()
+                wake = agenda.wake()
+                if self.runtime.routes:
+                    self.ahead = routing.ahead(self.runtime, agenda, self.now())
+                times += [0.0] if saga.needs else [] if wake is None else [wake]
+            if self.runtime.on_event and saga.announced < len(saga.news):
+                times.append(self.now() + (_ANNOUNCE_AGAIN if unannounced else 0.0))
+            due = max(min(times), self.now()) if times else None
+            needs = saga.needs or next(iter(self.ahead), None)
+            if not saga.isolation.has_lock_rows:
+                self.journal.release_lease(due, needs)
+            has_locks = saga.isolation.has_lock_rows
+            self.ownership = Ownership.RELEASING if has_locks else Ownership.RELEASED
+            self.changed.fire()
+        if has_locks:  # under the lease, so that if this owner stops, the next one does it
+            try:
+                yield from self.locks.release_locks()
+            finally:
+                with self.lock:
+                    if self.ownership is Ownership.RELEASING:
+                        self.ownership = Ownership.RELEASED
+            with self.lock:
+                self.journal.release_lease(due, needs)
+        if self.physical:
+            yield Query(self.physical.close)
+        yield from self.flush()
+        self.forget()
+        if due is not None or self.has_unread:
+            self.runtime.wake_worker(0.0 if self.has_unread else due or 0.0)
+
+    def receipt(self) -> Receipt:
+        with self.lock:
+            return receipt_of(self.saga)

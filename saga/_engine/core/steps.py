@@ -1,0 +1,88 @@
+"""What a procedure can ask its driver to do. The answer is sent back in, or the error thrown in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..._rules.state import Leg
+from ...stores.journal import Journal
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Flush:
+    """Make a journal durable, or learn that it is fenced out."""
+
+    journal: Journal
+
+
+@dataclass(slots=True)
+class Query:
+    """Call the store. It blocks, and is safe to repeat."""
+
+    fn: Callable[[], Any]
+
+
+@dataclass(slots=True)
+class Invoke:
+    """Call the user's code.
+
+    If the driver stops waiting and cannot stop the code, it sets `left_running`, and once the code ends it runs
+    the procedure `late(value, error)`.
+    """
+
+    fn: Callable[[], Any]
+    is_async: bool
+    timeout: float | None = None
+    late: Callable[[Any, BaseException | None], Procedure[None]] | None = None
+    left_running: bool = False
+    leg: Leg | None = None  # for an outside call: the leg that it is made for
+    role: str = ""  # `probe`, `snapshot` or `preview`, unless it is the attempt itself
+
+
+class Signal:
+    """Counts changes to something, and wakes those who wait for the next."""
+
+    __slots__ = ("count", "waiters")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.waiters: list[Callable[[], object]] = []
+
+    def fire(self) -> None:
+        self.count += 1
+        if self.waiters:
+            for wake in self.waiters.copy():
+                wake()
+
+
+@dataclass(slots=True)
+class Pause:
+    """Wait for `seconds`, or until the signal's count is no longer `seen`."""
+
+    seconds: float
+    signal: Signal
+    seen: int
+
+
+@dataclass(slots=True)
+class Spawn:
+    """Start another procedure. If it is `alone`, nothing else needs doing meanwhile, so it may run inline.
+
+    With `elsewhere`, it must not depend on this thread or event loop, which may be about to end.
+    """
+
+    procedure: Procedure[None]
+    alone: bool = False
+    elsewhere: bool = False
+
+
+Step = Flush | Query | Invoke | Pause | Spawn
+Procedure = Generator[Step, Any, T]
+
+
+def sleep(seconds: float) -> Pause:
+    return Pause(seconds, Signal(), 0)

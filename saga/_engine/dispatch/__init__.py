@@ -1,0 +1,1 @@
+"""Carries out the planner's moves: sends, probes, admits, checks and settles."""

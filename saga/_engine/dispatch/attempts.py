@@ -1,0 +1,188 @@
+"""Outside calls. This one piece of code sends and probes effects, undos and confirms."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from ..._rules import approvals, isolation
+from ..._rules.events import Outcome, Reply, Sent
+from ..._rules.fold import leg_event, outcome_event
+from ..._rules.resolution import Move, can_be_found_again, key_alive
+from ..._rules.state import Leg
+from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind
+from ...effects import names
+from ...effects.call import Call
+from ...effects.contract import Action, Contract
+from ...effects.outcomes import Denied, Failure, describe
+from ..core.execution import Execution
+from ..core.steps import Invoke, Procedure
+from . import call_inputs, outcomes
+
+
+def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None]:
+    leg = move.leg
+    action = contract.action(leg.kind)
+    intent = leg_event(leg, {"e": "sent"})
+    try:
+        if action is None:
+            raise Denied(f"{contract.name} no longer has its {leg.kind}")
+        if leg.op.uses:
+            yield from lock_late_resources(execution, leg)
+        call = yield from call_inputs.make_call(execution, contract, leg, intent)
+    except Exception as error:
+        with execution.lock:
+            if move.stands(execution.saga):
+                execution.record(_with_terms(leg_event(leg, {"e": "sent"}), action))
+                reply(execution, leg, len(leg.attempts), unsent(error), error)
+        return
+    with execution.lock:
+        if not move.stands(execution.saga):
+            return
+        rests_on_key = leg.in_doubt and not leg.forced
+        rests_on_approval = leg.op.approval.until and leg.kind == "do" and not leg.in_doubt
+        execution.record(_with_terms(intent, action))
+        move.revision = leg.revision
+
+    try:
+        if not contract.read_only or action.function.may_pend:
+            yield from execution.flush_and_check_lease()
+    except GeneratorExit:
+        raise
+    except BaseException:
+        reply(execution, leg, call.attempt, {"is": "not_sent", "reason": "it was interrupted before it was sent"})
+        raise
+    if rests_on_approval and (lack := approvals.lacks(leg.op, execution.now())):
+        reply(execution, leg, call.attempt, {"is": "denied", "reason": lack})
+        return
+    if not move.stands(execution.saga) or (rests_on_key and not key_alive(leg, action, execution.now())):
+        reply(execution, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
+        return
+
+    def answered(value: Any, error: BaseException | None, still_running: bool = False) -> bool:
+        outcome, result = outcomes.of_tool(action, value, error)
+        if contract.read_only and outcome["is"] == NO_REPLY:
+            outcome["is"] = "not_sent"
+        elif still_running:
+            outcome["still_running"] = True
+        elif contract.verify and leg.kind == "do" and outcome["is"] == "done":
+            outcome["is"] = UNVERIFIED
+        return reply(execution, leg, call.attempt, named(contract, leg, call, outcome, result), error, result)
+
+    def late(value: Any, error: BaseException | None) -> Procedure[None]:
+        if not answered(value, error):
+            yield from execution.runtime.deliver_late()
+
+    step = Invoke(bind(contract, action, leg.kind, call), action.function.is_async, action.timeout, leg=leg)
+    step.late = None if contract.read_only else late
+    try:
+        value = yield step
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        answered(None, error, step.left_running)
+        if not isinstance(error, Exception):
+            raise
+    else:
+        answered(value, None)
+
+
+def bind(contract: Contract, action: Action, kind: LegKind, call: Call) -> partial[Any]:
+    if kind == "do":
+        return partial(contract.parameters.apply, action.function.fn, call)
+    if action.function.takes(2):
+        return partial(action.function.fn, call, call.result)
+    return partial(action.function.fn, call)
+
+
+def _with_terms(intent: Sent, action: Action | None) -> Sent:
+    """Add the contract's time limits to the intent. A later contract cannot make this attempt safer than they say."""
+    if action and action.key_life:
+        intent["key_life"] = True if action.key_life == math.inf else action.key_life
+    if action and action.probe and action.probe.settles_within is not None:
+        intent["settles_within"] = action.probe.settles_within
+    return intent
+
+
+def unsent(error: Exception) -> Reply:
+    """The outcome when preparing a call failed. It is never `rejected`, since the service did not get the call."""
+    if not isinstance(error, Failure):
+        return {"is": "not_sent", "reason": f"it could not be prepared: {describe(error)}"}
+    outcome = outcomes.of_error(error)
+    return outcome | {"is": "denied"} if outcome["is"] == "rejected" else outcome
+
+
+def named(contract: Contract, leg: Leg, call: Call, outcome: Reply, result: Any) -> Reply:
+    """Add the resources that only the result can name."""
+    if contract.writes_new and leg.kind == "do" and outcome["is"] in ("done", "partial"):
+        try:
+            outcome["writes"] = names.render(contract.writes_new, {**call.args, "result": result})
+        except Exception as error:
+            outcomes.log.warning("effect %r cannot name what it wrote: %s", contract.name, type(error).__name__)
+    return outcome
+
+
+def reply(
+    execution: Execution, leg: Leg, attempt: int, outcome: Reply, error: BaseException | None = None, result: Any = None
+) -> bool:
+    if isinstance(error, execution.runtime.pauses) and leg.kind == "do" and not leg.op.staged:
+        outcome = {"is": "not_sent", "reason": "it was paused to ask a person", "paused": True}
+    elif isinstance(error, execution.runtime.pauses):
+        why = "it stopped to ask a person, which a release or an undo cannot. Use approval=True or stageable=False"
+        outcome = {"is": "denied", "reason": why}
+    return _record_outcome(execution, leg, outcome_event(leg, {"attempt": attempt}, outcome), error, result)
+
+
+def _record_outcome(execution: Execution, leg: Leg, event: Outcome, error: BaseException | None, result: Any) -> bool:
+    done = event["is"] == "done"
+    with execution.lock:
+        if error is not None:
+            execution.causes[leg] = error
+        if done and leg.state != "confirmed":
+            execution.values[leg] = result
+            if "cut" in event and execution.saga.privacy.redactor and leg.op.marks and leg.op.marks.get("result"):
+                execution.saga.privacy.redactor.add(result)  # the redactor cannot learn a cut result from the journal
+        return execution.record_outcome(leg, event, urgent=not (done and can_be_found_again(leg)))
+
+
+def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]:
+    action = contract.action(leg.kind) or contract.do
+    assert action.probe
+    if execution.unflushed:
+        yield from execution.flush()
+    began = execution.now()
+    outcome: Reply
+    try:
+        call = yield from call_inputs.make_call(execution, contract, leg)
+    except Exception as error:
+        outcome, result = {"is": "error", "reason": f"its probe could not be prepared: {describe(error)}"}, None
+    else:
+        try:
+            value = yield call_inputs.ask(action.probe.function, call, timeout=action.timeout, leg=leg, role="probe")
+        except Exception as error:
+            outcome, result = outcomes.of_probe(action, leg.kind, None, error)
+        else:
+            outcome, result = outcomes.of_probe(action, leg.kind, value, None)
+        outcome = named(contract, leg, call, outcome, result)
+    if outcome["is"] == "absent":
+        outcome["settles_within"] = action.probe.settles_within
+    _record_outcome(execution, leg, outcome_event(leg, {"via": "probe", "began": began}, outcome), None, result)
+
+
+def lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:
+    """Lock resources named from refs, without waiting. On `Busy` the lock row stays, and the send is retried."""
+    op, saga = leg.op, execution.saga
+    if leg.kind != "do" or not (op.uses and op.writes) or op.filled is not None:
+        return
+    if any(saga.ops[n].state != "confirmed" for n in op.uses):
+        return  # it shares a transaction with that one, or cannot be sent
+    contract = execution.runtime.contracts[op.effect]
+    filled = yield from call_inputs.fill(execution, contract, op.args, op.uses)
+    written = names.render(contract.writes_known, contract.parameters.load(filled))
+    if not set(written) <= set(op.writes):
+        execution.record(leg_event(leg, {"e": "named", "writes": written}))
+    yield from execution.locks.acquire(op, 0.0)
+    with execution.lock:
+        if reason := isolation.lost_update(saga, op):
+            raise Denied(reason)

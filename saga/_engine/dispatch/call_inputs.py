@@ -1,0 +1,215 @@
+"""What a tool is given: its `Call`, with arguments, refs, results and deps rebuilt from the journal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from ..._rules import approvals
+from ..._rules.events import Inputs
+from ..._rules.state import Leg, Op
+from ..._rules.transitions import LANDED
+from ...effects import injection
+from ...effects.call import Call
+from ...effects.contract import Contract
+from ...effects.outcomes import Denied, describe
+from ...effects.signatures import Function
+from ...effects.values import MAX_DEPTH, Ref, decode
+from ..core import routing
+from ..core.execution import Execution
+from ..core.steps import Invoke, Procedure
+from ..core.transaction import SagaTransaction
+from . import outcomes
+
+
+def find_in(value: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """The instances of `kinds` in a value, or in the lists, tuples and dicts that it is made of."""
+    found, stack, seen = [], [value], set()
+    while stack:
+        item = stack.pop()
+        if type(item) in (list, tuple, dict):
+            if id(item) not in seen:
+                seen.add(id(item))
+                stack += item.values() if type(item) is dict else item
+        elif type(item) not in (str, int, float) and isinstance(item, kinds):
+            found.append(item)
+    return found
+
+
+def replace_in(value: Any, kinds: tuple[type, ...], by: Callable[[Any], Any], depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"an argument is nested more than {MAX_DEPTH} levels deep")
+    if type(value) is dict:
+        return {key: replace_in(item, kinds, by, depth + 1) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(replace_in(item, kinds, by, depth + 1) for item in value)
+    return by(value) if isinstance(value, kinds) else value
+
+
+def arguments(contract: Contract, op: Op) -> dict[str, Any]:
+    """A fresh copy of the arguments. Refs that are not filled in yet appear as they are."""
+    if op.filled is not None or not op.uses:
+        return contract.parameters.load(op.args if op.filled is None else op.filled)
+    return contract.parameters.load(op.args, [name for name, v in op.args.items() if find_in(decode(v), (Ref,))])
+
+
+def fill(
+    execution: Execution,
+    contract: Contract,
+    args: dict[str, Any],
+    uses: tuple[int, ...],
+    tx: SagaTransaction | None = None,
+) -> Procedure[dict[str, Any]]:
+    """The stored arguments, with each ref replaced by what it stands for."""
+    results = {}
+    for used in (execution.saga.ops[n] for n in uses):
+        if tx and used.do in tx.results:
+            results[used.key] = tx.results[used.do]
+        elif used.state != "confirmed":
+            raise Denied(f"it needs the result of {used.effect}, which is {used.state}")
+        else:
+            results[used.key] = yield from whole_result(execution, used)
+
+    def follow(ref: Ref) -> Any:
+        try:
+            return ref.follow(results[ref.key])
+        except (LookupError, AttributeError, TypeError):
+            raise ValueError(f"the result that it refers to has no {'.'.join(map(str, ref.path))}") from None
+
+    try:
+        given = contract.parameters.load(args, [name for name, v in args.items() if find_in(decode(v), (Ref,))])
+        return contract.parameters.store({name: replace_in(value, (Ref,), follow) for name, value in given.items()})
+    except ValueError as error:
+        raise Denied(str(error)) from None
+
+
+def stored_result(execution: Execution, op: Op) -> Any:
+    """A fresh copy of a result from the journal. Raises `ValueError` if it is cut, or no longer fits its type."""
+    if op.do.cut:
+        raise ValueError(f"it is cut, as {op.do.cut}")
+    contract = execution.runtime.contracts.get(op.effect)
+    if contract is None:
+        return decode(op.do.value)
+    function = contract.do.function
+    return (function.partial if op.do.state == "partial" else function.result).load(op.do.value)
+
+
+def whole_result(execution: Execution, op: Op) -> Procedure[Any]:
+    """The result that an undo, a confirm or a ref needs. It is never given a cut one."""
+    try:
+        return stored_result(execution, op)
+    except ValueError as error:
+        problem = f"the result of {op.effect} is not at hand: {error}"
+    if op.do in execution.values:
+        return execution.values[op.do]
+    contract = execution.runtime.contracts.get(op.effect)
+    if contract is None or contract.do.probe is None:
+        raise Denied(f"{problem}, and it has no probe to ask")
+    call = yield from make_call(execution, contract, op.do)
+    answer = yield ask(contract.do.probe.function, call, timeout=contract.do.timeout, leg=op.do, role="probe")
+    outcome, value = outcomes.of_probe(contract.do, "do", answer, None)
+    if outcome["is"] not in ("done", "partial"):
+        raise LookupError(f"{problem}, and its probe did not return it")
+    return value
+
+
+def ask(function: Function, *args: Any, timeout: float | None = None, leg: Leg | None = None, role: str = "") -> Invoke:
+    return Invoke(partial(function.fn, *args), function.is_async, timeout, leg=leg, role=role)
+
+
+def make_call(
+    execution: Execution, contract: Contract, leg: Leg, intent: Inputs | None = None, tx: SagaTransaction | None = None
+) -> Procedure[Call]:
+    """With `intent`, the call is for a new attempt, and what must be stored with that is added to it."""
+    op, saga = leg.op, execution.saga
+    if saga.privacy.erased:
+        raise Denied("its arguments and result were erased")
+    if execution.runtime.routes and not execution.runtime.serves(op.effect):
+        raise Denied(routing.elsewhere(execution.runtime, op.effect))
+    try:
+        if intent is not None and op.uses and op.filled is None:
+            intent["filled"] = yield from fill(execution, contract, op.args, op.uses, tx)
+            args = contract.parameters.load(intent["filled"])
+        else:
+            args = arguments(contract, op)
+        call = Call(leg.key, args, len(leg.attempts) + (intent is not None and tx is None), saga.id)
+        if op.has_before:
+            call.before = contract.snapshot.result.load(op.before) if contract.snapshot else decode(op.before)
+    except ValueError as error:
+        raise Denied(f"what was journaled no longer fits {op.effect}: {describe(str(error))}") from None
+    if intent is not None and leg.kind == "do" and (wanted := contract.parameters.injected):
+        call._injected = injection.supply(contract.name, call, wanted)
+    if op.writes and leg.kind == "do":
+        call.last_read = _last_read(execution, op)
+    if leg.handle is not None:
+        call.handle = decode(leg.handle)
+    if saga.context or saga.labels.in_use or execution.runtime.deps:
+        yield from add_context(execution, call, op.inherited)
+    # Authority is checked again at release. A re-send only learns what an authorised attempt did.
+    if op.staged and intent is not None and leg.kind == "do" and (tx or not leg.in_doubt):
+        needed = op.approval.needed or (yield from needs_approval(contract, call))
+        if needed and tx is None and approvals.lacks(op, execution.now()):
+            yield from execution.read_inbox()  # it may have been renewed
+        if needed and (lack := approvals.lacks(op, execution.now())):
+            raise Denied(lack)
+    if leg.kind != "do":
+        call.result = yield from whole_result(execution, op)
+    elif (leg.accepted == "unverified" or leg.state in LANDED) and not leg.cut:
+        try:
+            call.result = stored_result(execution, op)
+        except ValueError:
+            call.result = None  # the probe can still look it up by its key
+    if intent is not None and leg.kind == "do" and contract.snapshot and not op.has_before:
+        shape = contract.snapshot.result
+        step = ask(contract.snapshot, call, timeout=contract.do.timeout, leg=leg, role="snapshot")
+        before = (yield from tx.invoke(step, call)) if tx else (yield step)
+        try:
+            call.before = shape.validate(before)
+            intent["before"] = shape.store(call.before)
+        except ValueError as error:
+            raise Denied(f"its snapshot cannot be journaled: {error}") from None
+    return call
+
+
+def _last_read(execution: Execution, op: Op) -> Any:
+    found: list[Op] = []
+    for name in op.writes:
+        readers = reversed(execution.saga.resources[name].readers)
+        earlier = (it for it in readers if it.n < op.n and it.state == "confirmed" and not it.in_discarded_branch)
+        found += islice(earlier, 1)
+    try:
+        return stored_result(execution, max(found, key=lambda it: it.n)) if found else None
+    except ValueError:
+        return None
+
+
+def add_context(execution: Execution, call: Call, labels: frozenset[str]) -> Procedure[None]:
+    call.labels = labels
+    if execution.saga.context:
+        call.context = decode(execution.saga.context)
+    if execution.runtime.deps:
+        call.deps = yield from _deps(execution, execution.runtime.deps)
+
+
+def needs_approval(contract: Contract, call: Call) -> Procedure[bool]:
+    if isinstance(contract.approval, bool):
+        return contract.approval
+    return bool((yield ask(contract.approval, call)))
+
+
+DEPS_PARAMETERS = ("scope", "actor", "context")
+
+
+def _deps(execution: Execution, factory: Function) -> Procedure[Any]:
+    if not execution.deps:
+        saga, wanted = execution.saga, factory.signature.parameters
+        known = dict(zip(DEPS_PARAMETERS, (saga.scope, saga.actor, decode(saga.context) or {}), strict=True))
+        if factory.takes(3) and set(wanted) != set(known):
+            build = partial(factory.fn, *known.values())
+        else:
+            takes_all = any(p.kind is p.VAR_KEYWORD for p in wanted.values())
+            build = partial(factory.fn, **{name: v for name, v in known.items() if takes_all or name in wanted})
+        execution.deps.append((yield Invoke(build, factory.is_async)))
+    return execution.deps[0]

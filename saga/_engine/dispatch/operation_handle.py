@@ -1,0 +1,134 @@
+"""The `Operation` that a caller holds: a live view of one operation, and the errors made from it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..._errors import in_saga
+from ..._receipt import reason_of
+from ..._rules import masking
+from ..._rules.state import Op
+from ...effects.contract import Contract
+from ...effects.operation import Operation, OperationState, Unresolved, current
+from ...effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError, describe
+from ...effects.values import Ref, decode
+from ..core.execution import Execution
+from . import call_inputs
+
+_FAILURES: dict[str, type[Failure]] = {"rejected": Rejected, "denied": Denied, "not_sent": NotSent}
+_NEXT_STEP = {
+    "staged": "It runs at commit. To give its result to a later call, pass the operation or its ref()",
+    "partial": "The saga cannot commit; aborting undoes that part",
+    "discarded": "It was never sent",
+    "compensated": "It was undone",
+}
+
+
+def ref_to(saga_id: str, contract: Contract, key: str, path: tuple[str | int, ...]) -> Ref:
+    steps = tuple(part for step in path for part in (step.split(".") if isinstance(step, str) else [step]))
+    kind = contract.do.function.result.annotation
+    if steps and isinstance(kind, type) and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)):
+        fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", {})
+        extra = getattr(kind, "model_config", {}).get("extra") == "allow"
+        if not (steps[0] in fields or extra or hasattr(kind, str(steps[0]))):
+            raise InvalidCall(
+                f"saga {saga_id!r}: the result of {contract.name} has no {steps[0]!r}; it has {', '.join(fields)}"
+            )
+    return Ref(key, steps)
+
+
+def error_of(saga_id: str, operation: Operation[Any], failure: str, reason: str | None, more: str = "") -> SagaError:
+    """What to raise because an operation is not confirmed. `failure` and `reason` are its first leg's."""
+    state, known = operation.state, operation.reason
+    subject = f"{operation.effect} ({operation.key})"
+    if state == "failed":
+        error = in_saga(_FAILURES[failure], saga_id, f"{subject} failed, and had no effect: {known}{more}")
+        error.reason, error.operation = reason or "", operation
+        return error
+    step = _NEXT_STEP.get(state, "It may have happened, so do not do it another way; the same call joins it")
+    return in_saga(
+        Unresolved, saga_id, f"{subject} is {state}{f' ({known})' if known else ''}. {step}{more}", operation
+    )
+
+
+class Handle(Operation[Any]):
+    __slots__ = ("execution", "op", "retraced", "whole")
+
+    def __init__(self, execution: Execution, op: Op) -> None:
+        self.execution, self.op = execution, op
+        self.retraced = False  # replayed in a discarded branch, so it gives its original result
+        self.whole: tuple[Any, ...] = ()  # a result too large for the execution to keep
+
+    def __repr__(self) -> str:
+        return f"<operation {self.op.effect}: {self.op.state}>"
+
+    @property
+    def effect(self) -> str:
+        return self.op.effect
+
+    @property
+    def key(self) -> str:
+        return self.op.key
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return call_inputs.arguments(self.execution.runtime.contracts[self.op.effect], self.op)
+
+    @property
+    def state(self) -> OperationState:
+        return self.op.state
+
+    @property
+    def reason(self) -> str | None:
+        return reason_of(self.execution.saga, self.op)
+
+    @property
+    def value(self) -> Any:
+        op = self.op
+        if (op.do if self.retraced else op).state != "confirmed":
+            raise self.error()
+        if op.branch and (op.labels or not op.read_only) and (scope := current.get()):
+            scope._note_use(self)
+        if self.whole or op.do in self.execution.values:
+            return self.whole[0] if self.whole else self.execution.values[op.do]
+        try:
+            return call_inputs.stored_result(self.execution, op)
+        except ValueError as error:
+            raise SagaError(
+                f"saga {self.execution.saga.id!r}: {op.effect} ({op.key}) is confirmed, but its result is not at hand:"
+                f" {error}. Read it from the service"
+            ) from None
+
+    @property
+    def preview(self) -> Any:
+        function = self.execution.runtime.contracts[self.op.effect].preview
+        stored = self.op.preview
+        return function.result.load(stored) if function and stored is not None else decode(stored)
+
+    @property
+    def open_world(self) -> bool:
+        return self.op.open_world
+
+    @property
+    def labels(self) -> frozenset[str]:
+        return self.op.labels
+
+    @property
+    def approved_by(self) -> str | None:
+        return self.op.approval.by
+
+    def ref(self, *path: str | int) -> Any:
+        return ref_to(self.execution.saga.id, self.execution.runtime.contracts[self.op.effect], self.op.key, path)
+
+    def error(self, more: str = "") -> SagaError:
+        """What to raise because the operation is not confirmed. `more` ends its message."""
+        op, saga = self.op, self.execution.saga
+        error = error_of(saga.id, self, op.do.failure, op.do.reason, more)
+        cause = self.execution.causes.get(op.do)
+        leaks = cause and saga.privacy.redactor and masking.text(saga, said := describe(cause)) != said
+        error.__cause__ = None if op.marks or leaks else cause  # a traceback would print it as it is
+        error.__context__ = cause
+        return error

@@ -1,0 +1,204 @@
+"""Drives a saga by its planner, for a caller who waits or for a worker who does not."""
+
+from __future__ import annotations
+
+import logging
+import math
+
+from ..._receipt import Event
+from ..._rules import isolation, masking, status
+from ..._rules.planner import PARALLEL, Agenda
+from ..._rules.resolution import Move
+from ..._rules.state import Leg
+from ..._rules.transitions import SETTLED
+from ...effects.outcomes import describe
+from ...stores.errors import StoreError
+from ..core import routing
+from ..core.execution import Execution, LeaseLost
+from ..core.steps import Procedure, Query, Spawn
+from . import call_inputs
+from .perform import perform
+
+log = logging.getLogger("saga")
+
+_RELEASE_LOCKS_EVERY = 0.1
+LINGER = 0.05  # seconds for which a worker waits on a move, rather than release the lease and claim it again
+
+
+def settle(execution: Execution, linger: float | None = None, *, discarded_only: bool = False) -> Procedure[None]:
+    """Make moves until none is left to wait for. An open call is given its `wait`, or else `linger`."""
+    deadlines: dict[Leg, float] = {}
+    while True:
+        if execution.has_unread or execution.may_have_unread:
+            yield from execution.read_inbox()
+        with execution.lock:
+            agenda = execution.plan()
+            if execution.runtime.routes:
+                routing.narrow(execution.runtime, agenda)
+            if discarded_only:
+                agenda.starts = [start for start in agenda.starts if start.leg.op.in_discarded_branch]
+                agenda.open = [it for it in agenda.open if it[0].op.in_discarded_branch]
+            seen = execution.changed.count
+            draining = _draining(execution, linger)
+            moves, until = ([], math.inf) if draining else _due_moves(execution, agenda, deadlines, linger)
+            # Undos run in parallel. Other moves run one at a time, so that they can stay on the caller's thread.
+            if execution.saga.backing_out:
+                tasks = [[move] for move in moves[: max(PARALLEL - execution.tasks, 0)]]
+            else:
+                tasks = [moves] if moves and not execution.tasks else []
+            alone = len(tasks) == 1 and not execution.tasks
+            execution.busy.update(move.leg for task in tasks for move in task)
+            execution.tasks += len(tasks)
+            waiting = (
+                execution.tasks
+                or until < math.inf
+                or (execution.saga.awaiting_admission and not (discarded_only or execution.saga.enqueued))
+            )
+        if execution.physical and execution.saga.state != "open":
+            tx, execution.physical = execution.physical, None
+            yield Query(tx.close)  # its locks must not be held through the undos or the releases
+        for task in tasks:
+            yield Spawn(_task(execution, task, linger), alone)
+        if not tasks:
+            if not waiting:
+                return
+            if execution.runtime.on_event and (execution.saga.flags or execution.saga.approvals):
+                yield from announce(execution)
+            yield from _release_finished_locks(execution)
+            yield from execution.pause(seen, min([until, *agenda.alarms]))
+
+
+def _release_finished_locks(execution: Execution) -> Procedure[None]:
+    """Past the point of no return, only unfinished operations keep their locks."""
+    if (
+        execution.saga.isolation.has_lock_rows
+        and isolation.past_return(execution.saga)
+        and execution.now() >= execution.locks.released_at + _RELEASE_LOCKS_EVERY
+    ):
+        yield from execution.locks.release_locks()
+        execution.locks.released_at = execution.now()
+
+
+def _draining(execution: Execution, linger: float | None) -> bool:
+    """Only a worker lingers. A caller, such as a tool that runs a saga of its own, is served to the end."""
+    return linger is not None and execution.runtime.draining
+
+
+def _due_moves(
+    execution: Execution, agenda: Agenda, deadlines: dict[Leg, float], linger: float | None
+) -> tuple[list[Move], float]:
+    """The moves to make now, and until when it is worth waiting for another."""
+    now, moves, until = execution.now(), list(agenda.starts), math.inf
+    polls: list[Move] = []  # of joined operations whose own wait is over
+    for leg, wait, advice in agenda.open:
+        move = advice.move
+        if leg in execution.busy and execution.tasks:
+            continue
+        deadline = deadlines.setdefault(leg, now + (wait if linger is None else linger))
+        if move and move.at <= deadline:
+            if move.at <= now:
+                moves.append(move)
+            else:
+                until = min(until, move.at, advice.review_at or math.inf)
+        elif linger is None and now < deadline and (leg.in_flight or leg not in execution.saga.flags):
+            until = min(until, deadline, advice.review_at or math.inf)
+        elif move and move.kind == "watch":
+            polls.append(move)
+    if moves or until < math.inf:  # the loop goes on anyway, and may be waiting for what only these can find
+        moves += [poll for poll in polls if poll.at <= now]
+    return moves, until
+
+
+def _task(execution: Execution, moves: list[Move], linger: float | None) -> Procedure[None]:
+    try:
+        yield from _release_finished_locks(execution)
+        for move in moves:
+            if not _draining(execution, linger):
+                yield from perform(execution, move)
+    except Exception as error:
+        if execution.owned:
+            execution.abandon(None if isinstance(error, LeaseLost) else error)
+    finally:
+        with execution.lock:
+            execution.tasks -= 1
+            execution.busy.difference_update(move.leg for move in moves)
+            execution.changed.fire()
+
+
+def announce(execution: Execution) -> Procedure[None]:
+    """Call `on_event` with what is not yet announced. If it raises, all of that stays due."""
+    saga, listener = execution.saga, execution.runtime.on_event
+    count = len(saga.news)
+    if listener is None or saga.announced >= count:
+        return
+    receipt = execution.receipt()
+    yield from execution.flush()
+    true_now = {"attention": receipt.needs_attention, "settled": receipt.state in SETTLED}
+    true_now["approval"] = bool(status.awaiting_approval(saga, execution.now()))
+    for kind in dict.fromkeys(saga.news[saga.announced : count]):
+        if true_now.get(kind, True):
+            try:
+                yield call_inputs.ask(listener, Event(kind, saga.id, receipt))
+            except Exception as error:
+                said = masking.text(saga, describe(error))
+                log.warning("saga %r: on_event failed, and will be told again: %s", saga.id, said)
+                return
+    execution.record({"e": "announced", "count": count})
+
+
+def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:
+    """A worker's pass over a saga: make the moves that are due, announce, and release the lease."""
+    try:
+        yield from settle(execution, linger)
+        yield from announce(execution)
+        yield from execution.release_lease()
+    except LeaseLost:
+        log.info("saga %r: another owner took over", execution.saga.id)
+    except StoreError as error:
+        execution.abandon(error)
+        raise type(error)(f"saga {execution.saga.id!r} waits for its next owner: {error}", error.transient) from None
+    except Exception:
+        execution.abandon()
+        raise
+    except BaseException as error:
+        if execution.owned and not isinstance(error, GeneratorExit):
+            yield Spawn(work(execution), elsewhere=True)
+        raise
+
+
+def conclude(execution: Execution, *, interrupted: bool = False) -> Procedure[None]:
+    """Wait, as a caller, for the commit or the abort, and then release the lease.
+
+    A first interruption aborts if it still can, and is raised once that is done. Otherwise it detaches the caller.
+    """
+    interruption: BaseException | None = None
+    while True:
+        try:
+            yield from settle(execution)
+            yield from announce(execution)
+            break
+        except (GeneratorExit, Exception) as error:
+            if interruption and isinstance(error, Exception):
+                if execution.owned:
+                    execution.abandon(error if isinstance(error, StoreError) else None)
+                raise interruption from None
+            raise
+        except BaseException as error:
+            interruption = error
+            with execution.lock:
+                if not execution.may_record:
+                    raise
+                execution.begin_abort("its caller was interrupted")
+                stay, interrupted = execution.saga.backing_out and not interrupted, True
+            if execution.tasks and not stay:
+                yield Spawn(work(execution))
+                raise
+            if not stay:
+                break
+    try:
+        yield from execution.release_lease()
+    except (LeaseLost, StoreError):
+        if interruption is None:
+            raise
+    if interruption:
+        raise interruption

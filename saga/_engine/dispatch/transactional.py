@@ -1,0 +1,257 @@
+"""Transactional effects: the mutation and its token commit together, so an outcome is never unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from ..._rules.events import Inputs, JournalEvent, Reply
+from ..._rules.fold import leg_event, outcome_event
+from ..._rules.planner import moved
+from ..._rules.resolution import Move
+from ..._rules.state import Leg
+from ..._rules.transitions import NO_REPLY
+from ...effects.call import Call
+from ...effects.outcomes import Denied, Failure, NotSent, Rejected, describe
+from ...stores.errors import StoreError
+from ...stores.store import dumps
+from ..core.execution import INBOX_POLL, Execution, LeaseLost
+from ..core.steps import Invoke, Procedure, Query
+from ..core.transaction import SagaTransaction
+from . import attempts, call_inputs, outcomes
+
+T = TypeVar("T")
+
+
+def _transaction(execution: Execution) -> SagaTransaction:
+    return SagaTransaction(execution.runtime.store, execution.runtime.lease, execution.transactions)
+
+
+def _record_intent(execution: Execution, move: Move) -> list[Leg]:
+    """Record the attempts that a move makes, unless it no longer stands."""
+    with execution.lock:
+        if not move.stands(execution.saga):
+            return []
+        legs = [leg for leg in move.leg.group if leg.is_open] or list(move.group or [move.leg])
+        for leg in legs:
+            intent = leg_event(leg, {"e": "sent", "atomic": True})
+            if len(legs) > 1 and not leg.group:
+                intent["group"] = [member.op.n for member in legs]
+            execution.record(intent)
+        move.revision = move.leg.revision
+        return legs
+
+
+def send(execution: Execution, move: Move) -> Procedure[None]:
+    """Make one call, or a group of releases, in a transaction of its own."""
+    if not (legs := _record_intent(execution, move)):
+        return
+    culprit, tx, outcomes = legs[0], _transaction(execution), []
+    read_only = culprit.op.read_only
+    try:
+        for culprit in legs:
+            yield from attempts.lock_late_resources(execution, culprit)
+        culprit = legs[0]
+        if not read_only:
+            yield from execution.flush_and_check_lease()
+        if not move.stands(execution.saga):
+            raise NotSent("it was called off")
+        yield Query(tx.open)
+        for culprit in legs:
+            outcomes.append((yield from _attempt(execution, tx, culprit)))
+        if read_only:
+            yield Query(tx.close)
+            attempts.reply(execution, culprit, len(culprit.attempts), outcomes[0], None, tx.results[culprit])
+            return
+        culprit = legs[0]
+        execution.values.update(tx.results)
+        replies = zip(legs, outcomes, strict=True)
+        events = [outcome_event(leg, {"attempt": len(leg.attempts)}, outcome) for leg, outcome in replies]
+        yield from _commit(execution, tx, events)
+    except (GeneratorExit, LeaseLost, StoreError):
+        raise
+    except BaseException as error:
+        _fail(execution, [leg for leg in legs if leg.state != "confirmed"], culprit, error)
+        if not isinstance(error, Exception):
+            raise
+        yield Query(tx.close)
+    finally:
+        tx.close()
+
+
+def _attempt(execution: Execution, tx: SagaTransaction, leg: Leg) -> Procedure[Reply]:
+    """Run one function in the transaction. Returns its `done` outcome, or raises a `Failure`."""
+    contract, journaled = execution.runtime.contracts[leg.op.effect], Inputs()
+    action, value, error = contract.action(leg.kind), None, None
+    if action is None or not contract.transactional:
+        raise Denied(f"{contract.name} no longer has a transactional {leg.kind if action is None else 'contract'}")
+    try:
+        call = yield from call_inputs.make_call(execution, contract, leg, journaled, tx)
+    except Exception as raised:
+        outcome = attempts.unsent(raised)
+        raise (Denied if outcome["is"] == "denied" else NotSent)(outcome["reason"]) from raised
+    try:
+        step = Invoke(attempts.bind(contract, action, leg.kind, call), action.function.is_async, leg=leg)
+        value = yield from tx.invoke(step, call)
+    except Exception as raised:
+        error = raised
+    outcome, result = outcomes.of_tool(action, value, error)
+    if outcome["is"] == "done" and error is None:
+        if trouble := tx.trouble():
+            raise _failure(trouble)
+        tx.results[leg] = result
+        return {**attempts.named(contract, leg, call, outcome, result), **journaled}
+    if outcome["is"] == "not_sent":
+        raise NotSent(outcome["reason"], retry_after=outcome["retry_after"]) from error
+    if outcome["is"] == NO_REPLY and (trouble := tx.explain(error)):
+        raise _failure(trouble) from error
+    reason = outcome.get("reason") or (describe(error) if error else f"a transaction cannot be left {outcome['is']}")
+    raise (Denied if outcome["is"] == "denied" else Rejected)(reason) from error
+
+
+class _Broken(NotSent):
+    """The database ended the transaction: a deadlock, a lost connection. A new one may succeed."""
+
+
+def _failure(error: StoreError) -> Failure:
+    return (_Broken if error.transient else Rejected)(error)
+
+
+def _fail(execution: Execution, legs: list[Leg], culprit: Leg, error: BaseException) -> None:
+    outcome = outcomes.of_error(error if isinstance(error, Failure) else NotSent(f"it was stopped: {describe(error)}"))
+    others = outcome | {"reason": f"it was rolled back with {culprit.op.effect}: {outcome['reason']}"}
+    with execution.lock:
+        for leg in sorted(legs, key=lambda leg: leg is not culprit):
+            execution.values.pop(leg, None)
+            reply = outcome if leg is culprit else others
+            attempts.reply(execution, leg, len(leg.attempts), reply, error.__cause__ or error)
+
+
+def _commit(execution: Execution, tx: SagaTransaction, events: Sequence[JournalEvent]) -> Procedure[None]:
+    """Commit with `events` as the token, and apply them. On an error that keeps the lease, nothing was committed."""
+    now, read = execution.now(), execution.saga.inbox_read
+    token = [event.copy() for event in events]
+    for event in token:
+        event["t"] = now
+    trouble: BaseException
+    try:
+        answer = yield Query(partial(tx.commit, execution.saga.uid, execution.journal.epoch, token))
+    except GeneratorExit:
+        raise
+    except BaseException as interruption:
+        trouble = interruption
+    else:
+        if answer is None:
+            execution.abandon()
+            return execution.check()
+        if isinstance(answer, int):
+            return (yield from _or_abandon(execution, execution.take_token(answer, token)))
+        trouble = _failure(answer)
+    found = yield from _or_abandon(execution, _was_committed(execution, tx, token, read))
+    if not (found and isinstance(trouble, Failure)):
+        raise trouble
+
+
+def _was_committed(execution: Execution, tx: SagaTransaction, token: list[JournalEvent], after: int) -> Procedure[bool]:
+    yield Query(tx.wait_closed)
+    execution.record({"e": "doubted"})
+    yield from execution.flush()  # it blocks on the saga's row, which a commit in flight has locked
+    rows = yield Query(partial(execution.runtime.store.read_inbox, execution.saga.uid, after))
+    yield from execution.read_inbox()
+    return dumps(token) in map(dumps, rows)
+
+
+def _or_abandon(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
+    """An execution that cannot learn what it has committed must stop. The next owner reads the inbox."""
+    try:
+        return (yield from procedure)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        execution.abandon(error if isinstance(error, StoreError) else None)
+        raise
+
+
+def dry_run(execution: Execution, step: Invoke, call: Call) -> Procedure[Any]:
+    """Run a preview in a transaction that is rolled back."""
+    tx = _transaction(execution)
+    try:
+        yield Query(tx.open)
+        return (yield from tx.invoke(step, call))
+    finally:
+        tx.close()
+
+
+def send_physically(execution: Execution, move: Move) -> Procedure[None]:
+    """Make a call in the saga's one transaction. It needs no durable intent, since a crash rolls it back."""
+    leg = move.leg
+    while True:
+        with execution.lock:
+            execution.check()
+            if not move.stands(execution.saga):
+                return
+            tx = execution.physical = execution.physical or _transaction(execution)
+            seen = execution.changed.count
+            if not tx.taken:
+                tx.taken = True
+                _record_intent(execution, move)
+                break
+        yield from execution.pause(seen, execution.now() + INBOX_POLL)
+    try:
+        yield Query(tx.open)
+        if trouble := (yield Query(tx.mark)):
+            raise _Broken(trouble)
+        try:
+            outcome = yield from _attempt(execution, tx, leg)
+            if trouble := (yield Query(partial(tx.end_mark, not leg.op.read_only))):
+                raise _failure(trouble)
+        except Failure as failure:
+            if isinstance(failure, _Broken) or (yield Query(partial(tx.end_mark, False))):
+                raise _Broken(failure.reason) from failure.__cause__
+            _fail(execution, [leg], leg, failure)
+        else:
+            with execution.lock:
+                execution.values[leg] = tx.results.pop(leg)
+                execution.record(outcome_event(leg, {"attempt": len(leg.attempts)}, outcome))
+    except (GeneratorExit, LeaseLost, StoreError):
+        raise
+    except BaseException as error:
+        _roll_back(execution, f"its database transaction ended during {leg.op.effect}: {describe(error)}")
+        tx.close()
+        if not isinstance(error, Exception):
+            raise
+    finally:
+        tx.taken = False
+
+
+def _roll_back(execution: Execution, reason: str) -> None:
+    with execution.lock:
+        if execution.saga.state == "open" and execution.may_record:
+            execution.record({"e": "rolled_back", "reason": reason})
+
+
+def seal(execution: Execution, move: Move) -> Procedure[None]:
+    """Commit the saga's one transaction, with the decision as its token."""
+    with execution.lock:
+        if not move.stands(execution.saga):
+            return
+        execution.record({"e": "sealing"})
+        tx = execution.physical
+    try:
+        yield from execution.flush_and_check_lease()
+        if tx is None:
+            raise Rejected("it ended with an earlier owner")
+        saga = execution.saga
+        if saga.open or saga.commit_blockers or saga.disputes or saga.abort_reason:
+            raise Rejected("late evidence came against the plan")
+        yield from _commit(execution, tx, [moved("committing")])
+    except (GeneratorExit, LeaseLost, StoreError):
+        raise
+    except BaseException as error:
+        _roll_back(execution, f"its database transaction did not commit: {describe(error)}")
+        if not isinstance(error, Exception):
+            raise
+    finally:
+        if tx:
+            tx.close()

@@ -1,0 +1,1 @@
+"""A caller's block: enters it, matches each call to an operation, branches, and leaves."""

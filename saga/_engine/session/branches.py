@@ -1,0 +1,135 @@
+"""Entering, keeping and discarding a branch, and waiting for what a rival branch holds."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from ..._errors import Busy, Diverged, NotFound, not_sent
+from ..._rules import branches
+from ..._rules.branches import BranchState
+from ..._rules.state import Op
+from ...effects.outcomes import InvalidCall, NoSaga
+from ..core.execution import INBOX_POLL, Execution, LeaseLost, SagaAborting
+from ..core.steps import Procedure, Spawn
+from ..dispatch import settle
+from .state import Session
+
+
+def enter(outer: Session, name: str) -> Procedure[Session]:
+    execution, saga = outer.execution, outer.execution.saga
+    if saga.backout == "physical":
+        raise InvalidCall(f'saga {saga.id!r} has one transaction, so it has no branches. Leave out backout="physical"')
+    with execution.lock:
+        branch = outer.recorded_branch(name)
+        if branch is None:
+            if outer.replaying:
+                raise Diverged(f"saga {saga.id!r} has no such branch {name!r} to replay. Nothing was sent")
+            outer.check_open(f"the branch {name!r} was not begun")
+            execution.record({"e": "branched", "name": name, "parent": outer.branch.n if outer.branch else None})
+            branch = saga.branches[-1]
+        return outer.enter(branch)
+    yield
+
+
+def named(outer: Session, name: str) -> BranchState:
+    """The latest branch of this name in a scope, or of this path below it."""
+    saga, here = outer.execution.saga, outer.branch
+    for branch in reversed(saga.branches):
+        if (branch.within(here) and branch.path == f"{here.path}/{name}") if here else branch.path == name:
+            return branch
+    raise NotFound(f"saga {saga.id!r} has no branch {name!r} here. Enter it with `with s.branch(name):`")
+
+
+def leave(session: Session, error: BaseException | None) -> Procedure[None]:
+    """Keep the branch, or back it out. One that a suspension or a divergence cuts short is left to be continued."""
+    execution, branch = session.execution, session.branch
+    assert branch
+    with execution.lock:
+        session.leave()
+        if error is not None:
+            session.discarded(branch)
+        if error is None and branch.state == "active" and execution.owned and not execution.saga.decided:
+            execution.record({"e": "kept", "branch": branch.n}, urgent=True)
+    if error is None or session.ended or not execution.owned:
+        if execution.unflushed and execution.owned:
+            yield from execution.flush()
+    elif session.root.suspend is None and not isinstance(error, Diverged):
+        yield from discard(session, branch)
+        if isinstance(error, Exception):
+            yield from back_out(execution)
+        else:
+            yield Spawn(back_out(execution))  # a cancellation is not held up; the commit or the abort waits
+
+
+def discard(session: Session, branch: BranchState) -> Procedure[None]:
+    execution, saga = session.execution, session.execution.saga
+    with execution.lock:
+        session.discarded(branch)
+        if branch.state == "discarded" or saga.backing_out:
+            return
+        if session.replaying:
+            raise Diverged(f"saga {saga.id!r} is {saga.state}, and had kept its branch {branch.path!r}")
+        if session.root.ended:
+            raise NoSaga(f"saga {saga.id!r}: its block has ended, so the branch {branch.path!r} was not discarded")
+        execution.record({"e": "lost", "branch": branch.n}, urgent=True)
+    yield from execution.flush()
+
+
+def back_out(execution: Execution, linger: float | None = None) -> Procedure[None]:
+    """Undo what discarded branches did, for as long as each call's `wait` allows. The commit finishes the rest."""
+    with suppress(LeaseLost):
+        if execution.owned:
+            yield from settle.settle(execution, linger, discarded_only=True)
+            if execution.saga.isolation.has_lock_rows and execution.saga.state == "open":
+                yield from execution.locks.release_locks()
+
+
+def _awaited_for_undo(session: Session, effect: str, unwanted: Op) -> BranchState | None:
+    """The running branch, if any, whose write delays this undo. Raises `Busy` if waiting for it could never end."""
+    saga, awaited = session.execution.saga, None
+    for user in branches.pinning(saga, unwanted):
+        awaited = branches.holder(user)
+        if awaited is None or (session.branch and session.branch.within(awaited)):
+            assert unwanted.branch
+            raise not_sent(
+                Busy,
+                saga.id,
+                effect,
+                f"What it needs is held by {unwanted.effect}, of the discarded"
+                f" branch {unwanted.branch.path!r}, which cannot be undone while {user.effect} rests on it. Discard the"
+                " branch of that too, or abort the saga",
+            )
+    return awaited
+
+
+def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure[None]:
+    """Wait a while for an operation of another branch."""
+    execution, saga = session.execution, session.execution.saga
+    with execution.lock:
+        seen, held_by = execution.changed.count, branches.holder(other)
+        if held_by is None or other.void:
+            return
+        awaited = _awaited_for_undo(session, effect, other) if other.in_discarded_branch else held_by
+        edge = session.branch, awaited or held_by
+        cycle = branches.cycle(execution.branch_waits, *edge) if awaited else None
+        execution.branch_waits.append(edge)
+    try:
+        if cycle:
+            waits = " waits for ".join(repr(branch.path) for branch in cycle)
+            execution.begin_abort(f"its branches were in a deadlock: {waits}")
+            raise SagaAborting
+        if execution.now() >= deadline:
+            how = "not backed out yet" if other.in_discarded_branch else "still running"
+            raise not_sent(
+                Busy,
+                saga.id,
+                effect,
+                f"What it needs is held by {other.effect}, in the branch"
+                f" {held_by.path!r}, which is {how}. Try again once that has ended",
+            )
+        if other.in_discarded_branch:
+            yield from back_out(execution, settle.LINGER)
+        yield from execution.pause(seen, min(deadline, execution.now() + INBOX_POLL))
+    finally:
+        with execution.lock:
+            execution.branch_waits.remove(edge)

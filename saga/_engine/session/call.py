@@ -1,0 +1,344 @@
+"""One call of an effect, from its arguments to an operation that is confirmed or staged, or to an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from ..._errors import in_saga, not_sent
+from ..._rules import labels, masking, order
+from ..._rules.branches import BranchState
+from ..._rules.events import NOT_RECORDED, Refused
+from ..._rules.fold import leg_event
+from ..._rules.resolution import Advice, advise, attempt_limit
+from ..._rules.state import Op
+from ..._rules.transitions import OPEN
+from ...effects.call import Call
+from ...effects.contract import Contract
+from ...effects.operation import Unresolved
+from ...effects.outcomes import Denied, NotSent, describe
+from ...effects.values import TooLarge
+from ..core import routing
+from ..core.execution import Execution, SagaAborting
+from ..core.locks import Deadlock
+from ..core.steps import Invoke, Procedure, Spawn
+from ..dispatch import admission, attempts, business_keys, call_inputs, outcomes, read_tracking, settle, transactional
+from ..dispatch.operation_handle import Handle
+from ..dispatch.perform import perform
+from . import branches
+from .requests import Held, Request, comes_after, create, identify, invalid, name_resources, validate
+from .state import Session
+
+T = TypeVar("T")
+
+
+def call(
+    session: Session,
+    contract: Contract,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    *,
+    wait_for_pending: bool = True,
+) -> Procedure[Handle]:
+    """Without `wait_for_pending`, return as soon as the operation is pending."""
+    request = yield from prepare(session, contract, args, kwargs)
+
+    def find_or_create() -> tuple[Op, bool]:
+        known = identify(session, request, by_model=False)
+        return (known, False) if known else (create(session, request), True)
+
+    op, fresh = yield from record_when_free(session, contract, find_or_create)
+    return (yield from result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending))
+
+
+def result_or_raise(session: Session, op: Op, *, fresh: bool, wait_for_pending: bool) -> Procedure[Handle]:
+    """Take a call's operation as far as it goes, and return it or raise."""
+    handle = yield from run_operation(session, op, fresh=fresh, wait_for_pending=wait_for_pending)
+    if op.state in ("confirmed", "staged") or (op.state == "pending" and not wait_for_pending) or op.withdrawn:
+        return handle
+    if handle.retraced and op.do.state in ("confirmed", "staged"):
+        return handle
+    if session.replaying and not op.told and (op.staged or (op.state in OPEN and not wait_for_pending)):
+        return handle  # as on the first run; the end of the block reports the outcome of its release
+    raise handle.error()
+
+
+def prepare(
+    session: Session, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Procedure[Request]:
+    """Validate a call, fill in the refs that are ready, name its key and resources, and see if it needs approval."""
+    request = validate(session, contract, args, kwargs)
+    if session.execution.runtime.routes and not session.replaying:
+        _check_route(session, contract)
+    if request.uses:
+        yield from _fill_early(session, request)
+    if contract.key or contract.writes or contract.reads:
+        name_resources(session, request)
+    if contract.approval and not session.replaying:
+        request.needs_approval = yield from _needs_approval(session, request)
+    return request
+
+
+def _check_route(session: Session, contract: Contract) -> None:
+    """Any process can stage a call, unless that runs the effect's own code."""
+    runtime, enqueued = session.execution.runtime, session.execution.saga.enqueued
+    asks = (contract.preview and not enqueued) or not isinstance(contract.approval, bool)
+    staged = enqueued or contract.approval or (contract.waits_for_commit and not contract.read_only)
+    if not runtime.serves(contract.name) and (asks or not staged):
+        raise invalid(session, contract.name, f"{routing.elsewhere(runtime, contract.name)}. Call it from a workflow")
+
+
+def _fill_early(session: Session, request: Request) -> Procedure[None]:
+    execution, contract = session.execution, request.contract
+    used = [execution.saga.ops[n] for n in request.uses]
+    if contract.waits_for_commit or any(op.state == "staged" for op in used):
+        viable = all(op.state in ("confirmed", "staged", *OPEN) for op in used)
+        if viable and any(op.state != "confirmed" for op in used):
+            return
+    elif not session.replaying:
+        for op in used:
+            yield from drive_until_resolved(execution, op)
+            if op.state in OPEN:
+                raise Handle(execution, op).error()
+    try:
+        request.filled = yield from call_inputs.fill(execution, contract, request.args, request.uses)
+    except Exception as error:
+        if not session.replaying:
+            raise invalid(session, contract.name, request.scrub(session, describe(error))) from None
+
+
+def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
+    """Fail safe: approval is needed if the predicate cannot be evaluated yet, or raises."""
+    execution, contract = session.execution, request.contract
+    if contract.approval is True or (request.uses and request.filled is None):
+        return True
+    with execution.lock:
+        inherited = labels.inherited(execution.saga, comes_after(session, request, staged=True))
+    try:
+        asked = Call("", request.values(), 0, execution.saga.id)
+        yield from call_inputs.add_context(execution, asked, inherited)
+        return (yield from call_inputs.needs_approval(contract, asked))
+    except Exception as error:
+        said = request.scrub(session, describe(error))
+        outcomes.log.warning(
+            "saga %r: %s needs approval, as its predicate failed: %s", execution.saga.id, contract.name, said
+        )
+        return True
+
+
+def record_when_free(session: Session, contract: Contract, record: Callable[[], T]) -> Procedure[T]:
+    """Run `record` under the lock, once no other branch blocks it."""
+    deadline = None
+    while True:
+        try:
+            with session.execution.lock:
+                return record()
+        except Held as held:
+            other, deadline = held.op, deadline or session.execution.now() + contract.do.wait
+        yield from branches.wait(session, contract.name, other, deadline)
+
+
+def run_operation(session: Session, op: Op, *, fresh: bool, wait_for_pending: bool = True) -> Procedure[Handle]:
+    """Take an operation as far as the caller's `wait` allows, and note what the caller is being told."""
+    execution = session.execution
+    handle = Handle(execution, op)
+    if not fresh and op.do.cut == NOT_RECORDED and op.do.state == "confirmed" and op.do not in execution.values:
+        execution.values[op.do] = yield from _read_again(session, op)
+    if session.replaying:
+        handle.retraced = session.replays_discarded
+        if handle.retraced and op.labels and not op.staged:
+            with execution.lock:
+                session.saw(op)
+        return handle
+    try:
+        if fresh and not op.admitted:
+            yield from _admit(execution, op)
+        if op.do.paused:
+            execution.record(leg_event(op.do, {"e": "unpaused"}))
+        yield from drive_until_resolved(execution, op, wait_for_pending=wait_for_pending)
+        if op.do.paused and op.do in execution.causes:
+            raise execution.causes[op.do]
+        if (op.tracked_reads or op.lock_requests) and op.state == "confirmed" and execution.saga.state == "open":
+            yield from _follow_up(execution, op)
+        with execution.lock:
+            _tell(session, handle, wait_for_pending)
+        if execution.unflushed:
+            yield from execution.flush()
+        if execution.runtime.on_event and (execution.saga.flags or op.approval.needed):
+            yield from settle.announce(execution)
+        if execution.saga.abort_reason and not execution.saga.decided:
+            execution.begin_abort(execution.saga.abort_reason)
+        if execution.saga.state == "aborting" and not session.ended:
+            raise SagaAborting
+    except GeneratorExit:
+        raise
+    except BaseException:
+        with execution.lock:
+            if execution.may_record and not op.discarded:
+                _leave(session, op)
+        raise
+    return handle
+
+
+def _read_again(session: Session, op: Op) -> Procedure[Any]:
+    """Repeat a read whose result was not recorded. The caller keeps the old operation, so that its refs still match."""
+    execution, contract = session.execution, session.execution.runtime.contracts[op.effect]
+    if not session.replaying:
+        unfilled = [name for name, value in op.args.items() if op.filled and op.filled.get(name) != value]
+        request = Request(contract, op.args, op.uses, unfilled, op.filled, reads=list(op.reads))
+        again = yield from record_when_free(session, contract, lambda: create(session, request, {"again": True}))
+        return (yield from result_or_raise(session, again, fresh=True, wait_for_pending=True)).value
+    action, value, error = contract.do, None, None  # the plan is closed, so nothing more is journaled
+    call = yield from call_inputs.make_call(execution, contract, op.do, {})
+    step = Invoke(attempts.bind(contract, action, "do", call), action.function.is_async, action.timeout)
+    try:
+        value = (yield from transactional.dry_run(execution, step, call)) if contract.transactional else (yield step)
+    except Exception as raised:
+        error = raised
+    outcome, result = outcomes.of_tool(action, value, error)
+    if outcome["is"] != "done":
+        why = masking.text(execution.saga, outcome.get("reason") or f"it is {outcome['is']}")
+        raise in_saga(NotSent, execution.saga.id, f"{op.effect} is not recorded, and could not be read again: {why}")
+    return result
+
+
+def _follow_up(execution: Execution, op: Op) -> Procedure[None]:
+    """Before the caller has the result: find out what a read saw, and lock the resources that a write created."""
+    if op.tracked_reads and op.tracked_reads[0].open:
+        yield from read_tracking.end(execution, op)
+    contract = execution.runtime.contracts[op.effect]
+    if contract.writes_new and not op.joined and (new := set(op.lock_requests) - execution.locks.granted):
+        yield from execution.locks.request(new)
+
+
+def _tell(session: Session, handle: Handle, wait_for_pending: bool) -> None:
+    execution, op = session.execution, handle.op
+    execution.check()
+    state = op.state
+    if session.ended and state == "failed":
+        return  # the plan is closed, so nobody can act on it, and it blocks the commit
+    if state == "confirmed" or state == "failed":
+        if op.joined or not op.staged:  # a preview's refusal puts nothing behind other staged calls
+            session.saw(op)
+        if op.unresolved or (state == "failed" and not op.told):
+            execution.record(leg_event(op.do, {"e": "told"}), urgent=True)
+        if op.do.cut and op.do.cut == str(TooLarge()) and op.do in execution.values:
+            handle.whole = (execution.values.pop(op.do),)
+    elif state == "pending" and not wait_for_pending:
+        session.saw(op)
+    elif state not in ("staged", "discarded"):
+        _leave(session, op)
+
+
+def _leave(session: Session, op: Op) -> None:
+    """The caller goes on without the operation's final outcome."""
+    if op.state != "staged" and not op.do.paused:
+        session.saw(op)
+    session.offer(op)
+    if not op.unresolved:
+        session.execution.record(leg_event(op.do, {"e": "left"}), urgent=True)
+
+
+def _admit(execution: Execution, op: Op) -> Procedure[None]:
+    """Wait for earlier calls, take the business key and locks, and run the preview. On an error, discard the call."""
+    contract, failure = execution.runtime.contracts[op.effect], None
+    try:
+        if not op.staged:
+            yield from _await_earlier_calls(execution, op, execution.now() + contract.do.wait)
+        admitted = yield from admission.take_key_and_locks(execution, op, contract.do.wait)
+        if "joined" not in admitted and admission.wants_preview(execution, contract, op):
+            previewing, telemetry = admission.preview(execution, contract, op, admitted), execution.runtime.telemetry
+            failure = yield from telemetry._traced(execution, previewing) if telemetry else previewing
+    except Deadlock as deadlock:
+        return execution.begin_abort(str(deadlock))
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        with execution.lock:
+            if not execution.owned or op.discarded:
+                raise
+            reason = f"it was never sent: {describe(error)}"
+            execution.record(leg_event(op.do, {"e": "discarded", "reason": reason}))
+            # `Unresolved` tells a caller that the commit will wait, and after the block no caller sees the error.
+            if not op.read_only and (isinstance(error, Unresolved) or execution.saga.decided):
+                execution.record(refused(op.effect, reason, op.branch))
+        if execution.saga.isolation.has_lock_rows and isinstance(error, Exception):
+            yield from execution.locks.release_locks()
+        elif execution.saga.isolation.has_lock_rows:
+            yield Spawn(branches.back_out(execution, 0.0))  # a cancellation is not held up
+        raise
+    with execution.lock:
+        if op.discarded:
+            return
+        execution.record(admitted, urgent=op.staged)
+        if failure:
+            execution.record(failure, urgent=True)
+    if op.joined:
+        yield from business_keys.watch(execution, op)
+
+
+def refused(effect: str, reason: str, branch: BranchState | None) -> Refused:
+    return {"e": "refused", "effect": effect, "reason": reason, "branch": branch.n if branch else None}
+
+
+def _await_earlier_calls(execution: Execution, op: Op, deadline: float) -> Procedure[None]:
+    while not op.discarded:
+        with execution.lock:
+            other = order.in_the_way(execution.saga, op.after, op)
+        if other is None:
+            return
+        if other.state == "failed":
+            raise not_sent(
+                Denied,
+                execution.saga.id,
+                op.effect,
+                f"It cannot be taken back, and comes after"
+                f" {other.effect} ({other.key}), which turned out to have failed: {other.do.reason}",
+            )
+        yield from drive_until_resolved(execution, other, deadline=deadline)
+        if other.state in (*OPEN, "partial") or other in execution.saga.awaiting_admission:
+            raise Handle(execution, other).error(f". {op.effect} comes after it, and was not sent: call it again")
+
+
+def drive_until_resolved(
+    execution: Execution, op: Op, *, wait_for_pending: bool = True, deadline: float | None = None
+) -> Procedure[None]:
+    """Send and resolve an operation until it is no longer open, or the caller has waited long enough."""
+    leg, saga = op.do, execution.saga
+    if execution.runtime.routes and not execution.runtime.serves(op.effect):
+        return
+    action = execution.runtime.contracts[op.effect].do
+    last_attempt = len(leg.attempts) + attempt_limit(leg, action.retry)
+    if leg in saga.flags:
+        yield from execution.read_inbox()  # a report or a verdict may have settled it
+    while True:
+        with execution.lock:
+            unfinished = leg in saga.open or op in saga.awaiting_admission
+            if not unfinished or leg.paused or (leg.state == "pending" and not wait_for_pending):
+                return
+            execution.check()
+            now, seen = execution.now(), execution.changed.count
+            advice = Advice() if leg in execution.busy or not op.admitted else advise(saga, leg, action, now)
+            if advice.record:
+                execution.record(advice.record, urgent=True)
+                continue
+            move = advice.move
+            if deadline is None and (leg.attempts or move is None or move.kind != "send"):
+                deadline = now + action.wait
+            in_time = move is not None and (deadline is None or move.at <= deadline)
+            if move and move.kind == "send" and (not in_time or len(leg.attempts) >= last_attempt):
+                if not leg.in_doubt:  # it is known to have had no effect, and its caller will not wait for more
+                    execution.record(leg_event(leg, {"e": "given_up"}), urgent=True)
+                    continue
+                if len(leg.attempts) >= last_attempt:
+                    return
+            go = move is not None and in_time and move.at <= now
+            if go:
+                execution.busy.add(leg)
+        if move and go:
+            yield from perform(execution, move)
+            continue
+        assert deadline is not None
+        if now >= deadline or (not leg.in_flight and (advice.hopeless or (leg in saga.flags and not in_time))):
+            return
+        yield from execution.pause(seen, min(move.at if move else deadline, advice.review_at or deadline, deadline))

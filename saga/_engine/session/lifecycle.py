@@ -1,0 +1,255 @@
+"""Entering and leaving a saga's block, and deciding a saga from outside one."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar, cast
+
+from ..._errors import Busy, Conflict, Diverged, not_committed
+from ..._receipt import Receipt, receipt_of
+from ..._rules.events import Attended, Begun, Checks, SagaOptions
+from ..._rules.state import SagaState
+from ..._rules.transitions import SETTLED
+from ...effects.outcomes import InvalidCall, SagaError, describe
+from ...stores.errors import LaterSchema, StoreError, Unreadable
+from ...stores.store import Stored
+from ..core.base_runtime import BaseRuntime
+from ..core.execution import Execution, LeaseLost, SagaAborting
+from ..core.loading import no_such_saga, read_saga, refuse_erased, refuse_pruned
+from ..core.steps import Procedure, Query, Spawn, sleep
+from ..dispatch import settle
+from .state import Session
+
+T = TypeVar("T")
+log = logging.getLogger("saga")
+
+COMMIT_WITHIN = 24 * 3600.0  # unless `commit_later` says otherwise
+RESUME_WITHIN = 60.0
+
+
+def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_the_top: bool) -> Procedure[Session]:
+    """Begin a saga, or take over the one that has this id. `options` holds those that the caller gave."""
+    if not runtime.store.ready:
+        yield Query(runtime.store.prepare)
+    execution = Execution.begin(runtime, id, beginning(runtime, options))
+    try:
+        if id is not None:  # a generated id cannot be taken, so its row can wait for the first flush
+            yield from execution.flush()
+        yield from _lock_declared(execution)
+        return Session(execution, from_the_top=False)
+    except LeaseLost:
+        assert id is not None
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        if isinstance(error, Exception) or not execution.may_record:
+            execution.abandon()
+        else:  # hand it to a worker, so that others need not wait for its lease to expire
+            if execution.saga.isolation.has_lock_rows:
+                execution.begin_abort("its caller was interrupted")
+            yield Spawn(settle.work(execution), elsewhere=True)
+        raise
+
+    def check_scope(saga: SagaState) -> None:
+        if options.get("scope") != saga.scope and (from_the_top or "scope" in options):
+            raise Conflict(f"saga {id!r} exists in another scope. Ids are shared by all scopes, so put the scope in it")
+        if from_the_top and options.get("backout", "compensate") != saga.backout:
+            raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
+        if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
+            raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
+
+    check_scope((yield from read_saga(runtime, id, even_pruned=True)))
+    execution = yield from acquire(runtime, id)
+    if execution.saga.backing_out:
+        if execution.owned:
+            yield from guarded(execution, settle.conclude(execution))
+        raise not_committed(execution.receipt())
+    if execution.owned:
+        attended: Attended = {"e": "attended"}
+        if "resume_within" in options:
+            attended["resume_within"] = options["resume_within"]
+        execution.record({**attended, **_checks_of(runtime)})
+        if execution.saga.isolation.has_lock_rows and not execution.saga.decided:
+            # The last owner may have stopped while it was waiting for a lock.
+            yield from guarded(execution, execution.locks.release_locks())
+            yield from guarded(execution, _lock_declared(execution))
+    return Session(execution, from_the_top=from_the_top)
+
+
+def beginning(runtime: BaseRuntime, options: SagaOptions) -> Begun:
+    for text in options.get("touches", ()):
+        if "{" in text and any(
+            it.is_unfilled(text) for c in runtime.contracts.values() for it in (*c.writes, *c.reads)
+        ):
+            raise InvalidCall(f"no saga was begun: touches takes names, and {text!r} is a template. Fill it in")
+    return cast(Begun, {"e": "begun", "resume_within": RESUME_WITHIN, **options, **_checks_of(runtime)})
+
+
+def _checks_of(runtime: BaseRuntime) -> Checks:
+    """The checks are journaled, so that they bind the saga in whichever process continues it."""
+    return {"checks": runtime.check_names, "confined": sorted(runtime.confined)} if runtime.checks else {}
+
+
+def _lock_declared(execution: Execution) -> Procedure[None]:
+    if execution.saga.isolation.touches:
+        yield from execution.locks.request_declared()
+
+
+def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
+    """Claim a saga, waiting at most one lease for it. A settled one gets a read-only execution."""
+    deadline, pause = None, 0.01
+    while True:
+        stored = yield Query(partial(runtime.store.load, id))
+        if stored is None or not stored.events:
+            raise no_such_saga(runtime, id)
+        if stored.state in SETTLED:
+            execution = Execution.read_only(runtime, stored)
+            refuse_pruned(execution.saga)
+            refuse_erased(execution.saga)
+            return execution
+        now = runtime.store.now()
+        deadline = deadline or now + runtime.lease
+        if claimed := (yield from _claim(runtime, id)):
+            execution = Execution.take_over(runtime, claimed)
+            if (execution.saga.suspended or execution.saga.abort_reason) and not execution.saga.decided:
+                with execution.lock:
+                    execution.plan()  # its timeout holds whether or not a worker was there to see it pass
+            return execution
+        if now >= deadline:
+            raise Busy(
+                f"saga {id!r} is {stored.state}, and has a live owner. Nothing was sent. Try again when that is done"
+            )
+        yield sleep(min(pause, deadline - now))
+        waited = now - (deadline - runtime.lease)  # after a restart, every caller is here for most of a lease
+        pause = min(2 * pause, max(0.25, waited / 8))
+
+
+def _claim(runtime: BaseRuntime, id: str) -> Procedure[Stored | None]:
+    """A claim goes on in its thread if its caller is cancelled. The lease is then released, not left to expire."""
+    lock, claimed, wanted = threading.Lock(), None, True
+
+    def claim() -> Stored | None:
+        nonlocal claimed
+        with lock:
+            if wanted:
+                claimed = runtime.store.claim(id, runtime.lease)
+            return claimed
+
+    try:
+        result: Stored | None = yield Query(claim)
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        wanted = False
+        with suppress(Exception):
+            if taken := (yield Query(claim)):
+                yield from Execution.take_over(runtime, taken).release_lease()
+        raise
+    return result
+
+
+def guarded(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
+    """Convert an abort, a lost lease or a store failure into an error that says where the saga stands."""
+    try:
+        return (yield from procedure)
+    except SagaAborting:
+        yield from guarded(execution, settle.conclude(execution))
+        raise not_committed(execution.receipt()) from None
+    except LeaseLost:
+        with suppress(StoreError):
+            yield from execution.runtime.deliver_late()
+        if execution.lease_lost:
+            receipt = receipt_of((yield from read_saga(execution.runtime, execution.saga.id)))
+        else:
+            receipt = execution.receipt()
+        raise not_committed(receipt, "this process no longer owns it") from None
+    except StoreError as error:
+        execution.abandon(error)
+        unreadable = isinstance(error, Unreadable | LaterSchema)
+        when = "in a process that can read it" if unreadable else "when the database is back"
+        raise StoreError(
+            f"saga {execution.saga.id!r}: {error}. Nothing more was sent. Calls already sent may have happened:"
+            f" {when}, run the saga again under the same id, or leave it to a worker",
+            error.transient,
+        ) from None
+
+
+def leave(session: Session, error: BaseException | None) -> Procedure[None]:
+    """End the block: commit, abort or suspend. The block's own exception is left to be raised as it was."""
+    execution = session.execution
+    session.closed = True
+    try:
+        yield from guarded(execution, _leave(session, error))
+    except SagaError as trouble:
+        receipt = getattr(trouble, "receipt", None)
+        if error is None and not (receipt and receipt.state == "committed" and not session.unmatched):
+            raise
+        if error is not None and not receipt:
+            log.warning("%s", trouble)
+    except Exception:
+        execution.abandon()
+        raise
+    finally:
+        if execution.physical:
+            execution.physical.close()
+
+
+def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
+    execution, saga = session.execution, session.execution.saga
+    read_only = session.replaying and not execution.owned and not execution.lease_lost
+    suspending = session.suspend is not None and not saga.decided
+    diverged = error if isinstance(error, Diverged) else None
+    if error is None and not suspending and (session.unmatched or session.retraced):
+        try:
+            session.check_not_diverged("its commit")
+        except Diverged as found:
+            diverged = found
+    if read_only:
+        pass
+    elif suspending or diverged:
+        yield from execution.release_lease(session.suspend)
+    elif error is not None:
+        if not session.replaying:
+            execution.begin_abort(f"its plan raised {describe(error)}")
+        if saga.backing_out:
+            yield from settle.conclude(execution, interrupted=not isinstance(error, Exception))
+        else:
+            yield from execution.release_lease()
+    else:
+        request_commit(execution, session.commit_within)
+        if session.commit_within is not None:
+            return (yield from execution.release_lease())
+        yield from settle.conclude(execution)
+        if saga.state != "committed":
+            raise not_committed(execution.receipt())
+    if diverged and error is None:
+        raise diverged
+
+
+def request_commit(execution: Execution, within: float | None) -> None:
+    with execution.lock:
+        if not execution.saga.decided:
+            deadline = execution.now() + (COMMIT_WITHIN if within is None else within)
+            execution.record({"e": "commit_requested", "deadline": deadline})
+
+
+def decide(runtime: BaseRuntime, id: str, abort_because: str | None) -> Procedure[Receipt]:
+    """Commit a saga that no block is in, or abort it. One that is already decided keeps its course."""
+    execution = yield from acquire(runtime, id)
+    yield from decide_owned(execution, abort_because)
+    return execution.receipt()
+
+
+def decide_owned(execution: Execution, abort_because: str | None, within: float | None = None) -> Procedure[None]:
+    """Ask for the commit or the abort, and wait for it. With `within`, workers get that long, and this returns."""
+    if not execution.owned:
+        return
+    if abort_because is None:
+        request_commit(execution, within)
+    else:
+        execution.begin_abort(abort_because)
+    if within is None:
+        yield from guarded(execution, settle.conclude(execution))

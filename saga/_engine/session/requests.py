@@ -1,0 +1,273 @@
+"""From a call's arguments to its operation: validating it, finding the one that it repeats, or recording a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from ..._errors import Conflict, Diverged, in_saga, not_sent
+from ..._rules import branches, labels, masking, order
+from ..._rules.events import CallDetails, Called, Marks
+from ..._rules.fold import leg_event
+from ..._rules.redactor import Redactor
+from ..._rules.state import Op, SagaState
+from ...effects import names, profiles
+from ...effects.contract import Contract
+from ...effects.outcomes import Denied, InvalidCall, NoSaga, describe
+from ...effects.values import Ref, decode, is_plain
+from ..core.execution import Execution
+from ..dispatch import business_keys, call_inputs
+from ..dispatch.operation_handle import Handle
+from .state import Session
+
+MAX_OPERATIONS = 100_000
+
+
+@dataclass(slots=True)
+class Request:
+    contract: Contract
+    args: dict[str, Any]  # as stored
+    uses: tuple[int, ...] = ()
+    unfilled: Sequence[str] = ()  # the arguments that hold refs
+    filled: dict[str, Any] | None = None
+    business_key: str | None = None
+    writes: list[str] | None = None
+    reads: list[str] | None = None
+    needs_approval: bool = False
+
+    def values(self) -> dict[str, Any]:
+        return self.contract.parameters.load(self.filled or self.args, () if self.filled else self.unfilled)
+
+    def scrub(self, session: Session, text: object) -> str:
+        given = {name: decode(value) for name, value in (self.filled or self.args).items()}
+        return scrub(session.execution.saga, self.contract, given, str(text))
+
+
+class Held(Exception):
+    """A call cannot be recorded while another branch's operation blocks it."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+
+
+def invalid(session: Session, effect: str, problem: object) -> InvalidCall:
+    return in_saga(InvalidCall, session.execution.saga.id, f"{effect} was not sent: {describe(str(problem))}")
+
+
+def validate(session: Session, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
+    execution, used = session.execution, set[int]()
+    if session.ended:
+        raise NoSaga(f"saga {execution.saga.id!r}: its block has ended, so {contract.name} was not sent")
+    try:
+        stored, unfilled = store_arguments(contract, args, kwargs, Handle, lambda it: _as_ref(execution, it, used))
+    except ValueError as error:
+        raise invalid(session, contract.name, masking.text(execution.saga, str(error))) from None
+    return Request(contract, stored, tuple(sorted(used)), unfilled)
+
+
+def store_arguments(
+    contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any], operation: type, as_ref: Callable[[Any], Ref]
+) -> tuple[dict[str, Any], list[str]]:
+    """A call's arguments in their stored form, and the names of those that hold a ref or an `operation`.
+
+    Raises a `ValueError` that shows no sensitive argument.
+    """
+    given: dict[str, Any] = {}
+    kinds = operation, Ref
+    try:
+        given = contract.parameters.bind(args, kwargs)
+        unfilled = [name for name, value in given.items() if not is_plain(value) and call_inputs.find_in(value, kinds)]
+        for name in unfilled:
+            given[name] = call_inputs.replace_in(given[name], kinds, as_ref)
+        return contract.parameters.store(given, unfilled), unfilled
+    except ValueError as error:
+        raise ValueError(scrub(None, contract, given, str(error))) from None
+
+
+def _as_ref(execution: Execution, it: Handle | Ref, used: set[int]) -> Ref:
+    ref = it if isinstance(it, Ref) else Ref(it.key)
+    leg = execution.saga.find(ref.key)
+    if leg is None:
+        raise ValueError("an argument is an operation of another saga; pass its value instead")
+    used.add(leg.op.n)
+    return ref
+
+
+def name_resources(session: Session, request: Request) -> None:
+    try:
+        _name(request, request.values())
+    except Exception as error:
+        problem = request.scrub(session, error if type(error) is ValueError else describe(error))
+        raise invalid(session, request.contract.name, f"its key or resources cannot be named: {problem}") from None
+
+
+def _name(request: Request, values: dict[str, Any]) -> None:
+    contract = request.contract
+    request.writes = names.render(contract.writes_known, values)
+    request.reads = names.render(contract.reads, values)
+    if keys := names.render(contract.key, values):
+        if any(call_inputs.find_in(values.get(field), (Ref,)) for field in contract.key[0].fields):
+            raise ValueError("a business key cannot be made from the result of an operation that is not confirmed")
+        request.business_key = keys[0]
+
+
+def identify(session: Session, request: Request, *, by_model: bool) -> Op | None:
+    """The operation that a call joins or replays. The caller holds the lock."""
+    saga, name = session.execution.saga, request.contract.name
+    op = session.match(name, request.args, by_model=by_model)
+    if op is None and request.business_key is not None:
+        op = saga.business_keys.get(request.business_key)
+        if op and op.discarded and session.replaying:
+            raise not_sent(Conflict, saga.id, name, f"When it was first called, {op.do.reason}")
+        if op is None or op.void or (op.in_discarded_branch and op.joined):
+            return None
+        if branches.awaits_undo(op):
+            raise Held(op)
+        if not business_keys.same_request(op, name, request.filled or request.args):
+            raise business_keys.conflict(saga, name, op)
+        session.matched(op)
+        if op.branch not in (None, session.branch) and session.branch not in op.shared_with and not session.replaying:
+            branch = session.branch.n if session.branch else None
+            session.execution.record(leg_event(op.do, {"e": "shared", "branch": branch}), urgent=True)
+    return op
+
+
+def create(session: Session, request: Request, extra: CallDetails | None = None) -> Op:
+    """Record a new operation. The caller holds the lock."""
+    execution, contract = session.execution, request.contract
+    saga = execution.saga
+    if session.replaying:
+        raise Diverged(
+            f"saga {saga.id!r} is {saga.state}, and has no such call of {contract.name} to replay. Nothing was sent."
+            " New work needs a new saga id"
+        )
+    if saga.decided or saga.abort_reason or session.branch:
+        session.check_open(f"{contract.name} was not sent")
+    if len(saga.ops) >= MAX_OPERATIONS:
+        raise invalid(session, contract.name, f"a saga holds at most {MAX_OPERATIONS:,} operations; split the plan")
+
+    physical = contract.transactional and saga.backout == "physical"
+    if saga.profile:
+        _check_profile(session, contract, physical)
+    staged = (
+        saga.enqueued or request.needs_approval or (contract.waits_for_commit and not (contract.read_only or physical))
+    )
+    after, details = session.seen, extra or CallDetails()
+    if request.uses or request.writes or request.reads or request.business_key is not None:
+        staged, after = _order(session, request, staged, details)
+    if saga.branches:
+        after = after | _in_branch(session, request, details)
+    if saga.labels.in_use and contract.open_world and not staged:
+        for label in saga.labels.confined & labels.inherited(saga, after):
+            raise not_sent(
+                Denied,
+                saga.id,
+                contract.name,
+                f"It is open-world, comes after a result labelled"
+                f" {label}, and would run at once, with no approval. Declare it stageable, with approval=",
+            )
+    behind = (session.unmatched or session.retraced) and not contract.read_only
+    if behind and not session.adopt(contract.name, request.args, session.branch):
+        session.check_not_diverged(f"a new call of {contract.name}")
+    if staged:
+        details["staged"] = True
+    if contract.labels:
+        details["labels"] = contract.labels
+    may_be_sensitive = contract.sensitive or contract.do.sensitive or saga.privacy.redactor
+    if may_be_sensitive and (marks := _sensitive_marks(saga, request)):
+        details["sensitive"] = marks
+    if request.needs_approval:
+        details["approval"] = details["gated"] = True
+    contested = (saga.open or saga.awaiting_admission or saga.commit_blockers) and contract.irreversible
+    if contract.preview and not saga.enqueued if staged else contested:
+        details["gated"] = True
+    traits = contract.traits + "p" if physical and not staged else contract.traits
+    called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
+    execution.record(cast(Called, {**called, **details}), urgent=staged)
+    return saga.ops[-1]
+
+
+def _check_profile(session: Session, contract: Contract, physical: bool) -> None:
+    assessment = profiles.assess(contract, physical=physical)
+    for profile in session.execution.saga.profile:
+        for anomaly, gap in assessment.gaps([profile]).items():
+            problem = f"the saga must be {profile}, and its contract leaves {anomaly} open: {gap.why}"
+            raise invalid(session, contract.name, f"{problem}. Declare {gap.fix}")
+
+
+def _order(session: Session, request: Request, staged: bool, details: CallDetails) -> tuple[bool, set[int]]:
+    """Order a call behind its refs and resources. Returns whether it is staged, and what it comes after."""
+    saga, contract = session.execution.saga, request.contract
+    writes, reads = request.writes or [], request.reads or []
+    for used in (saga.ops[n] for n in request.uses if branches.awaits_undo(saga.ops[n])):
+        raise invalid(session, contract.name, f"it needs the result of {used.effect}, whose branch was discarded")
+    behind = next((saga.ops[n] for n in request.uses if saga.ops[n].state == "staged"), None)
+    behind = behind or order.staged_on(saga, writes, contract.commutes)
+    if behind and (contract.read_only or contract.stageable is False):
+        raise invalid(session, contract.name, f"it cannot be staged, and comes after {behind.effect}, which is")
+    staged = staged or behind is not None or (bool(request.uses) and request.filled is None)
+    if request.uses:
+        details["uses"] = request.uses
+    if request.filled:
+        details["filled"] = request.filled
+    if writes:
+        details["writes"] = writes
+    if reads:
+        details["reads"] = reads
+    if contract.commutes:
+        details["commutes"] = contract.commutes
+    if request.business_key is not None:
+        details["business_key"] = request.business_key
+    if writes or reads or request.business_key is not None:
+        details["gated"] = True
+    return staged, comes_after(session, request, staged)
+
+
+def comes_after(session: Session, request: Request, staged: bool) -> set[int]:
+    saga = session.execution.saga
+    edges = order.resource_edges(saga, request.writes or (), request.reads or (), request.contract.commutes)
+    return session.seen | set(request.uses) | {n for n in edges if staged or saga.ops[n].state != "staged"}
+
+
+def _in_branch(session: Session, request: Request, details: CallDetails) -> set[int]:
+    """Note a call's branch, and return the writes of other branches that it builds on."""
+    saga, contract = session.execution.saga, request.contract
+    access = saga, session.branch, request.writes or (), request.reads or (), contract.commutes
+    if other := branches.in_the_way(*access):
+        raise Held(other)
+    if contract.commutes is None and (why := branches.lost_update(saga, session.branch, request.writes or ())):
+        raise not_sent(Conflict, saga.id, contract.name, request.scrub(session, why))
+    built_on = branches.built_on(*access)
+    if not contract.read_only:
+        built_on |= {n for n in session.peeked if not saga.ops[n].in_discarded_branch}
+    if session.branch:
+        details["branch"] = session.branch.n
+    if built_on:
+        details["built_on"] = sorted(built_on)
+    return built_on
+
+
+def _sensitive_marks(saga: SagaState, request: Request) -> Marks:
+    """An argument that holds a ref to a sensitive result is sensitive too."""
+    contract = request.contract
+    args = {name for name in request.args if contract.is_sensitive(name)}
+    for name in request.unfilled:
+        used = (saga.find(ref.key) for ref in call_inputs.find_in(decode(request.args[name]), (Ref,)))
+        if any(leg and leg.op.marks and leg.op.marks.get("result") for leg in used):
+            args.add(name)
+    made = [it for it in (*contract.key, *contract.writes_known, *contract.reads) if it.uses(args)]
+    found: Marks = {
+        "args": sorted(args),
+        "result": contract.do.sensitive,
+        "names": names.render(made, request.values()) if made else [],
+        "new_names": any(contract.do.sensitive or it.uses(args) for it in contract.writes_new),
+    }
+    return cast(Marks, {key: value for key, value in found.items() if value})
+
+
+def scrub(saga: SagaState | None, contract: Contract, given: Mapping[str, Any], text: str) -> str:
+    """Mask sensitive values in a message about a call that is not an operation yet."""
+    values = [value for name, value in given.items() if contract.is_sensitive(name)]
+    text = Redactor(*values).scrub(text) if values else text
+    return text if saga is None else masking.text(saga, text)

@@ -1,0 +1,172 @@
+"""One caller's block, or a branch of it: what it has seen, and which recorded operation a call stands for."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+
+from ..._errors import Diverged
+from ..._rules.branches import BranchState, rivals
+from ..._rules.state import Op
+from ..._rules.transitions import OPEN
+from ...effects.outcomes import NoSaga
+from ...effects.values import comparable
+from ..core.execution import Execution, SagaAborting
+
+Signature = tuple[BranchState | None, str, str]
+
+
+def _signature(op: Op) -> Signature:
+    return op.branch, op.effect, comparable(op.args)
+
+
+class Session:
+    """A branch's session is a shallow copy, so it shares every attribute but those that `enter` replaces."""
+
+    closed = False  # its own block has ended
+    suspend: float | None = None
+    commit_within: float | None = None
+    branch: BranchState | None = None
+    outer: Session | None = None
+    continues = False  # its branch was recorded by an earlier run
+    # It replays a discarded branch. Its calls get their original outcomes, so that the plan takes the same course.
+    replays_discarded = False
+
+    def __init__(self, execution: Execution, *, from_the_top: bool) -> None:
+        self.execution = execution
+        self.replaying = execution.saga.decided  # the plan is closed, so calls can only be matched
+        self.seen: set[int] = set()  # the latest outcomes given to the caller
+        self.peeked: set[int] = set()  # writes of other branches whose results it has read
+        self.recorded: dict[Signature, deque[Op]] = {}
+        self.unmatched: dict[Op, None] = {}
+        self.joinable: dict[Signature, list[Op]] = {}
+        self.doubts: dict[Op, None] = {}  # operations that a model was last told are unknown
+        self.retraced: set[BranchState] = set()  # discarded branches that it has replayed, and not yet discarded again
+        self.unentered = [it for it in execution.saga.branches if from_the_top or it.state == "active"]
+        self.orphans: list[Signature] = []  # recorded calls that were discarded unsent when their caller died
+        for op in execution.saga.ops:
+            if self.orphans:
+                self.adopt(op.effect, op.args, op.branch)
+            if op.orphaned and from_the_top and not op.again:
+                self.orphans.append(_signature(op))
+            if op.again and from_the_top:
+                continue
+            if op.discarded and not (op.withdrawn or (op.in_discarded_branch and op.admitted)):
+                continue
+            if from_the_top:
+                self.recorded.setdefault(_signature(op), deque()).append(op)
+                if not (op.read_only or op.in_discarded_branch):
+                    self.unmatched[op] = None
+            else:
+                if not (op.staged or op.do.paused):
+                    self.saw(op)
+                if op.unresolved or op.state == "staged":
+                    self.offer(op)
+                if op.unresolved and op.by_model:
+                    self.doubts[op] = None
+
+    @property
+    def root(self) -> Session:
+        """Not stored, since a cycle would leave every finished saga to the garbage collector."""
+        return self.outer.root if self.outer else self
+
+    @property
+    def ended(self) -> bool:
+        return self.root.closed
+
+    def recorded_branch(self, name: str) -> BranchState | None:
+        return next((it for it in self.unentered if it.name == name and it.parent is self.branch), None)
+
+    def enter(self, branch: BranchState) -> Session:
+        inner = copy.copy(self)
+        inner.branch, inner.outer, inner.seen, inner.peeked = branch, self, set(self.seen), set()
+        inner.continues = branch in self.unentered
+        if inner.continues:
+            self.unentered.remove(branch)
+            if branch.state == "discarded":
+                self.retraced.add(branch)
+                inner.replaying = inner.replays_discarded = True
+        return inner
+
+    def leave(self) -> None:
+        """What a branch has seen, the code around it may have seen too."""
+        assert self.outer
+        self.closed = True
+        self.outer.seen |= self.seen
+
+    def discarded(self, branch: BranchState) -> None:
+        self.retraced.difference_update([it for it in self.retraced if it.within(branch)])
+
+    def check_open(self, consequence: str) -> None:
+        execution, saga, branch = self.execution, self.execution.saga, self.branch
+        if saga.abort_reason and not saga.decided:
+            execution.plan()
+        if saga.decided:
+            if saga.backing_out and not self.ended:
+                raise SagaAborting
+            execution.check()
+            raise NoSaga(f"saga {saga.id!r} is already being settled, so {consequence}")
+        if branch and (self.closed or branch.state == "discarded"):
+            how = "was discarded" if branch.state == "discarded" else "has ended"
+            raise NoSaga(f"saga {saga.id!r}: its branch {branch.path!r} {how}, so {consequence}")
+
+    def adopt(self, effect: str, args: dict[str, object], branch: BranchState | None) -> bool:
+        """Whether a new operation replaces an orphan. If so, it may precede the calls that were concurrent with it."""
+        if found := (key := (branch, effect, comparable(args))) in self.orphans:
+            self.orphans.remove(key)
+        return found
+
+    def saw(self, op: Op) -> None:
+        self.seen.difference_update(op.after)
+        self.seen.add(op.n)
+
+    def offer(self, op: Op) -> None:
+        """Let identical calls find this operation."""
+        identical = self.joinable.setdefault(_signature(op), [])
+        if op not in identical:
+            identical.append(op)
+
+    def match(self, effect: str, args: dict[str, object], *, by_model: bool) -> Op | None:
+        """The operation that this call joins or replays, if any."""
+        if not (self.joinable or self.recorded):
+            return None
+        key = self.branch, effect, comparable(args)
+        if identical := self.joinable.get(key):
+            identical[:] = [
+                op
+                for op in identical
+                if not (op.discarded or op.in_discarded_branch) and (op.unresolved or _unfinished(op))
+            ]
+            for op in identical:
+                if op.unresolved or by_model:
+                    return op
+        if queue := self.recorded.get(key):
+            self.unmatched.pop(queue[0], None)
+            return queue.popleft()
+        return None
+
+    def matched(self, op: Op) -> None:
+        """Mark an operation as matched, when a call found it other than through `match`."""
+        if op in self.unmatched:
+            del self.unmatched[op]
+            self.recorded[_signature(op)].remove(op)
+
+    def check_not_diverged(self, what: str) -> None:
+        """Raise if a recorded call or discard was skipped. Rival branches are exempt: they may have been concurrent."""
+        saga, ours = self.execution.saga, self.branch if self.continues else None
+        missing = (op for op in self.unmatched if not (op.void or op.in_discarded_branch))
+        if missed := next((op for op in missing if not rivals(op.branch, ours)), None):
+            skipped = f"repeating {missed.effect} ({missed.key}, {missed.state})"
+        elif unwanted := sorted(it.path for it in self.retraced if not rivals(it, ours)):
+            skipped = f"discarding the branch {unwanted[0]!r} again"
+        else:
+            return
+        raise Diverged(
+            f"saga {saga.id!r} was run from the top, and came to {what} without {skipped}. Nothing was sent, and the"
+            f" saga is still {saga.state}. Repeat the recorded calls with the same arguments, continue with"
+            " coordinator.resume(id), or abort it"
+        )
+
+
+def _unfinished(op: Op) -> bool:
+    return op.state == "staged" or op.state in OPEN
