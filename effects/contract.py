@@ -10,7 +10,8 @@ from typing import Any
 
 from .durations import Duration, seconds
 from .names import Name
-from .signatures import Function, Parameters
+from .parameters import Parameters
+from .signatures import Function
 
 DEFAULT_WAIT = 30.0
 SAFE_SHARE = 0.9  # of a key's life: the rest allows for the request's travel and the provider's clock

@@ -90,6 +90,7 @@ def _remains(store: Store, batch: list[Candidate]) -> dict[str, JournalEvent]:
             "t": saga.updated,
             "state": cast(SagaPhase, saga.state),
             "scope": state.scope,
+            "actor": state.actor,
             "owners": business_keys.remains(state),
         }
     return remains

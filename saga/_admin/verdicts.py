@@ -26,15 +26,13 @@ def refusal(saga: SagaState, leg: Leg, problem: str, state: str | None = None) -
     )
 
 
-def _outcome(access: JournalAccess, saga: SagaState, leg: Leg, outcome: Any) -> Reply:
+def _outcome(access: JournalAccess, saga: SagaState, leg: Leg, outcome: Any, *, by_person: bool) -> Reply:
     if isinstance(outcome, Rejected):
         return outcomes.of_error(outcome)
     if isinstance(outcome, BaseException | Absent | type):
         raise refusal(saga, leg, "give its result, Pending(), Partial(value) or Rejected(reason)")
     contract = access.contracts.get(leg.op.effect)
-    fields, _ = outcomes.of_value(contract.do.function if contract and leg.kind == "do" else None, outcome, "error")
-    if contract and leg.kind == "do":
-        fields, _ = outcomes.without_secrets(contract.do, fields, None)
+    fields = outcomes.of_report(contract, leg, outcome, by_person=by_person)
     if fields["is"] == "error":
         raise refusal(saga, leg, masking.text(saga, fields["reason"]))
     return fields
@@ -47,7 +45,8 @@ def post(access: JournalAccess, saga: SagaState, *events: JournalEvent) -> Proce
 
 def report(access: JournalAccess, key: str, outcome: Any) -> Procedure[None]:
     saga, leg = yield from find(access, key)
-    event = outcome_event(leg, {"via": "report", "t": access.store.now()}, _outcome(access, saga, leg, outcome))
+    reported = _outcome(access, saga, leg, outcome, by_person=False)
+    event = outcome_event(leg, {"via": "report", "t": access.store.now()}, reported)
     yield from post(access, saga, event)
 
 
@@ -100,7 +99,7 @@ def rule(
     if verdict == "resolve":
         if outcome is Absent or isinstance(outcome, Absent):
             outcome = Rejected(f"{describe(signed['by'])} found that it did not happen")
-        event = outcome_event(leg, {"via": "verdict"}, _outcome(access, saga, leg, outcome), seen)
+        event = outcome_event(leg, {"via": "verdict"}, _outcome(access, saga, leg, outcome, by_person=True), seen)
     elif verdict == "retry":
         if not can_retry(saga, leg):
             raise refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")

@@ -212,6 +212,7 @@ class Reply(_Is, Inputs, total=False):
     """What a tool, a probe or a person said."""
 
     reason: str
+    raw: bool  # the application did not choose the words of this rejection, so no end user is shown them
     value: Value
     cut: str  # why `value` is not the whole result
     handle: Value
@@ -242,6 +243,7 @@ class GivenUp(AboutLeg):
     e: Literal["given_up"]
     reason: NotRequired[str]
     failure: NotRequired[FailureKind]
+    raw: NotRequired[bool]  # as in `Reply`
 
 
 class Flagged(AboutLeg):
@@ -428,6 +430,8 @@ class Pruned(Stamp):
     e: Literal["pruned"]
     state: SagaPhase
     scope: str | None
+    actor: NotRequired[str | None]  # absent if 0.1.0 pruned it
+    shown: NotRequired[list[str]]  # the labels that its caller met
     owners: dict[str, KeyOwner]  # by key: the operations that own a business key
 
 

@@ -245,6 +245,7 @@ def _discarded(saga: SagaState, leg: Leg, event: Discarded) -> None:
 def _given_up(saga: SagaState, leg: Leg, event: GivenUp) -> None:
     for member in _together(leg):
         member.reason, member.failure = event.get("reason") or member.reason, event.get("failure", member.failure)
+        member.raw = event.get("raw", member.raw)
         evidence.learn(saga, member, "given_up")
 
 
@@ -387,6 +388,8 @@ def _announced(saga: SagaState, event: Announced) -> None:
 
 def _pruned(saga: SagaState, event: Pruned) -> None:
     saga.state, saga.scope, saga.pruned = event["state"], event["scope"], event["owners"]
+    saga.actor = event.get("actor")
+    labels.shown(saga, event)
 
 
 # Each handler takes the type of its kind.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from .events import Admitted, Begun
+from .events import Admitted, Begun, Pruned
 
 if TYPE_CHECKING:
     from .state import SagaState
@@ -19,7 +19,7 @@ class Labels:
     confined: frozenset[str] = frozenset()  # labels that its checks keep from open-world effects
 
 
-def shown(saga: SagaState, event: Begun | Admitted) -> None:
+def shown(saga: SagaState, event: Begun | Admitted | Pruned) -> None:
     if names := event.get("shown"):
         saga.labels.shown, saga.labels.in_use = saga.labels.shown.union(names), True
 

@@ -63,7 +63,7 @@ def preview(execution: Execution, contract: Contract, op: Op, admitted: Admitted
         failure, execution.causes[op.do] = outcomes.of_error(error), error
         kind: FailureKind = failure["is"] if failure["is"] == "rejected" or failure["is"] == "denied" else "not_sent"
         reason = failure["reason"] if kind == "rejected" else f"its preview failed: {failure['reason']}"
-        return leg_event(op.do, {"e": "given_up", "reason": reason, "failure": kind})
+        return leg_event(op.do, {"e": "given_up", "reason": reason, "failure": kind, "raw": "raw" in failure})
     return None
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..._rules.events import NOT_RECORDED, Reply
 from ..._rules.redactor import MASK
+from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
-from ...effects.contract import Action
+from ...effects.contract import Action, Contract
 from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Rejected, Unknown, describe
 from ...effects.signatures import Function
 from ...effects.values import ANY, Shape, Unstorable, is_plain
@@ -88,6 +89,13 @@ def _is_a_result(action: Action, value: bool | None) -> bool:
     if action.function.result is ANY:
         return value is None and action.probe.function.result.annotation is NoneType
     return of_value(action.function, value, "error")[0]["is"] == "done"
+
+
+def of_report(contract: Contract | None, leg: Leg, value: Any, *, by_person: bool) -> Reply:
+    """A webhook's or a person's word. It is an `error` if it cannot be taken."""
+    if contract is None or leg.kind != "do":
+        return of_value(None, value, "error")[0]
+    return without_secrets(contract.do, *of_value(contract.do.function, value, "error"))[0]
 
 
 def of_error(error: BaseException) -> Reply:
