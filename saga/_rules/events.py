@@ -13,31 +13,14 @@ Unless it says otherwise, an event is written by the saga's owner. One that is *
 from collections.abc import Sequence
 from typing import Any, Final, Literal, NotRequired, TypedDict
 
-from .transitions import FailureKind, LegState, OutcomeKind, SagaPhase
+from .stamps import AboutLeg as AboutLeg
+from .stamps import Signed as Signed
+from .stamps import Stamp as Stamp
+from .stamps import Verdict as Verdict
+from .transitions import FailureKind, OutcomeKind, SagaPhase
 
 Value = Any
 NOT_RECORDED: Final = "its effect does not record it"  # a `cut` that is stored and then compared: never reword it
-
-
-class Stamp(TypedDict, total=False):
-    t: float  # every stored event has it: it is added when the event is recorded or posted
-    mail: int  # the row of the inbox that it came from
-
-
-class AboutLeg(Stamp, total=False):
-    op: int  # the operation's number. Every such event has it: `fold.leg_event` adds these two
-    leg: Literal["undo", "confirm"]  # absent for the effect's own call
-
-
-class Signed(Stamp, total=False):
-    """A person's name and reason."""
-
-    by: str
-    why: str
-
-
-class Verdict(Signed, total=False):
-    seen: LegState  # the state that they saw. If it has changed since, their verdict does not override it
 
 
 # Beginning a saga, and owning it.
@@ -52,7 +35,7 @@ class SagaOptions(TypedDict, total=False):
     """What a caller can choose."""
 
     scope: str | None
-    actor: str
+    actor: str | None
     context: Value
     resume_within: float
     touches: Sequence[str]  # resources that are locked from the start
@@ -212,7 +195,7 @@ class Reply(_Is, Inputs, total=False):
     """What a tool, a probe or a person said."""
 
     reason: str
-    raw: bool  # the application did not choose the words of this rejection, so no end user is shown them
+    raw: bool  # it is our reading of a reply or an error, not the application's word: no end user sees its reason
     value: Value
     cut: str  # why `value` is not the whole result
     handle: Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, cast, overload
 
-from . import answer_gate, approvals, branches, evidence, isolation, labels, masking, missing_writes, order
+from . import answer_gate, approvals, branches, evidence, isolation, labels, masking, missing_writes, order, stuck_legs
 from .events import (
     Admitted,
     Announced,
@@ -18,10 +18,7 @@ from .events import (
     Claimed,
     CommitRequested,
     Discarded,
-    Disputed,
     Erased,
-    Flagged,
-    GivenUp,
     JournalEvent,
     LegEvent,
     Milestone,
@@ -36,14 +33,13 @@ from .events import (
     Released,
     Reply,
     RolledBack,
-    Ruled,
     Sent,
     Shared,
     Signed,
     Verdict,
 )
 from .state import Leg, Op, SagaState
-from .transitions import OPEN, SAGA, SETTLED, IllegalEvent
+from .transitions import SAGA, SETTLED, IllegalEvent
 
 
 def apply(saga: SagaState, event: JournalEvent) -> None:
@@ -242,27 +238,6 @@ def _discarded(saga: SagaState, leg: Leg, event: Discarded) -> None:
     evidence.discard(saga, leg.op, event["reason"])
 
 
-def _given_up(saga: SagaState, leg: Leg, event: GivenUp) -> None:
-    for member in _together(leg):
-        member.reason, member.failure = event.get("reason") or member.reason, event.get("failure", member.failure)
-        member.raw = event.get("raw", member.raw)
-        evidence.learn(saga, member, "given_up")
-
-
-def _together(leg: Leg) -> list[Leg]:
-    """Releases that share a transaction fail together, and are tried again together."""
-    return [member for member in leg.group or (leg,) if member.state == leg.state and not member.waived]
-
-
-def _flagged(saga: SagaState, leg: Leg, event: Flagged) -> None:
-    if event["why"] is None:
-        saga.flags.pop(leg, None)
-        return
-    if leg not in saga.flags:
-        saga.news.append("attention")
-    saga.flags[leg] = event["why"]
-
-
 def _left(saga: SagaState, leg: Leg, event: CallerNote) -> None:
     leg.op.unresolved = True
     if leg.state == "failed" and not (leg.op.read_only or leg.op.in_discarded_branch):
@@ -280,43 +255,6 @@ def _numbered(saga: SagaState, leg: Leg, event: Numbered) -> None:
 
 def _redelivered(saga: SagaState, event: Redelivered) -> None:
     saga.deliveries[event["delivery"]] = event["attempt"]
-
-
-def _retried(saga: SagaState, leg: Leg, event: Ruled) -> None:
-    if event["seen"] != leg.state or leg.waived:
-        return  # the leg changed after the person read it, so the verdict is stale
-    for member in _together(leg):
-        _retry(saga, member)
-
-
-def _retry(saga: SagaState, leg: Leg) -> None:
-    leg.forgiven, leg.probes, leg.misses, leg.not_before = len(leg.attempts), 0, 0, 0.0
-    leg.forced = leg.state == "unknown" and not leg.accepted
-    if leg.state not in OPEN:
-        leg.accepted, leg.failure = None, "not_sent"
-        for attempt in leg.attempts:
-            attempt.open = False
-        saga.walk = None
-    saga.flags.pop(leg, None)
-    evidence.learn(saga, leg, "retried")
-
-
-def _waived(saga: SagaState, leg: Leg, event: Ruled) -> None:
-    if leg in saga.disputes:
-        leg.dismissed = leg.dismissed or "audit" in leg.disputed_by
-        evidence.settle_dispute(saga, leg)
-    elif event["seen"] == leg.state:
-        leg.waived, saga.walk = True, None
-        saga.commit_blockers.pop(leg.op, None)
-        evidence.become(saga, leg, leg.state)
-
-
-def _disputed(saga: SagaState, leg: Leg, event: Disputed) -> None:
-    audited = event["via"] == "audit"
-    text = f"an audit found that {event['reason']}" if audited else f"{event['by']} disputes it: {event['why']}"
-    earlier = saga.disputes.get(leg, "")
-    evidence.dispute(saga, leg, earlier if text in earlier else f"{earlier}; {text}".lstrip("; "), doubted=audited)
-    leg.disputed_by |= {event["via"]}
 
 
 def _erased(saga: SagaState, event: Erased) -> None:
@@ -398,16 +336,16 @@ OF_A_LEG: dict[str, Callable[[SagaState, Leg, Any], None]] = {
     "named": _named,
     "sent": _sent,
     "outcome": _outcome,
-    "given_up": _given_up,
+    "given_up": stuck_legs.given_up,
     "discarded": _discarded,
-    "flagged": _flagged,
+    "flagged": stuck_legs.flagged,
     "left": _left,
     "told": _told,
     "repeated": answer_gate.repeated,
     "numbered": _numbered,
-    "retried": _retried,
-    "waived": _waived,
-    "disputed": _disputed,
+    "retried": stuck_legs.retried,
+    "waived": stuck_legs.waived,
+    "disputed": stuck_legs.disputed,
     "shared": _shared,
     "unpaused": _unpaused,
     "read": isolation.read_ended,

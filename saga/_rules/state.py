@@ -30,7 +30,7 @@ class Leg:
 
     state: LegState = "staged"
     reason: str | None = None
-    raw = False  # the application did not choose the words of its rejection
+    raw = False  # its last answer was our reading of a reply or an error, not the application's own word
     failure: FailureKind = "not_sent"  # what the caller is told, if it fails
     revision = 0  # counts changes, so that a move planned before one is not made after it
     first_sent = 0.0

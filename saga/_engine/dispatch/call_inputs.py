@@ -109,7 +109,7 @@ def whole_result(execution: Execution, op: Op) -> Procedure[Any]:
         raise Denied(f"{problem}, and it has no probe to ask")
     call = yield from make_call(execution, contract, op.do)
     answer = yield ask(contract.do.probe.function, call, timeout=contract.do.timeout, leg=op.do, role="probe")
-    outcome, value = outcomes.of_probe(contract.do, "do", answer, None)
+    outcome, value = outcomes.of_probe(contract.do, "do", answer, None, call)
     if outcome["is"] not in ("done", "partial"):
         raise LookupError(f"{problem}, and its probe did not return it")
     return value
@@ -135,6 +135,7 @@ def make_call(
         else:
             args = arguments(contract, op)
         call = Call(leg.key, args, len(leg.attempts) + (intent is not None and tx is None), saga.id)
+        call._serves = contract, leg.kind
         if op.has_before:
             call.before = contract.snapshot.result.load(op.before) if contract.snapshot else decode(op.before)
     except ValueError as error:

@@ -10,8 +10,10 @@ from . import admission, attempts, business_keys, checks, read_tracking, transac
 
 def perform(execution: Execution, move: Move) -> Procedure[None]:
     """The caller has marked the leg busy."""
-    telemetry = execution.runtime.telemetry
-    return _perform(execution, move) if telemetry is None else telemetry._traced(execution, _perform(execution, move))
+    procedure = _perform(execution, move)
+    if telemetry := execution.runtime.telemetry:
+        procedure = telemetry._traced(execution, procedure)
+    return execution.with_variables(move.leg.op, procedure)
 
 
 def _perform(execution: Execution, move: Move) -> Procedure[None]:

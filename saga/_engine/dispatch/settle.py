@@ -12,6 +12,7 @@ from ..._rules.resolution import Move
 from ..._rules.state import Leg
 from ..._rules.transitions import SETTLED
 from ...effects.outcomes import describe
+from ...effects.signatures import Function
 from ...stores.errors import StoreError
 from ..core import routing
 from ..core.execution import Execution, LeaseLost
@@ -138,12 +139,16 @@ def announce(execution: Execution) -> Procedure[None]:
     for kind in dict.fromkeys(saga.news[saga.announced : count]):
         if true_now.get(kind, True):
             try:
-                yield call_inputs.ask(listener, Event(kind, saga.id, receipt))
+                yield from execution.with_variables(None, _tell(listener, Event(kind, saga.id, receipt)))
             except Exception as error:
                 said = masking.text(saga, describe(error))
                 log.warning("saga %r: on_event failed, and will be told again: %s", saga.id, said)
                 return
     execution.record({"e": "announced", "count": count})
+
+
+def _tell(listener: Function, event: Event) -> Procedure[None]:
+    yield call_inputs.ask(listener, event)
 
 
 def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:

@@ -142,6 +142,8 @@ def run_operation(session: Session, op: Op, *, fresh: bool, wait_for_pending: bo
     """Take an operation as far as the caller's `wait` allows, and note what the caller is being told."""
     execution = session.execution
     handle = Handle(execution, op)
+    if not fresh:
+        execution.called_again(op)
     if not fresh and op.do.cut == NOT_RECORDED and op.do.state == "confirmed" and op.do not in execution.values:
         execution.values[op.do] = yield from _read_again(session, op)
     if session.replaying:
@@ -195,7 +197,7 @@ def _read_again(session: Session, op: Op) -> Procedure[Any]:
         value = (yield from transactional.dry_run(execution, step, call)) if contract.transactional else (yield step)
     except Exception as raised:
         error = raised
-    outcome, result = outcomes.of_tool(action, value, error)
+    outcome, result = outcomes.of_tool(action, value, error, call)
     if outcome["is"] != "done":
         why = masking.text(execution.saga, outcome.get("reason") or f"it is {outcome['is']}")
         raise in_saga(NotSent, execution.saga.id, f"{op.effect} is not recorded, and could not be read again: {why}")
