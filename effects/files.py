@@ -14,7 +14,7 @@ from pydantic import Field
 
 from .call import Call, operation_of, uid_of
 from .declare import ActionOptions, Effect, SyncEffect, effect
-from .outcomes import NotSent, Rejected, Unknown
+from .outcomes import NotSent, Rejected, Unknown, raw
 from .rooted import Root
 from .shadow import Entry, Shadow, digest_of
 
@@ -201,14 +201,14 @@ class Workspace:
             entry = next((it for it in entries if it.key == key), None)
             if entry is None:  # an earlier attempt finished, or the shadow was lost
                 if not entries and not self._is_in_place(change):
-                    error = Rejected if call.attempt == 1 else Unknown
-                    raise error(f"the change to {change.path} is not in the shadow folder {self._home}")
+                    lost = f"the change to {change.path} is not in the shadow folder {self._home}"
+                    raise raw(Rejected(lost)) if call.attempt == 1 else Unknown(lost)
             elif not shadow.was_applied(entry):
                 self._require_unchanged([entry] if shadow.begun else shadow.under(""))
                 if entry is entries[-1]:  # only the last version of a file is ever seen
                     self._move(shadow, entry)
             elif call.attempt == 1:
-                raise Rejected(f"the new text of {change.path} is not in the shadow folder {self._home}")
+                raise raw(Rejected(f"the new text of {change.path} is not in the shadow folder {self._home}"))
             if entry:
                 shadow.begin()
             shadow.remove(change.path, key)
@@ -227,7 +227,7 @@ class Workspace:
         except OSError as error:
             if shadow.was_applied(entry):
                 raise
-            raise Rejected(f"{entry.path}: {error.strerror or error}") from error
+            raise raw(Rejected(f"{entry.path}: {error.strerror or error}")) from error
 
     def _require_unchanged(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -263,6 +263,6 @@ def _refusing(path: str) -> Iterator[None]:
     except UnicodeError:
         raise Rejected(f"the text of {path} is not UTF-8") from None
     except OSError as error:
-        raise Rejected(f"{path}: {error.strerror}") from error
+        raise raw(Rejected(f"{path}: {error.strerror}")) from error
     except ValueError as error:
         raise Rejected(error) from None

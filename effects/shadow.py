@@ -52,6 +52,7 @@ class Shadow:
 
     def add(self, entry: Entry, content: bytes | None) -> None:
         place = self._place(entry.path)
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # its files keep the mode that they will have
         place.mkdir(parents=True, exist_ok=True)
         if content is not None:
             _save(self.file(entry, "new"), content)

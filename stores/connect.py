@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import URL, Engine, create_engine
 
-from . import forks, patches, urls
+from . import file_modes, forks, patches, urls
 from .store import Store
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ def open_store(database: Database, *, schema: str | None = None, migrate: bool =
 
         if schema is not None:
             raise ValueError("SQLite has no schemas: leave out schema=, and give the journal a file of its own")
+        if isinstance(theirs, Engine):  # the application may connect before the journal does
+            file_modes.create(str(url.database))
         options |= {"connect_args": {**arguments, "check_same_thread": False}, "max_overflow": -1}
         return SqliteStore(create_engine(url, poolclass=forks.pool_on(url.database), **options), migrate=migrate)
 

@@ -21,6 +21,7 @@ from sqlalchemy.orm import Session
 from ..effects.durations import Duration, seconds
 from ..effects.outcomes import SagaError
 from ..effects.values import Encoder, canonical, decode
+from .file_modes import restrict_new_database
 from .sqlite import require_recent_sqlite
 
 __all__ = ["BadToken", "Mismatch", "Record", "Undone", "create_table", "expire", "lookup", "metadata", "run", "undo"]
@@ -73,7 +74,9 @@ def create_table(db: sa.Connection | Session) -> None:
     if _dialect(db) == "postgresql":
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATE_LOCK)))
     _begin(db)
-    metadata.create_all(db.connection() if isinstance(db, Session) else db)
+    connection = db.connection() if isinstance(db, Session) else db
+    restrict_new_database(connection)
+    metadata.create_all(connection)
 
 
 def run(db: _Db, token: str, arguments: Any, mutate: Callable[[_Db], Any], *, scope: str = "") -> Any:

@@ -45,6 +45,8 @@ _REFUSED = re.compile(
 
 # As in `at_once`.
 _DUE = "CASE WHEN NOT held AND due <= updated THEN least(due, date_part('epoch', clock_timestamp())) ELSE due END"
+# An intent must survive a crash of the server, even where commits do not wait for the disk by default.
+_DURABLE = "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
 # An upsert always goes through the index, so its cached plan stays right however the table grows.
 _BATCH = f"""
 WITH w AS (
@@ -59,7 +61,7 @@ WITH w AS (
     INSERT INTO {{history}} (uid, seq, events)
     SELECT uid, seq, events FROM w WHERE events IS NOT NULL AND uid IN (SELECT uid FROM kept) ON CONFLICT DO NOTHING
 )
-SELECT uid, mail, date_part('epoch', clock_timestamp()) FROM kept
+SELECT uid, mail, date_part('epoch', clock_timestamp()), {_DURABLE} FROM kept
 """
 
 
@@ -178,6 +180,9 @@ class PostgresStore(Store):
                 return connection.scalar(select(_NOW)) is not None
         except StoreError:
             return False
+
+    def purge(self, *, changed: bool = True) -> None:
+        """Dead rows and the WAL are the server's, and only its administrator can clear them."""
 
     def insert(self, table: Table) -> Any:
         return insert(table)

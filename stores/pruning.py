@@ -1,30 +1,30 @@
 """Removes what settled sagas leave behind, in short transactions.
 
 A *pruned* saga keeps its row, so its id stays taken, and its business keys. One event stands in for its history. A
-*forgotten* one has no rows at all. Nothing here needs an index of its own: uids are ordered by time, and indexed.
+*forgotten* one has no rows at all, and leaves only its labels to its chat. Nothing here needs an index of its own: uids
+are ordered by time, and indexed.
 """
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Table, delete, exists, func, select, update
+from sqlalchemy import ColumnElement, Table, delete, exists, func, literal, select, union_all, update
 
 from .errors import Unreadable
-from .schema import SETTLED, history, inbox, keys, sagas
+from .schema import AT_REST, UNINDEXED, chat_labels, history, inbox, joins, keys, sagas
 from .store import Event, Store
 
 WINDOW = 5000  # sagas that one query looks at
 BATCH = 500  # sagas in one transaction
 BATCH_ROWS = 5000  # rows of history in one transaction, unless a single saga has more
 
-# A post to its inbox makes a saga due, so one that is at rest has taken in everything that was ever said about it.
-_AT_REST = sagas.c.state.in_(SETTLED) & ~sagas.c.needs_attention & ~sagas.c.held & sagas.c.due.is_(None)
-
 
 class Candidate(NamedTuple):
     uid: str
+    id: str
     epoch: int
     state: str
     updated: float
@@ -38,8 +38,8 @@ def candidates(store: Store, prune_before: float, forget_before: float) -> Itera
     has_keys = exists().where(keys.c.uid == sagas.c.uid)
     rows = select(func.max(history.c.seq)).where(history.c.uid == sagas.c.uid).scalar_subquery()
     old = (~sagas.c.pruned & (sagas.c.updated < prune_before)) | (sagas.c.updated < forget_before)
-    columns = (sagas.c[name] for name in Candidate._fields[:5])
-    chosen = select(*columns, has_keys, func.coalesce(rows, 0)).where(_AT_REST, old).order_by(sagas.c.uid)
+    columns = (sagas.c[name] for name in Candidate._fields[:6])
+    chosen = select(*columns, has_keys, func.coalesce(rows, 0)).where(AT_REST, old).order_by(sagas.c.uid)
     with store.connection() as connection:
         store.check_version(connection)
         after, last_uid = "", connection.scalar(select(func.max(sagas.c.uid))) or ""
@@ -92,13 +92,19 @@ def histories(store: Store, uids: Collection[str]) -> dict[str, list[Event] | No
     return found | unreadable
 
 
-def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event]) -> list[Candidate]:
+def remove(
+    store: Store,
+    batch: Sequence[Candidate],
+    remains: Mapping[str, Event],
+    labels: Mapping[str, tuple[str, Collection[str]]],
+) -> list[Candidate]:
     """Prune the sagas that have `remains`, and forget the others. Returns those that it was done to.
 
-    A saga that was claimed or posted to since it was chosen is left alone.
+    `labels` has the chat and the labels of each saga to forget that is in a chat. A saga that was claimed or posted
+    to since it was chosen is left alone.
     """
     with store.transaction() as connection:
-        still = select(sagas.c.uid, sagas.c.epoch).where(_among(sagas, [saga.uid for saga in batch]), _AT_REST)
+        still = select(sagas.c.uid, sagas.c.epoch).where(_among(sagas, [saga.uid for saga in batch]), AT_REST)
         epochs = {row.uid: row.epoch for row in connection.execute(still.with_for_update(skip_locked=True))}
         done = [saga for saga in batch if epochs.get(saga.uid) == saga.epoch]
         for log in (history, inbox):
@@ -112,4 +118,33 @@ def remove(store: Store, batch: Sequence[Candidate], remains: Mapping[str, Event
         if forgotten := [saga.uid for saga in done if saga.uid not in remains]:
             for table in (keys, sagas):
                 connection.execute(delete(table).where(_among(table, forgotten)))
+            connection.execute(delete(joins).where(_among(joins, forgotten), joins.c.operation != UNINDEXED))
+            left = (labels[uid] for uid in forgotten if uid in labels)
+            if pairs := sorted({(_digest(chat), label) for chat, names in left for label in names}):
+                rows = [{"chat": chat, "label": label} for chat, label in pairs]
+                connection.execute(store.insert(chat_labels).on_conflict_do_nothing(), rows)
     return done
+
+
+def _digest(chat: str) -> str:
+    return hashlib.sha256(chat.encode()).hexdigest()
+
+
+def left_to_chat(store: Store, chat: str) -> tuple[list[str], list[Event] | None]:
+    """The labels of a chat's forgotten sagas, and the events of its oldest pruned one, or None if they are unreadable.
+
+    `chat` is the start of its sagas' ids, and ends in `/`.
+    """
+    among = select(sagas.c.uid).where(sagas.c.id >= chat, sagas.c.id < f"{chat[:-1]}0", sagas.c.pruned)
+    oldest = among.order_by(sagas.c.updated).limit(1).scalar_subquery()
+    both = union_all(
+        select(literal("label"), chat_labels.c.label).where(chat_labels.c.chat == _digest(chat)),
+        select(literal("events"), history.c.events).where(history.c.uid == oldest),
+    )
+    with store.connection() as connection:
+        rows = connection.execute(both).all()
+    labels = [text for kind, text in rows if kind == "label"]
+    try:
+        return labels, [event for kind, text in rows if kind == "events" for event in store.unpack(text)]
+    except Unreadable:
+        return labels, None

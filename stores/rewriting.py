@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, Table, bindparam, select, tuple_, update
 
 from .codec import Event
-from .errors import Unreadable
+from .errors import StoreError, Unreadable
 from .schema import history, inbox, sagas
 from .store import Store, Stored
 
@@ -71,4 +71,13 @@ def reencrypt(store: Store) -> Reencrypted:
             with store.transaction() as connection:
                 _replace(connection, log, changes)
             rewritten, after = rewritten + len(changes), (rows[-1].uid, rows[-1].seq)
+    purge(store, f"{rewritten:,} rows were encrypted anew")
     return Reencrypted(rewritten, unreadable)
+
+
+def purge(store: Store, done: str, *, changed: bool = True) -> None:
+    """Clear the old rows' bytes from the files. `done` says what has been done to the rows."""
+    try:
+        store.purge(changed=changed)
+    except StoreError as error:
+        raise StoreError(f"{done}, but {error}") from None

@@ -37,6 +37,8 @@ Index(
     postgresql_where=sagas.c.needs_attention,
     sqlite_where=sagas.c.needs_attention == 1,
 )
+# A post to its inbox makes a saga due, so one that is at rest has taken in everything that was ever said about it.
+AT_REST = sagas.c.state.in_(SETTLED) & ~sagas.c.needs_attention & ~sagas.c.held & sagas.c.due.is_(None)
 
 
 def _log(name: str) -> Table:
@@ -63,6 +65,28 @@ keys = Table(
     sqlite_with_rowid=False,
 )
 Index("saga_keys_uid", keys.c.uid)
+
+# Which sagas have joined an operation by its business key. A row stays for as long as its saga's id.
+joins = Table(
+    "saga_joins",
+    metadata,
+    Column("operation", _Name, primary_key=True),  # the owner's key
+    Column("uid", _Name, primary_key=True),
+    sqlite_with_rowid=False,
+)
+Index("saga_joins_uid", joins.c.uid)
+# In place of an owner's key, for the sagas of release 0.1.0, which wrote no such rows.
+UNINDEXED = "unindexed"  # this saga and all before it have yet to be read
+UNREADABLE = "unreadable"  # this one could not be read
+
+# The labels that a chat's model met in sagas that have been removed. They stay, since the chat can go on at any time.
+chat_labels = Table(
+    "saga_labels",
+    metadata,
+    Column("chat", _Name, primary_key=True),  # a digest of the start of its sagas' ids
+    Column("label", _Name, primary_key=True),
+    sqlite_with_rowid=False,
+)
 
 # The locks that unsettled sagas hold or wait for, in a queue for each resource. A saga removes its own.
 lock_rows = Table(

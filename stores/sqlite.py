@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Dialect, Double, Engine, QueuePool, Table, bindparam, event
 from sqlalchemy.dialects.sqlite import insert
 
-from . import forks, migrate
+from . import file_modes, forks, migrate
 from .errors import StoreError
 from .fenced_write import COLUMNS, ON_CONFLICT, Write
 from .schema import VERSION_TABLE
@@ -23,6 +23,7 @@ _UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 11)
 _VERSION = f"SELECT max(version_num) FROM {VERSION_TABLE}"
 _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_CHECKPOINT_WITHIN = 1.0  # seconds for which a checkpoint is tried again. Each try also waits for the URL's `timeout`
 
 
 _inherited_files: set[str] = set()  # those that were open when this process was forked
@@ -54,6 +55,7 @@ def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA secure_delete = ON")
 
 
 class SqliteStore(Store):
@@ -61,8 +63,9 @@ class SqliteStore(Store):
 
     def __init__(self, engine: Engine, *, migrate: bool = True, clock: Callable[[], float] = time.time) -> None:
         require_recent_sqlite(engine.dialect)
-        self._path = str(engine.url.database)
+        self._path = path = str(engine.url.database)
         event.listen(engine, "connect", partial(_configure, self._path))
+        event.listen(engine, "do_connect", lambda *_: file_modes.create(path))
         super().__init__(engine, migrate=migrate)
         self._clock = clock
         self._writer: sqlite3.Connection | None = None
@@ -104,6 +107,23 @@ class SqliteStore(Store):
             self._pooled.close()
         for engine in self.engines:
             engine.pool.dispose()
+
+    def purge(self, *, changed: bool = True) -> None:
+        """Only `VACUUM` clears the gaps in pages, and what a connection without `secure_delete` has freed."""
+        try:
+            with self.connection() as connection:
+                if changed or connection.exec_driver_sql("PRAGMA freelist_count").scalar():
+                    connection.exec_driver_sql("VACUUM")
+                deadline = time.monotonic() + _CHECKPOINT_WITHIN
+                while connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy:
+                    if time.monotonic() > deadline:
+                        raise StoreError("another connection is in a transaction on it")
+                    time.sleep(0.02)
+        except StoreError as error:
+            raise StoreError(
+                f"the old bytes may still be in {self._path} and its -wal file ({error}). Run this again once no"
+                " transaction is open on that file, and the disk has room for two more copies of it"
+            ) from None
 
     def _before_fork(self) -> None:
         if not forks.busy(self._path):

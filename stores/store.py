@@ -38,7 +38,7 @@ from .codec import Rows
 from .codec import dumps as dumps
 from .errors import LaterEvent, StoreError, Unreadable
 from .fenced_write import Write
-from .schema import SETTLED, VERSION, history, inbox, keys, sagas, version
+from .schema import AT_REST, VERSION, history, inbox, keys, sagas, version
 
 log = logging.getLogger("saga")
 
@@ -67,10 +67,12 @@ class Stored:
     inbox: list[list[Event]] = field(default_factory=list)
     torn: bool = False  # rows of its history are missing or unreadable, so the rest would be misread
     unreadable: Unreadable | None = None  # why, if the rows are there
+    owners: list[Stored] = field(default_factory=list)  # the sagas whose operations it joined, unless it was claimed
 
 
 _HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lease_expired)
 _BY = {name: select(*_HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
+_AMONG = select(*_HEAD).where(sagas.c.uid.in_(bindparam("uids", expanding=True)))
 _VERSION = select(version)
 # Some sagas' rows, and the version of the schema that they were read under, in one round trip.
 _LOGS = union_all(
@@ -98,6 +100,7 @@ class Store(ABC):
         self.ready = False
         self.rows = Rows()
         self.first_unknown: Callable[[list[Event]], str | None] = lambda events: None  # set by whoever knows the events
+        self.owners_named: Callable[[list[Event]], Collection[str]] = lambda events: ()  # likewise
         self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
         self._passed_over: dict[str, float] = {}  # by uid: until when
         self._preparing = threading.Lock()
@@ -123,6 +126,10 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @abstractmethod
+    def purge(self, *, changed: bool = True) -> None:
+        """Clear the bytes of deleted and replaced rows from the database's files, where a client can."""
 
     @abstractmethod
     def insert(self, table: Table) -> Any:
@@ -280,14 +287,15 @@ class Store(ABC):
     def load_many(self, uids: Collection[str]) -> list[Stored]:
         """Some may be torn."""
         with self.connection() as connection:
-            return self._fill(connection, connection.execute(select(*_HEAD).where(sagas.c.uid.in_(uids))).all())
+            return self._fill(connection, connection.execute(_AMONG, {"uids": list(uids)}).all())
 
     def starting_with(self, prefix: str, limit: int) -> list[Stored]:
-        """Sagas by the start of their ids, which must end in `/`: the unsettled first, then the last to change."""
-        among = select(*_HEAD).where(sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0")
-        order = sagas.c.state.in_(SETTLED), sagas.c.updated.desc()
+        """Sagas by the start of their ids, which must end in `/`: all that are not at rest, and `limit` more."""
+        among, latest = (sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0"), sagas.c.updated.desc()
+        recent = select(sagas.c.id).where(*among, AT_REST).order_by(latest).limit(limit).correlate(None)
+        chosen = select(*_HEAD).where(*among, ~AT_REST | sagas.c.id.in_(recent)).order_by(AT_REST, latest)
         with self.connection() as connection:
-            return self._fill(connection, connection.execute(among.order_by(*order).limit(limit)).all())
+            return self._fill(connection, connection.execute(chosen).all())
 
     def claim(self, id: str, lease: float) -> Stored | None:
         """Become a saga's owner, unless it has a live one."""
@@ -307,7 +315,7 @@ class Store(ABC):
         self._read_clock()
         with self.connection() as connection:
             self.check_version(connection)  # even an idle worker must notice
-            claimed = self._fill(connection, connection.execute(statement, parameters).all())
+            claimed = self._with_logs(connection, connection.execute(statement, parameters).all())
             for saga in (saga for saga in claimed if saga.torn):
                 log.error("%s", self._torn(saga))
                 ours = update(sagas).where(sagas.c.uid == saga.uid, sagas.c.epoch == saga.epoch)
@@ -358,6 +366,13 @@ class Store(ABC):
         return events
 
     def _fill(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
+        found = self._with_logs(connection, rows)
+        for saga in found:
+            if uids := self.owners_named(saga.events):
+                saga.owners = self._with_logs(connection, connection.execute(_AMONG, {"uids": list(uids)}).all())
+        return found
+
+    def _with_logs(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
         found = {row.uid: Stored(*row) for row in rows}
         logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
         for uid, seq, text, source in sorted(logs, key=lambda row: row[1]):

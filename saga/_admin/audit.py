@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, zip_longest
-from typing import Literal
+from typing import Any, Literal
 
 from .._engine.core import loading
 from .._engine.core.access import JournalAccess
@@ -18,13 +18,14 @@ from .._engine.core.base_runtime import BaseRuntime
 from .._engine.core.execution import Execution
 from .._engine.core.steps import Procedure, Query
 from .._engine.dispatch import call_inputs, outcomes
-from .._rules import masking
+from .._rules import erasure, masking
 from .._rules.events import JournalEvent
 from .._rules.fold import leg_event
-from .._rules.state import Leg, SagaState
+from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import LANDED, SETTLED
 from ..effects.contract import Action
 from ..effects.outcomes import InvalidCall, describe
+from ..effects.values import comparable
 from ..stores import statistics
 from . import verdicts
 
@@ -118,11 +119,13 @@ def _bound(leg: Leg, action: Action, otherwise: float | None) -> float | None:
 def _auditable(execution: Execution, settles_within: float | None) -> Iterator[tuple[Execution, Leg, Action]]:
     """Each operation's last leg only: an undo or a confirm may rightly have removed what an earlier leg did."""
     saga, runtime = execution.saga, execution.runtime
-    if saga.state not in SETTLED or saga.privacy.erased:
+    if saga.state not in SETTLED:
         return
     for op in saga.ops:
         leg = next((it for it in reversed(op.legs) if it.attempts), None)
         if leg is None or leg.state != "confirmed" or leg.dismissed or op.read_only or op.joined:
+            continue
+        if erasure.is_erased(saga, op):
             continue
         contract = runtime.contracts.get(op.effect) if runtime.serves(op.effect) else None
         action = contract.action(leg.kind) if contract else None
@@ -131,6 +134,16 @@ def _auditable(execution: Execution, settles_within: float | None) -> Iterator[t
         expires = leg.kind == "do" and op.is_hold
         if not expires and execution.now() >= leg.changed + (_bound(leg, action, settles_within) or 0.0):
             yield execution, leg, action
+
+
+def _changed(op: Op, found: Any) -> list[str]:
+    """The arguments that the recorded result repeats, and that what the probe found gives differently."""
+    args, recorded = op.filled or op.args, op.do.value
+    if not all(isinstance(it, dict) and "$" not in it for it in (recorded, found)):  # a bare value
+        differs = found is not None and type(found) is type(recorded) and comparable(found) != comparable(recorded)
+        return [name for name, value in args.items() if differs and comparable(value) == comparable(recorded)]
+    both = (name for name in args if name in recorded and name in found)
+    return [name for name in both if comparable(found[name]) != comparable(recorded[name])]
 
 
 def _probe(execution: Execution, leg: Leg, action: Action, settles_within: float | None) -> Procedure[Finding]:
@@ -147,8 +160,10 @@ def _probe(execution: Execution, leg: Leg, action: Action, settles_within: float
         )
     except Exception as raised:
         error = raised
-    outcome, _ = outcomes.of_probe(action, leg.kind, value, error)
+    outcome, _ = outcomes.of_probe(action, leg.kind, value, error, call)
     said, detail = outcome["is"], masking.text(saga, outcome.get("reason", ""))
+    if said == "done" and leg.kind == "do" and (changed := _changed(leg.op, outcome.get("value"))):
+        return finding("inconclusive", f"it was found with another value for {', '.join(changed)} than was recorded")
     if said == "done":
         return finding("held")
     if said == "absent" and _bound(leg, action, settles_within) is None:

@@ -9,11 +9,11 @@ from .._engine.core.loading import find
 from .._engine.core.steps import Procedure
 from .._engine.dispatch import outcomes
 from .._errors import Pruned
-from .._rules import masking
+from .._rules import erasure, joiners, masking
 from .._rules.events import AbortRequested, JournalEvent, LegEvent, Reply, Signed, Verdict
 from .._rules.fold import leg_event, outcome_event
 from .._rules.state import Leg, SagaState
-from ..effects.outcomes import Absent, InvalidCall, Rejected, describe
+from ..effects.outcomes import Absent, InvalidCall, Rejected, describe, raw
 
 
 def subject(leg: Leg) -> str:
@@ -33,7 +33,7 @@ def _outcome(access: JournalAccess, saga: SagaState, leg: Leg, outcome: Any, *, 
         raise refusal(saga, leg, "give its result, Pending(), Partial(value) or Rejected(reason)")
     contract = access.contracts.get(leg.op.effect)
     fields = outcomes.of_report(contract, leg, outcome, by_person=by_person)
-    if fields["is"] == "error":
+    if fields["is"] == "error" and "raw" not in fields:
         raise refusal(saga, leg, masking.text(saga, fields["reason"]))
     return fields
 
@@ -47,7 +47,7 @@ def report(access: JournalAccess, key: str, outcome: Any) -> Procedure[None]:
     saga, leg = yield from find(access, key)
     reported = _outcome(access, saga, leg, outcome, by_person=False)
     event = outcome_event(leg, {"via": "report", "t": access.store.now()}, reported)
-    yield from post(access, saga, event)
+    yield from post(access, saga, erasure.Eraser()(event) if erasure.is_erased(saga, leg.op) else event)
 
 
 def signature(access: JournalAccess, by: str, why: str) -> Signed:
@@ -82,6 +82,8 @@ def in_question(access: JournalAccess, key: str, *, exactly: bool) -> Procedure[
                 f" {leg.kind}, resolve {leg.key}. To correct {leg.op.effect} itself, dispute it first"
             )
             raise refusal(saga, leg, problem)
+    if joiners.OWNER in leg.disputed_by:
+        raise refusal(saga, leg, f"it shares the result of {leg.op.joined}, so give the verdict on that")
     if not (leg in saga.flags or leg in saga.disputes or leg in saga.open):
         raise refusal(saga, leg, "it needs no verdict")
     return saga, leg
@@ -98,7 +100,7 @@ def rule(
     event: LegEvent
     if verdict == "resolve":
         if outcome is Absent or isinstance(outcome, Absent):
-            outcome = Rejected(f"{describe(signed['by'])} found that it did not happen")
+            outcome = raw(Rejected(f"{describe(signed['by'])} found that it did not happen"))
         event = outcome_event(leg, {"via": "verdict"}, _outcome(access, saga, leg, outcome, by_person=True), seen)
     elif verdict == "retry":
         if not can_retry(saga, leg):

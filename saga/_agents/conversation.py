@@ -6,22 +6,30 @@ import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 from .._engine.core.base_runtime import BaseRuntime
 from .._engine.core.execution import Execution
 from .._engine.core.steps import Procedure, Query
 from .._engine.dispatch.operation_handle import Handle
-from .._rules import answer_gate, planner
+from .._rules import answer_gate, chats, planner
 from .._rules.state import Op, SagaState
 from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError, printable
+from ..stores import pruning
 from ..stores.errors import LaterEvent
 from . import invoke
 
-REMEMBERED = 32  # sagas of a conversation that are loaded: the unsettled ones, then those that changed last
+REMEMBERED = 32  # finished sagas of a conversation that are loaded, the last to change. All the others are too
 
 Changed = list[tuple[Execution, list[Op]]]
+
+
+class Loaded(NamedTuple):
+    executions: list[Execution]
+    more: bool  # there may be older ones
+    gaps: bool  # some could not be read
 
 
 def part(name: str) -> str:
@@ -30,7 +38,7 @@ def part(name: str) -> str:
     return text if len(text) <= 72 else f"{text[:39]}+{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
-def load(runtime: BaseRuntime, prefix: str, needed: str) -> Procedure[list[Execution]]:
+def load(runtime: BaseRuntime, prefix: str, needed: str) -> Procedure[Loaded]:
     """Read-only executions of the sagas whose ids start with `prefix`, oldest first.
 
     An unreadable saga is an error if its id starts with `needed`, or if another process may still act on it: a call
@@ -42,7 +50,18 @@ def load(runtime: BaseRuntime, prefix: str, needed: str) -> Procedure[list[Execu
         if in_use or (stored.torn and stored.id.startswith(needed)):
             yield Query(partial(runtime.store.load, stored.id))  # raises
     whole = (stored for stored in found if stored.events and not stored.torn)
-    return [Execution.read_only(runtime, stored) for stored in sorted(whole, key=lambda stored: stored.uid)]
+    executions = [Execution.read_only(runtime, stored) for stored in sorted(whole, key=lambda stored: stored.uid)]
+    return Loaded(executions, len(found) >= REMEMBERED, any(stored.torn for stored in found))
+
+
+def labels_left(runtime: BaseRuntime, prefix: str, *, gaps: bool) -> Procedure[frozenset[str]]:
+    """The labels that a chat met in sagas that cannot be loaded. Where they are not known, that is all of them."""
+    every = runtime.confined.union(*(contract.labels for contract in runtime.contracts.values()))
+    if not every:
+        return every
+    forgotten, oldest_pruned = yield Query(partial(pruning.left_to_chat, runtime.store, prefix))
+    left = chats.labels_met(oldest_pruned).union(forgotten)
+    return left - {chats.ANY_LABEL} | every if gaps or chats.ANY_LABEL in left else left
 
 
 def news(changed: Changed) -> str:
@@ -57,6 +76,8 @@ def news(changed: Changed) -> str:
             line = f"- {op.effect}({invoke.show(entry.args, 500)}): {entry.text}."
             if answer_gate.has_no_final_outcome(execution.saga, op):
                 line += " Do not repeat it, and do not say that it is done."
+            elif op.state == "failed" and op.do.raw:  # not in the entry's text, which is for end users
+                line += f" Reason: {entry.reason}"
             elif op.state == "confirmed":
                 line += f" Result: {invoke.show(_result(execution, op))}"
             lines.append(line)

@@ -29,7 +29,9 @@ class TurnSagas:
         self.runtime, self.chat, self.prefix = runtime, chat, f"{chat}{conversation.part(name)}/"
         self.options, self.idle = options | {"resume_within": idle}, idle
         self.ours: list[Execution] = []  # this turn's sagas, as last seen
-        self.earlier: list[Execution] = []  # those of other turns
+        self.earlier: list[Execution] = []  # those of other turns, with this actor or none
+        self.foreign: list[Execution] = []  # those of other actors' turns, which this one is told nothing about
+        self._gaps = False  # some of the chat's sagas cannot be read
         self.loaded = False
         self.lock, self._changed = threading.Lock(), Signal()
         self._session: Session | None = None
@@ -44,16 +46,20 @@ class TurnSagas:
         return self.ours[-1] if self.ours and not self.ours[-1].saga.decided else None
 
     def reload(self) -> Procedure[None]:
-        found = yield from conversation.load(self.runtime, self.chat, self.prefix)
-        if len(found) == conversation.REMEMBERED:  # an old turn that is run again may not be among them
-            ours = yield from conversation.load(self.runtime, self.prefix, self.prefix)
+        found, more, self._gaps = yield from conversation.load(self.runtime, self.chat, self.prefix)
+        if more:  # an old turn that is run again may not be among them
+            ours, _, _ = yield from conversation.load(self.runtime, self.prefix, self.prefix)
         else:
             ours = [execution for execution in found if execution.saga.id.startswith(self.prefix)]
+        actor = self.options.get("actor")
         for execution in ours:
+            lifecycle.check_party(execution.saga, self.options)
             refuse_pruned(execution.saga)
             refuse_erased(execution.saga)
         self.ours = sorted(ours, key=self._number)
-        self.earlier = [execution for execution in found if not execution.saga.id.startswith(self.prefix)]
+        rest = [execution for execution in found if not execution.saga.id.startswith(self.prefix)]
+        self.earlier = [execution for execution in rest if execution.saga.actor in (None, actor)]
+        self.foreign = [execution for execution in rest if execution.saga.actor not in (None, actor)]
         self.loaded = True
 
     def begin(self) -> Procedure[None]:
@@ -69,9 +75,11 @@ class TurnSagas:
     def _enter(self) -> Procedure[Session]:
         number = self._number(self.ours[-1]) + (self.undecided is None) if self.ours else 0
         # Results from the conversation's other sagas are still in the model's context, so their labels carry over.
-        shown = {label for execution in self.everything for label in labels.met(execution.saga)}
+        shown = {label for execution in (*self.foreign, *self.everything) for label in labels.met(execution.saga)}
+        if self.undecided is None:
+            shown |= yield from conversation.labels_left(self.runtime, self.chat, gaps=self._gaps)
         options = self.options | {"shown": sorted(shown)} if shown else self.options
-        return lifecycle.enter(self.runtime, f"{self.prefix}{number}", options, from_the_top=False)
+        return (yield from lifecycle.enter(self.runtime, f"{self.prefix}{number}", options, from_the_top=False))
 
     def exclusively(self, procedure: Procedure[T]) -> Procedure[T]:
         """Run a procedure while no call is in flight."""

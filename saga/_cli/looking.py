@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -18,6 +20,7 @@ from .._rules.transitions import SAGA
 from .._views import history, listing, queues, values
 from .._views.export import operation_of, records, saga_of
 from .._views.timeline import step_of
+from ..stores import file_modes
 from ..stores.store import Store
 from . import options
 
@@ -221,6 +224,7 @@ def export(
     if names and (state or attention or since or until):
         options.fail("name the sagas to export, or filter them, but not both", 2)
     torn = False
+    _keep_output_private()
     with options.journal(database, schema, app) as store:
         for found, only in [history.find(store, name) for name in names or ()]:
             _write(found, only)
@@ -232,6 +236,13 @@ def export(
                 torn = True
     sys.stdout.flush()
     raise typer.Exit(1 if torn else 0)
+
+
+def _keep_output_private() -> None:
+    """With `> trail.jsonl`, the shell has just made the file, and by the usual umask anyone can read it."""
+    with suppress(OSError):  # stdout may have no descriptor
+        if os.fstat(output := sys.stdout.fileno()).st_size == 0:
+            file_modes.restrict(output)
 
 
 def _write(found: history.History, only: Op | None) -> None:

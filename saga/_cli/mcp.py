@@ -10,6 +10,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ import typer
 from typer.core import TyperGroup
 
 from ..effects.outcomes import describe
+from ..stores.file_modes import PRIVATE
 from . import options
 
 _TOKEN = "SAGA_MCP_TOKEN"
@@ -162,7 +164,7 @@ def init(
     if output is None:
         return typer.echo(text.encode(), nl=False)
     try:
-        with output.open("x", encoding="utf-8") as file:
+        with open(output, "x", encoding="utf-8", opener=partial(os.open, mode=PRIVATE)) as file:
             file.write(text)
     except OSError as error:
         options.fail(f"cannot write {output}: {error.strerror}")

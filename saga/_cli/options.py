@@ -24,7 +24,13 @@ from .._internal import runtime_of
 from ..effects.outcomes import SagaError, describe
 from ..stores.codec import Borrowed
 from ..stores.connect import open_store
+from ..stores.environment import DATABASE_VARIABLE, SCHEMA_VARIABLE
 from ..stores.store import Store
+
+
+def _unless_blank(text: str | None) -> str | None:
+    return text if text and text.strip() else None
+
 
 Target = Annotated[
     str,
@@ -36,10 +42,13 @@ Target = Annotated[
 ]
 Database = Annotated[
     str | None,
-    typer.Option("--database", envvar="SAGA_DATABASE_URL", metavar="URL", help="The journal's database."),
+    typer.Option("--database", envvar=DATABASE_VARIABLE, metavar="URL", help="The journal's database."),
 ]
 Schema = Annotated[
-    str | None, typer.Option("--schema", envvar="SAGA_SCHEMA", metavar="NAME", help="Its schema, on PostgreSQL.")
+    str | None,
+    typer.Option(
+        "--schema", envvar=SCHEMA_VARIABLE, callback=_unless_blank, metavar="NAME", help="Its schema, on PostgreSQL."
+    ),
 ]
 App = Annotated[
     str | None,

@@ -87,20 +87,27 @@ def name(saga: SagaState, it: str) -> str:
 
 def value(saga: SagaState, stored: Any) -> Any:
     """Mask the echoes of sensitive values in a value that is not sensitive itself."""
-    if saga.privacy.redactor is None or isinstance(stored, bool | None):
+    return without(saga.privacy.redactor, stored) if saga.privacy.redactor else stored
+
+
+def without(redactor: Redactor, stored: Any) -> Any:
+    """A stored value, with a mask for each echo of the redactor's values."""
+    if isinstance(stored, bool | None):
         return stored
     if isinstance(stored, str):
-        return saga.privacy.redactor.scrub(stored, _SHORTEST_IN_VALUE)
+        return redactor.scrub(stored, _SHORTEST_IN_VALUE)
     if isinstance(stored, list):
-        return [value(saga, it) for it in stored]
+        return [without(redactor, it) for it in stored]
     if isinstance(stored, dict) and "$" not in stored:
-        return {key if key.isidentifier() else value(saga, key): value(saga, it) for key, it in stored.items()}
+        return {
+            key if key.isidentifier() else without(redactor, key): without(redactor, it) for key, it in stored.items()
+        }
     if isinstance(stored, dict) and stored["$"] in ("dict", "tuple", "set", "frozenset"):
-        return stored | {"v": value(saga, stored["v"])}
+        return stored | {"v": without(redactor, stored["v"])}
     if isinstance(stored, dict) and stored["$"] in ("ref", "int"):
         return stored
     shown = str(decode(stored))
-    return stored if saga.privacy.redactor.scrub(shown, _SHORTEST_NUMBER) == shown else MASK
+    return stored if redactor.scrub(shown, _SHORTEST_NUMBER) == shown else MASK
 
 
 def arguments(saga: SagaState, op: Op, stored: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -158,3 +158,26 @@ def test_the_dispute_command_needs_only_the_database(saga_command, url, coordina
     done = saga_command("dispute", f" {key}\n", "--why", "not on the statement", "--by", "ops", "--database", url)
     assert (done.exit_code, "ops disputes charge, in saga 'order'" in done.stdout) == (0, True)
     assert "not on the statement" in saga_command("attention", "--database", url).stdout
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize(
+    ("recorded", "found", "outcome"),
+    [
+        ({"cents": 900, "status": "paid"}, {"cents": 1, "status": "paid"}, "inconclusive"),
+        ({"cents": 900, "status": "paid"}, {"cents": 900, "status": "settled"}, "held"),
+        (900, 1, "inconclusive"),
+        (900, 900, "held"),
+        ("receipt 1", "receipt 1, printed", "held"),
+    ],
+)
+def test_a_record_with_another_amount_is_not_taken_to_hold(make, recorded, found, outcome):
+    @effect
+    def charge(cents: int):
+        return recorded
+
+    charge.probe(settles_within=0)(lambda call: found)
+    coordinator = make([charge])
+    with coordinator.saga():
+        charge(900)
+    assert [it.outcome for it in coordinator.audit().findings] == [outcome]

@@ -1,5 +1,4 @@
-import sqlite3
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -108,16 +107,12 @@ def test_the_command_asks_first_and_takes_only_a_whole_saga(make, url, clinic, s
     assert not has_secret(raw(url))
 
 
-@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-def test_after_a_vacuum_it_is_not_in_sqlites_files_either(make, url, clinic, tmp_path):
-    def in_files():
-        return any(has_secret(it.read_bytes().decode("latin-1")) for it in tmp_path.glob("saga.db*"))
-
-    with make(clinic.effects) as coordinator:
-        admitted(coordinator, clinic)
-    assert in_files()
-    with make() as coordinator:
-        coordinator.erase("stay")
-    with closing(sqlite3.connect(tmp_path / "saga.db")) as database:
-        database.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-    assert not in_files()
+def test_a_report_that_comes_afterwards_brings_no_payload_back(make, url, clinic):
+    coordinator = make(clinic.effects)
+    key = admitted(coordinator, clinic)
+    coordinator.erase("stay")
+    coordinator.report(key, {"id": "chart-1", "name": SECRET})
+    coordinator.report(key, Rejected(f"{SECRET} never came"))
+    coordinator.recover()
+    assert coordinator.receipt("stay").needs_attention
+    assert not has_secret(raw(url))

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 from functools import partial
 
 from ..._errors import Busy, Conflict, not_sent
+from ..._rules.erasure import is_erased
 from ..._rules.events import KeyOwner, Reply
 from ..._rules.fold import outcome_event
+from ..._rules.joiners import frees_its_key, mirror
 from ..._rules.state import Op, SagaState, uid_of
-from ..._rules.status import TookEffect, took_effect
 from ..._rules.transitions import OPEN, SETTLED
+from ...effects.contract import Contract
+from ...effects.signatures import Function
 from ...effects.values import canonical, comparable
+from ...stores import joins
+from ...stores.store import Stored
 from ..core.execution import Execution
 from ..core.loading import view
 from ..core.steps import Procedure, Query, sleep
 
-
-@dataclass(frozen=True)
-class _PrunedOwner:
-    """What is left of a business key's owner once its saga is pruned."""
-
-    saga_id: str
-    request: str | None  # a digest of the effect and its arguments, unless they were erased
-    outcome: Reply  # what a joiner learns
+_GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
 
 
 def _request(op: Op) -> str:
@@ -35,9 +32,9 @@ def remains(saga: SagaState) -> dict[str, KeyOwner]:
     """All that later repeats need of a settled saga, by the key of each operation that owns a business key."""
     owners = (op for op in saga.ops if op.business_key is not None and not op.joined and not frees_its_key(saga, op))
     return {
-        op.key: {"request": None if saga.privacy.erased else _request(op), "outcome": outcome}
+        op.key: {"request": None if is_erased(saga, op) else _request(op), "outcome": outcome}
         for op in owners
-        if (outcome := _mirror(op, (saga, op)))
+        if (outcome := mirror(op, saga, op.key))
     }
 
 
@@ -65,18 +62,33 @@ def _erased(saga: SagaState, effect: str, holder: str, saga_id: str) -> Conflict
     )
 
 
-def frees_its_key(saga: SagaState, op: Op) -> bool:
-    """A release that failed past the point of no return keeps its key, since a person may retry it."""
-    return op.void and not (op.state == "failed" and op.staged and saga.state == "committing" and not op.do.waived)
+def _load(execution: Execution, key: str) -> Procedure[Stored | None]:
+    stored: Stored | None = yield Query(partial(execution.runtime.store.load, uid_of(key), by="uid"))
+    return stored if stored and stored.events else None
 
 
-def _look_up(execution: Execution, key: str) -> Procedure[tuple[SagaState, Op] | _PrunedOwner | None]:
-    stored = yield Query(partial(execution.runtime.store.load, uid_of(key), by="uid"))
-    saga = view(stored) if stored else None
-    if saga and saga.pruned and key in saga.pruned:
-        return _PrunedOwner(saga.id, **saga.pruned[key])
-    leg = saga.find(key) if saga else None
-    return (saga, leg.op) if saga and leg else None
+def _acts_as_its_actor(deps: Function | None, contract: Contract) -> bool:
+    """Whether `deps` is built from the actor, and the tool can reach it."""
+    if deps is None or not (contract.parameters._call or contract.parameters.injected):
+        return False
+    wanted = deps.signature.parameters
+    return deps.takes(3) or "actor" in wanted or any(it.kind is it.VAR_KEYWORD for it in wanted.values())
+
+
+def _refuse_other_actor(execution: Execution, op: Op, stored: Stored, theirs: SagaState) -> None:
+    """A result that was got with one actor's credentials is not for another, whom the service might have refused."""
+    first = stored.events[0]
+    known = first["e"] != "pruned" or "actor" in first  # release 0.1.0 pruned the actor away
+    if known and theirs.actor in (None, execution.saga.actor):
+        return
+    if _acts_as_its_actor(execution.runtime.deps, execution.runtime.contracts[op.effect]):
+        raise not_sent(
+            Conflict,
+            execution.saga.id,
+            op.effect,
+            f"Its business key {'was' if known else 'may have been'} used by another actor, whose result is not shared."
+            " If each actor's call is separate work, add an argument that names the actor to its key=",
+        )
 
 
 def digest_of(scope: str | None, business_key: str | None) -> str:
@@ -85,33 +97,43 @@ def digest_of(scope: str | None, business_key: str | None) -> str:
 
 def take_or_join(execution: Execution, op: Op, wait: float) -> Procedure[str | None]:
     """Take the operation's business key, or return the key of the operation to join."""
+    if owner := (yield from _take_or_find(execution, op, wait)):
+        yield Query(partial(joins.add, execution.runtime.store, owner, execution.saga.uid))  # before it has a copy
+    return owner
+
+
+def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | None]:
     store, digest = execution.runtime.store, digest_of(execution.saga.scope, op.business_key)
     yield from execution.flush()  # whoever finds the key taken must find its operation too
     deadline, pause, former = execution.now() + wait, 0.01, None
     while (holder := (yield Query(partial(store.take_key, digest, execution.saga.uid, op.key, former)))) != op.key:
-        found = yield from _look_up(execution, holder)
-        if isinstance(found, _PrunedOwner):
-            if found.request is None:
-                raise _erased(execution.saga, op.effect, holder, found.saga_id)
-            if found.request != _request(op):
+        if not (stored := (yield from _load(execution, holder))):
+            former = holder
+            continue
+        saga = view(stored)
+        if saga.pruned and holder in saga.pruned:
+            _refuse_other_actor(execution, op, stored, saga)
+            if (request := saga.pruned[holder]["request"]) is None:
+                raise _erased(execution.saga, op.effect, holder, saga.id)
+            if request != _request(op):
                 raise not_sent(
                     Conflict,
                     execution.saga.id,
                     op.effect,
                     f"Its business key belongs to operation {holder},"
-                    f" of the pruned saga {found.saga_id!r}, with other arguments. Repeat those, or use another key",
+                    f" of the pruned saga {saga.id!r}, with other arguments. Repeat those, or use another key",
                 )
             return str(holder)
-        if found is None or frees_its_key(*found):
+        if (leg := saga.find(holder)) is None or frees_its_key(saga, owner := leg.op):
             former = holder
             continue
-        saga, owner = found
-        if saga.privacy.erased:
+        if is_erased(saga, owner):
             raise _erased(execution.saga, op.effect, holder, saga.id)
         backing_out = saga.state == "aborting" or (owner.in_discarded_branch and saga.state == "open")
         may_be_freed = backing_out and (owner.undoable or owner.state in OPEN)
         # What was enqueued must be sent, so it does not join an operation that may yet be undone.
         if owner.admitted and not may_be_freed and (saga.state in SETTLED or not execution.saga.enqueued):
+            _refuse_other_actor(execution, op, stored, saga)
             if not same_request(owner, op.effect, op.filled or op.args):
                 raise conflict(execution.saga, op.effect, owner)
             return owner.key
@@ -133,32 +155,9 @@ def take_or_join(execution: Execution, op: Op, wait: float) -> Procedure[str | N
 def watch(execution: Execution, op: Op) -> Procedure[None]:
     """Bring a joiner up to date with the operation that it joined."""
     assert op.joined
-    found = yield from _look_up(execution, op.joined)
+    stored = yield from _load(execution, op.joined)
+    theirs = view(stored) if stored else None
     with execution.lock:
         op.watched = execution.now()
-        if op in execution.saga.joins and (outcome := _mirror(op, found)):
+        if op in execution.saga.joins and (outcome := mirror(op, theirs, op.joined) if theirs else _GONE):
             execution.record(outcome_event(op.do, {"via": "owner"}, outcome), urgent=True)
-
-
-def _mirror(op: Op, found: tuple[SagaState, Op] | _PrunedOwner | None) -> Reply | None:
-    if isinstance(found, _PrunedOwner):
-        return found.outcome
-    if found is None:
-        return {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
-    saga, owner = found
-    subject = f"the operation that it joined, in saga {saga.id!r},"
-    if frees_its_key(saga, owner):
-        why = f" ({owner.do.reason})" if owner.do.reason else ""
-        return {"is": "rejected", "reason": f"{subject} is {owner.state}{why}"}
-    so_far = took_effect(saga, owner)
-    if saga.state in SETTLED and so_far not in (TookEffect.YES, TookEffect.DOUBTED):
-        # Something of it may be left, so it keeps its key, but nobody is going to finish it.
-        return {"is": "partial", "final": True, "reason": f"{subject} was left unfinished, and is {owner.state}"}
-    if so_far in (TookEffect.YES, TookEffect.HELD):
-        final = saga.state in SETTLED
-        if final or op.do.state != "confirmed":
-            done: Reply = {"is": "done", "value": owner.do.value, "final": final}
-            return done | {"cut": owner.do.cut} if owner.do.cut else done
-    elif owner.state != "staged" and op.do.state == "staged":
-        return {"is": "pending", "reason": f"{subject} is {owner.state}"}
-    return None
