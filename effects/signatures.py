@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -20,6 +20,10 @@ if sys.version_info >= (3, 14):
     from annotationlib import Format
 
 _EMPTY = inspect.Parameter.empty
+# Names in the code of a plain wrapper that show what it does with the function that it wraps.
+_OFFLOADS = frozenset(("to_thread", "run_in_executor"))
+_NEEDS_A_LOOP = frozenset(("create_task", "ensure_future", "get_running_loop", "current_task"))
+_BLOCKS = frozenset(("run", "run_until_complete", "result", "run_sync"))
 
 
 def signature(fn: Callable[..., Any]) -> inspect.Signature:
@@ -30,6 +34,34 @@ def signature(fn: Callable[..., Any]) -> inspect.Signature:
     if sys.version_info >= (3, 14):
         return inspect.signature(fn, annotation_format=Format.FORWARDREF)
     return inspect.signature(fn)
+
+
+def _layers(fn: Any) -> Iterator[Any]:
+    """The functions that a call goes through, outermost first, past partials, callable objects and decorators."""
+    seen: list[Any] = []
+    while fn is not None and not any(fn is it for it in seen):
+        seen.append(fn)
+        if isinstance(fn, functools.partial):
+            fn = fn.func
+        elif inspect.isroutine(fn) or inspect.iscoroutinefunction(fn):
+            yield fn
+            fn = getattr(fn, "__wrapped__", None)
+        else:
+            if inspect.isfunction(method := type(fn).__call__):
+                yield from _layers(method)
+            fn = getattr(fn, "__dict__", {}).get("__wrapped__")
+
+
+def _is_async(layers: list[Any]) -> bool | None:
+    if not layers:
+        return False
+    if inspect.iscoroutinefunction(layers[0]):
+        return True
+    wraps_async = any(map(inspect.iscoroutinefunction, layers[1:]))
+    names = {*getattr(getattr(layers[0], "__code__", None), "co_names", ())} if layers[1:] else set()
+    if not names & _BLOCKS and (names & _OFFLOADS or (wraps_async and names & _NEEDS_A_LOOP)):
+        return True
+    return None if wraps_async else False
 
 
 class Function:
@@ -43,9 +75,14 @@ class Function:
         self.signature = signature(fn)  # for binding only: its annotations may name classes that come later
         self.inner = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
         self._namespace = {"Call": Call, **(namespace or {})}
-        if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise TypeError(f"{self.name} is a generator, so calling it would do nothing; return its result instead")
-        self.is_async = any(map(inspect.iscoroutinefunction, (fn, self.inner, type(fn).__call__)))
+        layers = list(_layers(fn))
+        if any(inspect.isgeneratorfunction(it) or inspect.isasyncgenfunction(it) for it in layers):
+            raise TypeError(
+                f"{self.name} is a generator, so calling it would do nothing. Declare a function that runs it to its"
+                " end, and returns its result"
+            )
+        self.is_async = _is_async(layers)
+        """None for a plain wrapper of an async function: only calling it shows whether it blocks or is awaited."""
 
     def hint(self, annotation: Any) -> Any:
         if annotation is _EMPTY:

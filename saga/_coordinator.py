@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import Context
+from types import EllipsisType
 from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID, uuid4
 
 from . import _worker
-from ._admin import approvals, audit, retention, verdicts
+from ._admin import approvals, audit, erasing, retention, verdicts
 from ._admin.approvals import APPROVAL_LIFE, Approval
 from ._admin.audit import SAMPLE, Audit
 from ._agents import tool_schemas
@@ -16,6 +18,7 @@ from ._agents.conversation import part
 from ._agents.turn import TurnState
 from ._engine.core import routing
 from ._engine.core.telemetry import Telemetry
+from ._engine.core.variables import KeptVariables
 from ._engine.dispatch.call_inputs import DEPS_PARAMETERS
 from ._engine.dispatch.checks import Plan
 from ._engine.session import lifecycle
@@ -33,20 +36,22 @@ from .effects.durations import Duration, seconds
 from .effects.outcomes import InvalidCall, SagaError
 from .effects.signatures import Function
 from .effects.values import ANY
-from .stores import rewriting
+from .stores import environment, rewriting
 from .stores.codec import Codec, Rows
 from .stores.connect import Database, open_store
 
 P = ParamSpec("P")
 
 _MAX_ID = 255
+_DEFAULT_DATABASE = "sqlite:///saga.db"
 
 
 class Coordinator:
     """Runs sagas, and finishes those that others left. Safe to share between threads and event loops.
 
-    `database` is a URL or a SQLAlchemy engine, and `schema` is where PostgreSQL keeps the tables. With `migrate=False`
-    they are never created or upgraded here. A coordinator that was made before a fork works in the children.
+    `database` is a URL or a SQLAlchemy engine, and `schema` is where PostgreSQL keeps the tables. With no `database`,
+    they come from SAGA_DATABASE_URL and SAGA_SCHEMA, or else it is sqlite:///saga.db. With `migrate=False` the tables
+    are never created or upgraded here. A coordinator that was made before a fork works in the children.
 
     `lease` is how long a saga stays its owner's after the last heartbeat. `deps` builds `call.deps` from any of
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
@@ -56,7 +61,7 @@ class Coordinator:
 
     def __init__(
         self,
-        database: Database = "sqlite:///saga.db",
+        database: Database | EllipsisType = ...,
         effects: Iterable[Effect[..., Any]] = (),
         *,
         schema: str | None = None,
@@ -72,6 +77,9 @@ class Coordinator:
     ) -> None:
         if not isinstance(telemetry, Telemetry | None):
             raise TypeError(f"telemetry must be a saga.otel.OpenTelemetry(), not {telemetry!r:.80}")
+        if database is ...:
+            database = environment.database() or _DEFAULT_DATABASE
+            schema = environment.schema() if schema is None else schema
         self._closed = False
         self._runtime = Runtime(
             open_store(database, schema=schema, migrate=migrate),
@@ -81,6 +89,7 @@ class Coordinator:
             None if on_event is None else Function(on_event),
         )
         self._runtime.store.rows = Rows(codec)
+        self._runtime.variables = KeptVariables(self._runtime.contracts.values(), shared=True)
         self._runtime.add_checks(map(_check, [checks] if callable(checks) else checks))
         self._runtime.routes = routing.parse(routes or {}, self._runtime.contracts)
         self._runtime.background = background and _worker.in_background.get()
@@ -124,14 +133,17 @@ class Coordinator:
         self,
         id: str,
         *,
-        scope: str | None = None,
-        actor: str | None = None,
-        context: Mapping[str, Any] | None = None,
+        scope: str | EllipsisType | None = ...,
+        actor: str | EllipsisType | None = ...,
+        context: Mapping[str, Any] | EllipsisType | None = ...,
         resume_within: Duration | None = None,
         touches: str | Iterable[str] = (),
         profile: str | Collection[str] | None = None,
     ) -> Saga:
-        """Continue a saga with all that was done, or start it if the id is new."""
+        """Continue a saga with all that was done, or start it if the id is new.
+
+        A `scope`, `actor` or `context` that is given, even as None, must be the saga's own.
+        """
         options = _options(scope, actor, context, resume_within, touches, profile)
         return Saga(self._open, _id(id), options, from_the_top=False)
 
@@ -212,7 +224,9 @@ class Coordinator:
         """
         age = None if since is None else seconds(since, "since")
         bound = None if settles_within is None else seconds(settles_within, "settles_within")
-        return self._open.drivers.run(audit.audit(self._runtime, sample, age, bound))
+        runtime = self._open
+        unset = runtime.variables.prepared(Context())  # the auditor's variables are not those of the calls
+        return unset.run(runtime.drivers.run, audit.audit(runtime, sample, age, bound))
 
     def approvals(self, *, reveal: bool = False) -> list[Approval]:
         """The operations that wait for approval, oldest saga first. With `reveal`, sensitive values are not masked."""
@@ -234,9 +248,12 @@ class Coordinator:
         ages = seconds(older_than, "older_than"), seconds(keep_ids, "keep_ids")
         return retention.prune(self._open.store, *ages, dry_run=dry_run)
 
-    def erase(self, id: str, *, by: str = "", why: str = "") -> None:
-        """Remove a settled saga's payloads for good. Its id and business keys still stop a repeat."""
-        retention.erase(self._open, _id(id), str(by), str(why))
+    def erase(self, id: str, *, by: str = "", why: str = "") -> list[str]:
+        """Remove a settled saga's payloads for good. Its id and business keys still stop a repeat.
+
+        Returns the ids of the other sagas from which copies of them were removed.
+        """
+        return erasing.erase(self._open, _id(id), str(by), str(why))
 
     def reencrypt(self) -> rewriting.Reencrypted:
         """Write the whole journal again with this codec: after setting it, or before dropping an old key."""
@@ -252,6 +269,7 @@ class Coordinator:
             if self._runtime.telemetry:
                 self._runtime.telemetry._runtimes.discard(self._runtime)
             self._runtime.close(seconds(within, "within"))
+            self._runtime.variables.close()
 
     def __enter__(self) -> Self:
         return self
@@ -267,6 +285,8 @@ class Coordinator:
         if self._closed:
             raise SagaError("this coordinator is closed; make another")
         self._runtime.ensure_worker()  # in a forked child
+        if self._runtime.variables.sweep_is_due():  # a process with no worker must do it too
+            self._runtime.drivers.start(self._runtime.sweep_variables())
         return self._runtime
 
 
@@ -320,12 +340,15 @@ def _text(value: object, name: str) -> str:
 def _options(
     scope: object, actor: object, context: object, resume_within: Duration | None, touches: object, profile: object
 ) -> SagaOptions:
+    """A `scope`, `actor` or `context` of `...` is left out, and so matches any saga's."""
     options: SagaOptions = {}
-    if scope is not None:
-        options["scope"] = _text(scope, "scope")
-    if actor is not None:
-        options["actor"] = _text(actor, "actor")
-    if context is not None:
+    if scope is not ...:
+        options["scope"] = None if scope is None else _text(scope, "scope")
+    if actor is not ...:
+        options["actor"] = None if actor is None else _text(actor, "actor")
+    if context is None:
+        options["context"] = None
+    elif context is not ...:
         if not isinstance(context, Mapping):
             raise InvalidCall(f"a saga's context must be a mapping, not {type(context).__name__}")
         try:

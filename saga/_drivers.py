@@ -6,12 +6,15 @@ import asyncio
 import inspect
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from . import _unfinished as unfinished
 from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn
 from ._threads import Threads
 from .effects.operation import current
@@ -26,31 +29,48 @@ def _timed_out(step: Invoke) -> TimeoutError:
     return TimeoutError(f"no reply within {step.timeout:g} s")
 
 
-def _outside_the_saga(fn: Callable[[], T]) -> T:
-    """A tool that calls an effect must not make it part of the saga that is running the tool."""
-    token = current.set(None)
-    try:
-        return fn()
-    finally:
-        current.reset(token)
+def _deadline(step: Invoke) -> float | None:
+    return None if step.timeout is None else time.monotonic() + step.timeout
 
 
-async def _awaited(step: Invoke, start: Callable[[], Any]) -> Any:
-    token = current.set(None)
-    try:
-        value = start()
-        if not inspect.iscoroutine(value):
-            return value
-        if step.timeout is None:
-            return await value
+def _left(deadline: float | None) -> float | None:
+    return None if deadline is None else deadline - time.monotonic()
+
+
+def _call(step: Invoke, fn: Callable[[], Any]) -> Any:
+    """Call the user's code on this thread. A generator is exhausted here too, as it may be tied to the thread."""
+
+    def call() -> Any:
+        token = current.set(None)  # a tool that calls an effect must not make it part of the saga that runs the tool
         try:
-            async with asyncio.timeout(step.timeout) as limit:
-                return await value
-        except TimeoutError as error:
-            raise (_timed_out(step) if limit.expired() else error) from None
-    finally:
-        with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
+            value = fn()
+            return unfinished.exhaust(step, value) if unfinished.is_lazy(value) else value
+        finally:
             current.reset(token)
+
+    return call() if step.context is None else step.context.run(call)
+
+
+async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None) -> Any:
+    """Call the user's code on this loop, and await what it returns."""
+
+    async def call() -> Any:
+        token = current.set(None)
+        try:
+            value = start()
+            return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
+        finally:
+            with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
+                current.reset(token)
+
+    work = call() if step.context is None else unfinished.InContext(step.context, call())
+    if deadline is None:
+        return await work
+    try:
+        async with asyncio.timeout(_left(deadline)) as limit:
+            return await work
+    except TimeoutError as error:
+        raise (_timed_out(step) if limit.expired() else error) from None
 
 
 class Drivers:
@@ -91,19 +111,33 @@ class Drivers:
         future.add_done_callback(_log_failure)
         return future
 
-    def _on_thread(self, step: Invoke) -> Future[Any]:
-        def call() -> Any:
-            value = _outside_the_saga(step.fn)
-            if inspect.iscoroutine(value):
-                return self.threads.on_loop(_awaited(step, lambda: value)).result()
-            return value
+    def _on_thread(self, step: Invoke, fn: Callable[[], Any]) -> Future[Any]:
+        if step.context is None:
+            step.context = copy_context()  # so that a coroutine which it returns sees what it has set
+        return self.threads.submit(partial(_call, step, fn))
 
-        return self.threads.submit(call)
+    def _continued(self, step: Invoke, work: Any, deadline: float | None) -> Future[Any]:
+        """Have returned work go on elsewhere than in this thread."""
+        if unfinished.needs_a_loop(work):
+            return self.threads.on_loop(_await(step, lambda: work, deadline))
+        if unfinished.is_lazy(work):
+            return self._on_thread(step, lambda: work)
+        if asyncio.isfuture(work) and not (work.done() or work.get_loop().is_running()):
+            return self.threads.submit(partial(work.get_loop().run_until_complete, work))
+        return unfinished.watched(work)
 
     def _leave_running(self, step: Invoke, future: Future[Any]) -> None:
         step.left_running = True
-        if late := step.late:
-            future.add_done_callback(lambda done: self.start(late(*_value_and_error(done))))
+
+        def ended(done: Future[Any]) -> None:
+            value, error = _value_and_error(done)
+            if value is not step.awaited and unfinished.is_unfinished(step, value):
+                step.awaited = value
+                self._leave_running(step, self._continued(step, value, _deadline(step)))
+            elif step.late:
+                self.start(step.late(value, error))
+
+        future.add_done_callback(ended)
 
     # Blocking.
 
@@ -114,18 +148,24 @@ class Drivers:
         return retry_transient(step.fn)
 
     def _invoke(self, step: Invoke) -> Any:
-        timeout = None
+        deadline = _deadline(step)
         if step.is_async:
-            future = self.threads.on_loop(_awaited(step, step.fn))
-        elif step.timeout is None:
-            value = _outside_the_saga(step.fn)
-            if not inspect.iscoroutine(value):
-                return value
-            future = self.threads.on_loop(_awaited(step, lambda: value))
-        else:
-            future, timeout = self._on_thread(step), step.timeout
+            value = self._wait(step, self.threads.on_loop(_await(step, step.fn, deadline)), None)
+        elif deadline is None and not (step.is_async is None and unfinished.running_loop()):
+            value = _call(step, step.fn)
+        else:  # a wrapper that runs a loop of its own cannot do so in this one
+            value = self._wait(step, self._on_thread(step, step.fn), deadline)
+        while value is not step.awaited and unfinished.is_unfinished(step, value):
+            step.awaited, future = value, self._continued(step, value, deadline)
+            if asyncio.isfuture(value) and value.get_loop() is unfinished.running_loop() and not future.done():
+                self._leave_running(step, future)
+                raise RuntimeError("it returned a task of the event loop that this call blocks; use `await s.acall()`")
+            value = self._wait(step, future, None if unfinished.needs_a_loop(value) else deadline)
+        return value
+
+    def _wait(self, step: Invoke, future: Future[Any], deadline: float | None) -> Any:
         try:
-            if not wait([future], timeout).done:
+            if not wait([future], _left(deadline)).done:
                 raise _timed_out(step)
         except BaseException:
             self._leave_running(step, future)
@@ -158,13 +198,24 @@ class Drivers:
         return asyncio.wrap_future(self.threads.submit(partial(retry_transient, step.fn)))
 
     async def _ainvoke(self, step: Invoke) -> Any:
+        deadline = _deadline(step)
         if step.is_async:
-            return await _awaited(step, step.fn)
-        future = self._on_thread(step)
+            value = await _await(step, step.fn, deadline)
+        else:
+            value = await self._await_future(step, self._on_thread(step, step.fn), deadline)
+        while value is not step.awaited and unfinished.is_unfinished(step, value):
+            step.awaited = value
+            if unfinished.needs_a_loop(value):
+                value = await _await(step, lambda: step.awaited, deadline)
+            else:
+                value = await self._await_future(step, self._continued(step, value, deadline), deadline)
+        return value
+
+    async def _await_future(self, step: Invoke, future: Future[Any], deadline: float | None) -> Any:
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         future.add_done_callback(lambda _: _wake(ended))
         try:
-            await asyncio.wait([ended], timeout=step.timeout)
+            await asyncio.wait([ended], timeout=_left(deadline))
             if not future.done():
                 raise _timed_out(step)
         except BaseException:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
+from . import _blocks
 from ._engine.core import loading
 from ._engine.core.steps import Procedure
 from ._engine.session import enqueue, lifecycle
@@ -28,6 +30,7 @@ class Saga(Scope):
     def __init__(self, runtime: Runtime, id: str | None, options: SagaOptions, *, from_the_top: bool) -> None:
         super().__init__(runtime)
         self._id, self._options = id, options
+        self._inherited: list[_blocks.Block] = []  # with no id: the open blocks from which its task or thread came
         self._entry: Procedure[Session] | None = lifecycle.enter(runtime, id, options, from_the_top=from_the_top)
 
     def __repr__(self) -> str:
@@ -46,10 +49,10 @@ class Saga(Scope):
         return execution.receipt()
 
     def __enter__(self) -> Self:
-        return self._begin(self._runtime.drivers.run(self._take_entry()))
+        return self._begin(self._runtime.drivers.run(self._enter()), sys._getframe())
 
     async def __aenter__(self) -> Self:
-        return self._begin(await self._runtime.drivers.arun(self._take_entry()))
+        return self._begin(await self._runtime.drivers.arun(self._enter()), sys._getframe())
 
     def suspend(self, timeout: Duration) -> None:
         """End the block with the saga open. Unless it is resumed or decided within `timeout`, it aborts."""
@@ -78,6 +81,14 @@ class Saga(Scope):
             )
         return session
 
+    def _enter(self) -> Procedure[Session]:
+        if self._id is None:
+            self._inherited = [block for block, _ in _blocks.around() if block.is_open]
+            for block in self._inherited:
+                if block.entered_here():
+                    raise _nested(block, "Nothing was sent")
+        return self._take_entry()
+
     def _take_entry(self) -> Procedure[Session]:
         entry, self._entry = self._entry, None
         if entry is None:
@@ -85,4 +96,18 @@ class Saga(Scope):
         return entry
 
     def _leave(self, error: BaseException | None) -> Procedure[None]:
-        return lifecycle.leave(self._session, error)
+        """Only now is it known whether a task has outlived the block that it was started in."""
+        outer, self._inherited = next((block for block in self._inherited if block.is_open), None), []
+        if outer and error is None and self._session.suspend is None:
+            error = _nested(outer, f"It was aborted, as saga {self._id!r}")
+            yield from lifecycle.leave(self._session, error)
+            raise error
+        yield from lifecycle.leave(self._session, error)
+
+
+def _nested(outer: _blocks.Block, outcome: str) -> InvalidCall:
+    join = "use s.branch(name), or no block at all" if outer.target else "make its calls with turn.invoke"
+    return InvalidCall(
+        f"a saga with no id was opened inside {outer.name}, and would commit even if that aborted. {outcome}. To be"
+        f" part of it, {join}. To stand alone, give it an id: coordinator.saga(id)"
+    )

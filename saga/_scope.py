@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
-from contextlib import suppress
-from contextvars import Token
 from inspect import CORO_CREATED, getcoroutinestate
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Self, TypeVar
 
+from . import _blocks
 from ._agents import invoke
 from ._agents.invoke import Result
 from ._engine.core.steps import Procedure
 from ._engine.dispatch.operation_handle import Handle
 from ._engine.session import branches, call, lifecycle
 from ._engine.session.state import Session
+from ._unfinished import running_loop
 from .effects.contract import Contract
 from .effects.declare import Effect
-from .effects.operation import Operation, Runner, current
+from .effects.operation import Operation
 from .effects.outcomes import InvalidCall, NoSaga, SagaError
 
 if TYPE_CHECKING:
@@ -32,12 +32,13 @@ class Scope:
     """A call made while a branch's block is running belongs to that branch, whichever scope it is made through."""
 
     _id: str | None
+    _has_branches = False
 
     def __init__(self, runtime: Runtime, outer: Scope | None = None) -> None:
         self._runtime, self._outer = runtime, outer
         self._entered: Session | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], Effect[..., Any]]] = []
-        self._token: Token[Runner | None] | None = None
+        self._block: _blocks.Block | None = None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._runtime.drivers.run(self._end(error))
@@ -91,21 +92,27 @@ class Scope:
 
     @property
     def _innermost(self) -> Scope:
-        innermost = scope = current.get()
-        while isinstance(scope, Scope) and scope is not self:
-            scope = scope._outer
-        return innermost if scope is self and isinstance(innermost, Scope) else self
+        """This scope, or the branch of it that the caller is in."""
+        if not self._has_branches:
+            return self
+        found = _blocks.innermost(self._contains)
+        return found if isinstance(found, Scope) else self
+
+    def _contains(self, other: object) -> bool:
+        while isinstance(other, Scope) and other is not self:
+            other = other._outer
+        return other is self
 
     @property
     def _open_session(self) -> Session:
-        session = (self if current.get() is self else self._innermost)._session
+        session = self._innermost._session
         if session.ended:
             raise NoSaga(f"saga {self._id!r}: its block has ended. To go on with it, use coordinator.resume(id)")
         return session
 
-    def _begin(self, session: Session) -> Self:
+    def _begin(self, session: Session, entering: FrameType) -> Self:
         self._entered, self._id = session, session.execution.saga.id
-        self._token = current.set(self)
+        self._block = _blocks.Block(f"saga {self._id!r}", self, entering)
         return self
 
     def _leave(self, error: BaseException | None) -> Procedure[None]:
@@ -123,10 +130,9 @@ class Scope:
                     session.peeked.add(operation.op.n)
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
-        token, self._token = self._token, None
-        if token:
-            with suppress(ValueError):  # entered in one context and left in another
-                current.reset(token)
+        block, self._block = self._block, None
+        if block:
+            block.leave()
         coroutines, self._coroutines = self._coroutines, []
         forgotten = [effect.name for it, effect in coroutines if getcoroutinestate(it) == CORO_CREATED]
         if forgotten and error is None:
@@ -163,6 +169,12 @@ class Scope:
         self._coroutines.append((coroutine, effect))
         return coroutine
 
+    def _call_async_effect(self, effect: Any, args: Any, kwargs: Any) -> Coroutine[Any, Any, Operation[Any]]:
+        """A wrapper that may block is awaited in an event loop, and called at once where there is none."""
+        if self._contract(effect).do.function.is_async is None and not running_loop():
+            return _Made(self.call(effect, *args, **kwargs))
+        return self._acall(effect, args, kwargs, True)
+
     def _guarded(self, procedure: Callable[..., Procedure[T]], *args: Any) -> Procedure[T]:
         session = self._open_session
         return lifecycle.guarded(session.execution, procedure(session, *args))
@@ -184,15 +196,16 @@ class Branch(Scope):
     def __init__(self, outer: Scope, name: str) -> None:
         super().__init__(outer._runtime, outer)
         self.name, self._id, self._around = name, outer._id, outer._open_session
+        outer._has_branches = True
 
     def __repr__(self) -> str:
         return f"<branch {self.name!r} of saga {self._id!r}>"
 
     def __enter__(self) -> Self:
-        return self._begin(self._runtime.drivers.run(self._enter()))
+        return self._begin(self._runtime.drivers.run(self._enter()), sys._getframe())
 
     async def __aenter__(self) -> Self:
-        return self._begin(await self._runtime.drivers.arun(self._enter()))
+        return self._begin(await self._runtime.drivers.arun(self._enter()), sys._getframe())
 
     def discard(self) -> Awaitable[None]:
         """Back the branch out, inside its block or after it. If it was not entered, the latest one of its name.
@@ -203,12 +216,10 @@ class Branch(Scope):
         branch, execution = session.branch if self._entered else branches.named(session, self.name), session.execution
         assert branch
         drivers.run(lifecycle.guarded(execution, branches.discard(session, branch)))
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            drivers.run(lifecycle.guarded(execution, branches.back_out(execution)))
-        else:
+        if running_loop():
             drivers.start_on_loop(branches.back_out(execution))
+        else:
+            drivers.run(lifecycle.guarded(execution, branches.back_out(execution)))
         return _Later(lambda: drivers.arun(lifecycle.guarded(execution, branches.back_out(execution))))
 
     def _enter(self) -> Procedure[Session]:
@@ -222,6 +233,30 @@ class Branch(Scope):
         except SagaError:
             if error is None:
                 raise
+
+
+class _Made(Handle, Coroutine[Any, Any, Operation[Any]]):
+    """The operation of a call that was made at once. Its caller may yet run it as a coroutine, which gives it again."""
+
+    __slots__ = ("_handle",)
+
+    def __init__(self, handle: Operation[Any]) -> None:
+        self._handle = handle
+        for name in Handle.__slots__:
+            setattr(self, name, getattr(handle, name))
+
+    def send(self, value: None) -> NoReturn:
+        raise StopIteration(self._handle)
+
+    def throw(self, error: Any, *rest: Any) -> NoReturn:
+        raise error
+
+    def close(self) -> None:
+        """There is nothing left to run."""
+
+    def __await__(self) -> Generator[Any, None, Operation[Any]]:
+        yield from ()
+        return self._handle
 
 
 class _Later:

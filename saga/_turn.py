@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ._agents.invoke import Result
 from ._agents.turn import PAUSE_WITHIN, Answer, TurnState
+from ._blocks import Block
 from ._engine.core.steps import Procedure
 from .effects.durations import Duration, seconds
 from .effects.outcomes import describe
@@ -24,6 +26,7 @@ class Turn:
 
     def __init__(self, runtime: Runtime, state: TurnState) -> None:
         self._drivers, self._state = runtime.drivers, state
+        self._block: Block | None = None
 
     def __repr__(self) -> str:
         return f"<turn {self._state.prefix!r}>"
@@ -72,10 +75,10 @@ class Turn:
         await self._drivers.arun(self._state.abort(str(reason) or "aborted"))
 
     def __enter__(self) -> Self:
-        return self
+        return self._begin(sys._getframe())
 
     async def __aenter__(self) -> Self:
-        return self
+        return self._begin(sys._getframe())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._drivers.run(self._end(error))
@@ -84,9 +87,23 @@ class Turn:
         await self._drivers.arun(self._end(error))
 
     def _finish(self, answer: str | None, claims: Iterable[str] | None) -> Procedure[Answer]:
-        return self._state.finish(_text(answer, "finish"), claims)
+        judged = yield from self._state.finish(_text(answer, "finish"), claims)
+        if judged.feedback is None:
+            self._leave_block()
+        return judged
+
+    def _begin(self, entering: FrameType) -> Self:
+        """The block takes no calls. It is there so that a saga opened in it can tell."""
+        self._block = self._block or Block(f"the turn {self._state.prefix!r}", None, entering)
+        return self
+
+    def _leave_block(self) -> None:
+        block, self._block = self._block, None
+        if block:
+            block.leave()
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
+        self._leave_block()
         if isinstance(error, self._state.runtime.pauses):
             yield from self._state.pause(PAUSE_WITHIN)
         elif error is not None:

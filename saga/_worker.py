@@ -47,6 +47,7 @@ def recover(runtime: BaseRuntime, drivers: Drivers) -> int:
     """Work on every saga that is due now, and return how many there were."""
     retry_transient(runtime.store.prepare)
     drivers.run(runtime.deliver_late())
+    drivers.run(runtime.sweep_variables())
     by, count, more = runtime.store.now(), 0, True
     running: set[Future[None]] = set()
     while more or running:
@@ -115,6 +116,8 @@ class Worker:
                 last_error = str(error)
                 continue
             last_error = None
+            if runtime.variables.sweep_is_due():
+                self._drivers.start(runtime.sweep_variables())
             for stored in claimed:
                 future = self._drivers.start(work_on(runtime, stored, settle.LINGER))
                 self._running.add(future)

@@ -13,7 +13,7 @@ from .._receipt import Receipt
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
 from . import _faults
-from ._clock import Clock
+from ._clock import Clock, _blocks, _callers
 from ._faults import CRASHES, Fault, Script
 from ._process import Process
 from ._stage import Scratch, Stage
@@ -129,6 +129,8 @@ class TestCoordinator(Coordinator):
 
     def _start(self, stage: Stage, *, works: bool) -> None:
         old, self._runtime = self._runtime, Process(self._runtime, stage, works=works)
+        self._runtime.variables = type(old.variables)(old.contracts.values())  # a new process knows no caller's
+        self._runtime.variables.ours += (_blocks, _callers)
         if old.telemetry:
             old.telemetry._runtimes.discard(old)
             old.telemetry._runtimes.add(self._runtime)

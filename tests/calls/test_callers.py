@@ -186,9 +186,9 @@ def test_a_tool_cannot_add_calls_to_the_saga_that_runs_it(make, service, run):
     def outer() -> str:
         with pytest.raises(NoSaga):
             book("a")
-        return "refused"
+        return "alone"
 
-    assert run(make([book, outer]).saga(), lambda call: call(outer)).value == "refused"
+    assert run(make([book, outer]).saga(), lambda call: call(outer)).value == "alone"
     assert service.requests == []
 
 

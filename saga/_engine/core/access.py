@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 
-from ..._rules import compatibility
+from ..._rules import compatibility, joiners
 from ..._rules.events import JournalEvent
 from ...effects.contract import Contract
 from ...stores.store import Store
@@ -18,7 +18,7 @@ class JournalAccess:
 
     def __init__(self, store: Store, contracts: Mapping[str, Contract] = MappingProxyType({})) -> None:
         self.store = store
-        store.first_unknown = compatibility.first_unknown
+        store.first_unknown, store.owners_named = compatibility.first_unknown, joiners.owners_named
         self.contracts = contracts
 
     def post(self, uid: str, events: Sequence[JournalEvent]) -> Procedure[bool]:

@@ -17,6 +17,7 @@ from ...stores.errors import LaterSchema
 from ...stores.store import Store, uid_at
 from .access import JournalAccess
 from .steps import Procedure
+from .variables import KeptVariables
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -49,6 +50,7 @@ class BaseRuntime(JournalAccess):
         self.deps = deps
         self.on_event = on_event
         self.checks: dict[str, Function] = {}
+        self.variables = KeptVariables(contracts.values())
         self.live: dict[str, Execution] = {}  # by uid: the sagas that this process owns
         self.late: deque[tuple[str, list[Outcome]]] = deque()  # evidence for sagas that it no longer owns
 
@@ -93,6 +95,9 @@ class BaseRuntime(JournalAccess):
             execution.notify_inbox()
         self.wake_worker(0.0)
         return posted
+
+    def sweep_variables(self) -> Procedure[None]:
+        return self.variables.sweep(self.store, self.live)
 
     def deliver_late(self) -> Procedure[None]:
         """Post the late evidence. What cannot be posted stays queued."""

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._receipt import Receipt, receipt_of
 from ..._rules import fold, masking, planner
 from ..._rules.branches import BranchState
 from ..._rules.events import Begun, Claimed, JournalEvent, Outcome
-from ..._rules.state import Leg, SagaState
+from ..._rules.state import Leg, Op, SagaState
 from ..._rules.transitions import SETTLED
 from ...effects.outcomes import SagaError
 from ...stores.errors import StoreError
@@ -24,6 +24,9 @@ from .loading import view
 from .locks import Locks
 from .steps import Flush, Pause, Procedure, Query, Signal
 from .transaction import SagaTransaction
+from .variables import SagaVariables
+
+T = TypeVar("T")
 
 INBOX_POLL = 0.25  # seconds between polls of the inbox, while waiting
 _ANNOUNCE_AGAIN = 5.0
@@ -59,10 +62,13 @@ class Execution:
     tasks = 0  # how many tasks `settle` has in flight
     must_flush = 0  # how many events must be durable before anyone acts on them
 
-    def __init__(self, runtime: BaseRuntime, saga: SagaState, journal: Journal) -> None:
+    def __init__(
+        self, runtime: BaseRuntime, saga: SagaState, journal: Journal, variables: SagaVariables | None = None
+    ) -> None:
         self.runtime = runtime
         self.saga = saga
         self.journal = journal
+        self.variables = variables or runtime.variables.of(saga.uid)
         self.lock = journal.lock
         self.now = runtime.store.now
         self.changed = Signal()
@@ -104,7 +110,8 @@ class Execution:
 
     @classmethod
     def read_only(cls, runtime: BaseRuntime, stored: Stored) -> Execution:
-        execution = cls(runtime, view(stored), Journal(stored.id, stored.uid, runtime.lease))
+        journal = Journal(stored.id, stored.uid, runtime.lease)
+        execution = cls(runtime, view(stored), journal, SagaVariables(runtime.variables))
         execution.ownership, execution.journal.fenced = Ownership.READ_ONLY, True
         return execution
 
@@ -140,6 +147,8 @@ class Execution:
                 fold.apply(saga, event)
             else:
                 self.runtime.telemetry._apply(self, event)
+            if event["e"] == "called":
+                self.variables.capture(saga.ops[-1])
             if note := logs.NOTES.get(event["e"]):
                 note(saga, event)
             journal.append(masking.scrubbed(saga, event) if saga.privacy.redactor else event)
@@ -147,6 +156,15 @@ class Execution:
             if urgent:
                 self.must_flush = journal.appended
             self.changed.fire()
+
+    def called_again(self, op: Op) -> None:
+        """A call has reached an operation that it did not create, perhaps in another process than the first did."""
+        if self.owned:
+            self.variables.capture(op)
+
+    def with_variables(self, op: Op | None, procedure: Procedure[T]) -> Procedure[T]:
+        """The procedure, with the context variables of an operation's call, or else those of the saga's block."""
+        return self.variables.around(self.saga, op, procedure)
 
     def begin_abort(self, reason: str) -> None:
         """Decide to abort, unless that is done or too late."""
@@ -355,6 +373,8 @@ class Execution:
             yield Query(self.physical.close)
         yield from self.flush()
         self.forget()
+        if due is None and saga.state in SETTLED and not (self.has_unread or saga.needs_attention):
+            self.runtime.variables.settled(saga, self.variables)
         if due is not None or self.has_unread:
             self.runtime.wake_worker(0.0 if self.has_unread else due or 0.0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from ..._errors import NotFound, Pruned
-from ..._rules import fold
+from ..._rules import fold, joiners
 from ..._rules.state import Leg, SagaState, uid_of
 from ...stores.store import Stored
 from .access import JournalAccess
@@ -18,7 +18,14 @@ def view(stored: Stored) -> SagaState:
     for events in stored.inbox[saga.inbox_read :]:
         for event in events:
             fold.apply(saga, event)
+    follow_owners(saga, stored)
     return saga
+
+
+def follow_owners(saga: SagaState, stored: Stored) -> None:
+    """Apply what has since been learned of the operations that the saga joined."""
+    if stored.owners:
+        joiners.follow(saga, {it.uid: None if it.torn else view(it) for it in stored.owners if it.events or it.torn})
 
 
 def refuse_erased(saga: SagaState) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,19 +29,21 @@ class Query:
 
 @dataclass(slots=True)
 class Invoke:
-    """Call the user's code.
+    """Call the user's code, and finish any work that it returns: an awaitable, a future or a generator.
 
     If the driver stops waiting and cannot stop the code, it sets `left_running`, and once the code ends it runs
     the procedure `late(value, error)`.
     """
 
     fn: Callable[[], Any]
-    is_async: bool
+    is_async: bool | None  # as `Function.is_async`
     timeout: float | None = None
     late: Callable[[Any, BaseException | None], Procedure[None]] | None = None
     left_running: bool = False
     leg: Leg | None = None  # for an outside call: the leg that it is made for
     role: str = ""  # `probe`, `snapshot` or `preview`, unless it is the attempt itself
+    context: Context | None = None  # the variables to run it with, if they are not the driver's
+    awaited: Any = None  # the returned work that the driver last took up, which is finished if it gives itself
 
 
 class Signal:

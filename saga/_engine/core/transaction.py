@@ -24,7 +24,7 @@ class SagaTransaction(Transaction):
 
     def invoke(self, step: Invoke, call: Call) -> Procedure[Any]:
         """Run a function with `call.connection` set."""
-        if not step.is_async:
+        if step.is_async is False:
             call.connection, step.fn = self.connection, partial(self.use, step.fn)
             return (yield step)
         call.connection = connection = AsyncConnection(self)

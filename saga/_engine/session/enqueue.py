@@ -39,7 +39,12 @@ def enqueue(
     execution = Execution(runtime, SagaState(id or uid, uid), Journal(id or uid, uid, runtime.lease))
     execution.record(lifecycle.beginning(runtime, {"enqueued": True, **options}))
     session = Session(execution, from_the_top=False)
-    requests.create(session, drive(call.prepare(session, contract, args, kwargs)))
+    try:
+        requests.create(session, drive(call.prepare(session, contract, args, kwargs)))
+    except BaseException:
+        runtime.variables.drop(uid)
+        raise
+    execution.variables.capture(None)
     lifecycle.request_commit(execution, None)
     execution.journal.release_lease(now, None)
     write = execution.journal.seal(now, runtime.store.rows.pack)
@@ -68,11 +73,11 @@ def _explained(execution: Execution, contract: Contract) -> Iterator[None]:
     """The application's own error stays as it is, so that its handling of deadlocks and outages still works."""
     try:
         yield
-    except Conflict:
-        raise
     except Exception as error:
-        error.add_note(
-            f"saga {execution.saga.id!r}: {contract.name} was not enqueued."
-            f" The connection must be to {execution.runtime.store.name}"
-        )
+        execution.runtime.variables.drop(execution.saga.uid)
+        if not isinstance(error, Conflict):
+            error.add_note(
+                f"saga {execution.saga.id!r}: {contract.name} was not enqueued."
+                f" The connection must be to {execution.runtime.store.name}"
+            )
         raise

@@ -10,10 +10,11 @@ from typing import TypeVar, cast
 
 from ..._errors import Busy, Conflict, Diverged, not_committed
 from ..._receipt import Receipt, receipt_of
-from ..._rules.events import Attended, Begun, Checks, SagaOptions
+from ..._rules.events import Attended, Begun, Checks, SagaOptions, Value
 from ..._rules.state import SagaState
 from ..._rules.transitions import SETTLED
 from ...effects.outcomes import InvalidCall, SagaError, describe
+from ...effects.values import comparable, decode
 from ...stores.errors import LaterSchema, StoreError, Unreadable
 from ...stores.store import Stored
 from ..core.base_runtime import BaseRuntime
@@ -39,9 +40,11 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
         if id is not None:  # a generated id cannot be taken, so its row can wait for the first flush
             yield from execution.flush()
         yield from _lock_declared(execution)
+        execution.variables.capture(None)
         return Session(execution, from_the_top=False)
     except LeaseLost:
         assert id is not None
+        runtime.variables.drop(execution.saga.uid)
     except GeneratorExit:
         raise
     except BaseException as error:
@@ -53,21 +56,19 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
             yield Spawn(settle.work(execution), elsewhere=True)
         raise
 
-    def check_scope(saga: SagaState) -> None:
-        if options.get("scope") != saga.scope and (from_the_top or "scope" in options):
-            raise Conflict(f"saga {id!r} exists in another scope. Ids are shared by all scopes, so put the scope in it")
-        if from_the_top and options.get("backout", "compensate") != saga.backout:
-            raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
-        if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
-            raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
-
-    check_scope((yield from read_saga(runtime, id, even_pruned=True)))
+    saga = yield from read_saga(runtime, id, even_pruned=True)
+    check_party(saga, options)
+    if from_the_top and options.get("backout", "compensate") != saga.backout:
+        raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
+    if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
+        raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
     execution = yield from acquire(runtime, id)
     if execution.saga.backing_out:
         if execution.owned:
             yield from guarded(execution, settle.conclude(execution))
         raise not_committed(execution.receipt())
     if execution.owned:
+        execution.variables.capture(None)
         attended: Attended = {"e": "attended"}
         if "resume_within" in options:
             attended["resume_within"] = options["resume_within"]
@@ -79,13 +80,41 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
     return Session(execution, from_the_top=from_the_top)
 
 
+def check_party(saga: SagaState, options: SagaOptions) -> None:
+    """Refuse a caller who names another scope, actor or context than the saga's: its results and `deps` are not theirs.
+
+    One that `options` leaves out is not compared. Nor is one that pruning or erasure has removed.
+    """
+    if "scope" in options and options["scope"] != saga.scope:
+        raise Conflict(
+            f"saga {saga.id!r} exists in another scope. Ids are shared by all scopes, so put the scope in it"
+        )
+    pruned = saga.pruned is not None
+    if "actor" in options and options["actor"] != saga.actor and not (pruned and saga.actor is None):
+        raise Conflict(
+            f"saga {saga.id!r} exists with another actor, and was left as it is. Give the actor that it began with, or"
+            " put the actor in the id"
+        )
+    if "context" in options and not (pruned or saga.privacy.erased or _same(options["context"], saga.context)):
+        raise Conflict(
+            f"saga {saga.id!r} exists with another context, and was left as it is. Give the context that it began with,"
+            " with nothing in it that changes between runs, or use another id"
+        )
+
+
+def _same(one: Value, other: Value) -> bool:
+    """Equal values may be stored differently by different releases."""
+    return comparable(one or {}) == comparable(other or {}) or bool(decode(one) == decode(other))
+
+
 def beginning(runtime: BaseRuntime, options: SagaOptions) -> Begun:
     for text in options.get("touches", ()):
         if "{" in text and any(
             it.is_unfilled(text) for c in runtime.contracts.values() for it in (*c.writes, *c.reads)
         ):
             raise InvalidCall(f"no saga was begun: touches takes names, and {text!r} is a template. Fill it in")
-    return cast(Begun, {"e": "begun", "resume_within": RESUME_WITHIN, **options, **_checks_of(runtime)})
+    given = {name: value for name, value in options.items() if value is not None}
+    return cast(Begun, {"e": "begun", "resume_within": RESUME_WITHIN, **given, **_checks_of(runtime)})
 
 
 def _checks_of(runtime: BaseRuntime) -> Checks:
@@ -181,6 +210,8 @@ def leave(session: Session, error: BaseException | None) -> Procedure[None]:
     """End the block: commit, abort or suspend. The block's own exception is left to be raised as it was."""
     execution = session.execution
     session.closed = True
+    if execution.owned:
+        execution.variables.capture(None)
     try:
         yield from guarded(execution, _leave(session, error))
     except SagaError as trouble:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from ..._errors import Diverged
 from ..._rules.fold import leg_event
 from ..._rules.state import Op, SagaState
 from ...effects.contract import Contract
-from ...effects.values import canonical, comparable
+from ...effects.values import comparable, digests
 from ..core.execution import Execution
 from ..core.steps import Procedure
 from ..dispatch.operation_handle import Handle
@@ -29,9 +28,10 @@ def run_call(
 ) -> Procedure[Handle]:
     """`doubts` holds the keys of the operations whose final outcomes the caller lacks. Only those can be joined."""
     execution = session.execution
-    digest = _digest(contract.name, requests.validate(session, contract, (), arguments).args)
+    args = requests.validate(session, contract, (), arguments).args
+    known_by = [digest[:32] for digest in digests(contract.name, args)]
     if op := operation(execution.saga, number):
-        if execution.saga.numbered[number][1] != digest:
+        if execution.saga.numbered[number][1] not in known_by:
             raise Diverged(
                 f"saga {execution.saga.id!r}: call {number + 1} was {op.effect} ({op.key}, {op.state}), and is now"
                 f" {contract.name if contract.name != op.effect else 'given other arguments'}. Nothing was sent."
@@ -43,20 +43,18 @@ def run_call(
     def find_or_create() -> tuple[Op, bool]:
         session.joinable.clear()  # the journal cannot tell an abandoned call from one that is about to be repeated
         doubted = (leg.op for key in doubts if (leg := execution.saga.find(key)) and not leg.op.discarded)
-        known = next((op for op in doubted if _digest(op.effect, op.args) == digest), None)
+        known = next(
+            (op for op in doubted if op.effect == contract.name and comparable(op.args) == comparable(args)), None
+        )
         known = known or requests.identify(session, request, by_model=False)
         op = known or requests.create(session, request)
         if not session.replaying:
-            numbered = leg_event(op.do, {"e": "numbered", "number": number, "request": digest})
+            numbered = leg_event(op.do, {"e": "numbered", "number": number, "request": known_by[0]})
             execution.record(numbered, urgent=op.staged or bool(known))
         return op, not known
 
     op, fresh = yield from call.record_when_free(session, contract, find_or_create)
     return (yield from call.result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending))
-
-
-def _digest(effect: str, args: dict[str, Any]) -> str:
-    return hashlib.sha256(canonical([effect, comparable(args)]).encode()).hexdigest()[:32]
 
 
 def operation(saga: SagaState, number: int) -> Op | None:
