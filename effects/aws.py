@@ -12,7 +12,7 @@ from .call import Call
 from .clients import client_for, extra
 from .declare import ActionOptions, Effect, SyncEffect, effect
 from .durations import Duration
-from .outcomes import Absent, Denied, Failure, NotSent, Pending, Rejected, Unknown, describe
+from .outcomes import Absent, Denied, Failure, NotSent, Pending, Rejected, Unknown, describe, raw
 
 with extra("aws", "boto3"):
     from botocore import exceptions  # type: ignore[import-untyped]
@@ -163,6 +163,6 @@ def _launched(instances: list[Any]) -> Instance | Pending:
         raise Unknown(f"{', '.join(it['InstanceId'] for it in alive)} all have its tag; terminate all but one")
     if not alive:
         why = instances[0].get("StateReason", {}).get("Message") or "no reason is given"
-        raise Rejected(f"{instances[0]['InstanceId']} was launched, and has been terminated: {why}")
+        raise raw(Rejected(f"{instances[0]['InstanceId']} was launched, and has been terminated: {why}"))
     id = alive[0]["InstanceId"]
     return Pending(id) if alive[0]["State"]["Name"] == "pending" else Instance(id)

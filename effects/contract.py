@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from . import refusals
 from .durations import Duration, seconds
 from .names import Name
 from .parameters import Parameters
@@ -36,6 +37,13 @@ class Retry:
         object.__setattr__(self, "max_backoff", seconds(max_backoff, "max_backoff"))
 
 
+def is_method(function: Function) -> bool:
+    """Whether it was defined in a class, and still lacks its instance."""
+    owner = getattr(function.fn, "__qualname__", "").rpartition(".")[0]
+    in_a_class = bool(owner) and not owner.endswith("<locals>")
+    return in_a_class and next(iter(function.signature.parameters), None) in ("self", "cls")
+
+
 @dataclass(frozen=True)
 class Probe:
     function: Function
@@ -43,6 +51,7 @@ class Probe:
     every: float | None
     give_up_after: float | None
     needs_handle: bool = False  # it can only poll what `Pending` named, and knows nothing of a lost request
+    made_of: tuple[Function, ...] = ()  # the read and the condition that `probe_by` was given
 
 
 class Action:
@@ -60,10 +69,11 @@ class Action:
         wait: Duration = DEFAULT_WAIT,
         retry: Retry | None = None,
         classify: Callable[[Any], Any] | None = None,
+        refuses: refusals.Refuses = None,
     ) -> None:
         if not isinstance(retry, Retry | None):
             raise TypeError(f"retry must be a Retry, such as Retry(attempts=3), not {retry!r}")
-        if classify is not None and Function(classify).is_async:
+        if classify is not None and Function(classify).is_async is not False:
             raise TypeError("classify only looks at a reply, so it must be a plain function, not an async one")
         self.function = function
         self.key_life = (
@@ -73,6 +83,7 @@ class Action:
         self.wait = seconds(wait, "wait")
         self.retry = retry or Retry()
         self.classify = classify
+        self.refuses = refusals.parse(refuses)
         self.probe: Probe | None = None
 
     @property
@@ -149,6 +160,8 @@ class Contract:
 
     def problems(self) -> str:
         """How it contradicts itself, if it does. Raises if its annotations cannot be read."""
+        if is_method(self.do.function):
+            return "it is a method, so register it from its instance: effects=[instance.method]"
         actions = [action for action in (self.do, self.undo, self.confirm) if action]
         probes = [action.probe.function for action in actions if action.probe]
         for function in (*(a.function for a in actions), *probes, self.snapshot, self.preview):

@@ -5,17 +5,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
+from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from . import names
+from . import methods, names, probe_by
 from .call import Call
-from .contract import Action, Contract, Probe, Retry
+from .contract import Action, Contract, Probe, Retry, is_method
 from .durations import Duration, seconds
 from .operation import Operation, Runner, current
 from .outcomes import NoSaga, Partial, Pending
+from .refusals import Refuses
 from .signatures import Function
 
 P = ParamSpec("P")
@@ -29,6 +32,7 @@ class ActionOptions(TypedDict, total=False):
     wait: Duration
     retry: Retry | None
     classify: Callable[[Any], Any] | None
+    refuses: Refuses
 
 
 class EffectOptions(ActionOptions, total=False):
@@ -86,7 +90,7 @@ class _Probed:
         if getattr(owner, slot) is not None:
             raise ValueError(f"{where} already has its {slot}")
         function = _function(fn)
-        if not any(function.takes(count) for count in arities):
+        if not any(function.takes(count + is_method(function)) for count in arities):
             raise TypeError(f"{where}: its {slot} must take {'(call, result)' if 2 in arities else '(call)'}")
         return function
 
@@ -127,6 +131,30 @@ class _Probed:
 
         return attach if fn is None else attach(fn)
 
+    def probe_by(
+        self,
+        read: Callable[..., Any],
+        /,
+        *,
+        done: Callable[[Any, Call], Any],
+        settles_within: Duration | None = None,
+        every: Duration | None = None,
+        give_up_after: Duration | None = None,
+    ) -> None:
+        """Probe with a read, whose arguments are the effect's, by name. `done(value, call)` says if it has happened."""
+        if isinstance(read, Effect) and not read._contract.read_only:
+            raise TypeError(
+                f"effect {self._contract.name!r}: a probe changes nothing, so declare {read.name} read_only"
+            )
+        parts = _function(read.fn if isinstance(read, Effect) else read), _function(done)
+        try:
+            fn = probe_by.probe(*parts, self._contract.do.function)
+        except TypeError as error:
+            raise TypeError(f"effect {self._contract.name!r}: {error}") from None
+        self.probe(settles_within=settles_within, every=every, give_up_after=give_up_after)(fn)
+        assert self._action.probe
+        self._action.probe = dataclasses.replace(self._action.probe, made_of=parts)
+
 
 class Attached(_Probed, Generic[P, T]):
     """An undo or a confirm. Calling it calls the plain function."""
@@ -134,6 +162,10 @@ class Attached(_Probed, Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         result: T = self._action.function.fn(*args, **kwargs)
         return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        function = self._action.function
+        return MethodType(function.fn, instance) if instance is not None and is_method(function) else self
 
 
 class _Attach(Protocol):
@@ -150,6 +182,20 @@ class Effect(_Probed, Generic[P, T]):
 
     def __repr__(self) -> str:
         return f"<effect {self.name}>"
+
+    def _of(self, instance: object) -> Any:
+        """A method's effect for one instance, which keeps it. A copy of the instance gets its own."""
+        if instance is None or not is_method(self._action.function):
+            return self
+        if not hasattr(instance, "__dict__"):
+            raise TypeError(
+                f"{self.name} is a method of a class with __slots__. Declare effect(instance.method) instead"
+            )
+        slot = f"_effect {self.name}"
+        made = vars(instance).get(slot)
+        if made is None or made.fn.__self__ is not instance:
+            made = vars(instance)[slot] = type(self)(methods.bound(self._contract, instance))
+        return made
 
     def _runner(self) -> Runner:
         runner = current.get()
@@ -216,10 +262,16 @@ class SyncEffect(Effect[P, T]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Operation[T]:
         return self._runner().call(self, *args, **kwargs)
 
+    def __get__(self, instance: object, owner: type | None = None) -> SyncEffect[..., T]:
+        return self._of(instance)  # type: ignore[no-any-return]
+
 
 class AsyncEffect(Effect[P, T]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
         return self._runner().acall(self, *args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> AsyncEffect[..., T]:
+        return self._of(instance)  # type: ignore[no-any-return]
 
 
 class _Decorator(Protocol):
@@ -289,6 +341,6 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
         )
         contract.do.recorded = options.get("record") is not False
         contract.do.sensitive = contract.is_sensitive("result") or not contract.do.recorded
-        return AsyncEffect(contract) if function.is_async else SyncEffect(contract)
+        return SyncEffect(contract) if function.is_async is False else AsyncEffect(contract)
 
     return declare if fn is None else declare(fn)

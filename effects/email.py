@@ -17,7 +17,7 @@ from pydantic import AfterValidator, Field
 from .call import Call
 from .clients import Source, client_for
 from .declare import EffectOptions, SyncEffect, effect
-from .outcomes import Denied, Failure, NotSent, Rejected, Unknown, describe
+from .outcomes import Denied, Failure, NotSent, Rejected, Unknown, describe, raw
 
 __all__ = ["Sent", "Server", "sender"]
 
@@ -195,7 +195,7 @@ def _address(smtp: smtplib.SMTP, origin: str, recipients: list[str], skip_refuse
             _expect(250, address, code, text)
     if len(refused) == len(recipients) or (refused and not skip_refused):
         listed = ", ".join(f"{address} ({why})" for address, why in refused.items())
-        raise Rejected(f"it was sent to nobody, as the server refused {listed}")
+        raise raw(Rejected(f"it was sent to nobody, as the server refused {listed}"))
     return refused
 
 
@@ -214,7 +214,7 @@ def _finish(smtp: smtplib.SMTP) -> None:
 
 def _expect(wanted: int, what: str, code: int, text: bytes) -> None:
     if code != wanted:
-        raise (Rejected if 500 <= code < 600 else NotSent)(f"the server refused {what}: {_said(code, text)}")
+        raise raw((Rejected if 500 <= code < 600 else NotSent)(f"the server refused {what}: {_said(code, text)}"))
 
 
 def _said(code: int, text: bytes) -> str:

@@ -10,24 +10,24 @@ from enum import Enum
 from typing import Any, Literal
 from urllib.parse import quote
 
-from . import names
+from . import names, replies
 from .call import Call
 from .clients import Source, client_for, extra
-from .outcomes import Absent, Denied, NotSent, Pending, Rejected, Unknown, describe
+from .http_status import account, classify, of_status
+from .outcomes import Absent, Denied, NotSent, Pending, Refusal, Rejected, Unknown, describe, raw
+from .replies import FailedReply
+from .reply_words import DONE, UNFINISHED
 from .retry_after import retry_after
 
 with extra("http", "httpx"):
     import httpx
 
-__all__ = ["Service"]
+__all__ = ["Service", "classify"]
 
 _Exchange = Generator[httpx.Request, httpx.Response, Any]
 
 # Only with redirects off: with them, the connection that failed may be the second.
 _NEVER_SENT = httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout
-_RUNNING = {"pending", "queued", "accepted", "notstarted", "started", "running", "processing", "inprogress"}
-_DONE = {"done", "succeeded", "success", "complete", "completed"}
-_FAILED = {"failed", "rejected", "declined"}
 
 
 class Service:
@@ -129,15 +129,11 @@ class Service:
         if self._key and is_write:
             request.headers[self._key_header] = f'"{call.key}"' if self._key == "quoted" else call.key
         response = yield request
-        if (verdict := self._verdict(response)) is not None:
-            return verdict
+        if verdict := self._verdict(response, call):
+            return verdict[0]
         if finding and _is_absent(response, call.key):
             return Absent()
-        try:
-            return _outcome(response, first=call.attempt == 1)
-        except Rejected as refusal:
-            # In a probe, the refusal of a read would be taken for the last word on the write.
-            raise refusal if is_write else Denied(refusal.reason) from None
+        return _outcome(response, call, is_write=is_write)
 
     def _poll(self, client: httpx.Client, call: Call) -> _Exchange:
         if not (isinstance(call.handle, Mapping) and call.handle.get("url")):
@@ -145,32 +141,31 @@ class Service:
         if time.time() < call.handle.get("not_before", 0):
             return Pending()
         response = yield _get(client, call.handle["url"])
-        if (verdict := self._verdict(response)) is not None:
-            return verdict
+        if verdict := self._verdict(response, call):
+            return verdict[0]
         if response.status_code == 303 and (location := _link(response, "Location")):
             response = yield _get(client, location)  # the job is over, and this is what it made
-            if (verdict := self._verdict(response)) is not None:
-                return verdict
+            if verdict := self._verdict(response, call):
+                return verdict[0]
             if response.status_code == 200:
-                return _result(response)
+                return _body(response)
         status = _status(response) if response.status_code in (200, 201, 202) else None
-        if status in _FAILED:
-            raise Rejected(_account(response))
-        if status in _DONE and response.status_code != 202:
-            return _result(response)
-        if response.status_code == 202 or status in _RUNNING or retry_after(response.headers):
+        if status in ("rejected", "declined"):  # the job was turned down, whereas one that failed may be half done
+            raise raw(Rejected(account(response)))
+        if status and (sign := replies.sign_in(_body(response), call)) and sign.says == "failed":
+            raise _failed(response)
+        if status in DONE and response.status_code != 202:
+            return _body(response)
+        if response.status_code == 202 or status in UNFINISHED or retry_after(response.headers):
             return _pending(response, call.handle["url"])
-        raise Unknown(f"its status URL does not say how it ended. {_account(response)}")
+        raise Unknown(f"its status URL does not say how it ended. {account(response)}")
 
-    def _verdict(self, response: httpx.Response) -> Any:
-        verdict = self._classify(response) if self._classify else None
+    def _verdict(self, response: httpx.Response, call: Call) -> list[Any]:
+        """What `classify` says to return, if anything."""
+        verdict = replies.verdict_on(response, self._classify, call) if self._classify else None
         if isinstance(verdict, BaseException):
             raise verdict
-        if isinstance(verdict, bool):
-            if verdict:
-                raise Unknown("classify returned True; it must return an outcome, a result or None")
-            return None
-        return verdict
+        return [] if verdict is None else [replies.vouch(call, _body(response) if verdict is response else verdict)]
 
 
 def _fill(template: str, call: Call) -> str:
@@ -232,27 +227,24 @@ def _despite(error: httpx.HTTPError, request: httpx.Request) -> httpx.Response:
     raise error
 
 
-def _outcome(response: httpx.Response, *, first: bool) -> Any:
-    code, wait = response.status_code, retry_after(response.headers)
+def _outcome(response: httpx.Response, call: Call, *, is_write: bool) -> Any:
+    code, status_url = response.status_code, _link(response, "Operation-Location", "Location", "Content-Location")
     if code == 202:
-        return _pending(response, _link(response, "Operation-Location", "Location", "Content-Location"))
-    if response.is_success and code != 207:
-        return _result(response)
-    account = _account(response)
-    if code in (408, 425, 429):
-        raise NotSent(account, retry_after=wait)
-    if code in (401, 403, 407):
-        raise Denied(account)
-    if code in (307, 308):
-        raise Denied(f"{account}. Redirects are not followed: correct the base_url or the path")
-    if not response.is_client_error or code == 499:
-        raise Unknown(account, retry_after=wait)
-    # A refusal of a re-send may come before its key is looked at, or because the first attempt worked.
-    if code == 402 or response.headers.get("Idempotent-Replayed", "").lower() == "true":
-        raise Rejected(account)
-    if code == 409 and (wait is not None or not first):
-        raise Unknown(account, retry_after=wait)  # a request with this key is still running
-    raise Rejected(account) if first else Denied(account)
+        return _pending(response, status_url)
+    if not response.is_success or code == 207:
+        refusal = of_status(response, first=call.attempt == 1)
+        # In a probe, the refusal of a read would be taken for the last word on the write.
+        is_final = is_write and (call.attempt == 1 or not isinstance(refusal, Refusal))
+        raise Denied(refusal.reason) if isinstance(refusal, Rejected) and not is_final else refusal
+    body = _body(response)
+    sign = replies.sign_in(body, call) if is_write else None
+    if sign and sign.says == "failed":
+        raise _failed(response)
+    return _pending(response, status_url) if sign else body
+
+
+def _failed(response: httpx.Response) -> FailedReply:
+    return FailedReply(f"its reply says it failed ({account(response)})", _body(response))
 
 
 def _is_absent(response: httpx.Response, key: str) -> bool:
@@ -265,7 +257,7 @@ def _is_absent(response: httpx.Response, key: str) -> bool:
     if response.text.strip() in ("{}", "null") or (is_search and not _holds(data, key)):
         raise Unknown(
             "the reply does not hold its key, so it may mean that nothing was found. In the probe, GET it with send,"
-            f" and return what matches or Absent(). {_account(response)}"
+            f" and return what matches or Absent(). {account(response)}"
         )
     return False
 
@@ -275,14 +267,6 @@ def _holds(data: Any, key: str) -> bool:
     if isinstance(data, dict | list):
         return any(_holds(item, key) for item in (data.values() if isinstance(data, dict) else data))
     return isinstance(data, str) and key in data.partition("?")[0]
-
-
-def _result(response: httpx.Response) -> Any:
-    body, fields = _body(response), _fields(response)
-    flagged = fields.get("error") or fields.get("errors") or fields.get("ok") is False or fields.get("success") is False
-    if flagged or _status(response) in (*_FAILED, "error"):
-        raise Unknown(f"the reply holds an error; if that means no effect, say so with classify=. {_account(response)}")
-    return body
 
 
 def _body(response: httpx.Response) -> Any:
@@ -309,15 +293,6 @@ def _fields(response: httpx.Response) -> dict[str, Any]:
 def _status(response: httpx.Response) -> str:
     fields = _fields(response)
     return re.sub(r"[ _-]", "", str(fields.get("status", fields.get("state")))).lower()
-
-
-def _account(response: httpx.Response) -> str:
-    """The query is left out, as is the body of a refused login: both may hold a credential."""
-    line = f"{response.request.method} {response.request.url.path[:200]} got {response.status_code}"
-    with contextlib.suppress(httpx.ResponseNotRead):
-        if response.content and not (response.status_code in (401, 403, 407) or 300 <= response.status_code < 400):
-            return f"{line}: {' '.join(response.text[:300].split())}"
-    return line
 
 
 def _pending(response: httpx.Response, url: str | None) -> Pending:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .operation import Operation
 
 T_co = TypeVar("T_co", covariant=True)
+F = TypeVar("F", bound="Failure")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,8 @@ class Failure(SagaError):
     """An outcome without an effect. When it reaches a caller, `operation` is the one that failed."""
 
     operation: Operation[Any] | None = None
+    _raw = False  # see `raw`
+    _of_a_read = False  # a classifier saw only a GET, which says nothing of a write that the tool made before it
 
     def __init__(self, reason: object = "") -> None:
         super().__init__(reason)
@@ -60,6 +63,10 @@ class Failure(SagaError):
 
 class Rejected(Failure):
     """The service's final word: this operation has no effect."""
+
+
+class Refusal(Rejected):
+    """`Rejected`, unless another attempt is open: "already cancelled" may be that attempt's own work."""
 
 
 class Denied(Failure):
@@ -82,6 +89,12 @@ class Unknown(SagaError):
         self.retry_after = None if retry_after is None else seconds(retry_after, "retry_after")
 
 
+def raw(failure: F) -> F:
+    """Mark a failure whose reason is a database's, a service's or ours. End users see only the application's words."""
+    failure._raw = True
+    return failure
+
+
 _CREDENTIAL = re.compile(
     r"""(?<=://)[^\s/:@]*:\S*(?=@)                                            # user:password in a URL
       | (?<=bearer\ )[\w.~+/=-]{8,} | (?<=authorization:\ basic\ )\S+
@@ -89,6 +102,10 @@ _CREDENTIAL = re.compile(
       | \b[sr]k[_-](?:live|test|proj|ant)[_-][\w-]+""",
     re.IGNORECASE | re.VERBOSE,
 )
+# A webhook's path is its credential. urllib3 gives the path alone, after `url: `.
+_PATH = re.compile(r"(\b(?:http|ws)s?://[^\s/?#'\"<>]*|\burl: (?=/))([/?#][^\s'\"<>]+)", re.IGNORECASE)
+_TOKEN = re.compile(r"\?|[A-Za-z0-9]{16}|(?=[\w-]*\d)[\w-]{24}")
+_STATEMENT = re.compile(r"\s*\[SQL: .*", re.DOTALL)  # SQLAlchemy adds it, with its parameters
 _REASON_LIMIT = 2000
 
 
@@ -98,9 +115,16 @@ def describe(cause: object) -> str:
         text = cause.reason if isinstance(cause, Failure) else str(cause)
     except Exception:
         text = ""
-    if isinstance(cause, BaseException) and not (text and isinstance(cause, SagaError)):
+    foreign = isinstance(cause, BaseException) and not (text and isinstance(cause, SagaError))
+    if foreign:
         text = f"{type(cause).__name__}: {text}" if text else type(cause).__name__
-    return printable(_CREDENTIAL.sub("***", text[: 2 * _REASON_LIMIT])[:_REASON_LIMIT])
+
+    def without_path(url: re.Match[str]) -> str:
+        """The application's own words may link to a page, so a path that looks harmless stays in those."""
+        return f"{url[1]}/***" if foreign or _TOKEN.search(url[2]) else url[0]
+
+    text = _CREDENTIAL.sub("***", _STATEMENT.sub("", text[: 2 * _REASON_LIMIT]))
+    return printable(_PATH.sub(without_path, text)[:_REASON_LIMIT])
 
 
 def printable(text: str) -> str:

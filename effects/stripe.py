@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from .call import Call
 from .clients import Source, client_for, extra
 from .declare import ActionOptions, Effect, SyncEffect, effect
 from .durations import Duration
-from .outcomes import Absent, Denied, Failure, NotSent, Pending, Rejected, Unknown, describe
+from .http_status import never_connected
+from .outcomes import Absent, Denied, Failure, NotSent, Pending, Rejected, Unknown, describe, raw
 
 with extra("stripe", "the Stripe SDK"):
     import stripe
@@ -26,7 +26,6 @@ _DAY = 24 * 3600
 _READ = {"max_network_retries": 0}
 _CLOCKS_DIFFER = 15 * 60  # at most, between this machine and Stripe
 # The names that requests, urllib3, httpx and aiohttp give to a connection that was never made.
-_NO_CONNECTION = {"ConnectTimeout", "ConnectTimeoutError", "NewConnectionError", "ConnectError", "ClientConnectorError"}
 
 _Amount = Annotated[int, Field(strict=True, gt=0, description="In the currency's smallest unit, such as cents.")]
 _Currency = Annotated[str, Field(pattern=r"^[A-Za-z]{3}$")]
@@ -58,7 +57,7 @@ def request_options(call: Call) -> stripe.RequestOptions:
 def classify(reply: object) -> Failure | None:
     """For an effect that makes one request with `request_options`. A 500 stays unknown, as Stripe replays it."""
     if isinstance(reply, stripe.APIConnectionError):
-        return NotSent("Stripe could not be reached") if _never_connected(reply) else None
+        return NotSent("Stripe could not be reached") if never_connected(reply) else None
     if not isinstance(reply, stripe.StripeError) or isinstance(reply, stripe.IdempotencyError):
         return None
     status, headers = reply.http_status or 0, {name.lower(): v for name, v in (reply.headers or {}).items()}
@@ -66,17 +65,9 @@ def classify(reply: object) -> Failure | None:
         return None
     reason = f"Stripe answered {status}" if status == 401 else f"Stripe answered {status}: {describe(str(reply))}"
     if status == 402 or headers.get("idempotent-replayed") == "true":
-        return Rejected(reason)
+        return raw(Rejected(reason))
     # These can come before the key is looked at, so they say nothing of an earlier attempt.
     return NotSent(reason) if isinstance(reply, stripe.RateLimitError) else Denied(reason)
-
-
-def _never_connected(error: object) -> bool:
-    while isinstance(error, BaseException):
-        if isinstance(error, ConnectionRefusedError | socket.gaierror) or type(error).__name__ in _NO_CONNECTION:
-            return True
-        error = error.__cause__ or getattr(error, "reason", None) or next(iter(error.args), None)
-    return False
 
 
 class Payments:
@@ -203,7 +194,7 @@ class Payments:
         except stripe.StripeError as error:
             raise classify(error) or error from None
         if intent.status != "requires_capture":
-            raise Rejected(f"{intent.id} holds no money: its status is {intent.status}")
+            raise raw(Rejected(f"{intent.id} holds no money: its status is {intent.status}"))
         return _payment(intent)
 
     def _refund(self, call: Call, payment: _PaymentId, amount: _Amount | None = None) -> Refund | Pending:
@@ -249,7 +240,7 @@ def _authorized(intent: Any) -> Payment | Pending:
     # One that requires action stays so, since nobody is given its client secret.
     if intent.status in ("requires_payment_method", "requires_action", "canceled"):
         why = getattr(getattr(intent, "last_payment_error", None), "message", None) or f"it is {intent.status}"
-        raise Rejected(f"{intent.id} holds no money: {why}")
+        raise raw(Rejected(f"{intent.id} holds no money: {why}"))
     raise Unknown(f"{intent.id} is {intent.status}")
 
 
@@ -257,11 +248,11 @@ def _reached(intent: Any, goal: str) -> Payment | Pending | Absent:
     if intent.status == goal:
         return _payment(intent)
     if intent.status in ("succeeded", "canceled"):
-        raise Rejected(f"{intent.id} has been {'captured' if intent.status == 'succeeded' else 'canceled'}")
+        raise raw(Rejected(f"{intent.id} has been {'captured' if intent.status == 'succeeded' else 'canceled'}"))
     return Pending(intent.id) if intent.status == "processing" else Absent()
 
 
 def _refunded(refund: Any) -> Refund | Pending:
     if refund.status in ("failed", "canceled"):
-        raise Rejected(f"the refund {refund.id} is {refund.status}")
+        raise raw(Rejected(f"the refund {refund.id} is {refund.status}"))
     return Refund(refund.id, refund.amount, refund.currency) if refund.status == "succeeded" else Pending(refund.id)

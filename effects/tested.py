@@ -55,6 +55,8 @@ def fingerprint(contract: Contract) -> str:
             probe = action.probe and [action.probe.settles_within, _source(action.probe.function)]
             classify = action.classify and _source(Function(action.classify))
             parts.append([kind, action.key_life, _source(action.function), probe, classify])
+            parts += map(_source, action.probe.made_of if action.probe else ())
+            parts += (repr(it) if isinstance(it, str | type) else _source(Function(it)) for it in action.refuses)
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 

@@ -152,7 +152,7 @@ def _in_words(saga: SagaState, op: Op) -> str:
     match status.took_effect(saga, op):
         case TookEffect.DOUBTED:
             return _WORDS["unknown"]
-        case TookEffect.NO if op.state == "failed" and op.do.failure == "rejected":
+        case TookEffect.NO if op.state == "failed" and op.do.failure == "rejected" and not op.do.raw:
             return f"{words} ({_masked(saga, op.do.reason)})"
         case TookEffect.NOT_YET if status.waits_for_approval(saga, op, saga.updated):
             return f"{words}, as it waits for approval"

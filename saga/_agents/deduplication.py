@@ -117,6 +117,10 @@ class Calls:
                 in_doubt = unfinished and (op.state in ("unknown", "running") or heard_as_open)
                 if in_doubt and status.may_repeat(op, effect, request.writes):
                     doubtful = doubtful or (execution, op)
+        theirs = ((it.saga, op) for it in self.sagas.foreign for op in answer_gate.writes(it.saga))
+        if any(answer_gate.has_no_final_outcome(saga, op) and _same(op, request) for saga, op in theirs):
+            _block(session, effect, "someone else's request for it is not settled")
+            return Result("failed", "Not sent, as the same request by someone else in this chat is not settled yet.")
         if doubtful:
             _block(session, effect, "it may repeat an earlier call")
             return invoke.not_reworded(doubtful[1], self._tell(*doubtful).text)

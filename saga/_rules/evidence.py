@@ -68,6 +68,8 @@ def outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
     leg.changed = now
     fact = _interpret(leg, event)
     if fact is None:
+        if said == "error" and via == "report" and leg.state in ("running", *LANDED):
+            dispute(saga, leg, "it is reported to have failed", doubted=leg.state in LANDED)
         if leg.state in OPEN and said != "absent":
             leg.reason = event.get("reason", leg.reason)
         leg.revision += 1
@@ -130,6 +132,8 @@ def _interpret(leg: Leg, event: Outcome) -> Fact | None:
         return None if leg.state == "failed" and leg.failure == "rejected" else "accepted"
     if said == NO_REPLY:
         return "no_reply" if leg.attempts[event["attempt"] - 1].open else None
+    if said == "error":  # the service says that it failed, which does not show that nothing happened
+        return "vanished" if event.get("raw") and leg.state == "pending" else None
     if said == "absent":
         counts_from = absent_at(leg, event.get("settles_within") or 0.0)
         if leg.state not in OPEN or counts_from is None or event["began"] < counts_from:
@@ -152,6 +156,8 @@ _REASONS: dict[Fact, str] = {
 
 def _note_answer(leg: Leg, fact: Fact, event: Outcome) -> None:
     said = event["is"]
+    if not (fact == "accepted" and leg.state == "pending"):
+        leg.raw = event.get("raw", False) or event.get("via") == "owner"  # an owner's reason names another saga
     if said == "absent" and fact == "void":
         leg.reason, leg.failure = f"the service never got it ({leg.reason})", "not_sent"
     else:

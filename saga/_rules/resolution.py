@@ -17,6 +17,12 @@ WORKER_ATTEMPTS = 25
 OPEN_TOO_LONG = 24 * 3600.0
 _SHORTEST_PAUSE = 0.001
 
+_NO_PROBE = "it has no probe, and cannot be safely sent again"
+_FAILED = "an error does not prove that nothing happened. If this one does, declare it with refuses="
+_UNFINISHED = (
+    "it has no probe to follow it. Attach one with probe_by, or if that reply means done, say so with classify="
+)
+
 
 @dataclass(slots=True)
 class Move:
@@ -124,12 +130,12 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     resend = may_send and key_alive(leg, action, max(send_at, now))
     if probe is None or (probe.needs_handle and leg.handle is None):
         if resend:
-            return Advice(move(saga, "send", leg, send_at)), "its attempts ran out with no answer" if spent else None
+            return Advice(move(saga, "send", leg, send_at)), _ran_out(leg) if spent else None
         if leg.state == "pending" and not saga.backs_out(leg.op):
-            return Advice(), None  # a webhook may report it
+            return _await_report(leg, action, now)
         if leg.key_life and not saga.backs_out(leg.op) and not _wanted(saga, leg):
             return Advice(), None  # it can be sent again if the saga is resumed
-        return Advice(hopeless=True), "it has no probe, and cannot be safely sent again"
+        return Advice(hopeless=True), _FAILED if leg.raw and leg.state == "unknown" else _NO_PROBE
 
     gives_up = None if probe.give_up_after is None else leg.first_sent + probe.give_up_after
     given_up = gives_up is not None and now >= gives_up
@@ -141,14 +147,26 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
 
     trouble = None
     if leg.state == "unknown" and leg.accepted:
-        trouble = "the service accepted it, and now has no trace of it"
+        trouble = _FAILED if leg.raw else "the service accepted it, and now has no trace of it"
     elif given_up:
         trouble = "its probe gave up"
     elif leg.misses >= limit:
         trouble = "its probe cannot tell what happened"
     elif leg.state == "unknown" and spent and (leg.probes or leg in saga.flags):
-        trouble = "its attempts ran out with no answer"
+        trouble = _ran_out(leg)
     return Advice(next_move, review_at=None if given_up else gives_up), trouble
+
+
+def _ran_out(leg: Leg) -> str:
+    return _FAILED if leg.raw else "its attempts ran out with no answer"
+
+
+def _await_report(leg: Leg, action: Action, now: float) -> tuple[Advice, str | None]:
+    """A tool that returns `Pending` expects a webhook. One whose reply only reads as unfinished may have none."""
+    if not leg.raw or leg.op.joined:
+        return Advice(), None
+    due = leg.replied + action.wait
+    return (Advice(review_at=due), None) if now < due else (Advice(), _UNFINISHED)
 
 
 def _probe_at(leg: Leg, action: Action, *, slowly: bool) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .._admin import abort, approvals, audit, retention, verdicts
+from .._admin import abort, approvals, audit, erasing, verdicts
 from .._drivers import Drivers
 from .._engine.core import loading
 from .._engine.core.access import JournalAccess
@@ -101,8 +101,9 @@ class OperatorActions:
         found, op = history.find(self._access.store, id, even_pruned=True)
         if op:
             raise BadInput(f"{op.key} is one operation. To erase all of its saga, name that: {found.saga.id!r}")
-        retention.erase(self._access, found.saga.id, self.by, self.why)
-        return printable(f"Erased the payloads of saga {found.saga.id!r}. Its id and business keys stay.")
+        others = erasing.erase(self._access, found.saga.id, self.by, self.why)
+        copies = f", and their copies in {', '.join(map(repr, others))}" if others else ""
+        return printable(f"Erased the payloads of saga {found.saga.id!r}{copies}. Its id and business keys stay.")
 
     def abort(self, name: str, *, by_id: bool = True) -> str:
         found, op = history.find(self._access.store, name, by_id=by_id)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import cast
 
-from .._engine.core.loading import refuse_pruned
+from .._engine.core.loading import follow_owners, refuse_pruned
 from .._errors import NotFound
 from .._rules import fold
 from .._rules.branches import BranchState
@@ -73,6 +73,7 @@ class History:
         unread = [event for events in stored.inbox[self.saga.inbox_read :] for event in events]
         for event in unread:
             self._apply(event, False)
+        follow_owners(self.saga, stored)
         self.unread = [mark for mark in self.marks if not (mark.taken_in or mark.indirect) and mark.signed.get("by")]
 
     def _apply(self, event: JournalEvent, taken_in: bool) -> None:

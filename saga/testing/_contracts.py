@@ -211,7 +211,7 @@ class _Tester:
 
     def ask(self, kind: LegKind, call: Call, *, probe: bool = False) -> _Reply:
         action, value, error = self.action(kind), None, None
-        call = replace(call, args=copy.deepcopy(call.args))
+        call = replace(call, args=copy.deepcopy(call.args), _serves=(self.contract, kind))
         try:
             if probe and action.probe:
                 value = self.invoke(call_inputs.ask(action.probe.function, call, timeout=action.timeout))
@@ -221,7 +221,9 @@ class _Tester:
         except Exception as raised:
             error = raised
         outcome, result = (
-            outcomes.of_probe(action, kind, value, error) if probe else outcomes.of_tool(action, value, error)
+            outcomes.of_probe(action, kind, value, error, call)
+            if probe
+            else outcomes.of_tool(action, value, error, call)
         )
         return _Reply(outcome["is"], result, outcome.get("reason", ""), decode(outcome.get("handle")), error)
 

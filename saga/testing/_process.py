@@ -231,7 +231,7 @@ class Process(Runtime):
 
     def _invoke(self, step: Invoke) -> Procedure[Any]:
         if self.stage.repeatable and not step.is_async and in_a_loop():  # one at a time, so that the order repeats
-            step = Invoke(partial(self._wait_for, step), is_async=True)
+            step = replace(step, fn=partial(self._wait_for, step), is_async=True, timeout=None, late=None)
         return (yield step)
 
     def _wait_for(self, step: Invoke) -> Any:

@@ -134,7 +134,7 @@ def test_rejected_is_final_even_after_a_lost_attempt(make, service):
         (raises(KeyError("id")), "KeyError"),
         (raises(StopIteration()), "StopIteration"),
         (raises(InvalidCall("from a nested library")), "nested"),
-        (replies({"error": "oops"}), "declared shape"),
+        (replies({"seat": "1A"}), "declared shape"),
         (replies(None), "declared shape"),
     ],
 )

@@ -114,6 +114,9 @@ def test_a_refused_connection_is_not_sent(make, closed_port):
         (as_json(200, {"data": None, "errors": ["no"]}), Unresolved, 1),
         (Reply(200, b"{", {"Content-Type": "application/json"}), Unresolved, 1),
         (Reply(401, f"bad key {TOKEN}".encode()), Denied, 1),
+        (as_json(200, {"data": {"pay": {"userErrors": [{"message": "no"}]}}}), Unresolved, 1),
+        (Reply(408), Unresolved, 1),
+        (Reply(402), Rejected, 1),
         (Reply(409), Rejected, 1),
         (Reply(422), Rejected, 1),
         (Reply(429, headers={"Retry-After": "soon"}), NotSent, 5),
@@ -134,7 +137,7 @@ def test_without_a_key_only_what_had_no_effect_is_sent_again(make, enter, reply,
         ([Reply(409), Reply(409), as_json(201, {})], "confirmed"),
         ([Reply(422)], "unknown"),
         ([Reply(404)], "unknown"),
-        ([Reply(402)], "failed"),
+        ([Reply(402)], "unknown"),
         ([Reply(400, headers={"Idempotent-Replayed": "true"})], "failed"),
     ],
 )
@@ -190,6 +193,98 @@ def test_classify_names_the_errors_inside_a_200(make, enter):
     assert (state, error.reason) == ("failed", "sold_out")
 
 
+@pytest.mark.parametrize(
+    ("body", "state"),
+    [
+        ({"status": "queued"}, "pending"),
+        ({"refund": {"id": "r1", "status": "PENDING", "order_id": "o1", "source": "card"}}, "pending"),
+        ({"pspReference": "P1", "resultCode": "Refused"}, "unknown"),
+        ({"id": "o1", "status": "pending", "address": "1 High St"}, "confirmed"),
+    ],
+)
+def test_a_200_is_read_by_the_table_of_replies(make, enter, body, state):
+    assert attempt(make, ordering(service(enter(scripted(as_json(200, body))).url), wait=0.05))[0] == state
+
+
+def test_a_200_that_classify_passes_is_not_judged_again(make, enter):
+    api = service(enter(scripted(as_json(200, {"status": "queued"}))).url, classify=lambda response: response)
+    assert attempt(make, ordering(api)) == ("confirmed", {"status": "queued"})
+
+
+def test_refuses_sees_the_body_of_a_200(make, enter):
+    api = service(enter(scripted(as_json(200, {"ok": False, "error": "sold_out"}))).url)
+    state, error = attempt(make, ordering(api, refuses=lambda body: body["error"] == "sold_out"))
+    assert (state, type(error)) == ("failed", Rejected)
+
+
+def test_a_read_may_return_a_failed_record(make, enter):
+    api = service(enter(scripted(as_json(200, {"status": "failed"}))).url)
+    assert attempt(make, ordering(api, read_only=True)) == ("confirmed", {"status": "failed"})
+
+
+def test_a_token_in_the_base_url_is_in_no_reason(make, enter, journal):
+    server = enter(Server(lambda request: Reply(404, f"Cannot POST {request.path}".encode())))
+    state, error = attempt(make, ordering(service(f"{server.url}/bot{TOKEN}")))
+    assert state == "failed" and "got 404: Cannot POST" in error.reason
+    assert TOKEN not in str(error) and TOKEN.encode() not in journal()
+
+
+@pytest.mark.parametrize("library", ["httpx", "requests"])
+@pytest.mark.parametrize("raises", [True, False], ids=["raised", "returned"])
+@pytest.mark.parametrize(
+    ("replies", "kind", "requests"),
+    [
+        ([Reply(422, b"no such item")], Rejected, 1),
+        ([Reply(403)], Denied, 1),
+        ([Reply(429)], NotSent, 5),
+        ([Reply(500), Reply(500)], Unresolved, 5),
+        ([None, Reply(404)], Unresolved, 5),  # the 404 may be the first attempt's work
+        ([Reply(303, headers={"Location": "/orders/1"}), Reply(404)], Unresolved, 6),
+    ],
+)
+def test_classify_reads_the_status_errors_of_a_tools_own_client(make, enter, library, raises, replies, kind, requests):
+    from saga.effects.http import classify
+
+    server = enter(scripted(*replies))
+
+    @effect(classify=classify, idempotent=True, stageable=False, **QUICK)
+    def order(item: str):
+        response = own_client(library).post(f"{server.url}/hooks/{TOKEN}")
+        return response.raise_for_status() if raises else response
+
+    _, error = attempt(make, order)
+    assert (type(error), len(server.requests)) == (kind, requests)
+    assert TOKEN not in str(error)
+
+
+@pytest.mark.parametrize("library", ["httpx", "requests"])
+def test_classify_knows_a_refused_connection_and_a_later_get(make, enter, closed_port, library):
+    from saga.effects.http import classify
+
+    server, nobody = enter(scripted(as_json(201, {}))), f"http://127.0.0.1:{closed_port}/hooks/{TOKEN}"
+
+    @effect(classify=classify, stageable=False, **QUICK)
+    def order(url: str):
+        own_client(library).post(url)
+        own_client(library).get(nobody)
+
+    assert type(attempt(make, order, nobody)[1]) is NotSent
+    _, error = attempt(make, order, server.url)
+    assert (type(error), len(server.requests)) == (Unresolved, 1)
+    assert TOKEN not in str(error)
+
+
+def own_client(library):
+    import httpx
+    import requests
+
+    if library == "httpx":
+        return httpx.Client(follow_redirects=True, trust_env=False, verify=NO_TLS)
+    session = requests.Session()
+    session.trust_env = False
+    return session
+
+
 def test_a_hook_that_raises_for_status_changes_nothing(make, enter):
     hooks = {"event_hooks": {"response": [lambda response: response.raise_for_status()]}}
     assert type(attempt(make, ordering(service(enter(scripted(Reply(404, b"no"))).url, hooks)))[1]) is Rejected
@@ -200,7 +295,8 @@ def test_a_hook_that_raises_for_status_changes_nothing(make, enter):
     [
         ([as_json(200, {"state": "SUCCEEDED"}, {"Retry-After": "60"})], "confirmed"),
         ([Reply(303, headers={"Location": "/orders/1"}), as_json(200, {"id": 1})], "confirmed"),
-        ([as_json(200, {"status": "failed"})], "failed"),
+        ([as_json(200, {"status": "rejected"})], "failed"),
+        ([as_json(200, {"status": "failed", "imported": 40, "total": 100})], "unknown"),
         ([as_json(200, {"done": False})], "pending"),
         ([Reply(404)], "pending"),
     ],
@@ -215,16 +311,16 @@ def test_a_202_is_polled_to_its_end(make, enter, journal, ending, state):
     with coordinator.saga("s") as s:
         s.start(order, "tea")
         s.commit_later(60)
-    receipt = recovered(coordinator, "s", {"confirmed": "committed", "failed": "aborted", "pending": "flagged"}[state])
+    receipt = recovered(coordinator, "s", {"confirmed": "committed", "failed": "aborted"}.get(state, "flagged"))
     assert (receipt.operations[0].state, server.count("POST")) == (state, 1)
     poll = server.requests[1]
     assert (poll.path, "Authorization" in poll.headers) == (f"/v2/jobs/1?view=full&sig={TOKEN}", True)
     assert TOKEN.encode() not in journal()
 
 
-def test_a_staged_202_that_fails_aborts_the_saga(make, enter):
+def test_a_staged_202_that_ends_in_a_declared_refusal_aborts_the_saga(make, enter):
     server = enter(scripted(Reply(202, headers={"Location": "/jobs/1"}), as_json(200, {"status": "failed"})))
-    order = ordering(api := service(server.url), stageable=True)
+    order = ordering(api := service(server.url), stageable=True, refuses=lambda job: job["status"] == "failed")
     order.probe(api.poll)
     with pytest.raises(Aborted), make([order]).saga():
         order("tea")

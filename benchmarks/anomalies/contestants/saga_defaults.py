@@ -1,4 +1,4 @@
-"""Bare effects. Saying nothing declares that any reply is a success, and that no two orders share anything."""
+"""Bare effects. Saying nothing declares that a reply with no sign of trouble is true, and that orders share nothing."""
 
 from contextlib import contextmanager, suppress
 

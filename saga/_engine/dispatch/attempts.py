@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from ..._rules import approvals, isolation
 from ..._rules.events import Outcome, Reply, Sent
 from ..._rules.fold import leg_event, outcome_event
 from ..._rules.resolution import Move, can_be_found_again, key_alive
 from ..._rules.state import Leg
-from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind
+from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind, OutcomeKind
 from ...effects import names
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
 from ...effects.outcomes import Denied, Failure, describe
+from ...effects.probe_by import LostResult
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
 from . import call_inputs, outcomes
@@ -61,7 +63,8 @@ def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None
         return
 
     def answered(value: Any, error: BaseException | None, still_running: bool = False) -> bool:
-        outcome, result = outcomes.of_tool(action, value, error)
+        others_open = any(it.open for n, it in enumerate(leg.attempts, 1) if n != call.attempt)
+        outcome, result = outcomes.of_tool(action, value, error, call, others_open=others_open)
         if contract.read_only and outcome["is"] == NO_REPLY:
             outcome["is"] = "not_sent"
         elif still_running:
@@ -113,13 +116,18 @@ def unsent(error: Exception) -> Reply:
     return outcome | {"is": "denied"} if outcome["is"] == "rejected" else outcome
 
 
-def named(contract: Contract, leg: Leg, call: Call, outcome: Reply, result: Any) -> Reply:
-    """Add the resources that only the result can name."""
+def named(
+    contract: Contract, leg: Leg, call: Call, outcome: Reply, result: Any, otherwise: OutcomeKind = NO_REPLY
+) -> Reply:
+    """Add the resources that only the result can name. One that cannot be locked is not safe to keep or to undo."""
     if contract.writes_new and leg.kind == "do" and outcome["is"] in ("done", "partial"):
         try:
             outcome["writes"] = names.render(contract.writes_new, {**call.args, "result": result})
         except Exception as error:
-            outcomes.log.warning("effect %r cannot name what it wrote: %s", contract.name, type(error).__name__)
+            if result is None and NoneType in get_args(contract.do.function.result.annotation):
+                return outcome  # it made nothing
+            reason = f"its result does not have what writes= names ({type(error).__name__}), so that is not locked"
+            return {"is": otherwise, "reason": reason}
     return outcome
 
 
@@ -139,7 +147,7 @@ def _record_outcome(execution: Execution, leg: Leg, event: Outcome, error: BaseE
     with execution.lock:
         if error is not None:
             execution.causes[leg] = error
-        if done and leg.state != "confirmed":
+        if done and leg.state != "confirmed" and not isinstance(result, LostResult):
             execution.values[leg] = result
             if "cut" in event and execution.saga.privacy.redactor and leg.op.marks and leg.op.marks.get("result"):
                 execution.saga.privacy.redactor.add(result)  # the redactor cannot learn a cut result from the journal
@@ -161,10 +169,10 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
         try:
             value = yield call_inputs.ask(action.probe.function, call, timeout=action.timeout, leg=leg, role="probe")
         except Exception as error:
-            outcome, result = outcomes.of_probe(action, leg.kind, None, error)
+            outcome, result = outcomes.of_probe(action, leg.kind, None, error, call)
         else:
-            outcome, result = outcomes.of_probe(action, leg.kind, value, None)
-        outcome = named(contract, leg, call, outcome, result)
+            outcome, result = outcomes.of_probe(action, leg.kind, value, None, call)
+        outcome = named(contract, leg, call, outcome, result, "error")
     if outcome["is"] == "absent":
         outcome["settles_within"] = action.probe.settles_within
     _record_outcome(execution, leg, outcome_event(leg, {"via": "probe", "began": began}, outcome), None, result)

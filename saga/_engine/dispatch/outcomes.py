@@ -1,47 +1,84 @@
-"""From what a tool or a probe returned or raised, to the fields of an `outcome` event."""
+"""From what a tool, a probe or a webhook gave, to the fields of an `outcome` event."""
 
 from __future__ import annotations
 
+import inspect
 import logging
 import reprlib
+from contextlib import suppress
 from types import NoneType
-from typing import Any
+from typing import Any, get_args
 
 from ..._rules.events import NOT_RECORDED, Reply
 from ..._rules.redactor import MASK
 from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
+from ...effects import refusals, replies
+from ...effects.call import Call
 from ...effects.contract import Action, Contract
-from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Rejected, Unknown, describe
+from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
+from ...effects.probe_by import LostResult, Seen
+from ...effects.replies import Sign
 from ...effects.signatures import Function
-from ...effects.values import ANY, Shape, Unstorable, is_plain
+from ...effects.values import ANY, Shape, Unstorable, decode, is_plain
 
 log = logging.getLogger("saga")
 
 _MISSHAPEN = "the reply does not have the declared shape"
+_LOST = "its reply was lost, and a read showed that it happened"
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 500
 
 
-def of_tool(action: Action, value: Any, error: BaseException | None) -> tuple[Reply, Any]:
-    """The outcome, and the validated result if it has one."""
-    if action.classify and isinstance(error, Exception | None) and not isinstance(error, Failure):
-        try:
-            verdict = action.classify(value if error is None else error)
-        except Exception as raised:
-            error = raised if error is None or isinstance(raised, Failure) else error
-        else:
-            if verdict is True and value is not True:
-                error = error or TypeError("classify returned True; it must return an outcome, a result or None")
-            elif verdict is not None and verdict is not False:
-                value, error = verdict, None
+def of_tool(
+    action: Action, value: Any, error: BaseException | None, call: Call, *, others_open: bool = False
+) -> tuple[Reply, Any]:
+    """The outcome, and the validated result if it has one. `others_open`: another attempt may have had an effect."""
+    if isinstance(error, Exception | None) and not isinstance(error, Failure):
+        value, error = _as_declared(action, call, value, error)
     error = _as_error(value) if error is None else error
     if error is not None:
-        return {**of_error(error), "reason": _error_reason(action, error)}, None
+        outcome: Reply = {**of_error(error), "reason": _error_reason(action, error)}
+        return outcome | {"is": "denied"} if others_open and isinstance(error, Refusal) else outcome, None
     if value is Absent or isinstance(value, Absent):
         return {"is": NO_REPLY, "reason": "the tool returned Absent, which only a probe may say"}, None
     answer = of_value(action.function, value, NO_REPLY)
+    if sign := _sign(value, call):
+        contract = call._serves and call._serves[0]
+        if sign.says == "unfinished":
+            if not (contract and contract.transactional):  # its commit is the end of it, whatever it returns
+                return _unfinished(action, value, sign), None
+        elif not (contract and contract.verify and action is contract.do and answer[0]["is"] == "done"):
+            return {"is": NO_REPLY, "reason": f"its reply says it failed ({_quoted(action, sign)})", "raw": True}, None
     return without_secrets(action, *answer) if action.sensitive else answer
+
+
+def _as_declared(action: Action, call: Call, value: Any, error: Exception | None) -> tuple[Any, Exception | None]:
+    """What the tool's answer amounts to by its `classify`, or else by its `refuses`."""
+    answer = value if error is None else error
+    try:
+        if action.classify and (verdict := replies.verdict_on(answer, action.classify, call)) is not None:
+            return replies.vouch(call, verdict), None
+        if action.refuses and (refusal := refusals.match(action.refuses, answer, action.function)):
+            return None, refusal
+    except Exception as raised:
+        return None, raised if error is None or isinstance(raised, Failure) else error
+    return value, error
+
+
+def _sign(value: Any, call: Call) -> Sign | None:
+    return None if value is Pending or isinstance(value, Pending | Partial) else replies.sign_in(value, call)
+
+
+def _quoted(action: Action, sign: Sign) -> str:
+    return MASK if action.sensitive else describe(sign)
+
+
+def _unfinished(action: Action, value: Any, sign: Sign) -> Reply:
+    """The reply is the handle, since it has the id that a probe needs."""
+    handle = _with_value("pending", ANY, replies.body_of(value))["value"]
+    reason = f"its reply says it is not finished ({_quoted(action, sign)})"
+    return {"is": "pending", "handle": handle, "reason": reason, "raw": True}
 
 
 def _error_reason(action: Action, error: BaseException) -> str:
@@ -67,47 +104,104 @@ def _as_error(value: Any) -> BaseException | None:
     return value if isinstance(value, BaseException) else None
 
 
-def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | None) -> tuple[Reply, Any]:
+def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | None, call: Call) -> tuple[Reply, Any]:
     """An effect's probe answers with the result; that of an undo or a confirm, with anything that it found."""
     assert action.probe
     own, error = action.probe.function, _as_error(value) or error
     if isinstance(error, Rejected):
         return of_error(error), None
+    if isinstance(error, replies.FailedReply):  # a job's own status, so it is about the call and not about the probe
+        refusal = refusals.match(action.refuses, error, action.function)
+        return of_error(refusal) if refusal else {"is": "error", "reason": describe(error), "raw": True}, None
     if error is not None:
         return {"is": "error", "reason": f"its probe failed: {_error_reason(action, error)}"}, None
     if value is Absent or isinstance(value, Absent):
         return {"is": "absent"}, None
-    if (value is None or value is False) and not _is_a_result(action, value):
-        return {"is": "error", "reason": f"its probe returned {value}; for not found, return Absent()"}, None
+    if isinstance(value, Seen):
+        return _seen(action, kind, value.value, call)
+    if not (value is Pending or isinstance(value, Pending | Partial) or replies.is_vouched(call, value)):
+        if replies.is_empty(value):
+            if not _is_a_result(action, value):
+                found = MASK if action.sensitive else _brief.repr(value)
+                return {"is": "error", "reason": f"its probe returned {found}; for not found, return Absent()"}, None
+        elif doubt := _doubt(action, call, value, "its probe's reply"):
+            return doubt, None
     declared = action.function if kind == "do" and action.function.result is not ANY else own
     return without_secrets(action, *of_value(declared, value, "error"))
 
 
-def _is_a_result(action: Action, value: bool | None) -> bool:
-    """A lookup that finds nothing often returns None or False, so only an annotation makes those a success."""
+def _is_a_result(action: Action, value: Any) -> bool:
+    """An empty answer is a result only if the probe plainly has another way to say "not found"."""
     assert action.probe
-    if action.function.result is ANY:
-        return value is None and action.probe.function.result.annotation is NoneType
-    return of_value(action.function, value, "error")[0]["is"] == "done"
+    own = action.probe.function
+    if own.result is ANY:
+        names = inspect.unwrap(own.fn).__code__.co_names if inspect.isfunction(inspect.unwrap(own.fn)) else ()
+        return value is None and "Absent" in names and action.function.result.annotation in (None, NoneType)
+    if own.result.annotation in (None, NoneType):
+        return value is None
+    says_absent = Absent in get_args(own.hint(own.signature.return_annotation))
+    return says_absent and of_value(own, value, "error")[0]["is"] == "done"
+
+
+def _doubt(action: Action | None, call: Call, value: Any, subject: str) -> Reply | None:
+    """The table's word on a probe's answer or a report. `classify` can only clear it: it was written for the tool."""
+    sign = _sign(value, call)
+    if sign is None:
+        return None
+    with suppress(Exception):
+        if action and action.classify and replies.verdict_on(value, action.classify, call) is value:
+            return None
+    quoted = describe(sign) if action is None else _quoted(action, sign)
+    if sign.says == "unfinished":
+        return {"is": "pending", "reason": f"{subject} says it is not finished ({quoted})"}
+    return {"is": "error", "reason": f"{subject} says it failed ({quoted})", "raw": True}
+
+
+def _seen(action: Action, kind: LegKind, value: Any, call: Call) -> tuple[Reply, Any]:
+    """A record of the effect's own type stands in for its lost reply. Text or a number could mean anything else."""
+    if kind != "do" or action.function.result.annotation in (None, NoneType):
+        return {"is": "done", "value": None}, None
+    if call.result is not None and not _sign(call.result, call):  # the reply that was to be verified
+        value = call.result
+    elif value is None or isinstance(value, str | bytes | int | float):
+        return {"is": "done", "value": None, "cut": _LOST}, LostResult()
+    outcome, result = without_secrets(action, *of_value(action.function, value, "error"))
+    return (outcome, result) if outcome["is"] == "done" else ({"is": "done", "value": None, "cut": _LOST}, LostResult())
 
 
 def of_report(contract: Contract | None, leg: Leg, value: Any, *, by_person: bool) -> Reply:
-    """A webhook's or a person's word. It is an `error` if it cannot be taken."""
-    if contract is None or leg.kind != "do":
+    """A webhook's or a person's word. It is an `error` that is not `raw` if it cannot be taken."""
+    action = contract.action(leg.kind) if contract else None
+    if not by_person:
+        args = {name: decode(stored) for name, stored in (leg.op.filled or leg.op.args).items()}
+        call = Call(leg.key, args, before=decode(leg.op.before), _serves=contract and (contract, leg.kind))
+        if action and (refusal := _refusal_in(action, call, value)):
+            return of_error(refusal)
+        if doubt := _doubt(action, call, value, "a report"):
+            return doubt
+    if action is None or leg.kind != "do":
         return of_value(None, value, "error")[0]
-    return without_secrets(contract.do, *of_value(contract.do.function, value, "error"))[0]
+    return without_secrets(action, *of_value(action.function, value, "error"))[0]
+
+
+def _refusal_in(action: Action, call: Call, report: Any) -> Rejected | None:
+    """A report is about the call as a whole, so a refusal in it is final."""
+    value, error = _as_declared(action, call, report, None)
+    return next((it for it in (value, error) if isinstance(it, Rejected)), None)
 
 
 def of_error(error: BaseException) -> Reply:
     reason = describe(error)
     if isinstance(error, Rejected):
-        return {"is": "rejected", "reason": reason}
+        return {"is": "rejected", "reason": reason, "raw": True} if error._raw else {"is": "rejected", "reason": reason}
     if isinstance(error, Denied):
         return {"is": "denied", "reason": reason}
     if isinstance(error, NotSent):
         return {"is": "not_sent", "reason": reason, "retry_after": error.retry_after or 0.0}
     if isinstance(error, Unknown) and error.retry_after:
         return {"is": NO_REPLY, "reason": reason, "retry_after": error.retry_after}
+    if isinstance(error, replies.FailedReply):
+        return {"is": NO_REPLY, "reason": reason, "raw": True}
     return {"is": NO_REPLY, "reason": reason}
 
 

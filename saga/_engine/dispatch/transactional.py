@@ -13,7 +13,7 @@ from ..._rules.resolution import Move
 from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY
 from ...effects.call import Call
-from ...effects.outcomes import Denied, Failure, NotSent, Rejected, describe
+from ...effects.outcomes import Denied, Failure, NotSent, Rejected, describe, raw
 from ...stores.errors import StoreError
 from ...stores.store import dumps
 from ..core.execution import INBOX_POLL, Execution, LeaseLost
@@ -96,18 +96,22 @@ def _attempt(execution: Execution, tx: SagaTransaction, leg: Leg) -> Procedure[R
         value = yield from tx.invoke(step, call)
     except Exception as raised:
         error = raised
-    outcome, result = outcomes.of_tool(action, value, error)
+    outcome, result = outcomes.of_tool(action, value, error, call)
+    outcome = attempts.named(contract, leg, call, outcome, result)
     if outcome["is"] == "done" and error is None:
         if trouble := tx.trouble():
             raise _failure(trouble)
         tx.results[leg] = result
-        return {**attempts.named(contract, leg, call, outcome, result), **journaled}
+        return {**outcome, **journaled}
     if outcome["is"] == "not_sent":
         raise NotSent(outcome["reason"], retry_after=outcome["retry_after"]) from error
     if outcome["is"] == NO_REPLY and (trouble := tx.explain(error)):
         raise _failure(trouble) from error
     reason = outcome.get("reason") or (describe(error) if error else f"a transaction cannot be left {outcome['is']}")
-    raise (Denied if outcome["is"] == "denied" else Rejected)(reason) from error
+    if outcome["is"] == "denied":
+        raise Denied(reason) from error
+    is_worded = outcome["is"] == "rejected" and "raw" not in outcome
+    raise (Rejected(reason) if is_worded else raw(Rejected(reason))) from error
 
 
 class _Broken(NotSent):
@@ -115,7 +119,7 @@ class _Broken(NotSent):
 
 
 def _failure(error: StoreError) -> Failure:
-    return (_Broken if error.transient else Rejected)(error)
+    return _Broken(error) if error.transient else raw(Rejected(error))
 
 
 def _fail(execution: Execution, legs: list[Leg], culprit: Leg, error: BaseException) -> None:

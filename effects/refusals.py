@@ -1,0 +1,93 @@
+"""`refuses=`: which of a tool's errors mean that it had no effect."""
+
+from __future__ import annotations
+
+import dis
+import re
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from pydantic import ValidationError
+
+from .outcomes import Refusal, Unknown, describe, raw
+from .replies import FailedReply
+from .signatures import Function
+
+Rule: TypeAlias = type[Exception] | str | Callable[[Any], Any]
+Refuses: TypeAlias = Rule | Iterable[Rule] | None
+
+# Errors that can come after the request went out, by their classes' names, so that no client has to be imported.
+_NO_ANSWER = re.compile(r"Timeout|^(?:API)?ConnectionError$|TransportError|ProtocolError|ChunkedEncoding|^URLError$")
+_UNREADABLE = re.compile(r"Decod(?:e|ing)Error")
+_SAYS_NO_ANSWER = re.compile(r"timed out|connection (?:reset|aborted|closed|lost)", re.IGNORECASE)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def parse(refuses: Refuses) -> tuple[Rule, ...]:
+    if refuses is None:
+        return ()
+    rules: Any = refuses if isinstance(refuses, tuple | list | set | frozenset) else (refuses,)
+    for rule in rules:
+        if isinstance(rule, type):
+            fits = issubclass(rule, Exception)
+        else:
+            fits = bool(rule.strip()) if isinstance(rule, str) else callable(rule) and _is_a_predicate(Function(rule))
+        if not fits:
+            raise TypeError(
+                "refuses takes an exception type, the start of an error's text, a plain function of the reply or"
+                f' error, or several, as in refuses=(ValueError, "Error:"); not {rule!r:.80}'
+            )
+    return tuple(rules)
+
+
+def _is_a_predicate(function: Function) -> bool:
+    return function.takes(1) and function.is_async is False
+
+
+def match(rules: tuple[Rule, ...], answer: Any, tool: Function) -> Refusal | None:
+    """`answer` is what the tool returned or raised."""
+    if isinstance(answer, FailedReply):
+        return (refusal := match(rules, answer.reply, tool)) and raw(refusal)
+    if isinstance(answer, Unknown | TimeoutError) or not any(_matches(rule, answer) for rule in rules):
+        return None
+    if isinstance(answer, str):
+        return Refusal(answer)
+    if not isinstance(answer, Exception):
+        return raw(Refusal(f"it replied {answer!r:.500}"))
+    return Refusal(answer) if str(answer) and _raised_by(tool, answer) else raw(Refusal(describe(answer)))
+
+
+def _matches(rule: Rule, answer: Any) -> bool:
+    if isinstance(rule, type):
+        return isinstance(answer, rule) and all(issubclass(rule, doubt) for doubt in _doubts(answer))
+    if isinstance(rule, str):
+        text = str(answer).lstrip() if isinstance(answer, str | Exception) else ""
+        return text.startswith(rule.lstrip()) and not _SAYS_NO_ANSWER.search(text, len(rule))
+    try:
+        return bool(rule(answer))
+    except (AttributeError, LookupError, TypeError):
+        return False  # it was written for errors and got a reply, or the other way round
+
+
+def _doubts(error: Any) -> Iterator[type]:
+    """The classes that make an error a lost or unreadable reply. A broad rule such as `ValueError` covers none."""
+    yield from (it for it in type(error).__mro__ if _UNREADABLE.search(it.__name__) or it is ValidationError)
+    link: BaseException | None = error
+    for _ in range(10):
+        if link is not None:
+            yield from (it for it in type(link).__mro__ if _NO_ANSWER.search(it.__name__))
+            link = link.__cause__ or link.__context__
+
+
+def _raised_by(tool: Function, error: Exception) -> bool:
+    """Whether the application wrote the error's words: it comes from a `raise` in its code, and not in a library's."""
+    last = error.__traceback__
+    if last is None:
+        return True  # it was returned
+    while last.tb_next:
+        last = last.tb_next
+    code, package = last.tb_frame.f_code, str(last.tb_frame.f_globals.get("__name__")).partition(".")[0]
+    is_own = package == str(getattr(tool.inner, "__module__", "")).partition(".")[0]
+    is_raise = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return is_raise and (is_own or not code.co_filename.startswith(_LIBRARIES))
