@@ -160,10 +160,14 @@ def _running_stream() -> Block | None:
 
 def _stream_of(frame: FrameType | None) -> FrameType | None:
     """The generator that holds a block, if one does. It looks past context managers that enter it for their users."""
+    stacked = False  # an ExitStack can keep it open after the function that entered it has returned
     while frame:
-        if frame.f_code.co_name not in _ENTERING:
-            if not _is_generator(frame):
+        if frame.f_code.co_name in _ENTERING:
+            stacked = stacked or frame.f_code.co_name.startswith("enter_")
+        elif not _is_generator(frame):
+            if not stacked or _package(frame) == "asyncio":
                 return None
+        else:
             driver = frame.f_back
             while driver and _is_generator(driver) and _instructions(driver.f_code)[driver.f_lasti].opname == "SEND":
                 if driver.f_code.co_flags & CO_ASYNC_GENERATOR:
@@ -183,8 +187,11 @@ def _is_generator(frame: FrameType) -> bool:
 
 
 def _runs_fixtures(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in _FIXTURE_PACKAGES or frame.f_code.co_name in _FIXTURE_RUNNERS
+    return _package(frame) in _FIXTURE_PACKAGES or frame.f_code.co_name in _FIXTURE_RUNNERS
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 @lru_cache(256)
@@ -223,7 +230,7 @@ def _may_have_yielded(code: CodeType, entered_at: int, now_at: int) -> bool:
     if not (first.positions and first.positions.lineno and last.positions and last.positions.lineno):
         return True
     start, end = first.positions.lineno, last.positions.end_lineno or last.positions.lineno
-    for jump in set(instructions.values()):
+    for jump in dis.get_instructions(code):
         # A loop within the block may already have run its later lines.
         if jump.opcode in dis.hasjrel and jump.argval < jump.offset and "NO_INTERRUPT" not in jump.opname:
             head = instructions[jump.argval]

@@ -55,13 +55,19 @@ def delegating(coordinator, id):
     yield from inner()
 
 
+def stacked(coordinator, id):
+    stack = ExitStack()
+    stack.enter_context(coordinator.saga(id))
+    return stack
+
+
 @asynccontextmanager
 async def awrapped(coordinator, id):
     async with coordinator.saga(id):
         yield
 
 
-@pytest.mark.parametrize("block", [plain, wrapped, delegating])
+@pytest.mark.parametrize("block", [plain, wrapped, delegating, stacked])
 def test_streams_and_their_reader_each_keep_their_own_calls(coordinator, book, block):
     def stream(id):
         with block(coordinator, id):
@@ -203,6 +209,23 @@ def in_a_saga(coordinator):
 
 @pytest.mark.usefixtures("in_a_saga")
 def test_a_fixtures_block_takes_the_tests_calls(book, world):
+    book()
+    assert world.of("fixture") == ["book"]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def in_an_async_saga(coordinator):
+    async with coordinator.saga("fixture"):
+        yield
+
+
+@pytest.mark.anyio
+async def test_an_async_fixtures_block_takes_the_tests_calls(in_an_async_saga, book, world):
     book()
     assert world.of("fixture") == ["book"]
 
