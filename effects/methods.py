@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from typing import Any
 
-from .contract import Action, Contract, is_method
+from . import probe_by
+from .contract import Action, Contract, Probe, is_method
 from .signatures import Function
 
 
 def bound(contract: Contract, instance: object) -> Contract:
     def function(it: Any) -> Any:
-        return Function(it.fn.__get__(instance), it._namespace) if it and is_method(it) else it
+        if not (it and is_method(it)):
+            return it
+        override = inspect.getattr_static(instance, it.name, None)  # a subclass's, unless it is declared itself
+        is_override = inspect.isfunction(override) and it is not contract.do.function
+        return Function((override if is_override else it.fn).__get__(instance), it._namespace)
+
+    def probe(it: Probe) -> Probe:
+        if not it.made_of:
+            return dataclasses.replace(it, function=function(it.function))
+        read, done = map(function, it.made_of)
+        return dataclasses.replace(it, function=Function(probe_by.probe(read, done, contract.do.function)))
 
     def action(it: Action | None) -> Any:
         if it is None:
             return None
         made = copy.copy(it)
         made.function = function(it.function)
-        made.probe = it.probe and dataclasses.replace(it.probe, function=function(it.probe.function))
+        made.probe = it.probe and probe(it.probe)
         return made
 
     return dataclasses.replace(

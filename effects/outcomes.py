@@ -97,8 +97,9 @@ def raw(failure: F) -> F:
 
 _CREDENTIAL = re.compile(
     r"""(?<=://)[^\s/:@]*:\S*(?=@)                                            # user:password in a URL
-      | (?<=bearer\ )[\w.~+/=-]{8,} | (?<=authorization:\ basic\ )\S+
+      | (?<=bearer\ )[\w.~+/=-]{8,} | (?<=authorization:\ basic\ )\S+ | (?<=header\ value\ b')[^']+
       | (?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=signature=))[^\s&]+
+      | (?<=in\ header\ value:\ ).+
       | \b[sr]k[_-](?:live|test|proj|ant)[_-][\w-]+""",
     re.IGNORECASE | re.VERBOSE,
 )

@@ -43,7 +43,7 @@ def probe(read: Function, done: Function, write: Function) -> Callable[[Call], A
         raise TypeError("done is a plain function of the read's result and the call: lambda order, call: order.paid")
     wanted = [it for it in read.signature.parameters.values() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
     takes_call = [it.name for it in wanted if it.annotation in (Call, "Call") or it.name == "call"]
-    offered = [name for name in write.signature.parameters if name not in ("call", "self")]
+    offered = [name for name in write.signature.parameters if name != "call"]
     for it in wanted:
         if not _takes_any(write) and it.default is it.empty and it.name not in (*offered, *takes_call):
             raise TypeError(

@@ -20,7 +20,13 @@ Refuses: TypeAlias = Rule | Iterable[Rule] | None
 # Errors that can come after the request went out, by their classes' names, so that no client has to be imported.
 _NO_ANSWER = re.compile(r"Timeout|^(?:API)?ConnectionError$|TransportError|ProtocolError|ChunkedEncoding|^URLError$")
 _UNREADABLE = re.compile(r"Decod(?:e|ing)Error")
-_SAYS_NO_ANSWER = re.compile(r"timed out|connection (?:reset|aborted|closed|lost)", re.IGNORECASE)
+# The same, once a tool has turned any exception into text.
+_SAYS_NO_ANSWER = re.compile(
+    r"""timed\ out | time-?out | disconnected | connection\ ?(?:reset|aborted|closed|lost|error) | broken\ pipe
+      | server\ error | bad\ gateway | service\ unavailable | (?:http|status|code):?\ 5\d\d\b | expecting\ value""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_QUOTES_AN_ERROR = re.compile(r"\w(?:Error|Exception|Violation)\b|://|\[SQL|\[Errno|constraint|Traceback|header value")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -52,13 +58,16 @@ def match(rules: tuple[Rule, ...], answer: Any, tool: Function) -> Refusal | Non
     if isinstance(answer, Unknown | TimeoutError) or not any(_matches(rule, answer) for rule in rules):
         return None
     if isinstance(answer, str):
-        return Refusal(answer)
+        return raw(Refusal(answer)) if _QUOTES_AN_ERROR.search(answer) else Refusal(answer)
     if not isinstance(answer, Exception):
         return raw(Refusal(f"it replied {answer!r:.500}"))
-    return Refusal(answer) if str(answer) and _raised_by(tool, answer) else raw(Refusal(describe(answer)))
+    is_worded = str(answer) and not _QUOTES_AN_ERROR.search(str(answer)) and _raised_by(tool, answer)
+    return Refusal(answer) if is_worded else raw(Refusal(describe(answer)))
 
 
 def _matches(rule: Rule, answer: Any) -> bool:
+    if isinstance(rule, type | str) and isinstance(answer, Exception) and any(map(_is_a_5xx, _chain(answer))):
+        return False
     if isinstance(rule, type):
         return isinstance(answer, rule) and all(issubclass(rule, doubt) for doubt in _doubts(answer))
     if isinstance(rule, str):
@@ -73,11 +82,25 @@ def _matches(rule: Rule, answer: Any) -> bool:
 def _doubts(error: Any) -> Iterator[type]:
     """The classes that make an error a lost or unreadable reply. A broad rule such as `ValueError` covers none."""
     yield from (it for it in type(error).__mro__ if _UNREADABLE.search(it.__name__) or it is ValidationError)
+    yield from (it for link in _chain(error) for it in type(link).__mro__ if _NO_ANSWER.search(it.__name__))
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: list[int] = []
     link: BaseException | None = error
-    for _ in range(10):
-        if link is not None:
-            yield from (it for it in type(link).__mro__ if _NO_ANSWER.search(it.__name__))
-            link = link.__cause__ or link.__context__
+    while link is not None and id(link) not in seen:
+        yield link
+        seen.append(id(link))
+        link = link.__cause__ or link.__context__
+
+
+def _is_a_5xx(error: BaseException) -> bool:
+    """A server's own failure can come after the effect. Each client keeps the status in another place."""
+    response = getattr(error, "response", None)
+    codes = [getattr(it, name, None) for it in (error, response) for name in ("status_code", "http_status", "status")]
+    if isinstance(response, dict):
+        codes.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return any(isinstance(code, int) and (code >= 500 or code == 408) for code in codes)
 
 
 def _raised_by(tool: Function, error: Exception) -> bool:

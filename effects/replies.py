@@ -10,6 +10,7 @@ false alarm holds up what did, so each rule says where it looks:
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -31,11 +32,13 @@ from .outcomes import Failure, Unknown
 _DEPTH = 6
 _LONGEST_JSON = 1 << 20
 
+Says = Literal["failed", "unfinished"]
+
 
 class Sign(NamedTuple):
     """Something in a reply that keeps it from being a success."""
 
-    says: Literal["failed", "unfinished"]
+    says: Says
     found: Any  # the text or the field's value that says so
     field: str = ""
     of_a_record: bool = False  # it is only a record's status
@@ -77,6 +80,8 @@ def verdict_on(reply: Any, classify: Callable[[Any], Any], call: Call) -> Any:
         sign = sign_in(reply, call) if verdict and not isinstance(reply, BaseException) else None
         if not verdict or (sign and sign.field and verdict == sign.found):  # `reply.get("error")` is no result
             return None
+        if isinstance(verdict, str) and sign_in(verdict, call):
+            raise TypeError(f"classify returned {verdict!r:.80} as the result; return Rejected(...) or Pending()")
     return verdict
 
 
@@ -84,12 +89,12 @@ def _is_a_read(call: Call) -> bool:
     return bool(call._serves and call._serves[0].read_only)
 
 
-def sign_in(reply: Any, call: Call) -> Sign | None:
+def sign_in(reply: Any, call: Call, *, is_report: bool = False) -> Sign | None:
     """A failure anywhere in the reply comes before "not finished". Replies to reads have no signs."""
     if reply is None or reply is True or (call._vouched and is_vouched(call, reply)) or _is_a_read(call):
         return None
     unfinished = None
-    for sign in _Reader(call).signs(reply, "", 0):
+    for sign in _Reader(call, is_report).signs(reply, "", 0):
         if sign.says == "failed":
             return sign
         unfinished = unfinished or sign
@@ -114,11 +119,15 @@ def is_empty(reply: Any, depth: int = 0) -> bool:
     fields = _fields(reply)
     if not fields or depth > _DEPTH:
         return False
-    if any(fields.get(name) is False for name in words.FOUND):
+    status, counted = fields.get("status"), any(fields.get(name) == 0 for name in words.COUNTS)
+    if any(fields.get(name) is False for name in words.FOUND) or (status and is_empty(str(status))):
+        return True
+    lists = [name for name, value in fields.items() if isinstance(value, list) and not value]
+    if lists and (counted or not words.LISTS.isdisjoint(lists)) and not any(map(words.OWN_ID.fullmatch, fields)):
         return True
     payload = [value for name, value in fields.items() if not words.PAGING.fullmatch(name)]
-    counted = any(fields.get(name) == 0 for name in words.COUNTS)
-    return bool(payload or counted) and all(is_empty(value, depth + 1) for value in payload)
+    is_a_page = payload or counted or "responsemetadata" in fields
+    return bool(is_a_page) and all(is_empty(value, depth + 1) for value in payload)
 
 
 def _parsed(reply: Any) -> Any:
@@ -128,6 +137,8 @@ def _parsed(reply: Any) -> Any:
     if isinstance(reply, str) and len(reply) <= _LONGEST_JSON and reply.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(reply)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(reply) if reply.startswith("{'") else reply  # a tool's `str(body)`
     return reply
 
 
@@ -162,8 +173,8 @@ def _word(value: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, is_report: bool) -> None:
+        self._call, self._is_report = call, is_report
 
     def signs(self, reply: Any, name: str, depth: int) -> Iterator[Sign]:
         """`name` is what the reply is wrapped under, if anything."""
@@ -186,17 +197,24 @@ class _Reader:
     def _text(self, text: str, name: str) -> Iterator[Sign]:
         opening = text.lstrip()[:300]
         if len(opening) < 40 and words.ONE_WORD.fullmatch(opening):
-            if says := self._status(opening, is_ack=True):
+            if says := self._status(opening, {}, "", is_ack=True):
                 yield Sign(says, text, name)
                 return
             if _plain(opening) in words.FAILED | words.UNFINISHED:
                 return
         match = words.ERROR_TEXT.match(opening) or words.UNFINISHED_TEXT.match(opening)
-        if match and not (self._echoes(text, match.end()) or self._was_asked_for(match.groupdict().get("verb") or "")):
+        if match is None or self._echoes(text, match.end()):
+            return
+        subject, _, last = match[0].strip(".! ").rpartition(" ")
+        ends_in_an_argument = subject and match.end() >= len(opening.rstrip()) and self._is_given(last)
+        if not (ends_in_an_argument or self._was_asked_for(match.groupdict().get("verb") or "")):
             yield Sign("failed" if match.re is words.ERROR_TEXT else "unfinished", text, name)
 
     def _items(self, items: Any, depth: int) -> Iterator[Sign]:
         """The results of a batch, or a pair such as `(False, "no seats")`. A list of words is data."""
+        if isinstance(items, tuple) and len(items) == 2 and (items[0] is None or isinstance(items[0], Mapping)):
+            second = {"status": items[1]} if type(items[1]) is int else items[1] if isinstance(items[1], str) else None
+            yield from self.signs(second, "", depth + 1)
         for index, item in enumerate(items):
             is_data = item is None or isinstance(item, str | bytes | int | float)
             if not is_data or (index == 0 and (isinstance(items, tuple) or len(items) == 1)):
@@ -220,22 +238,36 @@ class _Reader:
 
     def _body(self, fields: dict[str, Any], name: str, depth: int) -> Iterator[Sign]:
         others = [key for key, value in fields.items() if value is not None and not _is_bookkeeping(key)]
-        is_bare = not others
-        is_request = (is_bare and (not name or name in words.ENVELOPES)) or _names_a_request(fields, name)
         for key, value in fields.items():
-            yield from self._field(key, _word(value), is_bare=is_bare, is_request=is_request, fields=fields)
+            yield from self._field(key, _word(value), fields, name, is_bare=not others)
+        if len(others) == 1 and fields[others[0]] is False and self._names_the_work(others[0]):
+            yield from () if others[0] in self._given_flags else [Sign("failed", False, others[0])]
+        if fields.get("done") is False and "operations/" in str(fields.get("name")):
+            yield Sign("unfinished", False, "done")
+        for key in filter(fields.__contains__, words.PATHS):
+            for part in _follow(fields[key], words.PATHS[key]):
+                yield from self.signs(part, "transaction", depth + 1)
         wrapped = [key for key in others if _fields(fields[key]) is not None]
-        has_no_id = not any(words.OWN_ID.fullmatch(key) for key in fields)
-        if is_bare or (has_no_id and len(wrapped) == len(others)):
+        has_no_id = not any(map(words.OWN_ID.fullmatch, fields))
+        if not others or (has_no_id and len(wrapped) == len(others)):
             for key in (*wrapped, *(key for key in fields if key in words.ENVELOPES)):
                 yield from self.signs(fields[key], key, depth + 1)
+        elif self._is_report and not words.EVENT.isdisjoint(fields):
+            for key in filter(fields.__contains__, ("data", "resource", "payload")):
+                yield from self.signs(fields[key], "data", depth + 1)
 
-    def _field(self, key: str, value: Any, *, is_bare: bool, is_request: bool, fields: Any) -> Iterator[Sign]:
+    def _field(self, key: str, value: Any, fields: dict[str, Any], name: str, *, is_bare: bool) -> Iterator[Sign]:
+        if key in words.HTTP_STATUS and isinstance(value, str) and len(value) == 3 and value.isdecimal():
+            value = int(value)
         if key in words.STATUS and isinstance(value, str):
-            if says := self._status(value, is_ack=is_request, of_a_job=any(map(words.JOB.match, fields))):
+            is_ack = is_bare and (not name or name in words.ENVELOPES)
+            if says := self._status(value, fields, name, is_ack=is_ack):
                 yield Sign(says, value, key, of_a_record=not is_bare)
             elif " " in value or ":" in value:
-                yield from (sign for sign in self._text(value, key) if is_request or sign.says == "failed")
+                yield from (sign for sign in self._text(value, key) if is_ack or sign.says == "failed")
+        elif key in words.EVENT and self._is_report:
+            if isinstance(value, str) and words.FAILED_EVENT.fullmatch(value[:100]) and not self._is_given(value):
+                yield Sign("failed", value, key)
         elif key in words.STATUS and value is False:
             if is_bare and not self._given_flags:
                 yield Sign("failed", value, key)
@@ -254,25 +286,48 @@ class _Reader:
         elif key == "queued" and value is True and is_bare:
             yield Sign("unfinished", value, key)
 
-    def _status(self, text: str, *, is_ack: bool, of_a_job: bool = False) -> Literal["failed", "unfinished"] | None:
-        word = _plain(text[:60])
-        failed = word in words.FAILED or words.FAILED_STATUS.fullmatch(text.strip())
-        if not (failed or word in words.QUEUED or (is_ack and word in words.UNFINISHED)):
+    def _status(self, text: str, fields: Mapping[str, Any], name: str, *, is_ack: bool) -> Says | None:
+        word, is_named = _plain(text[:60]), _names_a_request(fields, name)
+        failed = word in words.FAILED or bool(words.FAILED_STATUS.fullmatch(text.strip()))
+        if word in words.CALLED_OFF:  # which is what an undo is for, unless it is the refund that was called off
+            is_the_goal = self._is_undo and "refund" not in (name, fields.get("object"))
+            failed = (is_named or (is_ack and self._is_report)) and not is_the_goal
+        if not (failed or word in words.QUEUED or ((is_ack or is_named) and word in words.UNFINISHED)):
             return None
-        if self._is_given(text) or (self._was_asked_for(word) and (failed or not of_a_job)):
+        if self._is_given(text) or (self._was_asked_for(word) and (failed or not any(map(words.JOB.match, fields)))):
             return None
         return "failed" if failed else "unfinished"
 
     # What the call itself explains.
 
-    def _was_asked_for(self, word: str) -> bool:
-        """`reject_claim` has done its work when the claim is `rejected`."""
-        verbs = words.ASKED_FOR_BY.get(word.lower())
-        if not (verbs and self._call._serves):
-            return False
+    @property
+    def _is_undo(self) -> bool:
+        return bool(self._call._serves and self._call._serves[1] == "undo")
+
+    @cached_property
+    def _verbs(self) -> set[str]:
+        """The words of the function's name."""
+        if not self._call._serves:
+            return set()
         contract, kind = self._call._serves
-        name = contract.name if kind == "do" else getattr(contract.action(kind), "function", contract).name
-        return not verbs.isdisjoint(word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name))
+        return _words_of(contract.name if kind == "do" else getattr(contract.action(kind), "function", contract).name)
+
+    def _was_asked_for(self, status: str) -> bool:
+        """`reject_claim` has done its work when the claim is `rejected`, and so has `review(decision="reject")`."""
+        verbs = words.ASKED_FOR_BY.get(status.lower())
+        if not verbs:
+            return False
+        asked = self._verbs | {it.lower() for it in self._given if isinstance(it, str)}
+        return bool(verbs & asked or ("reject" in verbs and self._given_flags & words.CONSENT))
+
+    def _names_the_work(self, key: str) -> bool:
+        """Whether a field says if the call's own work is done, as `deleted` does for `delete_user` or for an undo."""
+        stem = words.PAST.get(key) or (key[:4] if key.endswith("ed") else None)
+        if stem is None or key == "created":  # a get-or-create says that of a success
+            return False
+        if self._is_undo and key in words.UNDONE:
+            return not any(verb.startswith(stem) for verb in _words_of(self._call._serves[0].name))
+        return any(verb.startswith(stem) for verb in self._verbs)
 
     def _echoes(self, text: str, marker: int) -> bool:
         """Whether the text is an argument, or starts with one that is more than the words that look like an error."""
@@ -290,7 +345,7 @@ class _Reader:
     def _arguments(self) -> Mapping[str, Any]:
         """What a reply may echo. An undo brings back the old state, and not what the effect was given."""
         call = self._call
-        if call._serves and call._serves[1] == "undo":
+        if self._is_undo:
             return {"before": call.before, "result": None if call.result is False else call.result}
         return call.args
 
@@ -314,8 +369,8 @@ def _is_bookkeeping(key: str) -> bool:
 
 def _names_a_request(fields: Mapping[str, Any], name: str) -> bool:
     """A payment or a job is the request itself, however many fields it has."""
-    kind = fields.get("object")
-    is_named = name in words.REQUESTS or (isinstance(kind, str) and _plain(kind) in words.REQUESTS)
+    kind = fields.get("object") or fields.get("kind")
+    is_named = name in words.REQUESTS or (isinstance(kind, str) and _plain(kind.rpartition("#")[2]) in words.REQUESTS)
     return is_named or not words.REQUEST_FIELDS.isdisjoint(fields)
 
 
@@ -323,7 +378,7 @@ def _holds_an_error(value: Any) -> bool:
     if isinstance(value, str):
         return _plain(value[:60]) not in words.NO_ERROR
     if isinstance(value, Mapping):
-        return any(map(_holds_an_error, value.values()))
+        return value.get("code") != "ok" and any(map(_holds_an_error, value.values()))
     return not isinstance(value, float) and (len(value) > 0 if isinstance(value, Sized) else bool(value))
 
 
@@ -335,3 +390,15 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
         parts = value if isinstance(value, list | tuple | set | frozenset) else (_fields(value) or {}).values()
         for part in parts:
             yield from _leaves(part, depth + 1)
+
+
+def _words_of(name: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name)}
+
+
+def _follow(value: Any, path: tuple[str, ...]) -> Iterator[Any]:
+    for item in value if isinstance(value, list) else [value]:
+        if not path:
+            yield item
+        elif path[0] in (fields := _fields(item) or {}):
+            yield from _follow(fields[path[0]], path[1:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from . import write_skew
 from .events import Called, Gated, Heard, Repeated
 from .status import TookEffect, took_effect
 from .transitions import OPEN, SETTLED
@@ -82,6 +83,7 @@ def in_question(saga: SagaState) -> bool:
     """Whether an undecided saga has a write that is not confirmed, or that a failed commit may yet undo."""
     tracked = saga.isolation.reads.values()
     conditional = saga.checks or saga.joins or any(read.rests_on for reads in tracked for read in reads)
+    conditional = conditional or write_skew.is_possible(saga)
     if saga.missing.blocking or saga.missing.excused:
         return True
     return any(conditional or op.is_hold or standing(saga, op) != "confirmed" for op in writes(saga))

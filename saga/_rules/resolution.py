@@ -128,7 +128,8 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     send_at = _retry_at(leg, action)
     may_send = not leg.accepted and (_wanted(saga, leg) or not leg.irreversible)
     resend = may_send and key_alive(leg, action, max(send_at, now))
-    if probe is None or (probe.needs_handle and leg.handle is None):
+    has_no_task = leg.handle is None or (leg.raw and leg.state == "pending")  # then the handle is only its reply
+    if probe is None or (probe.needs_handle and has_no_task):
         if resend:
             return Advice(move(saga, "send", leg, send_at)), _ran_out(leg) if spent else None
         if leg.state == "pending" and not saga.backs_out(leg.op):

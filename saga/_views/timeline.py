@@ -103,6 +103,8 @@ def _of_a_call(saga: SagaState, mark: Mark, op: Op) -> Words | None:
             return "joined", f"It has the business key of {joined}, and shares its result."
         case "admitted":
             return "previewed", "Its preview was taken."
+        case "filled":
+            return "note", "Its refs were filled in."
         case "sent":
             return "attempt", f"Attempt {mark.attempt}{_call(mark)} began."
         case "outcome":
@@ -139,7 +141,7 @@ def _of_the_saga(saga: SagaState, mark: Mark) -> Words | None:
     event = mark.event
     match event["e"]:
         case "begun":
-            return "begun", f"The saga began{' for ' + event['actor'] if event.get('actor') else ''}."
+            return "begun", f"The saga began{f' for {actor}' if (actor := event.get('actor')) else ''}."
         case "claimed":
             return (
                 "taken_over",

@@ -8,6 +8,7 @@ import re
 import reprlib
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -210,7 +211,9 @@ class Process(Runtime):
             delays = fault.by, stage.late_by, LATE_BY if bound is None else min(LATE_BY, bound / 2)
             by = next(delay for delay in delays if delay is not None)
             stage.log(f"{at}: the request is DELAYED by {by:g} s")
-            stage.delayed.append(Delayed(stage.clock() + by, str(at), replace(step, late=None)))
+            stage.delayed.append(
+                Delayed(stage.clock() + by, str(at), replace(step, late=None, context=step.context or copy_context()))
+            )
             yield from self._deliver()
         else:
             value, raised = yield from self._outcome(step, str(at), ", and the reply is LOST" if fault else "")

@@ -52,3 +52,33 @@ def test_another_instance_is_another_effect(make, another):
 def test_without_an_instance_it_is_refused(make):
     with pytest.raises(ValueError, match="register it from its instance"):
         make([Desk.open_ticket])
+
+
+def test_a_read_can_be_its_probe_and_a_subclass_can_replace_its_undo(make):
+    class Shelf:
+        def __init__(self):
+            self.items = []
+
+        def look(self, item: str) -> dict:
+            return {"there": item in self.items}
+
+        @effect(retry=QUICK)
+        def put(self, item: str) -> None:
+            self.items.append(item)
+            raise ConnectionError("the reply was lost")
+
+        @put.compensate
+        def take(self, call: Call) -> None:
+            self.items.remove(call.args["item"])
+
+        put.probe_by(look, done=lambda seen, call: seen["there"], settles_within=0)
+
+    class Archive(Shelf):
+        def take(self, call: Call) -> None:
+            self.items.append("struck out")
+
+    archive = Archive()
+    with pytest.raises(ChangeOfPlan), make([archive.put]).saga():
+        archive.put("map")
+        raise ChangeOfPlan
+    assert archive.items == ["map", "struck out"]

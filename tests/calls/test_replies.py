@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
 
+import httpx
 import pytest
 
 from saga import Aborted, Absent, Call, Pending, Rejected, Retry, Unresolved, Unsettled, effect
@@ -86,6 +87,8 @@ class TestRefuses:
             (ValueError("no funds"), (KeyError, ValueError), "not done (no funds)"),
             (RuntimeError("Error: no funds"), ["Nope", "Error:"], "not done (Error: no funds)"),
             ("no funds", lambda reply: reply.endswith("funds"), "not done (no funds)"),
+            ("Error: total is 500", "Error:", "not done (Error: total is 500)"),
+            ("Error: (psycopg.errors.UniqueViolation) Key (email)=(kim)", "Error:", "not done"),
             ({"code": 7}, lambda reply: reply["code"] == 7, "not done"),
         ],
     )
@@ -129,6 +132,9 @@ class TestRefuses:
             (ConnectionResetError(), Exception),
             (TimeoutError(), lambda error: True),
             ("Error: the request timed out", "Error:"),
+            ("Error: Server disconnected without sending a response.", "Error:"),
+            ("Error: Server error '502 Bad Gateway'", "Error:"),
+            (httpx.HTTPStatusError("no", request=None, response=httpx.Response(500)), httpx.HTTPStatusError),
         ],
     )
     def test_a_broad_rule_does_not_cover_a_lost_reply(self, make, service, answer, refuses):
@@ -166,7 +172,11 @@ class TestClassify:
 
     @pytest.mark.parametrize(
         ("reply", "classify"),
-        [(False, lambda it: isinstance(it, str) and Rejected(it)), ({"error": "no"}, lambda it: it.get("error"))],
+        [
+            (False, lambda it: isinstance(it, str) and Rejected(it)),
+            ({"error": "no"}, lambda it: it.get("error")),
+            ("no", lambda it: "failed"),
+        ],
     )
     def test_a_careless_verdict_does_not_pass_a_failure(self, make, service, reply, classify):
         assert states(then_mail(make, service, answering(reply, classify=classify))[1])[0] == "unknown"

@@ -52,6 +52,8 @@ FAILED = [
         "Insufficient funds", "Permission denied", "Not found", "Order W1 not found", "Payment failed",
         "Payment failed: card expired", "Card declined.", "Request timed out", "HTTP 503", "500 Internal Server Error",
         "Sorry, that did not work", "API error: quota", '{"error": "declined"}', b"Error: no seats",
+        "Unexpected error: boom", "Message not sent", "Booking was unsuccessful", "Rate limit exceeded",
+        "No seats available", "{'error': 'no seats'}",
     ),
     False,
     {"error": "card declined"},
@@ -80,6 +82,15 @@ FAILED = [
     {"sid": "SM1", "status": "undelivered", "to": "+1555", "body": "hi"},
     {"Successful": [{"Id": "1"}], "Failed": [{"Id": "2"}], "ResponseMetadata": {"HTTPStatusCode": 200}},
     [{"to": "a", "status": "sent"}, {"to": "b", "status": "failed"}],
+    {"id": "pi_1", "object": "payment_intent", "status": "canceled", "customer": "c1"},
+    {"id": "O", "status": "COMPLETED", "purchase_units": [{"payments": {"captures": [{"status": "DECLINED"}]}}]},
+    {"batch_header": {"payout_batch_id": "1", "batch_status": "DENIED"}},
+    {"id": "1", "name": "vm", "properties": {"provisioningState": "Failed"}},
+    {"message": "Bad credentials", "documentation_url": "x", "status": "401"},
+    {"errorMessages": ["Issue does not exist"], "errors": {}},
+    {"multicast_id": 1, "success": 0, "failure": 1},
+    (None, "Error: no seats"),
+    ({"msg": "bad"}, 400),
     (False, "no seats"),
     (None, ValueError("no seats")),
     [Future()],
@@ -109,6 +120,9 @@ UNFINISHED = [
     {"id": "re_1", "object": "refund", "status": "pending", "charge": "ch_1"},
     {"sid": "SM1", "status": "queued", "to": "+1555", "body": "hi", "error_code": None},
     {"sid": "SM1", "status": "accepted", "to": "+1555", "messaging_service_sid": "MG1"},
+    {"id": "pi_1", "object": "payment_intent", "status": "requires_action", "customer": "c1"},
+    {"name": "operations/1", "done": False},
+    {"kind": "compute#operation", "name": "op-1", "status": "RUNNING"},
     {"status_code": 202},
     httpx.Response(202),
     Status.PENDING,
@@ -145,6 +159,9 @@ DONE = [
     {"Successful": [{"Id": "1"}], "Failed": [], "ResponseMetadata": {"HTTPStatusCode": 200}},
     {"pspReference": "P1", "resultCode": "Authorised"},
     {"city": "York", "state": "ND"},
+    {"data": {"id": 1}, "error": {"code": "ok", "message": "", "log_id": "1"}},
+    {"id": 1, "type": "login.failed", "user": "kim"},
+    {"id": "ch_1", "object": "charge", "status": "succeeded", "refunded": False, "paid": True, "failure_code": None},
     Reply(ok=True),
     Order("o1", "York", Status.PENDING),
     httpx.Response(201, json={**ORDER, "status": "pending"}),
@@ -171,6 +188,7 @@ def test_each_shape(shapes, expected):
     [
         ("Error: cannot log in", {"title": "Error: cannot log in"}, "done"),
         ("Error: cannot log in (#7)", {"title": "Error: cannot log in"}, "done"),
+        ("Created the folder failed", {"path": "failed"}, "done"),
         ("Error: disk full", {"level": "Error"}, "failed"),
         ({"id": 1, "status": "FAILED"}, {"changes": {"status": "failed"}}, "done"),
         ({"status": "queued"}, {"status": "queued"}, "done"),
@@ -184,6 +202,16 @@ def test_each_shape(shapes, expected):
         ({"status": "rejected"}, {"name": "reject_claim"}, "done"),
         ({"status": "failed"}, {"name": "reject_claim"}, "failed"),
         ("Invitation declined", {"name": "declineInvitation"}, "done"),
+        ({"id": 1, "status": "rejected"}, {"decision": "reject"}, "done"),
+        ({"id": 1, "status": "declined"}, {"attending": False}, "done"),
+        ({"id": 1, "status": "declined"}, {"capture": False}, "failed"),
+        ({"merged": False, "message": "It has conflicts"}, {"name": "merge_request"}, "failed"),
+        ({"id": 1, "cancelled": False}, {"name": "book"}, "done"),
+        ({"id": 1, "cancelled": False}, {"name": "book", "kind": "undo"}, "failed"),
+        ({"id": 1, "deleted": False}, {"name": "delete_user", "kind": "undo"}, "done"),
+        ({"object": "payment_intent", "status": "canceled"}, {"kind": "undo"}, "done"),
+        ({"object": "refund", "status": "canceled"}, {"kind": "undo"}, "failed"),
+        ({"object": "payment_intent", "status": "requires_payment_method"}, {"name": "create_intent"}, "done"),
         ("accepted", {"name": "accept_invite"}, "done"),
         ({"id": "i-1", "state": "running"}, {"name": "start_server"}, "done"),
         ({"job_id": "j1", "state": "running"}, {"name": "start_export"}, "unfinished"),
@@ -191,6 +219,24 @@ def test_each_shape(shapes, expected):
 )
 def test_what_the_call_asked_for_is_no_sign(reply, call, expected):
     assert says(reply, **call) == expected
+
+
+@pytest.mark.parametrize(
+    ("report", "expected"),
+    [
+        ({"id": "evt", "type": "charge.failed", "livemode": False}, "failed"),
+        ({"id": "evt", "type": "refund.updated", "created": 1, "data": {"object": {"status": "failed"}}}, "failed"),
+        ({"id": "WH", "event_type": "PAYMENT.CAPTURE.PENDING", "resource": {"status": "PENDING"}}, "unfinished"),
+        ({"live": "false", "notificationItems": [{"NotificationRequestItem": {"success": "false"}}]}, "failed"),
+        ({"MessageSid": "SM1", "MessageStatus": "undelivered"}, "failed"),
+        ({"id": "j1", "status": "expired"}, "failed"),
+        ({"status": "completed", "conclusion": "failure"}, "failed"),
+        ({"id": "evt", "type": "charge.succeeded", "created": 1, "data": {"object": {"status": "succeeded"}}}, None),
+    ],
+)
+def test_a_webhooks_event(report, expected):
+    sign = replies.sign_in(report, Call("k"), is_report=True)
+    assert (sign and sign.says) == expected
 
 
 def test_a_reply_that_holds_itself_is_read_to_an_end():
@@ -203,6 +249,19 @@ def test_an_empty_look_up():
     empty = [None, False, 0, "", [], {}, (), b"", "[]", "null", "Not found", "No results.", "No matching orders found"]
     empty += [{"data": [], "has_more": False, "object": "list"}, {"total": 0}, {"order": None}, {"found": False}]
     empty += [httpx.Response(200, json=[]), {"data": {"orders": {"edges": []}}}]
-    found = [True, 1, "T-1", [{}], {"id": 1}, {"id": 0, "name": "kim"}, {"data": [1]}, {"status": "sent"}, {"total": 1}]
+    empty += [{"ResponseMetadata": {"HTTPStatusCode": 200}}, {"startAt": 0, "maxResults": 50, "total": 0, "issues": []}]
+    empty += [{"kind": "calendar#events", "summary": "work", "items": []}, {"status": "unknown"}]
+    found = [
+        {"id": 1, "items": []},
+        True,
+        1,
+        "T-1",
+        [{}],
+        {"id": 1},
+        {"id": 0, "name": "kim"},
+        {"data": [1]},
+        {"status": "sent"},
+        {"total": 1},
+    ]
     assert [it for it in empty if not replies.is_empty(it)] == []
     assert [it for it in found if replies.is_empty(it)] == []

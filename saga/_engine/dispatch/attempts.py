@@ -7,7 +7,7 @@ from functools import partial
 from types import NoneType
 from typing import Any, get_args
 
-from ..._rules import approvals, isolation
+from ..._rules import approvals, isolation, write_skew
 from ..._rules.events import Outcome, Reply, Sent
 from ..._rules.fold import leg_event, outcome_event
 from ..._rules.resolution import Move, can_be_found_again, key_alive
@@ -20,7 +20,7 @@ from ...effects.outcomes import Denied, Failure, describe
 from ...effects.probe_by import LostResult
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
-from . import call_inputs, outcomes
+from . import call_inputs, outcomes, read_tracking
 
 
 def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None]:
@@ -122,7 +122,9 @@ def named(
     """Add the resources that only the result can name. One that cannot be locked is not safe to keep or to undo."""
     if contract.writes_new and leg.kind == "do" and outcome["is"] in ("done", "partial"):
         try:
-            outcome["writes"] = names.render(contract.writes_new, {**call.args, "result": result})
+            op = leg.op
+            args = call.args if op.uses and not op.filled else contract.parameters.for_names(op.filled or op.args)
+            outcome["writes"] = names.render(contract.writes_new, {**args, "result": result})
         except Exception as error:
             if result is None and NoneType in get_args(contract.do.function.result.annotation):
                 return outcome  # it made nothing
@@ -181,16 +183,19 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
 def lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:
     """Lock resources named from refs, without waiting. On `Busy` the lock row stays, and the send is retried."""
     op, saga = leg.op, execution.saga
-    if leg.kind != "do" or not (op.uses and op.writes) or op.filled is not None:
+    if leg.kind != "do" or not (op.named_late and op.writes) or leg.may_have_landed:
         return
     if any(saga.ops[n].state != "confirmed" for n in op.uses):
         return  # it shares a transaction with that one, or cannot be sent
     contract = execution.runtime.contracts[op.effect]
     filled = yield from call_inputs.fill(execution, contract, op.args, op.uses)
-    written = names.render(contract.writes_known, contract.parameters.load(filled))
+    written = names.render(contract.writes_known, contract.parameters.for_names(filled))
     if not set(written) <= set(op.writes):
         execution.record(leg_event(leg, {"e": "named", "writes": written}))
     yield from execution.locks.acquire(op, 0.0)
     with execution.lock:
         if reason := isolation.lost_update(saga, op):
             raise Denied(reason)
+        may_skew = write_skew.is_possible(saga)
+    if may_skew and (reason := (yield from read_tracking.find_write_skew(execution))):
+        raise Denied(reason)

@@ -66,8 +66,9 @@ def _as_declared(action: Action, call: Call, value: Any, error: Exception | None
     return value, error
 
 
-def _sign(value: Any, call: Call) -> Sign | None:
-    return None if value is Pending or isinstance(value, Pending | Partial) else replies.sign_in(value, call)
+def _sign(value: Any, call: Call, *, is_report: bool = False) -> Sign | None:
+    is_an_outcome = value is Pending or isinstance(value, Pending | Partial)
+    return None if is_an_outcome else replies.sign_in(value, call, is_report=is_report)
 
 
 def _quoted(action: Action, sign: Sign) -> str:
@@ -124,7 +125,7 @@ def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | N
             if not _is_a_result(action, value):
                 found = MASK if action.sensitive else _brief.repr(value)
                 return {"is": "error", "reason": f"its probe returned {found}; for not found, return Absent()"}, None
-        elif doubt := _doubt(action, call, value, "its probe's reply"):
+        elif doubt := _doubt(action, call, value, is_report=False):
             return doubt, None
     declared = action.function if kind == "do" and action.function.result is not ANY else own
     return without_secrets(action, *of_value(declared, value, "error"))
@@ -143,9 +144,10 @@ def _is_a_result(action: Action, value: Any) -> bool:
     return says_absent and of_value(own, value, "error")[0]["is"] == "done"
 
 
-def _doubt(action: Action | None, call: Call, value: Any, subject: str) -> Reply | None:
+def _doubt(action: Action | None, call: Call, value: Any, *, is_report: bool) -> Reply | None:
     """The table's word on a probe's answer or a report. `classify` can only clear it: it was written for the tool."""
-    sign = _sign(value, call)
+    sign = _sign(value, call, is_report=is_report or call.handle is not None)  # either tells how a request ended
+    subject = "a report" if is_report else "its probe's reply"
     if sign is None:
         return None
     with suppress(Exception):
@@ -177,7 +179,7 @@ def of_report(contract: Contract | None, leg: Leg, value: Any, *, by_person: boo
         call = Call(leg.key, args, before=decode(leg.op.before), _serves=contract and (contract, leg.kind))
         if action and (refusal := _refusal_in(action, call, value)):
             return of_error(refusal)
-        if doubt := _doubt(action, call, value, "a report"):
+        if doubt := _doubt(action, call, value, is_report=True):
             return doubt
     if action is None or leg.kind != "do":
         return of_value(None, value, "error")[0]
