@@ -14,7 +14,8 @@ __all__ = ["confine"]
 def confine(label: str = "secret") -> Callable[[Plan], None]:
     """What derives from a result with this label reaches no open-world effect without approval.
 
-    Checks run at commit, so with this one such an effect is also refused if it would run at once, and gets no preview.
+    Checks run at commit, so with this one such an effect is also refused if it would run at once, and gets no preview
+    until it is approved. If no effect has the label, open-world calls are refused.
     """
     if not (isinstance(label, str) and label):
         raise TypeError(f'confine takes one label, such as "secret", not {label!r:.80}')

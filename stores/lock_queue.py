@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, func, select
@@ -39,6 +39,7 @@ _waiting = lock_rows.alias()
 _AWAITED = _LOCK_ROWS.where(
     lock_rows.c.queue.in_(select(_waiting.c.queue).where(_waiting.c.uid.in_(_NAMES), _waiting.c.waiting))
 )
+_SHARED = _LOCK_ROWS.where(lock_rows.c.queue.in_(select(_waiting.c.queue).where(_waiting.c.uid.in_(_NAMES))))
 _STATES = select(sagas.c.uid, sagas.c.state).where(sagas.c.uid.in_(_NAMES))
 _LEAVE = delete(lock_rows).where(*(lock_rows.c[name] == bindparam(name) for name in ("queue", "uid", "mode")))
 
@@ -52,10 +53,10 @@ _NEW_ROW = select(_QUEUE, _SAGA, _KIND, _LAST, bindparam("waits", type_=lock_row
 _mine, _theirs = lock_rows.alias(), lock_rows.alias()
 _LISTENERS = select(_theirs.c.uid).where(
     _mine.c.uid == _SAGA,
-    _mine.c.mode != _KIND,
+    func.substr(_mine.c.mode, 1, func.length(_KIND)) != _KIND,
     _theirs.c.queue == _mine.c.queue,
     _theirs.c.uid != _SAGA,
-    _theirs.c.mode == _KIND,
+    func.substr(_theirs.c.mode, 1, func.length(_KIND)) == _KIND,
 )
 _LEAVE_UNWATCHED = (
     delete(lock_rows)
@@ -92,13 +93,13 @@ def _owns(row: LockRow, epoch: int) -> bool:
 
 
 def join(
-    store: Store, uid: str, epoch: int, wanted: Collection[tuple[str, str]], waiting: bool
+    store: Store, uid: str, epoch: int, wanted: Collection[tuple[str, str]], waiting: bool, also: Iterable[str] = ()
 ) -> list[LockRow] | None:
     """Add a row at the end of each (queue, mode), all at once, or keep the one that the saga has.
 
-    Returns all the rows of those queues, or None if the saga has another owner or is settled.
+    Returns all the rows of those queues and of the queues `also`, or None if the saga has another owner or is settled.
     """
-    queues, insert = sorted({queue for queue, _ in wanted}), _join_statement(store)
+    queues, insert = sorted({*also, *(queue for queue, _ in wanted)}), _join_statement(store)
     me = {"saga": uid, "token": epoch, "waits": waiting}
     inserts = [(insert, {**me, "queue_name": queue, "kind": mode}) for queue, mode in sorted(wanted)]
     rows = store.atomically(
@@ -109,25 +110,58 @@ def join(
 
 
 def leave(
-    store: Store, uid: str, epoch: int, keep: Collection[tuple[str, str]], notices: Mapping[str, Event], to_mode: str
+    store: Store,
+    uid: str,
+    epoch: int,
+    keep: Collection[tuple[str, str]],
+    notices: Mapping[str, Event],
+    to_mode: str,
+    hand_on: Callable[[list[LockRow]], Collection[tuple[str, str, str]]] | None = None,
 ) -> None:
-    """Delete a saga's rows, except `keep`. In each queue that it leaves, sagas in `to_mode` are sent its notice."""
+    """Delete a saga's rows, except `keep`. In each queue that it leaves, sagas in `to_mode` are sent its notice.
+
+    Rows whose modes are longer and begin with `to_mode` stay as long as any other. `hand_on` is given the saga's rows
+    and those of the queues with a notice, and returns the (queue, uid, mode) rows to add in the same transaction.
+    """
     stripes = _stripes(uid, *notices)
     if not keep and store.atomically(stripes, [(_LEAVE_UNWATCHED, {"saga": uid, "token": epoch, "kind": to_mode})]):
         return
-    with store.transaction() as connection:
-        store.serialize(connection, stripes)
-        mine = _select(connection, _OF_SAGAS, [uid])
-        gone = [it for it in mine if (it.queue, it.mode) not in keep and _owns(it, epoch)]
-        if not gone:
+
+    def stays(row: LockRow) -> bool:
+        return (row.queue, row.mode) in keep or bool(keep and row.mode != to_mode and row.mode.startswith(to_mode))
+
+    while True:
+        with store.transaction() as connection:
+            store.serialize(connection, stripes)
+            mine = _select(connection, _OF_SAGAS, [uid])
+            gone = [it for it in mine if not stays(it) and _owns(it, epoch)]
+            if not gone:
+                return
+            left = {it.queue for it in gone if not it.mode.startswith(to_mode)} & notices.keys()
+            others = [it for it in _select(connection, _IN_QUEUES, left) if it.uid != uid]
+            added = sorted(hand_on([*mine, *others])) if hand_on else []
+            # A saga must not be joining or leaving while it is given rows. Stripes are taken in order, so start again.
+            if missing := set(_stripes(*(heir for _, heir, _ in added))) - set(stripes):
+                stripes = sorted({*stripes, *missing})
+                continue
+            connection.execute(_LEAVE, [it._asdict() for it in gone])
+            if added:
+                rows = [{"queue": queue, "uid": heir, "mode": mode} for queue, heir, mode in added]
+                insert = store.insert(lock_rows).values(ticket=0, waiting=False).on_conflict_do_nothing()
+                connection.execute(insert, rows)
+            posts: dict[tuple[str, str], list[Event]] = {}
+            for it in others:
+                if it.mode == to_mode:
+                    posts.setdefault((it.id, it.uid), []).append(notices[it.queue])
+            for (_, reader), events in sorted(posts.items()):  # by id, as a batch of writes locks their rows
+                store.post_on(connection, reader, events)
             return
-        connection.execute(_LEAVE, [it._asdict() for it in gone])
-        posts: dict[tuple[str, str], list[Event]] = {}
-        for it in _select(connection, _IN_QUEUES, {it.queue for it in gone if it.mode != to_mode} & notices.keys()):
-            if it.mode == to_mode and it.uid != uid:
-                posts.setdefault((it.id, it.uid), []).append(notices[it.queue])
-        for (_, reader), events in sorted(posts.items()):  # by id, as a batch of writes locks their rows
-            store.post_on(connection, reader, events)
+
+
+def sharing_a_queue(store: Store, uids: Iterable[str]) -> list[LockRow]:
+    """The rows of the queues where these sagas have a row, as they were at one moment."""
+    with store.connection() as connection:
+        return [LockRow(*row) for row in connection.execute(_SHARED, {"names": list(uids)})]
 
 
 def in_queues(store: Store, queues: Iterable[str]) -> list[LockRow]:

@@ -12,7 +12,7 @@ from .._engine.core.loading import view
 from .._engine.core.locks import APPROVALS
 from .._engine.core.logs import log
 from .._engine.core.steps import Procedure, Query
-from .._rules import masking, status
+from .._rules import approvals, masking, status
 from .._rules.events import JournalEvent, LegEvent
 from .._rules.fold import leg_event
 from .._rules.state import Op, SagaState
@@ -66,6 +66,9 @@ def answer(access: JournalAccess, key: str, by: str, why: str, life: float | Non
     op, events = leg.op, list[JournalEvent]()
     if leg.kind != "do" or op.joined or not (op.approval.needed or leg in saga.flags):
         raise verdicts.refusal(saga, leg, "it needs no approval")
+    if life is not None and approvals.has_refs(op) and not op.discarded:
+        problem = "an argument is still a ref, so what would be sent is not known. Approve it once it is in approvals()"
+        raise verdicts.refusal(saga, leg, problem)
     if life is not None and leg.state == "failed" and leg.failure == "denied" and leg in saga.flags:
         # Its authority had run out when it was released, so it needs another attempt too.
         events = [leg_event(leg, {"e": "retried", "seen": leg.state}, signed)]

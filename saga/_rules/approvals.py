@@ -5,6 +5,7 @@ An approval is for a single operation, and so for its exact arguments; it expire
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from .events import AbortRequested, ApprovalDenied, ApprovalExpired, Approved
@@ -20,6 +21,7 @@ class ApprovalState(NamedTuple):
     by: str | None = None  # who approved it, until that expires or is revoked
     until: float = 0.0
     denied: str | None = None  # who denied it, and why
+    blind: bool = False  # it was given while an argument was a ref, as 0.1.0 allowed
 
 
 def wanted(saga: SagaState, op: Op) -> None:
@@ -29,7 +31,39 @@ def wanted(saga: SagaState, op: Op) -> None:
 
 def approved(saga: SagaState, leg: Leg, event: Approved) -> None:
     if leg.op.approval.denied is None or leg.state == "failed":
-        leg.op.approval = leg.op.approval._replace(by=event["by"], until=event["until"], denied=None)
+        leg.op.approval = leg.op.approval._replace(
+            by=event["by"], until=event["until"], denied=None, blind=has_refs(leg.op)
+        )
+
+
+def has_refs(op: Op) -> bool:
+    """Whether an argument is still a ref, so that nobody can be shown what would be sent."""
+    return bool(op.uses) and op.filled is None
+
+
+def filled_at_release(saga: SagaState, uses: Iterable[int]) -> Op | None:
+    """One of these operations whose result will not exist before the decision."""
+    return next((op for op in (saga.ops[n] for n in uses) if op.state == "staged" and not op.joined), None)
+
+
+def can_be_filled(saga: SagaState, op: Op) -> bool:
+    """Whether a staged operation has refs, and every result that they stand for is as final as it will get."""
+    if not (has_refs(op) and op.admitted and op.state == "staged" and not op.joined):
+        return False
+    return not any(saga.ops[n].do.is_open or saga.ops[n].do.state == "staged" for n in op.uses)
+
+
+def unseen(used: str) -> str:
+    return (
+        f"it needs approval, and an argument is the result of {used}, which is staged until the commit, so nobody"
+        f" could see what they approve. Declare {used} with stageable=False, or make this call in a later saga"
+    )
+
+
+def filled(saga: SagaState, op: Op) -> None:
+    if op.approval.needed:
+        op.approval = op.approval._replace(by=None, blind=False)
+        saga.news.append("approval")
 
 
 def denied(saga: SagaState, leg: Leg, event: ApprovalDenied) -> None:
@@ -58,4 +92,6 @@ def lacks(op: Op, now: float) -> str | None:
     """Why an operation that needs approval may not be sent now."""
     if op.approval.denied or op.approval.by is None:
         return op.approval.denied or "it needs approval, and has none"
+    if op.approval.blind:
+        return f"its approval by {op.approval.by} was given before its arguments were known"
     return f"its approval by {op.approval.by} has expired" if now >= op.approval.until else None

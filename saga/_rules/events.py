@@ -136,6 +136,15 @@ class Admitted(AboutLeg):
     preview: NotRequired[Value]
     shown: NotRequired[list[str]]  # labels that the preview gave its caller
     reading: NotRequired[dict[str, list[str]]]  # for each resource that it reads: `isolation.progress` of its writers
+    isolated: NotRequired[bool]  # those reads cannot see an unsettled write
+
+
+class Filled(AboutLeg):
+    """The results that a staged operation's refs stand for have come, before the decision. Its preview is made anew."""
+
+    e: Literal["filled"]
+    filled: dict[str, Value]
+    preview: NotRequired[Value]
 
 
 class Discarded(AboutLeg):
@@ -261,14 +270,21 @@ class RolledBack(Stamp):
     reason: str
 
 
-class Milestone(Stamp):
-    """One of four facts that have no fields.
+class Checked(Stamp):
+    """The plan passed its checks, and is in no write skew."""
 
-    `queued`: the saga may have lock rows. `checked`: the plan passed its checks. `sealing`: its one transaction is
-    about to commit. `doubted`: the reply to a database commit was lost.
+    e: Literal["checked"]
+    assumed: NotRequired[list[int]]  # the operations whose previews a check read, though they were made from refs
+
+
+class Milestone(Stamp):
+    """One of three facts that have no fields.
+
+    `queued`: the saga may have lock rows. `sealing`: its one transaction is about to commit. `doubted`: the reply to a
+    database commit was lost.
     """
 
-    e: Literal["queued", "checked", "sealing", "doubted"]
+    e: Literal["queued", "sealing", "doubted"]
 
 
 # Resources and branches.
@@ -420,11 +436,11 @@ class Pruned(Stamp):
 
 LegEvent = (
     Admitted | Discarded | Numbered | CallerNote | Sent | Outcome | GivenUp | Flagged | Named | ReadEnded | Shared
-    | Repeated | Approved | ApprovalDenied | ApprovalExpired | Ruled | Disputed
+    | Repeated | Approved | ApprovalDenied | ApprovalExpired | Ruled | Disputed | Filled
 )  # fmt: skip
 SagaEvent = (
     Begun | Claimed | Attended | Released | Parked | Announced | Called | Redelivered | CommitRequested | Moved
     | RolledBack | Milestone | Overwritten | Branched | BranchEnded | Refused | Excused | Heard | Gated
-    | AbortRequested | Erased | Pruned
+    | AbortRequested | Checked | Erased | Pruned
 )  # fmt: skip
 JournalEvent = LegEvent | SagaEvent

@@ -25,10 +25,11 @@ class Holds(Enum):
 
 
 _STRUCTURE = """
-    aborted actor after again approval atomic attempt backout began branch built_on by call_id checks commutes confined
-    corrected count deadline delivery e effect enqueued epoch failed failure final gated group is joined key_life labels
-    lapsed leg mail name needs number op ops parent paused profile raw resume_within retry_after scope seen
-    settles_within shown staged standing state still_running suspend t to trace traits until uses via withdrawn
+    aborted actor after again approval assumed atomic attempt backout began branch built_on by call_id checks commutes
+    confined corrected count deadline delivery e effect enqueued epoch failed failure final gated group is isolated
+    joined key_life labels lapsed leg mail name needs number op ops parent paused profile raw resume_within retry_after
+    scope seen settles_within shown staged standing state still_running suspend t to trace traits until uses via
+    withdrawn
 """
 
 FIELDS: dict[str, Holds] = {

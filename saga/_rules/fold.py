@@ -14,11 +14,13 @@ from .events import (
     CallDetails,
     Called,
     CallerNote,
+    Checked,
     Checks,
     Claimed,
     CommitRequested,
     Discarded,
     Erased,
+    Filled,
     JournalEvent,
     LegEvent,
     Milestone,
@@ -131,6 +133,9 @@ def _owner_left(saga: SagaState, when: float) -> None:
 def _claimed(saga: SagaState, event: Claimed) -> None:
     _owner_left(saga, event.get("lapsed") or event["t"])
     saga.epoch = event["epoch"]
+    if saga.state == "open":  # a report or a verdict may have changed what it joined, so look again before the commit
+        joiners = (op for op in saga.ops if op.joined and op.state == "confirmed" and not op.in_discarded_branch)
+        saga.joins |= dict.fromkeys(joiners)
 
 
 def _attended(saga: SagaState, event: Attended) -> None:
@@ -168,6 +173,7 @@ def _called(saga: SagaState, event: Called) -> None:
 def _details(saga: SagaState, op: Op, event: Called) -> None:
     op.staged, op.admitted = event.get("staged", False), not event.get("gated")
     op.uses, op.filled = tuple(event.get("uses", ())), event.get("filled")
+    op.named_late = bool(op.uses) and op.filled is None
     op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
     op.commutes, op.business_key = event.get("commutes"), event.get("business_key")
     if "branch" in event:
@@ -200,15 +206,22 @@ def _admit(saga: SagaState, op: Op) -> None:
 def _admitted(saga: SagaState, leg: Leg, event: Admitted) -> None:
     op = leg.op
     del saga.awaiting_admission[op]
-    op.admitted, op.preview, op.joined = True, event.get("preview"), event.get("joined")
+    op.admitted, op.joined = True, event.get("joined")
+    op.preview, op.has_preview = event.get("preview"), "preview" in event
     if op.joined:
         saga.joins[op] = None
     elif op.approval.needed:
         saga.news.append("approval")
-    isolation.read_began(saga, op, event.get("reading", {}))
+    isolation.read_began(saga, op, event.get("reading", {}), isolated="isolated" in event)
     labels.shown(saga, event)
     if leg.state == "staged":
         _admit(saga, op)
+
+
+def _filled(saga: SagaState, leg: Leg, event: Filled) -> None:
+    op = leg.op
+    op.filled, op.preview, op.has_preview = event["filled"], event.get("preview"), "preview" in event
+    approvals.filled(saga, op)
 
 
 def _sent(saga: SagaState, leg: Leg, event: Sent) -> None:
@@ -225,6 +238,8 @@ def _named(saga: SagaState, leg: Leg, event: Named | Outcome) -> None:
 
 
 def _outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
+    if leg.kind == "do" and leg.state == "failed" and (saga.state == "aborted" or leg.op.in_discarded_branch):
+        leg.op.lost_locks = True
     evidence.outcome(saga, leg, event)
     evidence.note_inputs(leg, event)
     if "writes" in event:
@@ -269,8 +284,10 @@ def _queued(saga: SagaState, event: Milestone) -> None:
     saga.isolation.has_lock_rows = True
 
 
-def _checked(saga: SagaState, event: Milestone) -> None:
+def _checked(saga: SagaState, event: Checked) -> None:
     saga.checked = True
+    for n in event.get("assumed", ()):
+        saga.ops[n].preview_assumed = True
 
 
 def _unpaused(saga: SagaState, leg: Leg, event: CallerNote) -> None:
@@ -288,11 +305,11 @@ def _moved(saga: SagaState, event: Moved) -> None:
     if state not in SAGA[saga.state] or (state == "aborting" and saga.no_return):
         raise IllegalEvent(f"saga {saga.id!r} cannot go from {saga.state} to {state}")
     saga.state, saga.walk, saga.in_transaction = state, None, None
+    saga.joins.clear()
     if state in SETTLED:
         saga.news.append("settled")
     if state == "aborting":
         saga.reason = event["reason"]
-        saga.joins.clear()
         for op in saga.ops:
             evidence.call_off(saga, op, "the saga was aborted")
             if op.physical and op.do.state == "confirmed" and not op.read_only:
@@ -333,6 +350,7 @@ def _pruned(saga: SagaState, event: Pruned) -> None:
 # Each handler takes the type of its kind.
 OF_A_LEG: dict[str, Callable[[SagaState, Leg, Any], None]] = {
     "admitted": _admitted,
+    "filled": _filled,
     "named": _named,
     "sent": _sent,
     "outcome": _outcome,

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from .state import Leg, Op, SagaState
 
 WRITE = "write"  # exclusive. A writer in a commuting group has the mode `=group`
-READ = "read"
+READ = "read"  # the modes in `write_skew.py` begin with it
 AWAIT = "await"  # the queue is the uid of the saga that it waits for
+
+# An undo that restores a snapshot erases what was written since, so all such calls that name no resource share this.
+UNNAMED = "the state behind snapshots with no writes="
 
 LockRequest = tuple[str, str]  # a resource and a mode
 
@@ -43,6 +46,7 @@ class Read:
     name: str
     saw: set[str]  # done before it began
     over: set[str]  # undone before it began, or since settled: there is no waiting for these
+    isolated: bool = False  # it sees only settled writes, and its writers guard against a lost update
     open: bool = True  # until it is known what it may have seen
     rests_on: dict[str, str] = field(default_factory=dict)  # unsettled and perhaps seen, each with its saga's id
     stale: str | None = None  # a saga that has written what it may not have seen
@@ -161,10 +165,11 @@ def notices(saga: SagaState, kept: set[LockRequest]) -> dict[str, Overwritten]:
     return told
 
 
-def read_began(saga: SagaState, op: Op, progress: dict[str, list[str]]) -> None:
+def read_began(saga: SagaState, op: Op, progress: dict[str, list[str]], *, isolated: bool) -> None:
     """A read begins. `progress` is how far the writers of each resource had come by then."""
     for name, keys in progress.items():
         read = Read(op, name, {key for key in keys if key[0] != "-"}, {key[1:] for key in keys if key[0] == "-"})
+        read.isolated, read.open = isolated, not isolated
         saga.isolation.reads.setdefault(name, []).append(read)
         op.tracked_reads += (read,)
 
@@ -211,7 +216,7 @@ def lost_update(saga: SagaState, op: Op) -> str | None:
     for read in (it for name in op.writes for it in _last_reads(saga, op, name)):
         if read.fault:
             return read.fault
-        if read.stale and op.commutes is None:
+        if read.stale and op.commutes is None and not read.isolated:
             return (
                 f"{op.effect} would overwrite {read.name}, which saga {read.stale!r} changed after {read.op.effect}"
                 " read it. To lock it before reading, name it in saga(touches=[...])"

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice, takewhile
 
 from ..effects.contract import Action, Contract
-from . import isolation, order, status
+from . import approvals, isolation, order, status, write_skew
 from .events import JournalEvent, Moved
 from .fold import leg_event
 from .resolution import Advice, Move, advise, move, watch
@@ -75,6 +75,9 @@ def plan(
     if saga.has_discarded_branches and saga.state in ("open", "committed"):
         saga.walk = saga.walk or order.BranchUndoWalk(saga)
         _undo(saga, saga.walk, busy, agenda)
+    if saga.approvals and saga.state == "open":
+        fillable = (op for op in saga.approvals if op.do not in busy and approvals.can_be_filled(saga, op))
+        agenda.starts += [move(saga, "fill", op.do) for op in fillable]
     if saga.state == "open" and saga.deadline is not None:
         if _ready(saga, contracts, now, busy, agenda):
             _decide(saga, bool(checks), busy, agenda)
@@ -115,6 +118,9 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
             for used in (saga.ops[n] for n in op.uses if not op.void):
                 if used.void:
                     return f"{op.effect} needs the result of {used.effect}, which is {used.state}"
+        for op in _unseen(saga):
+            if staged := approvals.filled_at_release(saga, op.uses):
+                return f"{op.effect} was not sent: {approvals.unseen(staged.effect)}"
     for op in saga.holds:
         life = contracts[op.effect].expires_in if op.effect in contracts else None
         if life is not None and op.is_hold and not op.in_discarded_branch and op.state == "confirmed":
@@ -123,6 +129,11 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
                 return f"the hold made by {op.effect} is too near its expiry"
     alarms.append(saga.deadline)
     return "it could not be committed by its deadline" if now >= saga.deadline else None
+
+
+def _unseen(saga: SagaState) -> list[Op]:
+    """The operations that need approval, and cannot be put before a person until their refs are filled in."""
+    return [op for op in saga.approvals if approvals.has_refs(op) and op.state == "staged" and not op.joined]
 
 
 def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> str | None:
@@ -146,7 +157,7 @@ def _has_work(saga: SagaState, op: Op) -> bool:
     if saga.backs_out(op):
         return op.undoable and op.do.state in LANDED
     if saga.state in SETTLED or not saga.decided:
-        return False
+        return saga.state == "open" and op.approval.needed and approvals.can_be_filled(saga, op)
     return op.state == "staged" or (op.is_hold and op.leg("confirm").state == "staged")
 
 
@@ -171,6 +182,8 @@ def _ready(
         if op.approval.by is not None:
             agenda.records.append(leg_event(op.do, {"e": "expired"}))
     agenda.alarms += [op.approval.until for op in saga.approvals if op.state == "staged" and op.approval.until > now]
+    if saga.approvals and _unseen(saga):
+        return False
     return not (agenda.open or saga.awaiting_admission or (saga.walk and not saga.walk.finished))
 
 
@@ -179,7 +192,7 @@ def _wait(contracts: Mapping[str, Contract], op: Op) -> float:
 
 
 def _decide(saga: SagaState, has_checks: bool, busy: Collection[Leg], agenda: Agenda) -> None:
-    if has_checks and not saga.checked:
+    if not saga.checked and (has_checks or write_skew.is_possible(saga)):
         agenda.starts += [] if saga.decision in busy else [move(saga, "check", saga.decision)]
     elif saga.in_transaction is None:
         agenda.records.append(moved("committing"))

@@ -53,8 +53,9 @@ def waits_for_approval(saga: SagaState, op: Op, now: float) -> bool:
 
 
 def awaiting_approval(saga: SagaState, now: float) -> list[Op]:
-    """The operations to put before a person. One that is not admitted yet has no preview to show."""
-    return [op for op in saga.approvals if op.admitted and waits_for_approval(saga, op, now)]
+    """The operations to put before a person. Each has its preview, and its exact arguments."""
+    ready = (op for op in saga.approvals if op.admitted and not approvals.has_refs(op))
+    return [op for op in ready if waits_for_approval(saga, op, now)]
 
 
 def may_repeat(earlier: Op, effect: str, writes: Collection[str] | None) -> bool:

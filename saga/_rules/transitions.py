@@ -53,8 +53,9 @@ MoveKind = Literal[
     "probe",
     "watch",  # look at the operation that this one joined
     "admit",  # get an enqueued operation its business key and its locks
+    "fill",  # fill in the refs of an operation that a person must see
     "await",  # look at the sagas that the commit waits for
-    "check",  # run the checks over the plan
+    "check",  # run the checks over the plan, and look for write skew
     "seal",  # commit the saga's one database transaction
 ]
 

@@ -21,6 +21,7 @@ from saga import (
     Unsettled,
     effect,
 )
+from saga._rules import approvals
 from saga.stores import lock_queue
 from tests.settling.world import on_sqlite, raises, recovered, until
 
@@ -271,18 +272,107 @@ def test_the_predicate_is_asked_again_at_release(make, world):
 
 
 @on_sqlite
-def test_a_predicate_that_breaks_or_cannot_be_asked_yet_has_not_said_no(make, world):
-    invoice, pay = world.tool("invoice"), payment(world, approval=lambda call: call.args["data"].startswith("big"))
-    coordinator = make(world.effects)
-    with coordinator.saga("s") as s:
-        keys = [pay(1).key, pay(invoice().ref("id")).key]
+@pytest.mark.parametrize("answer", [None, 0, "", [], "no", ZeroDivisionError])
+def test_only_false_says_no(make, world, answer):
+    def large(call):
+        if call.args["data"] == "small":
+            return False
+        return 1 / 0 if answer is ZeroDivisionError else answer
+
+    pay = payment(world, approval=large)
+    coordinator = make([pay])
+    with coordinator.saga():
         pay("small")
-        s.commit_later(600)
-    assert [it.key for it in coordinator.approvals()] == keys
-    for key in keys:
-        coordinator.approve(key, by="manager")
+    key = staged(coordinator, "s", partial(pay, "large"))
+    coordinator.recover()
+    assert ([it.key for it in coordinator.approvals()], paid(world)) == ([key], ["small"])
+    coordinator.approve(key, by="manager")
     recovered(coordinator, "s", "committed")
-    assert sorted(paid(world), key=str) == [1, "invoice-id", "small"]
+    assert paid(world) == ["small", "large"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("rule", [True, lambda call: call.args["data"] == "invoice-id"], ids=["always", "predicate"])
+def test_a_call_that_nobody_could_see_before_the_commit_is_refused(make, world, rule):
+    invoice, pay = world.tool("invoice"), payment(world, approval=rule)
+    cure = "Declare invoice with stageable=False, or make this call in a later saga"
+    with pytest.raises(InvalidCall, match=cure), make(world.effects).saga():
+        pay(invoice().ref("id"))
+    assert world.requests == []
+
+
+@on_sqlite
+def test_a_ref_does_not_hold_up_a_call_that_needs_no_approval(make, world):
+    invoice, pay = world.tool("invoice"), payment(world, approval=lambda call: call.args["data"]["cents"] > 100)
+    with make(world.effects).saga():
+        pay({"cents": 5, "for": invoice().ref("id")})
+    assert paid(world) == [{"cents": 5, "for": "invoice-id"}]
+
+
+@pytest.mark.parametrize("suspended", [False, True])
+def test_a_call_is_put_before_a_person_once_its_refs_are_filled_in(make, world, suspended):
+    assess, pay, events = world.tool("assess", stageable=False, wait=0), payment(world), []
+    pay.preview(lambda call: f"pays {call.args['data']}" if isinstance(call.args["data"], str) else None)
+    world.before["assess"] = lambda call: Pending()
+    coordinator = make(world.effects, on_event=lambda event: events.append(event.kind))
+    with coordinator.saga("s") as s:
+        assessment = s.start(assess)
+        key = pay(assessment.ref("id")).key
+        (s.suspend if suspended else s.commit_later)(600)
+    coordinator.recover()
+    assert (coordinator.approvals(), events) == ([], [])
+    with pytest.raises(InvalidCall, match="still a ref"):
+        coordinator.approve(key, by="manager")
+
+    coordinator.report(assessment.key, {"id": "900"})
+    coordinator.recover()
+    assert [(it.args, it.preview) for it in coordinator.approvals()] == [({"data": "900"}, "pays 900")]
+    assert (events, paid(world)) == (["approval"], [])
+    coordinator.approve(key, by="manager")
+    assert (coordinator.commit("s").state, paid(world)) == ("committed", ["900"])
+
+
+def approve_blindly(coordinator, id, op):
+    """Post an approval as 0.1.0 did, whatever the arguments hold."""
+    store = coordinator._runtime.store
+    event = {"e": "approved", "op": op, "by": "manager", "why": "", "t": store.now(), "until": store.now() + 600}
+    store.post(store.load(id).uid, [event])
+
+
+@on_sqlite
+def test_a_stored_approval_of_a_ref_is_asked_for_again(make, world):
+    assess, pay = world.tool("assess", stageable=False, wait=0), payment(world)
+    world.before["assess"] = lambda call: Pending()
+    with (coordinator := make(world.effects)).saga("s") as s:
+        assessment = s.start(assess)
+        pay(assessment.ref("id"))
+        s.commit_later(600)
+    approve_blindly(coordinator, "s", 1)
+    coordinator.report(assessment.key, {"id": "900"})
+    coordinator.recover()
+    assert ([it.args for it in coordinator.approvals()], paid(world)) == ([{"data": "900"}], [])
+
+
+@on_sqlite
+@pytest.mark.parametrize("decided", [False, True])
+def test_a_stored_approval_of_a_ref_to_a_staged_call_releases_nothing(make, world, monkeypatch, decided):
+    invoice, pay = world.tool("invoice"), payment(world)
+    coordinator = make(world.effects)
+    with monkeypatch.context() as released:
+        released.setattr(approvals, "filled_at_release", lambda saga, uses: None)
+        key = staged(coordinator, "s", lambda: pay(invoice().ref("id")))
+    approve_blindly(coordinator, "s", 1)
+    if not decided:
+        assert "nobody could see" in recovered(coordinator, "s", "aborted").reason
+        assert world.requests == []
+        return
+    store = coordinator._runtime.store
+    store.post(store.load("s").uid, [{"e": "moved", "to": "committing", "t": store.now()}])
+    flagged = recovered(coordinator, "s", "flagged").operations[1]
+    assert (flagged.args, world.requests) == ({"data": "invoice-id"}, ["invoice"])
+    coordinator.approve(key, by="manager")
+    recovered(coordinator, "s", "committed")
+    assert paid(world) == ["invoice-id"]
 
 
 @on_sqlite

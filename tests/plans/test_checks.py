@@ -1,6 +1,7 @@
 """Checks over the whole plan, and labels along the DAG, judged by what the services recorded."""
 
 import asyncio
+import re
 import signal
 from contextlib import suppress
 from decimal import Decimal
@@ -9,7 +10,7 @@ from functools import partial
 import pytest
 from sqlalchemy import text
 
-from saga import Aborted, Call, Coordinator, Denied, Rejected, effect
+from saga import Aborted, Call, Coordinator, Denied, NotSent, Pending, Rejected, effect
 from saga.checks import confine
 from tests.settling.world import Dropped, on_sqlite, recovered
 
@@ -93,6 +94,21 @@ def test_a_check_passes_only_by_returning_none_or_true(make, world, check, reaso
 
 
 @on_sqlite
+def test_a_check_that_promises_yes_or_no_does_not_pass_by_falling_off_its_end(make, world):
+    def few(plan) -> bool:
+        if len(plan.operations) < 2:
+            return True
+
+    mail = world.tool("mail")
+    coordinator = make([mail], checks=[few])
+    with pytest.raises(Aborted, match="it returned None"), coordinator.saga():
+        mail(1), mail(2)
+    with coordinator.saga():
+        mail(3)
+    assert [row["data"] for row in world.rows("request")] == [3]
+
+
+@on_sqlite
 @pytest.mark.parametrize("checks", [[confine], ["budget"], [lambda: None]])
 def test_what_is_not_a_check_is_refused(make, checks):
     with pytest.raises(TypeError, match="check"):
@@ -111,6 +127,28 @@ def test_confining_a_label_that_no_effect_has_is_warned_of(make, secret, caplog)
     make(checks=[confine("secret")])
     make([secret], checks=[confine("Secret")])
     assert caplog.messages == ["confine('Secret') guards nothing here: the labels of the effects are ['secret']"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("labels", ["Secret", ()])
+def test_a_label_that_no_effect_has_lets_nothing_out(make, world, post, labels):
+    salary = world.tool("salary", read_only=True, labels=labels)
+    known = re.escape(str([labels] if labels else []))
+    with pytest.raises(Denied, match=f"labels are {known}"), make(world.effects, checks=[confine("secret")]).saga():
+        post(salary().value)
+    assert world.requests == ["salary"]
+
+
+@on_sqlite
+def test_a_process_without_the_labelled_effect_still_works(make, world, secret, post):
+    with make(world.effects, checks=[confine()]).saga("s") as s:
+        post(1)
+        s.commit_later(60)
+    worker = make([post], checks=[confine()])
+    recovered(worker, "s", "committed")
+    with worker.saga():
+        post(2)
+    assert world.ledger == ["post", "post"]
 
 
 def test_a_worker_without_the_check_parks_the_saga(make, world):
@@ -217,6 +255,142 @@ def test_a_refused_plan_is_rolled_back_physically(make):
         insert(1)
     with coordinator._runtime.store.connection() as connection:
         assert connection.scalars(text("select n from numbers")).all() == [1]
+
+
+# Every kind of call counts towards the budget
+
+within_and_over = pytest.mark.parametrize(("price", "state"), [(600, "committed"), (700, "aborted")])
+
+
+@on_sqlite
+@within_and_over
+@pytest.mark.parametrize("begun", ["with the check", "without it"])
+def test_a_call_that_runs_at_once_counts(make, world, price, state, begun):
+    book = quoted(world, "book", undo=True)
+    coordinator = make([book], checks=[budget])
+    with (coordinator if begun == "with the check" else make([book])).saga("s") as s:
+        book(900), book(price)
+        s.suspend(60)
+    assert coordinator.commit("s").state == state
+    assert (world.ledger.count("undo book"), len(world.rows("preview"))) == (2 * (state == "aborted"), 2)
+
+
+@on_sqlite
+@within_and_over
+def test_a_call_that_is_joined_counts(make, world, price, state):
+    flight, hotel = quoted(world, "flight", key="flight"), quoted(world, "hotel")
+    coordinator = make(world.effects, checks=[budget])
+    with coordinator.saga():
+        flight(900)
+    with suppress(Aborted), coordinator.saga() as s:
+        flight(900), hotel(price)
+    assert (s.receipt.state, world.ledger) == (state, ["flight"] + ["hotel"] * (state == "committed"))
+
+
+@on_sqlite
+@within_and_over
+def test_a_confined_call_counts_once_it_is_approved(make, world, secret, price, state):
+    book = quoted(world, "book", open_world=True, approval=True)
+    coordinator = make(world.effects, checks=[budget, confine()])
+    with coordinator.saga("s") as s:
+        secret()
+        book(900), book(price)
+        s.commit_later(60)
+    coordinator.recover()
+    assert world.rows("preview") == []
+    for request in coordinator.approvals():
+        coordinator.approve(request.key, by="manager")
+    recovered(coordinator, "s", state)
+    assert world.ledger.count("book") == 2 * (state == "committed")
+
+
+def enqueued(coordinator, tool, data):
+    coordinator.recover()
+    with coordinator._runtime.store.transaction() as connection:
+        return coordinator.enqueue(connection, tool, data).id
+
+
+@on_sqlite
+@within_and_over
+def test_a_call_that_is_enqueued_counts(make, world, price, state):
+    book = quoted(world, "book")
+    coordinator = make([book], checks=[budget])
+    recovered(coordinator, enqueued(coordinator, book, 900 + price), state)
+    assert world.ledger == ["book"] * (state == "committed")
+
+
+@on_sqlite
+def test_the_preview_of_an_enqueued_call_can_stop_it_and_is_tried_again_after_an_outage(make, world):
+    pay, errors = world.tool("pay"), {"large": [Rejected("over limit")], "small": [NotSent("down")]}
+
+    @pay.preview
+    def limit(call):
+        if errors[call.args["data"]]:
+            raise errors[call.args["data"]].pop()
+
+    coordinator = make([pay])
+    assert "over limit" in recovered(coordinator, enqueued(coordinator, pay, "large"), "flagged").operations[0].reason
+    recovered(coordinator, enqueued(coordinator, pay, "small"), "committed")
+    assert [row["data"] for row in world.rows("request")] == ["small"]
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+@within_and_over
+def test_a_call_in_a_physical_transaction_counts_and_its_preview_sees_that(make, price, state):
+    @effect(transactional=True)
+    def spend(call: Call, data: int) -> None:
+        call.connection.execute(text("update spent set n = n + :n"), {"n": data})
+
+    @spend.preview
+    def dry_run(call: Call) -> int:
+        call.connection.execute(text("set local lock_timeout = '5s'; update spent set n = -1"))
+        return call.args["data"]
+
+    coordinator = make([spend], checks=[budget])
+    with coordinator._runtime.store.transaction() as connection:
+        connection.execute(text("create table spent as select 0 as n"))
+    with suppress(Aborted), coordinator.saga(backout="physical") as s:
+        spend(900), spend(price)
+    with coordinator._runtime.store.connection() as connection:
+        spent = connection.scalar(text("select n from spent"))
+    assert (s.receipt.state, spent) == (state, 1500 * (state == "committed"))
+
+
+def priced(world, otherwise):
+    """`book`, whose preview gives `otherwise` for a price that is not known yet."""
+    book = world.tool("book")
+    book.preview(lambda call: int(price) if isinstance(price := call.args["data"][0], str) else otherwise)
+    return book
+
+
+@on_sqlite
+@within_and_over
+def test_a_ref_to_a_pending_call_counts_at_its_value(make, world, price, state):
+    quote, book = world.tool("quote", stageable=False, wait=0), priced(world, 0)
+    world.before["quote"] = lambda call: Pending()
+    with (coordinator := make(world.effects, checks=[budget])).saga("s") as s:
+        asked = s.start(quote)
+        book(["900"]), book([asked.ref("id")])
+        s.commit_later(60)
+    coordinator.report(asked.key, {"id": str(price)})
+    recovered(coordinator, "s", state)
+    assert world.ledger.count("book") == 2 * (state == "committed")
+
+
+@on_sqlite
+@pytest.mark.parametrize(("guess", "reason"), [(None, "preview of book is not known"), (0, "changed once its refs")])
+def test_a_price_that_only_a_staged_call_knows_is_not_taken_for_nothing(make, world, guess, reason):
+    quote, book = world.tool("quote", stageable=True, undo=True), priced(world, guess)
+    world.after["quote"] = lambda call: {"id": "1600"}
+    coordinator = make(world.effects, checks=[budget])
+    with pytest.raises(Aborted, match=reason), coordinator.saga():
+        book([quote().ref("id")])
+    assert "book" not in world.requests
+    with coordinator.saga():
+        book(["900", quote().ref("id")])
+    with make(world.effects, checks=[lambda plan: None]).saga():
+        book([quote().ref("id")])
+    assert world.ledger.count("book") == 2
 
 
 # Labels

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from uuid import uuid4
 
 import pytest
 from sqlalchemy import create_engine, event, make_url
@@ -35,7 +36,7 @@ def make(make):
 
 def run(coordinator, id, *calls, **options):
     """A whole saga. Each call is a tool and its arguments."""
-    with coordinator.saga(id, **options) as s:
+    with coordinator.saga(id or uuid4().hex, **options) as s:
         for tool, *args in calls:
             tool(*args)
     return s.receipt
@@ -298,7 +299,7 @@ def test_a_discarded_branch_frees_its_resources_and_aborts_its_readers(make, ban
         with s.branch("guess") as guess:
             put("a", 1)
         hold(coordinator, "reader", (get, "a"))
-        with coordinator.saga() as forgetful:
+        with coordinator.saga("forgetful") as forgetful:
             with forgetful.branch("peek") as peek:
                 get("a")
             peek.discard()
@@ -660,3 +661,79 @@ def test_a_release_does_not_overwrite_what_changed_after_its_saga_read_it(make, 
     with pytest.raises(Aborted, match="would overwrite account:a"), coordinator.resume("late"):
         credit(find())
     assert puts(bank) == [7]
+
+
+def restoring(bank, name, **options):
+    """An effect that sets account a, whose undo restores a snapshot."""
+
+    @effect(name=name, wait=0, **options)
+    def put(call, balance: int) -> None:
+        bank.serve("put a", call, balance)
+
+    put.snapshot(lambda call: bank.balance("a"))
+    put.compensate(lambda call, result: bank.serve("undo put a", call, call.before))
+    bank.effects.append(put)
+    return put
+
+
+@pytest.mark.parametrize("same_effect", [True, False])
+def test_snapshots_that_name_no_resource_take_turns(make, bank, same_effect):
+    put, other = restoring(bank, "put"), restoring(bank, "other")
+    coordinator, second = make(bank.effects), put if same_effect else other
+    hold(coordinator, "first", (put, 1))
+    with pytest.raises(Busy, match=r"held by saga 'first'.*name what it changes with writes="):
+        run(coordinator, None, (second, 2))
+    coordinator.abort("first")
+    run(coordinator, None, (second, 2), (put, 3))
+    assert puts(bank) == [1, 100, 2, 3]
+
+
+@on_sqlite
+def test_a_late_success_does_not_restore_its_snapshot_over_later_work(make, bank):
+    put = restoring(bank, "put", writes=A)
+    bank.before["put a"] = raises(Rejected("timed out"), times=1)
+    coordinator = make(bank.effects)
+    with pytest.raises(Rejected) as failed:
+        run(coordinator, "late", (put, 1))
+    run(coordinator, None, (put, 2))
+    coordinator.report(key := failed.value.operation.key, None)
+    coordinator.recover()
+    assert "could erase" in str(coordinator.receipt("late").operations[0].reason)
+    assert puts(bank) == [2]
+    coordinator.retry(f"{key}-undo", by="ops")
+    until(lambda: puts(bank) == [2, 100], step=coordinator.recover)
+
+
+@on_sqlite
+def test_a_conditional_write_is_not_sent_without_the_read_that_it_depends_on(make, bank):
+    look = bank.tool("look", read_only=True, reads=A, record=False)
+
+    @effect(writes=A)
+    def put(call) -> None:
+        bank.serve("put a", call, call.last_read)
+
+    coordinator = make([look, put])
+    run(coordinator, None, (look,), (put,))
+    hold(coordinator, "resumed", (look,), (put,))
+    assert "Read it again" in coordinator.commit("resumed").reason
+    assert puts(bank) == [{"id": "look-id"}]
+
+
+@on_sqlite
+def test_a_resource_that_is_named_from_a_ref_is_locked_though_an_approver_saw_it_first(make, bank):
+    (_, put), find = bank.tools(), bank.tool("find", stageable=False, wait=0)
+    credit = bank.tool("credit", writes="account:{data}", approval=True, wait=0, retry=Retry(10_000, 0.02, 0.02))
+    bank.before["find"] = lambda call: Pending()
+    coordinator = make(bank.effects)
+    hold(coordinator, "holder", (put, "a", 7))
+    with coordinator.saga("late") as s:
+        found = s.start(find)
+        key = credit(found.ref("id")).key
+        s.commit_later(600)
+    coordinator.report(found.key, {"id": "a"})
+    coordinator.recover()
+    coordinator.approve(key, by="manager")
+    coordinator.recover()
+    assert "credit" not in bank.requests
+    coordinator.commit("holder")
+    recovered(coordinator, "late", "committed")

@@ -1,4 +1,4 @@
-"""What isolation asks beyond A6 to A8: a serial order, no lost update, turns, the order of releases, and approvals."""
+"""What isolation asks beyond A6 to A8: a serial order, no lost update or write skew, turns, releases, and approvals."""
 
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
@@ -23,6 +23,7 @@ class Isolation:
         self.touching = {}  # saga -> what it said that it would touch, once its block has begun
         self.behind = {}  # saga -> those that were touching something before it arrived
         self.approved = {}  # key -> until when
+        self.shown = {}  # key -> the arguments that its approver saw
 
     def _past_return(self, id):
         return any(record.saga == id and record.released and record.irreversible for record in self.landings)
@@ -48,6 +49,7 @@ class Isolation:
         if record.kind == "do" and record.spec.approval:
             until, late = self.approved.get(key), any(self.world.tally[name] for name in _DELAYS)
             self.require(until and (late or self.world.clock.now < until + 0.1), "approval", f"{key} has no approval")
+            self.require(self.shown.get(key) == record.args, "approval", f"{key} is not what its approver saw")
         if record.kind == "do":
             for other, touches in self.behind[id].items():
                 overtakes = self.world.states[other] == "open" and set(touches) & set(record.writes)
@@ -106,6 +108,7 @@ class Isolation:
         states = self.world.states
         committed = [id for id, state in states.items() if state == "committed"]
         self._serial_order(committed)
+        self._no_write_skew(committed)
         for id in committed:
             self._no_lost_update(id, self.checks.notes[id])
         for id, _, mode, _ in self.world.store.lock_rows():
@@ -125,6 +128,21 @@ class Isolation:
             order.prepare()
         except CycleError as error:
             self.require(False, "serial order", f"the committed writes have none: {' before '.join(error.args[1])}")
+
+    def _no_write_skew(self, committed):
+        """A saga comes before those whose writes its last read of a resource did not see."""
+        order = TopologicalSorter()
+        for id in committed:
+            notes = self.checks.notes[id]
+            last = {reading.resource: reading for path, reading in notes.reads if notes.kept(path)}
+            for record in (it for other in committed if other != id for it in self._kept(other)):
+                if any(name in last and record not in last[name].saw for name in record.writes):
+                    self.world.tally["read that missed a write"] += 1
+                    order.add(record.saga, id)
+        try:
+            order.prepare()
+        except CycleError as error:
+            self.require(False, "write skew", f"each missed a write of the next: {', '.join(error.args[1])}")
 
     def _no_lost_update(self, id, notes):
         records = {record.tag: record for record in self._kept(id)}

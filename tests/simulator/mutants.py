@@ -10,7 +10,7 @@ from saga._engine.core.execution import Execution
 from saga._engine.core.locks import Locks
 from saga._engine.dispatch import attempts, business_keys, read_tracking, settle
 from saga._engine.session import lifecycle
-from saga._rules import approvals, branches, evidence, isolation, order, planner, resolution
+from saga._rules import approvals, branches, evidence, isolation, order, planner, resolution, write_skew
 from saga._rules.state import Leg, SagaState
 from saga.effects.contract import Contract
 from saga.stores import lock_queue, sqlite
@@ -179,6 +179,8 @@ MUTANTS = {
     "locks-go-at-the-decision": Mutant("A7", (settle,), "_release_finished_locks", _unlocks_while("committing")),
     "writes-interleave": Mutant("serial order", (Locks,), "acquire", _at_once),
     "stale-reads-may-write": Mutant("lost update", (isolation,), "lost_update", _returns(None)),
+    "write-skew-is-not-sought": Mutant("write skew", (write_skew,), "is_possible", _returns(False)),
+    "reads-are-not-handed-on": Mutant("write skew", (write_skew,), "handed_on", _returns(())),
     "touches-take-no-lock": Mutant("lock order", (lifecycle,), "_lock_declared", _at_once),
     "open-world-goes-first": Mutant("release", (order.ReleaseWalk,), "rank", _open_world_first),
     "failures-hold-nothing-back": Mutant("release", (planner,), "_release", _overlooks_failures),

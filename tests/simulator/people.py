@@ -34,6 +34,7 @@ def give_verdicts(world, sagas):
 def answer_approvals(world):
     for approval in (yield from world.desk.drive(approvals.wanted(world.desk))):
         again = approval.key in world.isolation.approved
+        world.isolation.shown[approval.key] = {"needs": None, **approval.args}
         with suppress(InvalidCall):  # its saga has moved on
             yield from _answer(
                 world, approval.key, _LONG if again else world.rng.choice((None, 0.1, 2.0, *[_LONG] * 4))

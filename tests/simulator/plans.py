@@ -96,11 +96,13 @@ class Plan:
         return Fork(name, self._scope(self._rng.randint(1, 2), depth + 1, racing), ending)
 
     def _calls(self):
-        """One call, or a read and then a write of what was read."""
+        """One call, or a read and then a write: of what was read, or of something else."""
         rng = self._rng
         first = self._step(rng.choice(self._specs), "".join(rng.sample(self._resources, rng.choice((1, 1, 1, 1, 2)))))
-        if first.spec.read_only and rng.random() < 0.5:
-            return [first, self._step(rng.choice([it for it in self._specs if not it.read_only]), first.resources)]
+        if first.spec.read_only and (odds := rng.random()) < 0.8:
+            others = "".join(sorted(set(self._resources) - set(first.resources)))[:1]
+            resources = first.resources if odds < 0.5 else others or first.resources
+            return [first, self._step(rng.choice([it for it in self._specs if not it.read_only]), resources)]
         return [first]
 
     def _step(self, spec, resources):

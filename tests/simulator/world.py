@@ -43,6 +43,7 @@ _ABORTS = {
     "a deadlock of branches": "branches were in a deadlock",
     "a read of what was backed out": "and then backed out",
     "a stale read": "would overwrite",
+    "write skew": "write skew",
     "using a loser": "which was discarded",
 }
 
@@ -153,7 +154,7 @@ class World:
         self.ledger.on_write(write)
         if '"e":"moved","to":"aborting"' in (write.events or ""):
             self.tally.update(f"abort for {name}" for name, words in _ABORTS.items() if words in write.events)
-        asks = any(f'"e":"{kind}"' in (write.events or "") for kind in ("admitted", "expired"))
+        asks = any(f'"e":"{kind}"' in (write.events or "") for kind in ("admitted", "filled", "expired"))
         if asks and any(spec.approval for spec in self.specs.values()):
             self.clock.after(self.rng.choice((0.01, 1.0, 6.0)), self.desk.start, people.answer_approvals(self))
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..._errors import Busy, not_sent
-from ..._rules import isolation, masking
+from ..._rules import isolation, masking, write_skew
 from ..._rules.isolation import AWAIT, READ, WRITE, LockRequest
 from ..._rules.state import Op
 from ..._rules.transitions import SETTLED
@@ -53,7 +53,9 @@ class Locks:
     def queue(self, name: str) -> str:
         return hashlib.sha256(canonical([self.execution.saga.scope, name]).encode()).hexdigest()[:40]
 
-    def join(self, rows: Collection[tuple[str, str]], *, waiting: bool = False) -> Procedure[list[LockRow]]:
+    def join(
+        self, rows: Collection[tuple[str, str]], *, waiting: bool = False, also: Iterable[str] = ()
+    ) -> Procedure[list[LockRow]]:
         execution = self.execution
         if not self._journaled:
             if not execution.saga.isolation.has_lock_rows:
@@ -64,7 +66,7 @@ class Locks:
         def join() -> list[LockRow] | None:
             with self._serial:
                 self._kept = None
-                return lock_queue.join(self.store, execution.saga.uid, execution.journal.epoch, rows, waiting)
+                return lock_queue.join(self.store, execution.saga.uid, execution.journal.epoch, rows, waiting, also)
 
         found: list[LockRow] | None = yield Query(join)
         if found is None and execution.owned and execution.saga.state not in SETTLED:
@@ -138,12 +140,13 @@ class Locks:
         saga, first, name = self.execution.saga, ahead[0], masking.name(self.execution.saga, name)
         assert isinstance(first, LockRow)
         more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
+        cure = "name what it changes with writes=" if name == isolation.UNNAMED else "give the effect a longer wait="
         return not_sent(
             Busy,
             saga.id,
             op.effect,
             f"{name} is held by saga {first.id!r}, which is"
-            f" {first.state}{more}. Try again once that has settled, or give the effect a longer wait=",
+            f" {first.state}{more}. Try again once that has settled, or {cure}",
         )
 
     @contextmanager
@@ -203,6 +206,7 @@ class Locks:
         with execution.lock:
             needed = set() if everything else self._needed()
             notices, keep = isolation.notices(execution.saga, needed), self._rows(needed)
+            reads = write_skew.read(execution.saga) if execution.saga.state in ("committing", "committed") else ()
             asking = (*execution.saga.awaiting_admission, *(leg.op for leg in execution.saga.open))
             wanted = {request for op in asking for request in isolation.locks_needed(execution.saga, op)}
             idle, self._waiting = (self._waiting & needed) - wanted - self.granted, self._waiting & wanted
@@ -220,7 +224,11 @@ class Locks:
                 kept, at = self._rows(now) | keep, execution.now()
                 writing = {name for name, mode in now if mode != READ}
                 posts = {self.queue(name): {**it, "t": at} for name, it in notices.items() if name not in writing}
-                lock_queue.leave(self.store, execution.saga.uid, execution.journal.epoch, kept, posts, READ)
+                uid, changed = execution.saga.uid, {queue for queue, it in posts.items() if it["standing"]}
+                hand_on = partial(write_skew.handed_on, uid, set(map(self.queue, reads)), changed, stays=bool(kept))
+                lock_queue.leave(
+                    self.store, uid, execution.journal.epoch, kept, posts, READ, hand_on if reads else None
+                )
                 self._kept = kept
 
         yield Query(leave)

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from ..._errors import Busy, Conflict
-from ..._rules import isolation
-from ..._rules.events import Admitted, JournalEvent
+from ..._rules import approvals, isolation
+from ..._rules.events import Admitted, GivenUp, JournalEvent, LegEvent
 from ..._rules.fold import leg_event
 from ..._rules.state import Op
 from ..._rules.transitions import FailureKind
+from ...effects.call import Call
 from ...effects.contract import Contract
-from ..core.execution import Execution
+from ...effects.outcomes import NotSent, describe
+from ..core.execution import INBOX_POLL, Execution
 from ..core.locks import Deadlock
-from ..core.steps import Procedure
+from ..core.steps import Invoke, Procedure, Query
+from ..core.transaction import SagaTransaction
 from . import business_keys, call_inputs, outcomes, read_tracking, transactional
+
+_PREVIEW_PATIENCE = 600.0  # seconds after it is enqueued for which a preview with no answer is tried again
 
 
 def take_key_and_locks(execution: Execution, op: Op, wait: float) -> Procedure[Admitted]:
@@ -31,40 +38,102 @@ def take_key_and_locks(execution: Execution, op: Op, wait: float) -> Procedure[A
         with execution.lock:
             if saga.isolation.reads and (reason := isolation.lost_update(saga, op)):
                 execution.begin_abort(reason)
-    if (
-        not op.discarded
-        and (names := isolation.reads_to_track(saga, op))
-        and not execution.runtime.contracts[op.effect].isolated
-    ):
-        admitted["reading"] = yield from read_tracking.begin(execution, names)
+    if not op.discarded and (names := isolation.reads_to_track(saga, op)):
+        isolated = execution.runtime.contracts[op.effect].isolated
+        admitted["reading"] = yield from read_tracking.begin(execution, names, isolated=isolated)
+        if isolated:
+            admitted["isolated"] = True
     if op.approval.needed and not op.discarded:
         yield from execution.locks.join([execution.locks.for_approval])
     return admitted
 
 
+def may_preview(execution: Execution, contract: Contract, op: Op) -> bool:
+    """A preview is an outside call too, so it waits for an approval where `confine` keeps the data from its effect."""
+    confined = op.open_world and execution.saga.labels.confined & op.inherited
+    return contract.preview is not None and not (confined and approvals.lacks(op, execution.now()))
+
+
 def wants_preview(execution: Execution, contract: Contract, op: Op) -> bool:
-    """A preview is an outside call too, so it is skipped where `confine` would keep the data from its effect."""
-    return bool(op.staged and contract.preview) and not (
-        op.open_world and execution.saga.labels.confined & op.inherited
-    )
+    """A call that runs at once needs one only for the checks."""
+    return bool(op.staged or execution.saga.checks) and may_preview(execution, contract, op)
 
 
-def preview(execution: Execution, contract: Contract, op: Op, admitted: Admitted) -> Procedure[JournalEvent | None]:
-    """Add the preview to `admitted`, or return the event that fails the call."""
+def take_preview(
+    execution: Execution, contract: Contract, op: Op, filled: dict[str, Any] | None = None
+) -> Procedure[Any]:
+    """Run an operation's preview, with the arguments `filled` if they are given. Returns its stored form."""
     assert contract.preview
+    call = yield from call_inputs.make_call(execution, contract, op.do)
+    if filled is not None:
+        call.args = contract.parameters.load(filled)
+    step = call_inputs.ask(contract.preview, call, timeout=contract.do.timeout, leg=op.do, role="preview")
+    if not contract.transactional:
+        value = yield step
+    elif execution.physical:
+        value = yield from _dry_run_within(execution, execution.physical, step, call)
+    else:
+        value = yield from transactional.dry_run(execution, step, call)
+    return contract.preview.result.store(contract.preview.result.validate(value))
+
+
+def _dry_run_within(execution: Execution, tx: SagaTransaction, step: Invoke, call: Call) -> Procedure[Any]:
+    """Run a preview in the saga's one transaction, and roll it back. Another would miss its rows, or wait for them."""
+    while True:
+        with execution.lock:
+            execution.check()
+            seen = execution.changed.count
+            if not tx.taken:
+                tx.taken = True
+                break
+        yield from execution.pause(seen, execution.now() + INBOX_POLL)
+    rolled_back = False
+    try:
+        if trouble := (yield Query(tx.mark)):
+            raise NotSent(trouble)
+        try:
+            value = yield from tx.invoke(step, call)
+        except Exception:
+            rolled_back = not (yield Query(partial(tx.end_mark, False)))
+            raise
+        rolled_back = not (yield Query(partial(tx.end_mark, False)))
+        return value
+    finally:
+        with execution.lock:
+            if not rolled_back and execution.saga.state == "open" and execution.may_record:
+                execution.record({"e": "rolled_back", "reason": "its database transaction ended during a preview"})
+            tx.taken = False
+            execution.changed.fire()
+
+
+def preview(execution: Execution, contract: Contract, op: Op, admitted: Admitted) -> Procedure[GivenUp | None]:
+    """Add the preview to `admitted`, or return the event that fails the call."""
     if shown := {*contract.labels, *(label for n in op.uses if op.filled for label in execution.saga.ops[n].labels)}:
         admitted["shown"] = sorted(shown)  # an edge would also order later calls behind this one's release
     try:
-        call = yield from call_inputs.make_call(execution, contract, op.do)
-        step = call_inputs.ask(contract.preview, call, timeout=contract.do.timeout, leg=op.do, role="preview")
-        value = (yield from transactional.dry_run(execution, step, call)) if contract.transactional else (yield step)
-        admitted["preview"] = contract.preview.result.store(contract.preview.result.validate(value))
+        admitted["preview"] = yield from take_preview(execution, contract, op)
     except Exception as error:
         failure, execution.causes[op.do] = outcomes.of_error(error), error
         kind: FailureKind = failure["is"] if failure["is"] == "rejected" or failure["is"] == "denied" else "not_sent"
         reason = failure["reason"] if kind == "rejected" else f"its preview failed: {failure['reason']}"
-        return leg_event(op.do, {"e": "given_up", "reason": reason, "failure": kind, "raw": "raw" in failure})
+        return {"e": "given_up", "op": op.n, "reason": reason, "failure": kind, "raw": "raw" in failure}
     return None
+
+
+def fill(execution: Execution, op: Op) -> Procedure[None]:
+    """Fill in a staged operation's refs and preview it anew, so that a person or a check sees what would be sent."""
+    contract = execution.runtime.contracts[op.effect]
+    event: LegEvent
+    try:
+        filled = yield from call_inputs.fill(execution, contract, op.args, op.uses)
+        event = {"e": "filled", "filled": filled}
+        if may_preview(execution, contract, op):
+            event["preview"] = yield from take_preview(execution, contract, op, filled)
+    except Exception as error:
+        event = {"e": "given_up", "reason": describe(error), "failure": "denied", "raw": True}
+    with execution.lock:
+        if approvals.can_be_filled(execution.saga, op):
+            execution.record(leg_event(op.do, event), urgent=True)
 
 
 def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
@@ -72,7 +141,14 @@ def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
     events: list[JournalEvent] = []
     try:
         with suppress(Busy):
-            events = [(yield from take_key_and_locks(execution, op, 0.0))]
+            admitted = yield from take_key_and_locks(execution, op, 0.0)
+            contract, failure = execution.runtime.contracts[op.effect], None
+            if "joined" not in admitted and wants_preview(execution, contract, op):
+                failure = yield from preview(execution, contract, op, admitted)
+            if failure is None:
+                events = [admitted]
+            elif failure["failure"] != "not_sent" or execution.now() > op.at + _PREVIEW_PATIENCE:
+                events = [admitted, failure]
     except Deadlock:
         yield from execution.locks.release_locks(everything=True)
     except Conflict as error:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from ..._rules import approvals
 from ..._rules.events import Inputs
+from ..._rules.fold import leg_event
 from ..._rules.state import Leg, Op
 from ..._rules.transitions import LANDED
 from ...effects import injection
@@ -16,7 +18,7 @@ from ...effects.call import Call
 from ...effects.contract import Contract
 from ...effects.outcomes import Denied, describe
 from ...effects.signatures import Function
-from ...effects.values import MAX_DEPTH, Ref, decode
+from ...effects.values import ANY, MAX_DEPTH, Ref, comparable, decode
 from ..core import routing
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
@@ -79,8 +81,9 @@ def fill(
             raise ValueError(f"the result that it refers to has no {'.'.join(map(str, ref.path))}") from None
 
     try:
-        given = contract.parameters.load(args, [name for name, v in args.items() if find_in(decode(v), (Ref,))])
-        return contract.parameters.store({name: replace_in(value, (Ref,), follow) for name, value in given.items()})
+        unfilled = [name for name, v in args.items() if find_in(decode(v), (Ref,))]
+        given = contract.parameters.load(args, unfilled)
+        return contract.parameters.store(given | {name: replace_in(given[name], (Ref,), follow) for name in unfilled})
     except ValueError as error:
         raise Denied(str(error)) from None
 
@@ -137,24 +140,25 @@ def make_call(
         call = Call(leg.key, args, len(leg.attempts) + (intent is not None and tx is None), saga.id)
         call._serves = contract, leg.kind
         if op.has_before:
-            call.before = contract.snapshot.result.load(op.before) if contract.snapshot else decode(op.before)
+            call.before = contract.snapshot.result.load(op.before) if contract.snapshot else ANY.load(op.before)
     except ValueError as error:
         raise Denied(f"what was journaled no longer fits {op.effect}: {describe(str(error))}") from None
     if intent is not None and leg.kind == "do" and (wanted := contract.parameters.injected):
         call._injected = injection.supply(contract.name, call, wanted)
     if op.writes and leg.kind == "do":
-        call.last_read = _last_read(execution, op)
+        call.last_read = _last_read(execution, op, needed=intent is not None and contract.parameters.takes_call)
     if leg.handle is not None:
-        call.handle = decode(leg.handle)
+        call.handle = ANY.load(leg.handle)
     if saga.context or saga.labels.in_use or execution.runtime.deps:
         yield from add_context(execution, call, op.inherited)
     # Authority is checked again at release. A re-send only learns what an authorised attempt did.
     if op.staged and intent is not None and leg.kind == "do" and (tx or not leg.in_doubt):
-        needed = op.approval.needed or (yield from needs_approval(contract, call))
-        if needed and tx is None and approvals.lacks(op, execution.now()):
-            yield from execution.read_inbox()  # it may have been renewed
-        if needed and (lack := approvals.lacks(op, execution.now())):
-            raise Denied(lack)
+        yield from _authorize(execution, contract, op, call, intent, tx)
+    if op.lost_locks and op.has_before and intent is not None and leg.kind == "undo" and not leg.forgiven:
+        raise Denied(
+            "it landed after its locks were released, so restoring its snapshot could erase another saga's work."
+            " If it would not, retry this undo; otherwise put it right by hand, and waive it"
+        )
     if leg.kind != "do":
         call.result = yield from whole_result(execution, op)
     elif (leg.accepted == "unverified" or leg.state in LANDED) and not leg.cut:
@@ -174,30 +178,68 @@ def make_call(
     return call
 
 
-def _last_read(execution: Execution, op: Op) -> Any:
+def _authorize(
+    execution: Execution, contract: Contract, op: Op, call: Call, intent: Inputs, tx: SagaTransaction | None
+) -> Procedure[None]:
+    """Raise `Denied` unless a release is what its checks and its approver were shown."""
+    if op.preview_assumed and contract.preview and tx is None and not op.do.forgiven:
+        asked, shape = copy(call), contract.preview.result
+        asked.args = contract.parameters.load(intent.get("filled", op.filled or op.args))
+        preview = yield ask(contract.preview, asked, timeout=contract.do.timeout, leg=op.do, role="preview")
+        if comparable(shape.store(shape.validate(preview))) != comparable(op.preview):
+            raise Denied(
+                "a check relied on its preview, which changed once its refs were filled in. Declare the effect that"
+                " they refer to with stageable=False"
+            )
+    if not (op.approval.needed or (yield from needs_approval(contract, call))):
+        return
+    if tx is None and approvals.lacks(op, execution.now()):
+        yield from execution.read_inbox()  # it may have been renewed
+    if lack := approvals.lacks(op, execution.now()):
+        if "filled" in intent and not (tx and tx.results):  # so that a person can see what they would approve
+            execution.record(leg_event(op.do, {"e": "filled", "filled": intent["filled"]}))
+        raise Denied(lack)
+
+
+def _last_read(execution: Execution, op: Op, *, needed: bool) -> Any:
+    """None stands for no read, and would make a conditional write unconditional, so a lost result stops the write."""
     found: list[Op] = []
     for name in op.writes:
         readers = reversed(execution.saga.resources[name].readers)
         earlier = (it for it in readers if it.n < op.n and it.state == "confirmed" and not it.in_discarded_branch)
         found += islice(earlier, 1)
-    try:
-        return stored_result(execution, max(found, key=lambda it: it.n)) if found else None
-    except ValueError:
+    if not found:
         return None
+    read = max(found, key=lambda it: it.n)
+    try:
+        return stored_result(execution, read)
+    except ValueError as error:
+        if needed and read.do not in execution.values:
+            raise Denied(f"call.last_read, from {read.effect}, is not at hand: {error}. Read it again first") from None
+        return execution.values.get(read.do)
 
 
 def add_context(execution: Execution, call: Call, labels: frozenset[str]) -> Procedure[None]:
     call.labels = labels
     if execution.saga.context:
-        call.context = decode(execution.saga.context)
+        call.context = ANY.load(execution.saga.context)
     if execution.runtime.deps:
         call.deps = yield from _deps(execution, execution.runtime.deps)
 
 
 def needs_approval(contract: Contract, call: Call) -> Procedure[bool]:
+    """Only `False` says no."""
     if isinstance(contract.approval, bool):
         return contract.approval
-    return bool((yield ask(contract.approval, call)))
+    answer = yield ask(contract.approval, call)
+    if not isinstance(answer, bool):
+        outcomes.log.warning(
+            "saga %r: %s needs approval, as its predicate returned %s. Make it return True or False",
+            call.saga_id,
+            contract.name,
+            "None" if answer is None else f"a {type(answer).__name__}",
+        )
+    return answer is not False
 
 
 DEPS_PARAMETERS = ("scope", "actor", "context")
@@ -206,7 +248,7 @@ DEPS_PARAMETERS = ("scope", "actor", "context")
 def _deps(execution: Execution, factory: Function) -> Procedure[Any]:
     if not execution.deps:
         saga, wanted = execution.saga, factory.signature.parameters
-        known = dict(zip(DEPS_PARAMETERS, (saga.scope, saga.actor, decode(saga.context) or {}), strict=True))
+        known = dict(zip(DEPS_PARAMETERS, (saga.scope, saga.actor, ANY.load(saga.context) or {}), strict=True))
         if factory.takes(3) and set(wanted) != set(known):
             build = partial(factory.fn, *known.values())
         else:

@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..._rules import approvals, write_skew
+from ..._rules.events import Checked
 from ..._rules.resolution import Move
+from ..._rules.state import Op
 from ...effects.operation import Operation
-from ...effects.outcomes import Rejected, describe
-from ...effects.values import decode
+from ...effects.outcomes import Rejected, SagaError, describe
+from ...effects.values import ANY
 from ..core.execution import Execution
 from ..core.steps import Procedure
-from . import call_inputs
+from . import admission, call_inputs, read_tracking
 from .operation_handle import Handle
 
 if TYPE_CHECKING:
@@ -31,35 +34,103 @@ class Plan:
     actor: str | None
     context: Mapping[str, Any]
     _execution: Execution = field(repr=False, compare=False)
+    _planned: Mapping[Op, Handle] = field(repr=False, compare=False)
 
     @cached_property
     def dag(self) -> networkx.DiGraph[str]:
         """As `Receipt.dag`, but each node's `operation` is an `Operation`."""
         graph = self._execution.receipt().dag
         for op in self._execution.saga.ops:
-            graph.nodes[op.key]["operation"] = Handle(self._execution, op)
+            graph.nodes[op.key]["operation"] = (
+                self._planned[op] if op in self._planned else _Planned(self._execution, op)
+            )
         return graph
 
 
+class _Planned(Handle):
+    """An operation as a check sees it. Reading a preview that is not known fails the check, where None would pass."""
+
+    __slots__ = ("assumed", "late", "unknown")
+
+    def __init__(self, execution: Execution, op: Op) -> None:
+        super().__init__(execution, op, returned=op.read_only)
+        self.late: tuple[Any, ...] = ()  # a preview that was made for the checks alone, in its stored form
+        self.unknown: str | None = None  # why it has no preview, though its effect does
+        self.assumed = False  # a check has read a preview that was made from a ref
+
+    @property
+    def preview(self) -> Any:
+        if self.unknown:
+            raise SagaError(f"the preview of {self.op.effect} is not known: {self.unknown}")
+        self.assumed = approvals.has_refs(self.op) and self.op.has_preview
+        function = self.execution.runtime.contracts[self.op.effect].preview
+        return function.result.load(self.late[0]) if function and self.late else super().preview
+
+
+def _planned(execution: Execution, op: Op) -> Procedure[_Planned]:
+    """Give an operation the preview that it has not had, as one that was joined or confined has not."""
+    planned, contract = _Planned(execution, op), execution.runtime.contracts[op.effect]
+    if contract.preview is None:
+        return planned
+    if approvals.has_refs(op) and not op.joined:
+        # What the check reads is compared at release, which a transaction that is under way cannot do.
+        if op.preview is None or contract.transactional:
+            planned.unknown = "an argument is the result of a staged call. Declare that one with stageable=False"
+    elif op.has_preview:
+        pass
+    elif not admission.may_preview(execution, contract, op):
+        planned.unknown = "it is confined, and not approved"
+    else:
+        try:
+            planned.late = ((yield from admission.take_preview(execution, contract, op)),)
+        except Exception as error:
+            planned.unknown = describe(error)
+    return planned
+
+
 def check(execution: Execution, move: Move) -> Procedure[None]:
-    """A check passes by returning None or True. One that raises has not passed, so it aborts too."""
-    saga = execution.saga
-    yield from execution.flush()  # with the request journaled, a worker goes on if this owner stops
+    """The last look before the decision: the checks, and then write skew."""
+    saga, checked = execution.saga, Checked(e="checked")
+    if execution.runtime.checks:
+        yield from execution.flush()  # with the request journaled, a worker goes on if this owner stops
+        if fillable := [op for op in saga.deferred if approvals.can_be_filled(saga, op)]:
+            for op in fillable:
+                yield from admission.fill(execution, op)
+            return None  # one may have failed, so the planner looks again
+        if reason := (yield from _run_checks(execution, checked)):
+            return execution.begin_abort(reason)
+        if saga.approvals:
+            yield from execution.read_inbox()  # an approval may have been taken back meanwhile
     with execution.lock:
-        kept: list[Operation[Any]] = [
-            Handle(execution, op) for op in saga.ops if not (op.void or op.in_discarded_branch)
-        ]
-    plan = Plan(saga.id, kept, saga.scope, saga.actor, decode(saga.context) or {}, execution)
+        may_skew = move.stands(saga) and write_skew.is_possible(saga)
+    if may_skew and (reason := (yield from read_tracking.find_write_skew(execution))):
+        return execution.begin_abort(reason)
+    with execution.lock:
+        if move.stands(saga):
+            execution.record(checked)
+
+
+def _run_checks(execution: Execution, checked: Checked) -> Procedure[str | None]:
+    """Returns why the saga must abort, if it must. A check that raises has not passed."""
+    saga, planned = execution.saga, dict[Op, _Planned]()
+    with execution.lock:  # an enqueued call that has failed stays in its plan, since a person may retry it
+        kept = [op for op in saga.ops if saga.enqueued or not (op.void or op.in_discarded_branch)]
+    for op in kept:
+        planned[op] = yield from _planned(execution, op)
+    try:
+        context = ANY.load(saga.context) or {}
+    except ValueError as error:
+        return f"its checks could not be run, as its context cannot be rebuilt: {describe(error)}"
+    plan = Plan(saga.id, [*planned.values()], saga.scope, saga.actor, context, execution, planned)
     for name, function in execution.runtime.checks.items():
         try:
             answer = yield call_inputs.ask(function, plan)
-            if answer is not None and answer is not True:
+            # None passes, unless the check says that it answers yes or no.
+            if answer is not True and (answer is not None or function.signature.return_annotation in (bool, "bool")):
                 raise answer if isinstance(answer, Rejected) else Rejected(f"it returned {answer!r}")
         except Exception as error:
             verb = "refused the plan" if isinstance(error, Rejected) else "could not be run"
-            return execution.begin_abort(f"the {name} {verb}: {describe(error)}")
-    if saga.approvals:
-        yield from execution.read_inbox()  # an approval may have been taken back meanwhile
-    with execution.lock:
-        if move.stands(saga):
-            execution.record({"e": "checked"})
+            return f"the {name} {verb}: {describe(error)}"
+    if assumed := [op.n for op, it in planned.items() if it.assumed]:
+        checked["assumed"] = assumed
+    return None

@@ -37,6 +37,8 @@ def _perform(execution: Execution, move: Move) -> Procedure[None]:
             yield from attempts.probe(execution, contract, move.leg)
         elif move.kind == "seal":
             yield from transactional.seal(execution, move)
+        elif move.kind == "fill":
+            yield from admission.fill(execution, op)
         elif move.kind == "admit":
             yield from admission.admit_enqueued(execution, op)
         else:

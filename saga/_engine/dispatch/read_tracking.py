@@ -1,4 +1,4 @@
-"""Reads of what other sagas write: which unsettled writes they may have seen, and the commit's wait for those."""
+"""Reads of what other sagas write: which writes they may have seen or missed, and what that means for the commit."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from ..._rules import isolation
+from ..._rules import isolation, write_skew
 from ..._rules.fold import leg_event
 from ..._rules.isolation import READ
 from ..._rules.state import Op, SagaState, uid_of
@@ -39,10 +39,10 @@ def _ask_writers(
     return answers
 
 
-def begin(execution: Execution, names: list[str]) -> Procedure[dict[str, list[str]]]:
-    """Register as a reader of these resources. Returns how far their writers have come."""
+def begin(execution: Execution, names: list[str], *, isolated: bool) -> Procedure[dict[str, list[str]]]:
+    """Register as a reader of these resources. Returns how far their writers have come, if the read can see that."""
     found = yield from execution.locks.request((name, READ) for name in names)
-    progress = yield from _ask_writers(execution, names, found, isolation.progress)
+    progress = yield from _ask_writers(execution, names, [] if isolated else found, isolation.progress)
     yield from execution.locks.catch_up(found)
     return {name: list(keys) for name, keys in progress.items()}
 
@@ -84,3 +84,41 @@ def await_others(execution: Execution) -> Procedure[None]:
     saga.decision.op.watched = execution.now()
     if reason:
         execution.begin_abort(reason)
+
+
+def find_write_skew(execution: Execution) -> Procedure[str | None]:
+    """Mark the saga's reads as decided, and return why it must abort if that closes a cycle.
+
+    It takes one round trip, unless a read has missed a write or a decided saga has read what this one writes.
+    """
+    saga, locks, store = execution.saga, execution.locks, execution.runtime.store
+    with execution.lock:
+        reading = {locks.queue(name): name for name in write_skew.read(saga)}
+        writing = {locks.queue(name): name for name in write_skew.written(saga)}
+    marks = {(queue, write_skew.DECIDED) for queue in reading}
+    while marks:
+        found = yield from locks.join(marks, also=writing)
+        yield from locks.catch_up(found)
+        with execution.lock:
+            stale = {locks.queue(name): by for name, by in write_skew.stale(saga).items()}
+        rows = (yield Query(partial(lock_queue.sharing_a_queue, store, [saga.uid]))) if stale else []
+        marks = write_skew.confirmed([row for row in rows if row.uid == saga.uid], stale)
+    if not any(write_skew.closes(row, saga.uid, writing) for row in _of_standing_sagas(found)):
+        return None  # a saga that is decided from now on finds these marks
+
+    asked, reached = set[str](), {saga.uid: ""}
+    while not asked.issuperset(reached):  # each look is whole, as a saga that leaves meanwhile hands its rows on
+        asked.update(reached)
+        rows = _of_standing_sagas((yield Query(partial(lock_queue.sharing_a_queue, store, asked))))
+        reached = write_skew.successors(saga.uid, rows)
+    for row in sorted(rows):
+        if row.uid in reached and write_skew.closes(row, saga.uid, writing):
+            queue = reached[row.uid] or write_skew.source(row)
+            writers = (it.id for it in rows if it.queue == queue and it.uid != saga.uid and isolation.writes(it))
+            by = stale.get(queue) or next(writers, None)
+            return write_skew.reason(reading.get(queue, "a resource"), by, writing[row.queue])
+    return None
+
+
+def _of_standing_sagas(rows: list[LockRow]) -> list[LockRow]:
+    return [row for row in rows if row.state not in ("aborting", "aborted")]

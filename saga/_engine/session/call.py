@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ..._errors import in_saga, not_sent
-from ..._rules import labels, masking, order
+from ..._rules import approvals, labels, masking, order
 from ..._rules.branches import BranchState
 from ..._rules.events import NOT_RECORDED, Refused
 from ..._rules.fold import leg_event
@@ -23,7 +23,7 @@ from ..core.execution import Execution, SagaAborting
 from ..core.locks import Deadlock
 from ..core.steps import Invoke, Procedure, Spawn
 from ..dispatch import admission, attempts, business_keys, call_inputs, outcomes, read_tracking, settle, transactional
-from ..dispatch.operation_handle import Handle
+from ..dispatch.operation_handle import Handle, with_placeholders
 from ..dispatch.perform import perform
 from . import branches
 from .requests import Held, Request, comes_after, create, identify, invalid, name_resources, validate
@@ -48,7 +48,9 @@ def call(
         return (known, False) if known else (create(session, request), True)
 
     op, fresh = yield from record_when_free(session, contract, find_or_create)
-    return (yield from result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending))
+    handle = yield from result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending)
+    handle._returned = True
+    return handle
 
 
 def result_or_raise(session: Session, op: Op, *, fresh: bool, wait_for_pending: bool) -> Procedure[Handle]:
@@ -72,7 +74,7 @@ def prepare(
         _check_route(session, contract)
     if request.uses:
         yield from _fill_early(session, request)
-    if contract.key or contract.writes or contract.reads:
+    if contract.key or contract.writes or contract.reads or contract.snapshot:
         name_resources(session, request)
     if contract.approval and not session.replaying:
         request.needs_approval = yield from _needs_approval(session, request)
@@ -108,14 +110,22 @@ def _fill_early(session: Session, request: Request) -> Procedure[None]:
 
 
 def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
-    """Fail safe: approval is needed if the predicate cannot be evaluated yet, or raises."""
+    """Fail safe: approval is needed if the predicate raises, or if it can wait for its arguments and be seen with them.
+
+    A call whose refs are filled in only at release cannot be approved before. It goes if the predicate says no both
+    now and then.
+    """
     execution, contract = session.execution, request.contract
-    if contract.approval is True or (request.uses and request.filled is None):
+    if contract.approval is True:
+        return True
+    if request.uses and request.filled is None and not approvals.filled_at_release(execution.saga, request.uses):
         return True
     with execution.lock:
         inherited = labels.inherited(execution.saga, comes_after(session, request, staged=True))
     try:
-        asked = Call("", request.values(), 0, execution.saga.id)
+        asked = Call(
+            "", with_placeholders(request.values()) if request.uses else request.values(), 0, execution.saga.id
+        )
         yield from call_inputs.add_context(execution, asked, inherited)
         return (yield from call_inputs.needs_approval(contract, asked))
     except Exception as error:
@@ -225,7 +235,8 @@ def _tell(session: Session, handle: Handle, wait_for_pending: bool) -> None:
         if op.unresolved or (state == "failed" and not op.told):
             execution.record(leg_event(op.do, {"e": "told"}), urgent=True)
         if op.do.cut and op.do.cut == str(TooLarge()) and op.do in execution.values:
-            handle.whole = (execution.values.pop(op.do),)
+            # A read of a resource is kept, as a later write's `last_read`.
+            handle.whole = (execution.values[op.do] if op.reads else execution.values.pop(op.do),)
     elif state == "pending" and not wait_for_pending:
         session.saw(op)
     elif state not in ("staged", "discarded"):

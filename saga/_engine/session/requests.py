@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from ..._errors import Conflict, Diverged, in_saga, not_sent
-from ..._rules import branches, labels, masking, order
+from ..._rules import approvals, branches, isolation, labels, masking, order
 from ..._rules.events import CallDetails, Called, Marks
 from ..._rules.fold import leg_event
 from ..._rules.redactor import Redactor
@@ -105,6 +105,8 @@ def name_resources(session: Session, request: Request) -> None:
 def _name(request: Request, values: dict[str, Any]) -> None:
     contract = request.contract
     request.writes = names.render(contract.writes_known, values)
+    if contract.snapshot and contract.undo and not (request.writes or contract.writes_new):
+        request.writes = [isolation.UNNAMED]
     request.reads = names.render(contract.reads, values)
     if keys := names.render(contract.key, values):
         if any(call_inputs.find_in(values.get(field), (Ref,)) for field in contract.key[0].fields):
@@ -158,6 +160,15 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         staged, after = _order(session, request, staged, details)
     if saga.branches:
         after = after | _in_branch(session, request, details)
+    if request.needs_approval and request.uses and (used := approvals.filled_at_release(saga, request.uses)):
+        raise invalid(session, contract.name, approvals.unseen(used.effect))
+    if (
+        execution.runtime.confined
+        and contract.open_world
+        and not request.needs_approval
+        and (after or saga.labels.shown)
+    ):
+        _check_confined_labels(execution, contract)
     if saga.labels.in_use and contract.open_world and not staged:
         for label in saga.labels.confined & labels.inherited(saga, after):
             raise not_sent(
@@ -180,12 +191,29 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     if request.needs_approval:
         details["approval"] = details["gated"] = True
     contested = (saga.open or saga.awaiting_admission or saga.commit_blockers) and contract.irreversible
-    if contract.preview and not saga.enqueued if staged else contested:
+    if (contract.preview and (staged or saga.checks)) or (contested and not staged):
         details["gated"] = True
     traits = contract.traits + "p" if physical and not staged else contract.traits
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
     execution.record(cast(Called, {**called, **details}), urgent=staged)
     return saga.ops[-1]
+
+
+def _check_confined_labels(execution: Execution, contract: Contract) -> None:
+    """A label that nothing has confines nothing. Only a new call is refused, as a worker may have only some effects."""
+    runtime = execution.runtime
+    known = {label for it in runtime.contracts.values() for label in it.labels}
+    if known >= runtime.confined:
+        return
+    known |= labels.met(execution.saga)
+    for label in sorted(runtime.confined - known):
+        raise not_sent(
+            Denied,
+            execution.saga.id,
+            contract.name,
+            f"It is open-world, and confine({label!r}) cannot guard it, as no effect here has that label. Their labels"
+            f" are {sorted(known)}. Correct the name, or register the effect that has labels={label!r}",
+        )
 
 
 def _check_profile(session: Session, contract: Contract, physical: bool) -> None:
