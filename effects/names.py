@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
+import itertools
 import re
 import string
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -37,6 +40,19 @@ def lookup(field: str, values: Mapping[str, Any]) -> Any:
     return _FORMATTER.get_field(field, (), values)[0]
 
 
+def _returns_nothing(fn: Callable[..., Any]) -> bool:
+    """Whether every return of a plain function gives the constant None, as when it forgets to return."""
+    if not inspect.isfunction(fn) or inspect.isgeneratorfunction(fn):
+        return False
+    gives_none = []
+    for before, step in itertools.pairwise(dis.get_instructions(fn)):
+        if step.opname == "RETURN_CONST":
+            gives_none.append(step.argval is None)
+        elif step.opname == "RETURN_VALUE":
+            gives_none.append(before.opname == "LOAD_CONST" and before.argval is None and not step.is_jump_target)
+    return bool(gives_none) and all(gives_none)
+
+
 class Name:
     """One template or function, and the arguments it reads."""
 
@@ -45,6 +61,10 @@ class Name:
         self._takes_all = False
         if isinstance(spec, str):
             self.fields = {_steps(field)[0] for _, field, _, _ in _FORMATTER.parse(spec) if field is not None}
+        elif inspect.iscoroutinefunction(spec):
+            raise ValueError("it must be a plain function, not an async one")
+        elif _returns_nothing(spec):
+            raise ValueError("it never returns a name; add the `return`")
         else:
             parameters = signature(spec).parameters.values()
             self.fields = {p.name for p in parameters if p.kind is not p.VAR_KEYWORD}

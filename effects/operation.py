@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
-from .outcomes import SagaError
+from .outcomes import InvalidCall, SagaError
+from .refs import StandIn, is_marker, operation_text
 
+T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 OperationState = Literal[
@@ -16,10 +20,16 @@ OperationState = Literal[
 ]
 
 
-class Operation(ABC, Generic[T_co]):
-    """One use of an effect. Pass it, or `ref()` of it, as an argument to make a later call depend on it."""
+class Operation(StandIn, ABC, Generic[T_co]):
+    """One use of an effect. Pass it, or `ref()` of it, as an argument to make a later call depend on it.
+
+    It is not its result: that is `value`. Where it could be taken for its result, it acts like it or raises.
+    """
 
     __slots__ = ()
+
+    _returned = False  # a call gave it back, where the plain function gives its result
+    _hash: list[int] | None = None  # filled on first use. The views of one operation share it, and are equal
 
     @property
     @abstractmethod
@@ -68,6 +78,57 @@ class Operation(ABC, Generic[T_co]):
     @abstractmethod
     def ref(self, *path: str | int) -> Any:
         """Stands for the result, or a field of it (`"id"`, `"card.last4"`), and is filled in at release."""
+
+    def _peek(self) -> T_co:
+        """`value`, for a caller who is not going to see it."""
+        return self.value
+
+    def _misuse(self, what: str) -> InvalidCall:
+        return InvalidCall(
+            f"{self.effect} ({self.key}, {self.state}) is an operation and not its result, so it cannot be {what}. Use"
+            " its .value, which it has once it is confirmed"
+        )
+
+    def __bool__(self) -> bool:
+        """`if op:` may ask whether there is an operation, or whether its result is true. Answer only if both agree."""
+        if not self._returned:
+            return True
+        with suppress(SagaError):
+            if self.value:
+                return True
+        error = self._misuse("tested for truth")
+        raise InvalidCall(f'{error}. To ask whether there is an operation, write "is not None"')
+
+    def __eq__(self, other: object) -> bool:
+        if is_marker(other):
+            return other is self or (isinstance(other, Operation) and self._hash is other._hash is not None)
+        try:
+            return self.value == other
+        except SagaError:
+            raise self._misuse("compared") from None
+
+    def __hash__(self) -> int:
+        """That of its result if it has one by now, so that `op in {"paid", "sent"}` is right."""
+        if self._hash is None:
+            return id(self)
+        if not self._hash:
+            try:
+                value = self._peek() if self.state == "confirmed" else None
+                self._hash.append(hash(self.key if value is None else value))
+            except (SagaError, TypeError):
+                self._hash.append(hash(self.key))
+        return self._hash[0]
+
+    def __repr__(self) -> str:
+        return operation_text(self.effect, self.state)
+
+
+def view(operation: Operation[T], *, returned: bool) -> Operation[T]:
+    """An operation as a call returns it, or as the attribute of an error, which is true whenever it is there."""
+    if operation._returned != returned:
+        operation = copy.copy(operation)
+        operation._returned = returned  # type: ignore[misc]  # each subclass has the slot
+    return operation
 
 
 class Unresolved(SagaError):

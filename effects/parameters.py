@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sized
+from contextlib import suppress
+from pathlib import PurePath
 from typing import Annotated, Any
 
+from pydantic import AnyUrl, BaseModel
 from pydantic.fields import FieldInfo
 
 from .call import Call
 from .injection import Injected, recognise
+from .refs import Ref, StandIn, made_from
 from .signatures import Function, signature
-from .values import Encoder, Shape, Unstorable, decode, is_plain
+from .values import (
+    ANY,
+    Encoder,
+    Shape,
+    Unstorable,
+    is_plain,
+    notes_of,
+    same,
+    store_unfilled,
+    with_notes,
+    without_notes,
+)
 
 _EMPTY = inspect.Parameter.empty
 
@@ -25,6 +42,7 @@ class Parameters:
         self.defaults: dict[str, Any] = {}
         self.extra: Shape | None = None
         self.injected: dict[str, Injected] = {}
+        self._own: dict[str, Any] = {}  # the stored form of each default that the function gets as itself
         self._call: str | None = None
         self._positional: list[str] = []
         self._positional_only: list[str] = []
@@ -57,6 +75,10 @@ class Parameters:
         if parameter.kind is not parameter.KEYWORD_ONLY:
             self._positional.append(name)
 
+    @property
+    def takes_call(self) -> bool:
+        return self._call is not None
+
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Name every argument that was given."""
         if len(args) > len(self._positional):
@@ -69,42 +91,83 @@ class Parameters:
             if name not in self.shapes and (self.extra is None or reserved or type(name) is not str):
                 raise ValueError(f"it has no argument {name!r}; it takes {', '.join(self.shapes) or 'none'}")
             given[name] = value
+        for name, value in given.items():
+            if problem := _misplaced(value):
+                raise ValueError(f"{name} holds {problem}")
         return given
 
     def store(self, given: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
         """Validate arguments and return their stored form. Those in `unfilled` hold refs, and are validated later."""
         stored, encoder = {}, Encoder()
         for name, value in given.items():
+            if value is self.defaults.get(name, _EMPTY) and not is_plain(value):
+                continue
             try:
-                stored[name] = encoder.encode(value) if name in unfilled else self._store(name, value, encoder)
+                stored[name] = store_unfilled(value, encoder) if name in unfilled else self._store(name, value, encoder)
             except Unstorable as error:
                 raise ValueError(f"{name} cannot be journaled: {error}") from None
             except (ValueError, TypeError) as error:
-                raise ValueError(f"{name}: {error}") from None
+                if value is not self.defaults.get(name, _EMPTY):
+                    raise ValueError(f"{name}: {error}") from None
         for name in self.shapes:
             if name in stored:
                 continue
             if name not in self.defaults:
                 raise ValueError(f"{name} is missing")
             try:
-                stored[name] = self._store(name, self._default(name), encoder)
-            except ValueError:
+                stored[name] = self._store_default(name, encoder)
+            except Exception:
                 continue  # a sentinel, or `x: str = None`: the function's own business
         return stored
 
     def _store(self, name: str, value: Any, encoder: Encoder) -> Any:
         shape = self._shape(name)
         valid = shape.validate(value)
-        return valid if valid is value and is_plain(valid) else shape.store(valid, encoder)
+        return valid if valid is value and is_plain(valid) else shape.store(valid, encoder, argument=True)
+
+    def _store_default(self, name: str, encoder: Encoder) -> Any:
+        """A default that is a constant, or an empty container for the function to fill, is passed as itself.
+
+        So `is` still tells that the argument was left out. What the function adds to it is not journaled, or a repeat
+        of the call would not be taken for one.
+        """
+        if name in self._own:
+            return self._own[name]
+        default, shape = self._default(name), self.shapes[name]
+        if is_plain(default) or type(default) is float:
+            return self._store(name, default, encoder)
+        valid = shape.validate(default)
+        stored = Encoder().encode(shape.dump(valid))
+        if shape.load(stored) != valid:
+            raise ValueError("its plain form stands for another value")
+        constant = type(default).__hash__ is not None or (isinstance(default, Sized) and not len(default))
+        try:
+            stored = shape.store(valid, encoder, argument=True)
+        except Unstorable:
+            constant = True  # no copy would do
+        if constant and default is self.defaults[name] and same(default, valid):
+            stored = self._own[name] = with_notes(stored, {"default": True})
+        return stored
 
     def load(self, stored: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
-        args = {name: decode(v) if name in unfilled else self._shape(name).load(v) for name, v in stored.items()}
+        args = {name: ANY.load(v) if name in unfilled else self._load(name, v) for name, v in stored.items()}
         for name in self.shapes:
             if name not in args:
                 if name not in self.defaults:
                     raise ValueError(f"{name} is missing")
                 args[name] = self._default(name)
         return args
+
+    def for_names(self, stored: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
+        """The arguments without their notes, so that equal ones give the same business key and resources."""
+        return self.load({name: without_notes(value) for name, value in stored.items()}, unfilled)
+
+    def _load(self, name: str, stored: Any) -> Any:
+        if "default" in notes_of(stored) and name in self.defaults:
+            with suppress(Exception):
+                if without_notes(self._store_default(name, Encoder())) == stored["v"] and name in self._own:
+                    return self.defaults[name]
+        return self._shape(name).load(stored)
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:
         if not (self._positional_only or self.injected):
@@ -122,3 +185,48 @@ class Parameters:
         if shape is None:
             raise ValueError(f"it has no argument {name!r}")
         return shape
+
+
+def _misplaced(value: Any) -> str | None:
+    """Describes an operation or a ref that would be sent as itself or as its text, and the cure.
+
+    One is filled in only where it is the argument, or an item of the lists, tuples and dicts that it is made of.
+    """
+    stack: list[tuple[Any, str | None]] = [(value, None)]
+    seen = {}  # it keeps each container alive, so that no id is used again
+    while stack:
+        item, within = stack.pop()
+        kind = type(item)
+        if item is None or kind in (int, float, bool):
+            continue
+        if isinstance(item, str | bytes | bytearray | PurePath | AnyUrl):
+            if source := made_from(str(item) if isinstance(item, PurePath | AnyUrl) else item):
+                return (
+                    f"the text of {source}, in place of its value. Format the operation's .value, or pass the"
+                    " operation or its ref() itself as an argument"
+                )
+        elif isinstance(item, StandIn | Ref):
+            if within:
+                return (
+                    f"an operation or a ref in {within}, where it cannot be filled in. Use the operation's .value, or"
+                    " pass the ref itself in a plain list, tuple or dict"
+                )
+        elif (id(item), within is None) not in seen:
+            seen[id(item), within is None] = item
+            within = within or (None if kind in (list, tuple, dict) else f"a {kind.__name__}")
+            stack += [(part, within) for part in _parts(item)]
+            if isinstance(item, Mapping):
+                stack += [(key, within or "a dict's key") for key in item]
+    return None
+
+
+def _parts(value: Any) -> Collection[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    if isinstance(value, BaseModel):
+        return [*vars(value).values(), *(value.model_extra or {}).values()]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()

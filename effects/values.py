@@ -1,16 +1,19 @@
 """Values as the journal stores them: JSON, with a tag on whatever JSON would change. Never pickle.
 
 A tagged value is `{"$": tag, "v": payload}`. A stored value can be read without the application's code; the
-annotation is needed only to rebuild the application's own classes.
+annotation is needed only to rebuild the application's own classes. A value that needs [notes](exact.py) to come back
+the same is `{"$": "noted", "v": plain form, "notes": notes}`, at its top only.
 """
 
 from __future__ import annotations
 
 import base64
+import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
+from contextlib import suppress
+from dataclasses import is_dataclass, replace
 from datetime import date, datetime, time, timedelta
 from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 from enum import Enum
@@ -21,14 +24,17 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel, ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from . import exact, zones
+from .classes import NotLoaded
 from .outcomes import describe
+from .refs import Ref as Ref
 
 MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 100
 
 
 class Unstorable(ValueError):
-    """A value that would not come back equal from the journal."""
+    """A value that would not come back the same from the journal."""
 
 
 class TooLarge(Unstorable):
@@ -36,29 +42,56 @@ class TooLarge(Unstorable):
         super().__init__(f"it is larger than {MAX_BYTES >> 20} MiB")
 
 
-@dataclass(frozen=True, slots=True)
-class Ref:
-    """Stands for an operation's result, or a field of it, until that is known."""
-
-    key: str
-    path: tuple[str | int, ...] = ()
-
-    def __str__(self) -> str:
-        return ".".join(map(str, (self.key, *self.path)))
-
-    def follow(self, value: Any) -> Any:
-        for step in self.path:
-            value = value[step] if isinstance(step, int) or isinstance(value, Mapping) else getattr(value, step)
-        return value
-
-
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
-def comparable(stored: Any) -> str:
-    """Text that is the same for stored values that are equal, such as the decimals 10 and 10.00."""
-    text = canonical(stored)
-    return canonical(json.loads(text, object_hook=_normalized)) if '"$":"d' in text else text
+class Identity(str):
+    """A call's arguments as text that is the same for equal values, such as the decimals 10 and 10.00.
+
+    Calls also differ in which fields of their models were given. A call that was stored without notes does not say, and
+    is the same as any call with its text.
+    """
+
+    given = ""
+
+    def __eq__(self, other: object) -> bool:
+        theirs = getattr(other, "given", "")
+        return str.__eq__(self, other) is True and (self.given == theirs or not (self.given and theirs))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def comparable(stored: Any) -> Identity:
+    """The identity of a call's stored arguments, or of a stored value that has no notes."""
+    args = stored if type(stored) is dict else {}
+    noted = {name: notes for name, value in args.items() if (notes := notes_of(value))}
+    text = canonical(args | {name: args[name]["v"] for name in noted} if noted else stored)
+    identity = Identity(canonical(json.loads(text, object_hook=_normalized)) if '"$":"d' in text else text)
+    if given := sorted(it for name, notes in noted.items() for it in exact.fields_given(notes, name)):
+        identity.given = canonical(given)
+    return identity
+
+
+def digests(effect: str, args: Mapping[str, Any]) -> list[str]:
+    """The digest to store for a call, and then any other by which it is known, from before there were notes."""
+    identity = comparable(args)
+    forms = [[effect, identity, identity.given], [effect, identity]] if identity.given else [[effect, identity]]
+    return [hashlib.sha256(canonical(form).encode()).hexdigest() for form in forms]
+
+
+def notes_of(stored: Any) -> exact.Notes:
+    return stored["notes"] if type(stored) is dict and stored.get("$") == "noted" else {}
+
+
+def without_notes(stored: Any) -> Any:
+    return stored["v"] if notes_of(stored) else stored
+
+
+def with_notes(stored: Any, notes: exact.Notes) -> Any:
+    return {"$": "noted", "v": without_notes(stored), "notes": notes_of(stored) | notes} if notes else stored
 
 
 def _normalized(item: dict[str, Any]) -> Any:
@@ -78,11 +111,10 @@ def is_plain(value: object) -> bool:
 class Encoder:
     """Turns values into their stored form, and refuses as soon as they pass a limit together."""
 
-    __slots__ = ("room", "saw_nan")
+    __slots__ = ("room",)
 
     def __init__(self) -> None:
         self.room = MAX_BYTES
-        self.saw_nan = False
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
@@ -102,7 +134,6 @@ class Encoder:
             if isinstance(value, cls):
                 payload = write(value)
                 self._spend(len(value if isinstance(value, bytes) else payload))
-                self.saw_nan = self.saw_nan or payload in ("nan", "NaN")
                 return {"$": tag, "v": payload}
         if isinstance(value, BaseModel) or is_dataclass(value):
             return self.encode(ANY.dump(value), depth)
@@ -139,7 +170,7 @@ def _write_datetime(value: datetime) -> list[str]:
 
 def _read_datetime(payload: list[str]) -> datetime:
     value = datetime.fromisoformat(payload[0])
-    return value.astimezone(ZoneInfo(payload[1])) if payload[1:] else value
+    return zones.in_zone(value, ZoneInfo(payload[1])) if payload[1:] else value
 
 
 _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -158,7 +189,7 @@ _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"dict": dict, "tuple": tuple, "
 
 
 def decode(stored: Any) -> Any:
-    """A fresh copy of a stored value, in Python's own types."""
+    """A fresh copy of a stored value, as plain data in Python's own types. Its notes are not applied."""
     if type(stored) is list:
         return [decode(item) for item in stored]
     if type(stored) is not dict:
@@ -166,7 +197,19 @@ def decode(stored: Any) -> Any:
     tag = stored.get("$")
     if tag is None:
         return {key: decode(item) for key, item in stored.items()}
+    if tag == "noted":
+        return decode(stored["v"])
     return _COLLECTIONS[tag](decode(stored["v"])) if tag in _COLLECTIONS else _SCALARS[tag][2](stored["v"])
+
+
+def _order(value: Any) -> str:
+    return canonical(Encoder().encode(value))
+
+
+_COMPARISON = exact.Comparison(_order)
+_OF_ARGUMENT = exact.Comparison(_order, every_model=True)
+_OF_UNFILLED = exact.Comparison(_order, every_model=True, unannotated=True)
+same = _COMPARISON.same
 
 
 class Shape:
@@ -188,32 +231,65 @@ class Shape:
             raise ValueError("; ".join(problems)) from None
 
     def load(self, stored: Any) -> Any:
-        return self.validate(decode(stored), strict=False, by_name=True, by_alias=False)
-
-    def store(self, value: Any, encoder: Encoder | None = None) -> Any:
-        """The stored form of a validated value, checked to come back equal."""
-        encoder = encoder or Encoder()
+        """Raises a `ValueError` if the value does not fit this process's code."""
+        value = self.validate(decode(stored), strict=False, by_name=True, by_alias=False)
+        if not (notes := notes_of(stored)):
+            return value
         try:
-            stored = encoder.encode(self.dump(value))
-            back = self.load(stored)
-            if back == value:
-                return stored
-            if encoder.saw_nan and type(back) is type(value) and Encoder().encode(self.dump(back)) == stored:
-                return stored
+            return exact.restore(value, notes, _order)
+        except Exception as error:  # only our own messages are sure not to repeat the value
+            raise ValueError(str(error) if isinstance(error, NotLoaded) else _unmade(error)) from None
+
+    def store(self, value: Any, encoder: Encoder | None = None, *, argument: bool = False) -> Any:
+        """The stored form of a validated value, checked to come back the same."""
+        encoder, comparison = encoder or Encoder(), _OF_ARGUMENT if argument else _COMPARISON
+        room = encoder.room
+        try:
+            return self._noted(value, encoder.encode(self.dump(value)), comparison)
         except Unstorable:
             raise
         except Exception as error:
-            raise Unstorable(describe(error)) from None
-        raise Unstorable(
-            f"this {type(value).__name__} would not come back equal; annotate it with its own type, and let validators"
-            " leave a valid value as it is"
-        )
+            problem = _unstorable(value, error)
+        with suppress(Exception):  # a model may refuse its own defaults, or mind which of its fields are given
+            encoder.room = room
+            plain = encoder.encode(self.dump(value, exclude_unset=True))
+            return self._noted(value, plain, replace(comparison, given_only=True))
+        raise problem
 
-    def dump(self, value: Any) -> Any:
-        return self._adapter.serializer.to_python((value,), round_trip=True, by_alias=False, warnings=False)[0]
+    def _noted(self, value: Any, plain: Any, comparison: exact.Comparison) -> Any:
+        back = self.load(plain)
+        notes = comparison.notes(value, back)
+        if notes and _COMPARISON.notes(value, exact.restore(back, notes, _order)):
+            raise exact.Different("use plain data, or a model")
+        return with_notes(plain, notes)
+
+    def dump(self, value: Any, *, exclude_unset: bool = False) -> Any:
+        return self._adapter.serializer.to_python(
+            (value,), round_trip=True, by_alias=False, exclude_unset=exclude_unset, warnings=False
+        )[0]
 
 
 ANY = Shape(Any)
+
+
+def store_unfilled(value: Any, encoder: Encoder) -> Any:
+    """The stored form of an argument that holds refs. It cannot be validated yet, so `ANY` loads it."""
+    try:
+        return ANY._noted(value, encoder.encode(value), _OF_UNFILLED)
+    except Unstorable:
+        raise
+    except Exception as error:
+        raise _unstorable(value, error) from None
+
+
+def _unstorable(value: Any, error: Exception) -> Unstorable:
+    if isinstance(error, exact.Different):
+        return Unstorable(f"this {type(value).__name__} would not come back equal; {error}")
+    return Unstorable(f"{describe(error)}; use plain data, or a model")
+
+
+def _unmade(error: Exception) -> str:
+    return f"its class or time zone cannot be made again here ({type(error).__name__})"
 
 
 def json_schemas(shapes: Mapping[str, Shape]) -> tuple[dict[str, Any], dict[str, Any]]:

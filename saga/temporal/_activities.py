@@ -17,7 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from .._admin import verdicts
 from .._coordinator import Coordinator
-from .._engine.core import loading
+from .._engine.core import loading, variables
 from .._engine.core.execution import Execution
 from .._engine.core.steps import Procedure
 from .._engine.dispatch import settle
@@ -79,6 +79,7 @@ async def _watch(workflow_id: str) -> None:
 
 
 def _answer(body: Callable[[Runtime, Message], Message], runtime: Runtime, message: Message) -> Message:
+    variables.acting_for.set(message.get("id") or message.get("uid"))  # its tools see this activity's context variables
     try:
         reply = body(runtime, message)
     except (StoreError, Busy, _Again) as error:
@@ -212,8 +213,7 @@ def _own(runtime: Runtime, message: Message) -> Procedure[Execution]:
         if "abort" not in message:
             raise
         return (yield from lifecycle.enter(runtime, id, options | {"touches": []}, from_the_top=False)).execution
-    if saga.scope != options["scope"]:
-        raise Conflict(f"saga {id!r} exists in another scope, and was left as it is")
+    lifecycle.check_party(saga, options)
     if (
         "abort" in message and saga.decided and saga.can_abort and not saga.abort_reason
     ):  # its commit may be waiting in an owner

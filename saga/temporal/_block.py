@@ -25,11 +25,11 @@ from .._rules.transitions import OPEN, SETTLED
 from ..effects.contract import Contract
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
-from ..effects.operation import Operation, current
+from ..effects.operation import Operation, current, view
 from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe, printable
 from ..effects.values import Ref
 from . import _wire, _workflows
-from ._operation import Reported
+from ._operation import Reported, with_zone_files
 from ._wire import Message
 
 P = ParamSpec("P")
@@ -72,7 +72,8 @@ class WorkflowSaga:
             raise NoSaga("WorkflowSaga needs its plugin on the workflow's worker: Worker(plugins=[SagaPlugin(...)])")
         info, self._nonce = workflow.info(), workflow.uuid4().hex
         self.id = f"{printable(info.workflow_id)[:200]}/{self._nonce[:16]}" if id is None else _id(id)
-        options = {"scope": None, **_options(scope, actor, context, _FOR_EVER, touches, profile)}
+        with with_zone_files():
+            options = dict(_options(scope, actor, context, _FOR_EVER, touches, profile))
         if _wire.size(options) > _wire.SIDE_ROOM:
             raise InvalidCall(
                 f"saga {self.id!r} was not begun: on Temporal, its context and touches must fit in 128 KiB"
@@ -197,7 +198,7 @@ class WorkflowSaga:
             queue = next((it for it in wanted if (it, stage) not in tried), None)
         for entry in self.receipt.operations:
             if known := self._operations.get(entry.key):
-                known.entry = entry
+                known.latest.entry = entry
         for report in reply["operations"]:
             if known := self._operations.get(report["entry"]["key"]):
                 known.update(report)
@@ -234,9 +235,10 @@ class WorkflowSaga:
                     "it has record=False, and Temporal's history would keep its result. Read that value inside the"
                     " effect that needs it"
                 )
-            stored, _ = requests.store_arguments(
-                contract, args, kwargs, Operation, lambda it: it if type(it) is Ref else it.ref()
-            )
+            with with_zone_files():
+                stored, _ = requests.store_arguments(
+                    contract, args, kwargs, Operation, lambda it: it if isinstance(it, Ref) else it.ref()
+                )
             if _wire.size(stored) > _wire.ROOM:
                 raise ValueError("its arguments are larger than the 1 MiB that can pass through Temporal")
         except ValueError as error:
@@ -321,7 +323,7 @@ class WorkflowSaga:
             call.answer.set_exception(error)
         else:
             assert operation
-            call.answer.set_result(operation)
+            call.answer.set_result(view(operation, returned=True))
 
     def _note(self, call: _Call, report: Message) -> Reported:
         key = report["entry"]["key"]

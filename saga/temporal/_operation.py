@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
+
+from temporalio import workflow
 
 from .._engine.core.execution import Execution
 from .._engine.dispatch import call_inputs
-from .._engine.dispatch.operation_handle import error_of, ref_to
+from .._engine.dispatch.operation_handle import error_of, ref_to, with_placeholders
 from .._receipt import Entry, entry_of
 from .._rules.state import Op
 from ..effects.contract import Contract
@@ -34,17 +39,37 @@ def holding_refs(stored: Message) -> list[str]:
     return [name for name, value in stored.items() if call_inputs.find_in(decode(value), (Ref,))]
 
 
+@contextmanager
+def with_zone_files() -> Iterator[None]:
+    """For storing or loading a value in workflow code. dateutil and pytz read their zones from files."""
+    with workflow.unsafe.sandbox_unrestricted(), workflow.unsafe.imports_passed_through():
+        yield
+
+
+@dataclass
+class _Latest:
+    """Shared by the views of one operation."""
+
+    report: Message
+    entry: Entry
+
+
 class Reported(Operation[Any]):
     def __init__(self, saga_id: str, contract: Contract, args: Message, report: Message) -> None:
+        self._hash = []
         self._saga_id, self._contract, self._args = saga_id, contract, args
-        self.update(report)
-
-    def __repr__(self) -> str:
-        return f"<operation {self.effect}: {self.state}>"
+        self.latest = _Latest(report, _wire.entry_in(report["entry"]))
 
     def update(self, report: Message) -> None:
-        self._report = report
-        self.entry: Entry = _wire.entry_in(report["entry"])
+        self.latest.report, self.latest.entry = report, _wire.entry_in(report["entry"])
+
+    @property
+    def entry(self) -> Entry:
+        return self.latest.entry
+
+    @property
+    def _report(self) -> Message:
+        return self.latest.report
 
     @property
     def effect(self) -> str:
@@ -55,9 +80,10 @@ class Reported(Operation[Any]):
         return self.entry.key
 
     @property
+    @with_zone_files()
     def args(self) -> dict[str, Any]:
         stored = self._report.get("filled") or self._args
-        return self._contract.parameters.load(stored, holding_refs(stored))
+        return with_placeholders(self._contract.parameters.load(stored, holding_refs(stored)))
 
     @property
     def state(self) -> OperationState:
@@ -68,6 +94,7 @@ class Reported(Operation[Any]):
         return self.entry.reason
 
     @property
+    @with_zone_files()
     def value(self) -> Any:
         if self.state != "confirmed":
             raise error_of(self._saga_id, self, self._report["failure"], self._report["reason"] or self.reason)
@@ -76,6 +103,7 @@ class Reported(Operation[Any]):
         return self._contract.do.function.result.load(self._report["result"])
 
     @property
+    @with_zone_files()
     def preview(self) -> Any:
         if "preview" not in self._report:
             raise self._not_at_hand("preview")

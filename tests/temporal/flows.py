@@ -15,7 +15,10 @@ with workflow.unsafe.imports_passed_through():
         CARD,
         ODD,
         WHEN,
+        Change,
         Charge,
+        Level,
+        amend,
         book,
         charge,
         email,
@@ -96,10 +99,26 @@ class Flow:
             assert (await length(huge)).value == 1_100_000
         return [s.receipt.state, *map(str, errors)]
 
+    async def stand_ins(self, subject):
+        async def truth(operation):
+            return bool(operation)
+
+        async with self.saga():
+            amended = (await amend(Change(at=Level.HIGH))).value
+            assert amended.model_fields_set == {"at"} and amended.at[0] is Level.HIGH
+            again = (await amend(Change(at=amended.at[1]))).value
+            nothing, staged = await length(""), await email(subject)
+            assert await length("a") and nothing == 0 and nothing in {0, 1}
+            errors = [await raised(InvalidCall, lambda it=it: truth(it)) for it in (nothing, staged, staged.ref())]
+            errors.append(await raised(InvalidCall, lambda: email(subject, f"Length: {nothing}")))
+        assert staged.value == "ok"
+        return [(again.at[0] + timedelta(days=180)).tzname(), *map(str, errors)]
+
     async def declined(self, subject):
         async with self.saga(subject) as s:
             error = await raised(Rejected, lambda: charge(subject, PRICE))
             await ship(subject)
+        assert error.operation
         return [error.reason, error.operation.state, error.operation.key, s.receipt.state]
 
     async def other_plan(self, subject):

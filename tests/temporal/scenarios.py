@@ -60,6 +60,12 @@ async def values_cross_whole_or_are_refused_by_name(fleet):
     assert "too large for Temporal" in result and "1 MiB" in argument and "charge was not sent: amount" in wrong
 
 
+async def values_keep_their_form_and_operations_are_not_taken_for_them(fleet):
+    zone, *errors = await fleet.run("stand_ins", "si")
+    assert zone == "WEST" and all(".value" in error for error in errors)
+    assert await fleet.done("si") == {"email": 1}
+
+
 async def a_second_run_under_one_id_gets_the_recorded_outcomes(fleet):
     fleet.service.script({"d/charge": Script("declined", declines=True)})
     first = await fleet.run("declined", "d")

@@ -1,14 +1,16 @@
 """Effects over the stand-in service. A subject that starts with `stall-LEG` hangs once, after that leg took effect."""
 
 import asyncio
+import enum
 import os
 import time
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cryptography.fernet import Fernet
+from dateutil import tz
 from pydantic import AfterValidator, BaseModel
 
 from benchmarks.service import Client
@@ -135,6 +137,22 @@ def length(text: str) -> int:
     return len(text)
 
 
+class Level(enum.IntEnum):
+    HIGH = 2
+
+
+class Change(BaseModel):
+    city: str | None = None
+    at: Any = None
+
+
+@effect(read_only=True)
+def amend(change: Change) -> Change:
+    """Adds a time in a zone that the workflow's code has not imported."""
+    assert change.model_fields_set == {"at"}
+    return Change(at=[change.at, WHEN.astimezone(tz.gettz("Europe/Lisbon")), WHEN.astimezone(tz.tzlocal())])
+
+
 @effect(approval=True, idempotent=True, sensitive="card", wait=0.2)
 def wire(call: Call, subject: str, card: Annotated[str, AfterValidator(_digits)]) -> str:
     return write(subject, "wire", {"card": card}, key=call.key)
@@ -145,6 +163,6 @@ def password() -> str:
     return "hunter2"
 
 
-EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book]
+EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book, amend]
 ROUTES = {"payments": [charge, pay_out]}
 CODEC = Fernet(b"0" * 43 + b"=")

@@ -12,9 +12,10 @@ from ..._receipt import reason_of
 from ..._rules import masking
 from ..._rules.state import Op
 from ...effects.contract import Contract
-from ...effects.operation import Operation, OperationState, Unresolved, current
+from ...effects.operation import Operation, OperationState, Unresolved, current, view
 from ...effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError, describe
-from ...effects.values import Ref, decode
+from ...effects.refs import Placeholder, Ref
+from ...effects.values import decode
 from ..core.execution import Execution
 from . import call_inputs
 
@@ -37,11 +38,22 @@ def ref_to(saga_id: str, contract: Contract, key: str, path: tuple[str | int, ..
             raise InvalidCall(
                 f"saga {saga_id!r}: the result of {contract.name} has no {steps[0]!r}; it has {', '.join(fields)}"
             )
-    return Ref(key, steps)
+    return Placeholder(key, steps)
+
+
+def with_placeholders(args: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for a plan or a check to read, in which a ref that is not filled in yet cannot pass for a value."""
+    return {
+        name: call_inputs.replace_in(value, (Ref,), lambda ref: Placeholder(ref.key, ref.path))
+        if call_inputs.find_in(value, (Ref,))
+        else value
+        for name, value in args.items()
+    }
 
 
 def error_of(saga_id: str, operation: Operation[Any], failure: str, reason: str | None, more: str = "") -> SagaError:
     """What to raise because an operation is not confirmed. `failure` and `reason` are its first leg's."""
+    operation = view(operation, returned=False)
     state, known = operation.state, operation.reason
     subject = f"{operation.effect} ({operation.key})"
     if state == "failed":
@@ -55,15 +67,13 @@ def error_of(saga_id: str, operation: Operation[Any], failure: str, reason: str 
 
 
 class Handle(Operation[Any]):
-    __slots__ = ("execution", "op", "retraced", "whole")
+    __slots__ = ("_hash", "_returned", "execution", "op", "retraced", "whole")
 
-    def __init__(self, execution: Execution, op: Op) -> None:
+    def __init__(self, execution: Execution, op: Op, *, returned: bool = False) -> None:
         self.execution, self.op = execution, op
+        self._returned, self._hash = returned, []
         self.retraced = False  # replayed in a discarded branch, so it gives its original result
         self.whole: tuple[Any, ...] = ()  # a result too large for the execution to keep
-
-    def __repr__(self) -> str:
-        return f"<operation {self.op.effect}: {self.op.state}>"
 
     @property
     def effect(self) -> str:
@@ -75,7 +85,8 @@ class Handle(Operation[Any]):
 
     @property
     def args(self) -> dict[str, Any]:
-        return call_inputs.arguments(self.execution.runtime.contracts[self.op.effect], self.op)
+        args = call_inputs.arguments(self.execution.runtime.contracts[self.op.effect], self.op)
+        return with_placeholders(args) if self.op.uses else args
 
     @property
     def state(self) -> OperationState:
@@ -92,6 +103,10 @@ class Handle(Operation[Any]):
             raise self.error()
         if op.branch and (op.labels or not op.read_only) and (scope := current.get()):
             scope._note_use(self)
+        return self._peek()
+
+    def _peek(self) -> Any:
+        op = self.op
         if self.whole or op.do in self.execution.values:
             return self.whole[0] if self.whole else self.execution.values[op.do]
         try:
