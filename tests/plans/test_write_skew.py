@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from graphlib import TopologicalSorter
 from itertools import permutations
 from random import Random
 
@@ -12,7 +13,7 @@ from saga import Aborted, Coordinator, Pending, Unsettled
 from tests.settling.children import Children, exit_code
 from tests.settling.world import on_sqlite, recovered, until
 
-from .bank import beside
+from .bank import beside, rows
 from .test_resources import bank, hold, make, run
 
 __all__ = ["bank", "make"]
@@ -217,3 +218,32 @@ def test_it_costs_one_round_trip_and_only_where_a_read_is_not_locked(make, bank)
     assert cost((put, "a", 1)) == 2  # to lock it, and to unlock it
     assert cost((get, "a"), (put, "a", 1)) == 4  # and the start and the end of the read
     assert cost((get, "b"), (put, "a", 1)) == 5
+
+
+def test_a_crowd_commits_no_cycle_and_leaves_no_rows(make):
+    versions, committed = {name: [] for name in "abcde"}, []
+
+    @effect(read_only=True, reads="{name}")
+    def look(name: str) -> int:
+        return len(versions[name])
+
+    @effect(writes="{name}")
+    def change(call, name: str) -> None:
+        versions[name].append(call.saga_id)
+
+    def work(seed):
+        rng, coordinator = Random(seed), coordinators[seed % 2]
+        for _ in range(15):
+            read, written = rng.sample(sorted(versions), 2)
+            with suppress(Aborted):
+                with coordinator.saga() as s:
+                    seen = look(read).value
+                    change(written)
+                committed.append((s.receipt.id, read, seen))
+
+    coordinators = [make([look, change]) for _ in range(2)]
+    for done in [beside(work, seed) for seed in range(6)]:
+        done.result(120)
+    TopologicalSorter({id: versions[read][seen:] for id, read, seen in committed}).prepare()
+    assert len(committed) == sum(map(len, versions.values())) > 0
+    assert rows(coordinators[0]) == 0

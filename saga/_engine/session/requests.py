@@ -39,6 +39,9 @@ class Request:
     def values(self) -> dict[str, Any]:
         return self.contract.parameters.load(self.filled or self.args, () if self.filled else self.unfilled)
 
+    def for_names(self) -> dict[str, Any]:
+        return self.contract.parameters.for_names(self.filled or self.args, () if self.filled else self.unfilled)
+
     def scrub(self, session: Session, text: object) -> str:
         given = {name: decode(value) for name, value in (self.filled or self.args).items()}
         return scrub(session.execution.saga, self.contract, given, str(text))
@@ -96,7 +99,7 @@ def _as_ref(execution: Execution, it: Handle | Ref, used: set[int]) -> Ref:
 
 def name_resources(session: Session, request: Request) -> None:
     try:
-        _name(request, request.values())
+        _name(request, request.for_names())
     except Exception as error:
         problem = request.scrub(session, error if type(error) is ValueError else describe(error))
         raise invalid(session, request.contract.name, f"its key or resources cannot be named: {problem}") from None
@@ -288,7 +291,7 @@ def _sensitive_marks(saga: SagaState, request: Request) -> Marks:
     found: Marks = {
         "args": sorted(args),
         "result": contract.do.sensitive,
-        "names": names.render(made, request.values()) if made else [],
+        "names": names.render(made, request.for_names()) if made else [],
         "new_names": any(contract.do.sensitive or it.uses(args) for it in contract.writes_new),
     }
     return cast(Marks, {key: value for key, value in found.items() if value})
