@@ -35,6 +35,12 @@ def open_store(database: Database, *, schema: str | None = None, migrate: bool =
         )
     if not isinstance(migrate, bool):
         raise TypeError(f"migrate must be True or False, not {type(migrate).__name__}")
+    store = _open(theirs, schema, migrate)
+    store.app_engine = theirs if isinstance(theirs, Engine) else None
+    return store
+
+
+def _open(theirs: str | URL | Engine, schema: str | None, migrate: bool) -> Store:
     options: dict[str, Any] = {}
     arguments: dict[str, Any] = {}
     if not isinstance(theirs, Engine):

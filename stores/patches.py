@@ -66,3 +66,15 @@ def wrapped_pool(
 
     Pool.__module__ = QueuePool.__module__  # which names its logger
     return Pool
+
+
+def isolation_level(engine: Engine) -> str | None:
+    """What the application asked for, with `execution_options` or `create_engine`."""
+    on_connect: str | None = getattr(engine.dialect, "_on_connect_isolation_level")  # noqa: B009
+    return engine.get_execution_options().get("isolation_level") or on_connect
+
+
+def has_listeners(engine: Engine) -> bool:
+    """Whether code of the application's is handed the connections of its pool."""
+    events = engine.pool.dispatch
+    return any("sqlalchemy." not in f"{it.__module__}" for it in (*events.connect, *events.checkout))

@@ -91,6 +91,7 @@ _POST = inbox.insert()
 
 class Store(ABC):
     driver_error: type[Exception]
+    app_engine: Engine | None = None  # the application's, if the store was opened from one
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
         self.engine = engine.execution_options(schema_translate_map={None: schema}) if schema else engine

@@ -25,7 +25,7 @@ from .._rules.state import Leg, Op, SagaState
 from .._rules.transitions import LANDED, SETTLED
 from ..effects.contract import Action
 from ..effects.outcomes import InvalidCall, describe
-from ..effects.values import comparable
+from ..effects.values import comparable, without_notes
 from ..stores import statistics
 from . import verdicts
 
@@ -138,7 +138,8 @@ def _auditable(execution: Execution, settles_within: float | None) -> Iterator[t
 
 def _changed(op: Op, found: Any) -> list[str]:
     """The arguments that the recorded result repeats, and that what the probe found gives differently."""
-    args, recorded = op.filled or op.args, op.do.value
+    args = {name: without_notes(value) for name, value in (op.filled or op.args).items()}
+    recorded, found = without_notes(op.do.value), without_notes(found)
     if not all(isinstance(it, dict) and "$" not in it for it in (recorded, found)):  # a bare value
         differs = found is not None and type(found) is type(recorded) and comparable(found) != comparable(recorded)
         return [name for name, value in args.items() if differs and comparable(value) == comparable(recorded)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from .._engine.core.access import JournalAccess
 from .._engine.core.loading import no_such_saga, view
@@ -27,6 +28,15 @@ class _Holder:
     stored: Stored
     saga: SagaState
     keys: set[str] = field(default_factory=set)
+
+    @cached_property
+    def sharing(self) -> dict[str, dict[str, Any]]:
+        """By an owner's key: the saga's operations that are that one or joined it, each with its result."""
+        owners = {op.key: op.joined for op in self.saga.ops if op.joined}
+        found: dict[str, dict[str, Any]] = {}
+        for key, result in erasure.results(self.saga).items():
+            found.setdefault(owners.get(key, key), {})[key] = result
+        return found
 
 
 def erase(access: JournalAccess, id: str, by: str, why: str) -> list[str]:
@@ -96,8 +106,10 @@ class _Search:
             self._search_chat(chat)
         if self.shared:
             self.unreadable = joins.catch_up(store, joiners.joined)
-        for key in self.shared:  # it grows meanwhile
-            self._search_joiners(key)
+        searched = 0
+        while keys := self.shared[searched:]:  # a call that was given a result may have a business key of its own
+            searched += len(keys)
+            self._search_joiners(keys)
 
     def copies(self) -> list[_Holder]:
         others = (holder for holder in self._seen.values() if holder is not self.named)
@@ -124,20 +136,21 @@ class _Search:
         for stored in sorted(self._store.starting_with(prefix, sys.maxsize), key=lambda stored: stored.uid):
             if stored.uid > saga.uid:
                 holder = self._holder(stored)
-                self._add(holder, erasure.holders(holder.saga, (), texts))
+                self._add(holder, erasure.holders(holder.saga, (), [texts]))
 
-    def _search_joiners(self, key: str) -> None:
-        uids = [uid_of(key), *joins.joiners(self._store, key)]
-        group = [self._seen[uid] for uid in uids if uid in self._seen]
-        for uid in (uid for uid in uids if uid not in self._seen):
-            group += map(self._holder, self._store.load_many([uid]))
-        copies = [(holder, _copies_of(holder.saga, key)) for holder in group]
-        texts = erasure.telltales(erasure.results(holder.saga)[it] for holder, keys in copies for it in keys)
-        for holder, keys in copies:
-            if keys or holder.saga.pruned is not None:
-                self._add(holder, erasure.holders(holder.saga, keys, texts))
-
-
-def _copies_of(saga: SagaState, key: str) -> list[str]:
-    """The keys of the saga's operations that are this one, or joined it."""
-    return [key] if key in (saga.pruned or ()) else [op.key for op in saga.ops if key in (op.key, op.joined)]
+    def _search_joiners(self, keys: list[str]) -> None:
+        found: dict[str, tuple[list[str], list[set[str]]]] = {}  # by uid: its copies, and each result's telltales
+        for key in keys:
+            uids = [uid_of(key), *joins.joiners(self._store, key)]
+            for uid in (uid for uid in uids if uid not in self._seen):
+                for stored in self._store.load_many([uid]):
+                    self._holder(stored)
+            group = {uid: self._seen[uid].sharing.get(key, {}) for uid in uids if uid in self._seen}
+            texts = erasure.telltales(result for copies in group.values() for result in copies.values())
+            for uid, copies in group.items():
+                if copies or self._seen[uid].saga.pruned is not None:  # otherwise it stopped before it joined
+                    own, results = found.setdefault(uid, ([], []))
+                    own += copies
+                    results.append(texts)
+        for uid, (own, results) in found.items():
+            self._add(self._seen[uid], erasure.holders(self._seen[uid].saga, set(own), results))

@@ -74,7 +74,7 @@ def _watched(store: Store) -> set[str]:
     """The sagas that an open joiner may look at before it commits."""
     uids, watched = pruning.open_sagas(store), set[str]()
     for start in range(0, len(uids), pruning.BATCH):
-        for uid, events in pruning.histories(store, uids[start : start + pruning.BATCH]).items():
+        for events in pruning.histories(store, uids[start : start + pruning.BATCH]).values():
             if events is None:
                 return {_ANY}
             watched |= joiners.owners_named(events)
@@ -99,9 +99,3 @@ def _remains(batch: list[Candidate], events: _Histories) -> dict[str, JournalEve
             "owners": business_keys.remains(state),
         }
     return remains
-
-
-def erase(access, id, by, why):  # type: ignore[no-untyped-def]
-    from .erasing import erase
-
-    return erase(access, id, by, why)

@@ -132,18 +132,20 @@ def telltales(stored: Iterable[Any]) -> set[str]:
     return {text for text in _strings(list(stored)) if len(text) >= _SHORTEST}
 
 
-def holders(saga: SagaState, keys: Collection[str], texts: Collection[str]) -> set[str]:
-    """`keys`, and the keys of the operations that were given what is being erased: by a ref, or as one of `texts`.
+def holders(saga: SagaState, keys: Collection[str], values: Collection[set[str]]) -> set[str]:
+    """`keys`, and the keys of the operations that were given what is being erased, as a ref or as text.
 
-    An operation that shows a sensitive value of theirs is among them too, since erasing them ends its masking.
+    `values` has the `telltales` of each value. An operation that shows a sensitive value of theirs is among them too,
+    since erasing them ends its masking.
     """
+    texts = set[str]().union(*values)
 
     def quotes(stored: Any) -> bool:
         return any(text in it for it in _strings(stored) for text in texts)
 
     if saga.pruned is not None:  # only results are left, and unrelated ones have words in common
-        whole = (key for key, result in results(saga).items() if texts and telltales([result]).issuperset(texts))
-        return {*keys, *whole}
+        left = {key: "\0".join(_strings(result)) for key, result in results(saga).items()}
+        return {*keys, *(key for it in values if it for key, held in left.items() if all(text in held for text in it))}
     first = min((op.n for op in saga.ops if op.key in keys), default=0)
     found: set[Op] = set()
     for op in saga.ops:

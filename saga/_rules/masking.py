@@ -46,7 +46,7 @@ def noted(saga: SagaState, event: JournalEvent) -> JournalEvent:
     assert saga.privacy.redactor
     op = _op_of(saga, event)
     if op and op.marks:
-        if event["e"] == "sent" or event["e"] == "outcome":
+        if event["e"] == "sent" or event["e"] == "outcome" or event["e"] == "filled":
             _note_args(saga, op, event.get("filled") or {})
         if (event["e"] == "named" or event["e"] == "outcome") and op.marks.get("new_names"):
             _note_names(saga, event.get("writes", ()))
@@ -102,7 +102,7 @@ def without(redactor: Redactor, stored: Any) -> Any:
         return {
             key if key.isidentifier() else without(redactor, key): without(redactor, it) for key, it in stored.items()
         }
-    if isinstance(stored, dict) and stored["$"] in ("dict", "tuple", "set", "frozenset"):
+    if isinstance(stored, dict) and stored["$"] in ("dict", "tuple", "set", "frozenset", "noted"):
         return stored | {"v": without(redactor, stored["v"])}
     if isinstance(stored, dict) and stored["$"] in ("ref", "int"):
         return stored

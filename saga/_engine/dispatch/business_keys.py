@@ -14,7 +14,7 @@ from ..._rules.state import Op, SagaState, uid_of
 from ..._rules.transitions import OPEN, SETTLED
 from ...effects.contract import Contract
 from ...effects.signatures import Function
-from ...effects.values import canonical, comparable
+from ...effects.values import canonical, comparable, digests
 from ...stores import joins
 from ...stores.store import Stored
 from ..core.execution import Execution
@@ -24,15 +24,15 @@ from ..core.steps import Procedure, Query, sleep
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
 
 
-def _request(op: Op) -> str:
-    return hashlib.sha256(canonical([op.effect, comparable(op.filled or op.args)]).encode()).hexdigest()
+def _requests(op: Op) -> list[str]:
+    return digests(op.effect, op.filled or op.args)
 
 
 def remains(saga: SagaState) -> dict[str, KeyOwner]:
     """All that later repeats need of a settled saga, by the key of each operation that owns a business key."""
     owners = (op for op in saga.ops if op.business_key is not None and not op.joined and not frees_its_key(saga, op))
     return {
-        op.key: {"request": None if is_erased(saga, op) else _request(op), "outcome": outcome}
+        op.key: {"request": None if is_erased(saga, op) else _requests(op)[0], "outcome": outcome}
         for op in owners
         if (outcome := mirror(op, saga, op.key))
     }
@@ -69,7 +69,7 @@ def _load(execution: Execution, key: str) -> Procedure[Stored | None]:
 
 def _acts_as_its_actor(deps: Function | None, contract: Contract) -> bool:
     """Whether `deps` is built from the actor, and the tool can reach it."""
-    if deps is None or not (contract.parameters._call or contract.parameters.injected):
+    if deps is None or not (contract.parameters.takes_call or contract.parameters.injected):
         return False
     wanted = deps.signature.parameters
     return deps.takes(3) or "actor" in wanted or any(it.kind is it.VAR_KEYWORD for it in wanted.values())
@@ -115,7 +115,7 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
             _refuse_other_actor(execution, op, stored, saga)
             if (request := saga.pruned[holder]["request"]) is None:
                 raise _erased(execution.saga, op.effect, holder, saga.id)
-            if request != _request(op):
+            if request not in _requests(op):
                 raise not_sent(
                     Conflict,
                     execution.saga.id,
