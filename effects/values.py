@@ -11,6 +11,7 @@ import base64
 import hashlib
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
@@ -139,7 +140,7 @@ class Encoder:
             return self.encode(ANY.dump(value), depth)
         if isinstance(value, Iterator):
             raise Unstorable("it is an iterator, which can be read only once")
-        return self.encode(to_jsonable_python(value), depth)
+        return self.encode(to_jsonable_python(list(value) if isinstance(value, deque) else value), depth)
 
     def _collection(self, value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
