@@ -49,7 +49,7 @@ def test_a_saga_reads_its_own_writes_and_others_see_them_at_commit(make, root, f
         assert not files.read("b.txt").value.exists
         assert (files.list().value, files.list("new/").value) == (["a.txt", "docs/", "new/"], ["d.txt"])
         assert tree(root) == BEFORE
-        with coordinator.saga():  # it neither sees the first saga, nor waits for it
+        with coordinator.saga("other"):  # it neither sees the first saga, nor waits for it
             assert files.read("a.txt").value.text == "old a"
             assert files.list().value == ["a.txt", "b.txt", "docs/"]
     assert tree(root) == AFTER
@@ -147,7 +147,7 @@ def test_two_sagas_take_turns_at_a_file_however_they_spell_it(make, root):
     coordinator = make(files.effects)
     with coordinator.saga("first"):
         files.write("a.txt", "first")
-        with coordinator.saga():
+        with coordinator.saga("other"):
             for path in "./a.txt", "docs/../a.txt", str(root / "a.txt"):
                 with pytest.raises(Busy, match="first"):
                     files.write(path, "second")

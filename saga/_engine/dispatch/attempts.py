@@ -183,7 +183,7 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
 def lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:
     """Lock resources named from refs, without waiting. On `Busy` the lock row stays, and the send is retried."""
     op, saga = leg.op, execution.saga
-    if leg.kind != "do" or not (op.named_late and op.writes) or leg.may_have_landed:
+    if leg.kind != "do" or not (op.named_late and op.writes) or any(it.open and not it.atomic for it in leg.attempts):
         return
     if any(saga.ops[n].state != "confirmed" for n in op.uses):
         return  # it shares a transaction with that one, or cannot be sent
