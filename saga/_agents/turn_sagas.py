@@ -53,7 +53,7 @@ class TurnSagas:
             ours = [execution for execution in found if execution.saga.id.startswith(self.prefix)]
         actor = self.options.get("actor")
         for execution in ours:
-            lifecycle.check_party(execution.saga, self.options)
+            lifecycle.check_party(self.runtime, execution.saga, self.options)
             refuse_pruned(execution.saga)
             refuse_erased(execution.saga)
         self.ours = sorted(ours, key=self._number)

@@ -213,7 +213,7 @@ def _own(runtime: Runtime, message: Message) -> Procedure[Execution]:
         if "abort" not in message:
             raise
         return (yield from lifecycle.enter(runtime, id, options | {"touches": []}, from_the_top=False)).execution
-    lifecycle.check_party(saga, options)
+    lifecycle.check_party(runtime, saga, options)
     if (
         "abort" in message and saga.decided and saga.can_abort and not saga.abort_reason
     ):  # its commit may be waiting in an owner

@@ -37,7 +37,7 @@ def pay(used):
 
 @pytest.fixture
 def coordinator(make, pay):
-    return make([pay], deps=lambda actor: actor)
+    return make([pay], deps=lambda actor, context: actor)
 
 
 @others
@@ -53,6 +53,17 @@ def test_another_party_is_refused_and_the_first_goes_on(coordinator, pay, used, 
     with coordinator.saga("s", **ANN):
         assert pay().value == "paid by ann"
     assert used == ["ann"]
+
+
+def test_a_context_that_names_no_party_may_differ_and_the_first_is_kept(make):
+    @effect(read_only=True)
+    def trace(call: Call) -> int:
+        return call.context["trace"]
+
+    for n in 1, 2:
+        with make([trace], deps=lambda actor: actor).resume("s", actor="ann", context={"trace": n}) as s:
+            s.suspend(60)
+            assert trace().value == 1
 
 
 def test_resume_keeps_what_is_left_out_and_a_run_from_the_top_does_not(coordinator, pay, used):

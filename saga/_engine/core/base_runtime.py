@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ..._rules.events import JournalEvent, Outcome
 from ...effects.contract import Contract
@@ -53,6 +53,13 @@ class BaseRuntime(JournalAccess):
         self.variables = KeptVariables(contracts.values())
         self.live: dict[str, Execution] = {}  # by uid: the sagas that this process owns
         self.late: deque[tuple[str, list[Outcome]]] = deque()  # evidence for sagas that it no longer owns
+
+    def deps_depend_on(self, name: Literal["actor", "context"]) -> bool:
+        """Whether it decides whose credentials a tool gets."""
+        if self.deps is None:
+            return False
+        wanted = self.deps.signature.parameters
+        return self.deps.takes(3) or name in wanted or any(it.kind is it.VAR_KEYWORD for it in wanted.values())
 
     def add_checks(self, checks: Iterable[Function]) -> None:
         """Checks that share a name are numbered, so that a worker with only some of them is not taken to have all."""

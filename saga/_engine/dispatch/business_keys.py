@@ -12,8 +12,6 @@ from ..._rules.fold import outcome_event
 from ..._rules.joiners import frees_its_key, mirror
 from ..._rules.state import Op, SagaState, uid_of
 from ..._rules.transitions import OPEN, SETTLED
-from ...effects.contract import Contract
-from ...effects.signatures import Function
 from ...effects.values import canonical, comparable, digests
 from ...stores import joins
 from ...stores.store import Stored
@@ -67,21 +65,14 @@ def _load(execution: Execution, key: str) -> Procedure[Stored | None]:
     return stored if stored and stored.events else None
 
 
-def _acts_as_its_actor(deps: Function | None, contract: Contract) -> bool:
-    """Whether `deps` is built from the actor, and the tool can reach it."""
-    if deps is None or not (contract.parameters.takes_call or contract.parameters.injected):
-        return False
-    wanted = deps.signature.parameters
-    return deps.takes(3) or "actor" in wanted or any(it.kind is it.VAR_KEYWORD for it in wanted.values())
-
-
 def _refuse_other_actor(execution: Execution, op: Op, stored: Stored, theirs: SagaState) -> None:
     """A result that was got with one actor's credentials is not for another, whom the service might have refused."""
     first = stored.events[0]
     known = first["e"] != "pruned" or "actor" in first  # release 0.1.0 pruned the actor away
     if known and theirs.actor in (None, execution.saga.actor):
         return
-    if _acts_as_its_actor(execution.runtime.deps, execution.runtime.contracts[op.effect]):
+    parameters = execution.runtime.contracts[op.effect].parameters
+    if execution.runtime.deps_depend_on("actor") and (parameters.takes_call or parameters.injected):
         raise not_sent(
             Conflict,
             execution.saga.id,

@@ -57,7 +57,7 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
         raise
 
     saga = yield from read_saga(runtime, id, even_pruned=True)
-    check_party(saga, options)
+    check_party(runtime, saga, options)
     if from_the_top and options.get("backout", "compensate") != saga.backout:
         raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
     if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
@@ -80,10 +80,11 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
     return Session(execution, from_the_top=from_the_top)
 
 
-def check_party(saga: SagaState, options: SagaOptions) -> None:
-    """Refuse a caller who names another scope, actor or context than the saga's: its results and `deps` are not theirs.
+def check_party(runtime: BaseRuntime, saga: SagaState, options: SagaOptions) -> None:
+    """Refuse a caller who names another scope or actor than the saga's: its results and `deps` are not theirs.
 
-    One that `options` leaves out is not compared. Nor is one that pruning or erasure has removed.
+    The context counts too if `deps` is built from it. What `options` leaves out is not compared, and nor is what pruning
+    or erasure has removed.
     """
     if "scope" in options and options["scope"] != saga.scope:
         raise Conflict(
@@ -95,7 +96,8 @@ def check_party(saga: SagaState, options: SagaOptions) -> None:
             f"saga {saga.id!r} exists with another actor, and was left as it is. Give the actor that it began with, or"
             " put the actor in the id"
         )
-    if "context" in options and not (pruned or saga.privacy.erased or _same(options["context"], saga.context)):
+    names_a_party = runtime.deps_depend_on("context") and not (pruned or saga.privacy.erased)
+    if names_a_party and "context" in options and not _same(options["context"], saga.context):
         raise Conflict(
             f"saga {saga.id!r} exists with another context, and was left as it is. Give the context that it began with,"
             " with nothing in it that changes between runs, or use another id"
