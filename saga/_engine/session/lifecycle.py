@@ -83,8 +83,8 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
 def check_party(runtime: BaseRuntime, saga: SagaState, options: SagaOptions) -> None:
     """Refuse a caller who names another scope or actor than the saga's: its results and `deps` are not theirs.
 
-    The context counts too if `deps` is built from it. What `options` leaves out is not compared, and nor is what pruning
-    or erasure has removed.
+    The context counts too if `deps` is built from it. What `options` leaves out is not compared, and nor is what
+    pruning or erasure has removed.
     """
     if "scope" in options and options["scope"] != saga.scope:
         raise Conflict(
