@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import re
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -17,39 +15,12 @@ from typing import Any, NoReturn, TypeVar
 from sqlalchemy import Connection, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
-from . import patches
+from . import patches, sessions
 from .errors import StoreError
+from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, not_yours
 from .store import Event, Store
 
 T = TypeVar("T")
-
-_IDLE, _ACTIVE, _IN_TRANSACTION, _FAILED, _BAD = range(5)  # libpq's PQTRANS_*
-_NOT_YOURS = "call.connection commits with the journal: do not begin, commit, roll back or close it. Raise to roll back"
-_ENDED = (
-    "its function went on after its transaction had ended. Put SQL whose error it handles inside"
-    " call.connection.begin_nested(), and do not end the transaction with SQL"
-)
-_ENDS_FIRST = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+\w+)?\s+to\b))\b", re.IGNORECASE)
-# PostgreSQL runs a held cursor's query at COMMIT. This one fails, so nothing commits until it is closed.
-_GUARD = "DECLARE saga_guard CURSOR WITH HOLD FOR SELECT current_setting('do not COMMIT on call.connection')"
-
-
-def _not_yours(*_: object) -> NoReturn:
-    raise RuntimeError(_NOT_YOURS)
-
-
-def _all_but_commit(action: int, which: str | None, *_: object) -> int:
-    return sqlite3.SQLITE_DENY if (action, which) == (sqlite3.SQLITE_TRANSACTION, "COMMIT") else sqlite3.SQLITE_OK
-
-
-def _forbid_commit(driver: Any, forbid: bool) -> None:
-    """For code that reaches past SQLAlchemy, to the driver's connection."""
-    if isinstance(driver, sqlite3.Connection):
-        driver.set_authorizer(_all_but_commit if forbid else None)
-    elif forbid:
-        patches.replace_commit(driver, _not_yours)
-    else:
-        patches.restore(driver)
 
 
 class Transaction:
@@ -87,21 +58,20 @@ class Transaction:
         with store._translated():
             connection = store.user_engine.connect()
             try:
+                self._session = sessions.on(connection, store)
                 outer = connection.begin()
-                store._begin(connection, idle=max(self._lease, 1.0))
-                if connection.dialect.name == "postgresql":
-                    connection.exec_driver_sql(_GUARD)
+                self._session.begin(connection, store, idle=max(self._lease, 1.0))
             except BaseException:
                 connection.close()
                 raise
         self._pooled = connection.connection
         self.connection, self._outer = connection, outer
-        _forbid_commit(self._driver, True)
+        self._session.guard(self._driver)
         for name in ("begin", "commit"):
             event.listen(connection, name, self._refuse)
         event.listen(connection, "rollback", self._spare)
         event.listen(connection, "before_cursor_execute", self._screen)
-        vars(connection)["close"] = _not_yours  # after `_spare`, it would go back to its pool in mid-transaction
+        vars(connection)["close"] = not_yours  # after `_spare`, it would go back to its pool in mid-transaction
 
     @property
     def _driver(self) -> Any:
@@ -109,14 +79,11 @@ class Transaction:
         return self._pooled.dbapi_connection
 
     def _status(self) -> int:
-        driver = self._driver
-        if isinstance(driver, sqlite3.Connection):
-            return _IN_TRANSACTION if driver.in_transaction else _IDLE
-        return _BAD if driver is None else int(driver.pgconn.transaction_status)
+        return sessions.status(self._driver)
 
     def _refuse(self, _: Connection) -> None:
         if not self._committing:
-            _not_yours()
+            not_yours()
 
     def _spare(self, _: Connection) -> None:
         """A rollback in a marked part, as after a failed ORM flush, skips the driver, and fails only that part."""
@@ -129,24 +96,23 @@ class Transaction:
             return
         if self._closing:
             raise StoreError("its database transaction has ended")
-        if self._status() == _IDLE:
-            raise RuntimeError(_ENDED)
-        if _ENDS_FIRST.match(statement):
-            _not_yours()
+        if self._status() == IDLE:
+            raise RuntimeError(ENDED)
+        self._session.screen(statement)
 
     def trouble(self) -> StoreError | None:
         """Why it can no longer commit, if that is known without asking the database."""
         if self.connection.invalidated:
             return StoreError("its connection was lost", transient=True)
         if not (self._outer and self._outer.is_active and self._driver):
-            return StoreError(_NOT_YOURS)
-        return StoreError(_ENDED) if self._status() in (_IDLE, _FAILED) else None
+            return StoreError(NOT_YOURS)
+        return StoreError(ENDED) if self._status() in (IDLE, FAILED) else None
 
     def _own(self, work: Callable[[], T], *, mends: bool = False) -> T | StoreError:
         """A step that must not be repeated, so its error is returned."""
 
         def checked() -> T:
-            if (trouble := self.trouble()) and not (mends and self._status() in (_IN_TRANSACTION, _FAILED)):
+            if (trouble := self.trouble()) and not (mends and self._status() in (IN_TRANSACTION, FAILED)):
                 raise trouble
             return work()
 
@@ -165,7 +131,8 @@ class Transaction:
 
     def _explain(self, error: BaseException) -> StoreError:
         cause = error.orig if isinstance(error, exc.StatementError) and error.orig else error
-        return StoreError(describe(cause).replace("\\n", " "), self._store._is_transient(cause))
+        text = describe(cause).replace("\\n", " ")
+        return self._session.explain(cause) or StoreError(text, self._store._is_transient(cause))
 
     def mark(self) -> StoreError | None:
         """Begin a part that can be rolled back alone.
@@ -174,6 +141,12 @@ class Transaction:
         """
 
         def begin() -> None:
+            # The saga's row changes between its calls, and a snapshot that is older than that cannot add the token.
+            if self._session.isolation not in ("read committed", "read uncommitted"):
+                raise StoreError(
+                    f"physical backout cannot run under {self._session.isolation.upper()}. Use undos, or give the"
+                    ' coordinator engine.execution_options(isolation_level="READ COMMITTED")'
+                )
             self.connection.exec_driver_sql("SAVEPOINT saga_call")
             self._marked = True
 
@@ -202,12 +175,10 @@ class Transaction:
         def post_and_commit() -> int | None:
             with self._alive:
                 self._closing = self._committing = True
-            if self.connection.dialect.name == "postgresql":
-                # A deferred check may wait for a lock. With the saga's row held, the journal would wait behind it.
-                self.connection.exec_driver_sql("CLOSE saga_guard; SET CONSTRAINTS ALL IMMEDIATE")
+            self._session.finish(self.connection)
             seq = self._store.post_on(self.connection, uid, events, epoch)
             if seq is not None:
-                _forbid_commit(self._driver, False)
+                self._session.unguard(self._driver)
                 self.connection.commit()
             return seq
 
@@ -222,13 +193,15 @@ class Transaction:
             with self._alive:
                 outer, self._outer = self._outer, None
             if outer:
+                reusable = self._session.reusable
                 try:
                     if driver := self._driver:
-                        _forbid_commit(driver, False)
+                        self._session.unguard(driver)
                         driver.rollback()  # SQLAlchemy skips this after a commit that was refused or failed
                 except self._store.driver_error:
-                    if not self.connection.closed:
-                        self.connection.invalidate()
+                    reusable = False
+                if not (reusable or self.connection.closed):
+                    self.connection.invalidate()
                 with suppress(exc.SQLAlchemyError):
                     Connection.close(self.connection)
         finally:
@@ -249,7 +222,7 @@ class Transaction:
     def ping(self) -> None:
         with self._alive, suppress(self._store.driver_error):
             driver: Any = self._outer and not self._closing and self._driver
-            if hasattr(driver, "pgconn") and self._status() in (_IN_TRANSACTION, _FAILED):
+            if hasattr(driver, "pgconn") and self._status() in (IN_TRANSACTION, FAILED):
                 driver.execute("")
 
 
@@ -291,4 +264,4 @@ class AsyncConnection:
     def begin_nested(self) -> NoReturn:
         raise RuntimeError("for a savepoint, give a sync function to call.connection.run_sync, and begin it there")
 
-    begin = commit = rollback = close = _not_yours
+    begin = commit = rollback = close = not_yours
