@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -25,11 +26,9 @@ from ..effects.values import decode
 from . import _replies
 from ._catalog import Catalog, Entry
 from ._exchanges import Exchange, Exchanges
+from ._untold import MARKS_DELIVERY, WRITES, Noted, Untold
 from ._upstream import Json
 
-_WRITES = "mcp-call/"
-_REMEMBER = 600.0  # seconds for which a call that has settled is kept for a client that was not told so
-_MOST_UNTOLD = 1000
 _TICK = 0.1
 
 
@@ -65,42 +64,35 @@ class Calls:
 
     def __init__(self, coordinator: Coordinator, catalog: Catalog, exchanges: Exchanges, *, plans: bool) -> None:
         self._coordinator, self._catalog, self._exchanges, self._plans = coordinator, catalog, exchanges, plans
-        self._untold: dict[str, tuple[str, float]] = {}  # by the call's digest: its saga, and when that was noted
+        self._untold = Untold(coordinator, catalog, exchanges)
+        self._context = catalog.context | {MARKS_DELIVERY: True}
         self._running: dict[str, asyncio.Task[Any]] = {}
-        for stored in open_runtime_of(coordinator).store.starting_with(_WRITES, _MOST_UNTOLD):
-            if stored.state not in SETTLED and stored.events:
-                context = decode(stored.events[0].get("context")) or {}
-                if any(upstream.serves(context) for upstream in catalog.upstreams):
-                    self._remember(stored.id)
-
-    def _remember(self, id: str) -> None:
-        self._untold[id.split("/")[1]] = id, time.monotonic()
-        if len(self._untold) > _MOST_UNTOLD:
-            del self._untold[next(iter(self._untold))]
 
     async def call(self, name: str, arguments: Json, exchange: Exchange) -> Json:
         entry = self._catalog.entries[name]
         if entry.contract.read_only:
             return await self._read(entry, arguments, exchange)
         digest = hashlib.sha256(json.dumps([name, arguments], sort_keys=True).encode()).hexdigest()[:20]
-        if digest in self._untold and (reply := await self._repeat(entry, digest, exchange)):
+        if (noted := self._untold.get(digest)) and (reply := await self._repeat(entry, noted, exchange)):
             return reply
-        id = f"{_WRITES}{digest}/{uuid4().hex[:16]}"
-        exchange.on_leave = lambda: self._remember(id)
+        id = f"{WRITES}{digest}/{uuid4().hex[:16]}"
+        exchange.on_leave = partial(self._untold.add, id)
         if exchange.gone:
             return _replies.refusal("Not done: the request was cancelled.")
-        saga = self._coordinator.saga(id, context=self._catalog.context, resume_within=0)
+        saga = self._coordinator.saga(id, context=self._context, resume_within=0)
         self._running[id] = self._exchanges.spawn(self._run(saga, entry, arguments, exchange, []))
         try:
             result = await self._running[id]
         except SagaError:
-            self._remember(id)
+            self._untold.add(id)
             raise
         finally:
             del self._running[id]
         receipt = await asyncio.to_thread(lambda: saga.receipt)
         if receipt.state not in SETTLED:
-            self._remember(id)
+            self._untold.add(id)
+        elif not _left_nothing(receipt):
+            exchange.on_reply = partial(self._untold.told, id)
         if result.operation is None or (result.state == "failed" and receipt.state == "aborted"):
             why = result.operation.reason if result.operation else refusal_of(result)
             return _replies.stamped(_replies.refusal(_not_done(why)), id, "failed")
@@ -135,17 +127,19 @@ class Calls:
             return _replies.stamped(_replies.refusal(result.text), saga.id, result.state)
         return _replies.stamped(_replies.done(entry, result.value, note, plans=self._plans), saga.id, result.state)
 
-    async def _repeat(self, entry: Entry, digest: str, exchange: Exchange) -> Json | None:
+    async def _repeat(self, entry: Entry, noted: Noted, exchange: Exchange) -> Json | None:
         """How the earlier call stands. None if it left nothing, or settled too long ago to be what is meant."""
-        id, noted = known = self._untold[digest]
-        deadline, was_open = time.monotonic() + entry.contract.wait, False
+        if await self._untold.was_told_elsewhere(noted):
+            self._untold.drop(noted)
+            return None
+        id, deadline, was_open = noted.id, time.monotonic() + entry.contract.wait, False
         while True:
             running = id in self._running
             try:
                 receipt = await asyncio.to_thread(client_receipt, self._coordinator, id)
             except NotFound:
                 if not running:
-                    self._untold.pop(digest, None)
+                    self._untold.drop(noted)
                     return None
             else:
                 if receipt.state in SETTLED or receipt.needs_attention or time.monotonic() > deadline:
@@ -153,11 +147,10 @@ class Calls:
             was_open = True
             await asyncio.sleep(_TICK)
         if receipt.state in SETTLED and not exchange.gone:
-            if self._untold.get(digest) == known:
-                del self._untold[digest]
-            stale = not was_open and time.monotonic() - noted > _REMEMBER
-            if stale or (receipt.state == "aborted" and not receipt.residue):
+            self._untold.drop(noted)
+            if _left_nothing(receipt) or (not was_open and self._untold.is_stale(noted)):
                 return None
+            exchange.on_leave, exchange.on_reply = partial(self._untold.add, id), partial(self._untold.told, id)
         value = receipt.operations[0].result if receipt.operations and not receipt.operations[0].cut else None
         return self._reply(entry, receipt, value, "This repeats an earlier call, and was not sent again.")
 
@@ -166,7 +159,7 @@ class Calls:
         state = operation.state if operation else "running"
         if receipt.state == "committed":
             reply = _replies.done(entry, value, note, plans=self._plans)
-        elif receipt.state == "aborted" and not receipt.residue:
+        elif _left_nothing(receipt):
             reply = _replies.refusal(_not_done((operation and operation.reason) or receipt.reason))
         else:
             known = f"What is known: {operation.reason}" if operation and operation.reason else ""
@@ -174,6 +167,10 @@ class Calls:
             again = "Send the very same call to learn how it stands." if receipt.state not in SETTLED else ""
             reply = _replies.refusal("\n".join(filter(None, (f"{lead} {again}", note, str(receipt), known))))
         return _replies.stamped(reply, receipt.id, state)
+
+
+def _left_nothing(receipt: Receipt) -> bool:
+    return receipt.state == "aborted" and not receipt.residue
 
 
 def _not_done(why: str | None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,19 @@ from ..effects.call import Call
 from ..effects.contract import Retry
 from ..effects.declare import Effect, effect
 from ..effects.outcomes import Absent, Denied, Failure, NotSent, Pending, Rejected
+from ..effects.replies import FailedReply, sign_in, vouch
 from ..effects.values import Ref
 from . import _templates, _tools
+from ._arguments import Filler, declared
 from ._format import Contract, FollowUp, Look, Probe, Snapshot, Step, Terms
 from ._templates import Unmapped, holds, render
 from ._upstream import Caller, Json, NoReply, ServerError, Upstream
 
 _PATIENCE = 1.0  # a poll that is due sooner than this is waited for
+
+
+class ErrorReply(ServerError):
+    """A reply that says it failed, although it is not marked `isError`."""
 
 
 def _matches(patterns: list[str], error: Exception) -> bool:
@@ -57,15 +63,29 @@ class _Tool:
         known = {"args": dict(call.args), "key": call.key, "before": call.before, "result": result}
         return known | {"server": self.upstream.name}
 
+    def _fill(
+        self, step: Contract | Step, call: Call, untouched: Collection[str] = ()
+    ) -> tuple[Json, Json, str | None]:
+        """The arguments and `_meta` to send, and how the arguments break the tool's schema. Raises `Unmapped`."""
+        tools, snapshot = self.upstream.tools, self.contract.snapshot
+        fields = {"result": declared(tools[self.name])}
+        if snapshot and "keep" not in snapshot.model_fields_set:
+            fields["before"] = declared(tools[snapshot.tool])
+        filler = Filler(self._scope(call), fields, untouched)
+        tool, given = (step.tool, {}) if isinstance(step, Step) else (self.name, call.args)
+        for sparse in (False, True):
+            arguments = _merged(given, filler.arguments(step.arguments, sparse=sparse))
+            if not (problem := _tools.misfit(arguments, tools[tool]["inputSchema"])):
+                break
+        return arguments, filler.arguments(step.meta), problem
+
     def _request(self, call: Call) -> tuple[Json, Json]:
-        """The arguments and `_meta` to send. What the schema forbids is refused here, where that is sure."""
-        scope = self._scope(call)
+        """What the schema forbids is refused here, where that is sure."""
         try:
-            arguments = _merged(call.args, render(self.contract.arguments, scope))
-            meta = render(self.contract.meta, scope)
+            arguments, meta, problem = self._fill(self.contract, call)
         except Unmapped as error:
             raise Denied(f"it was not sent: {error}") from None
-        if problem := _tools.misfit(arguments, self.upstream.tools[self.name]["inputSchema"]):
+        if problem:
             raise Denied(f"it was not sent, as its arguments do not fit: {problem}")
         return arguments, meta
 
@@ -85,29 +105,42 @@ class _Tool:
             return Rejected(error) if only_attempt else Denied(error)
         return error
 
-    def _accept(self, terms: Terms, reply: Json | Pending) -> Json | Pending:
-        if terms.error_if and not isinstance(reply, Pending) and holds(terms.error_if, _seen(reply)):
-            raise ServerError(self.upstream.redact(_tools.text_of(reply) or str(_tools.data_of(reply))))
-        return reply
+    def _accept(self, terms: Terms, reply: Json | Pending, call: Call) -> Json | Pending:
+        """Raise for a reply that is an error: by the contract's `error_if`, or with none, by the table of replies."""
+        if isinstance(reply, Pending):
+            return reply
+        if terms.error_if is None:
+            sign = sign_in(reply, call)
+            if not (sign and sign.says == "failed"):
+                return reply
+        elif not (terms.error_if and holds(terms.error_if, _seen(reply))):
+            vouch(call, reply)
+            return reply
+        raise ErrorReply(self.upstream.redact(_tools.text_of(reply) or str(_tools.data_of(reply))))
+
+    def _of_attempt(self, terms: Terms, error: ServerError, call: Call) -> Exception:
+        judged = self._judge(terms, error, only_attempt=call.attempt == 1)
+        if isinstance(judged, ErrorReply) and not self.contract.sensitive:  # an unforeseen error is masked if need be
+            return FailedReply(f"its reply says it failed ({judged})")
+        return judged
 
     async def send(self, call: Call) -> Json | Pending:
         arguments, meta = self._request(call)
         try:
             reply = await _tools.call(self.upstream, self.name, arguments, meta, self._caller(call))
-            return self._accept(self.contract, reply)
+            return self._accept(self.contract, reply, call)
         except ServerError as error:
-            raise self._judge(self.contract, error, only_attempt=call.attempt == 1) from None
+            raise self._of_attempt(self.contract, error, call) from None
 
     def _caller(self, call: Call) -> Caller | None:
         return self.upstream.callers.get(call.saga_id)
 
-    async def _step(self, step: Step, call: Call) -> Json | Pending:
-        scope = self._scope(call)
+    async def _step(self, step: Step, call: Call, untouched: Collection[str] = ()) -> Json | Pending:
         try:
-            arguments, meta = render(step.arguments, scope), render(step.meta, scope)
+            arguments, meta, problem = self._fill(step, call, untouched)
         except Unmapped as error:
             raise Denied(f"{step.tool} was not sent: {error}") from None
-        if problem := _tools.misfit(arguments, self.upstream.tools[step.tool]["inputSchema"]):
+        if problem:
             raise Denied(f"{step.tool} was not sent, as the arguments that the contract maps do not fit: {problem}")
         return await _tools.call(self.upstream, step.tool, arguments, meta, self._caller(call))
 
@@ -125,22 +158,28 @@ class _Tool:
             scope = self._scope(call) | _seen(await self._look(snapshot, call))
             if snapshot.only_if and not holds(snapshot.only_if, scope):
                 raise Denied(f"it was not sent, as it could not be undone: {snapshot.only_if} does not hold")
-            return render(snapshot.keep, scope)
+            return Filler(scope, {"reply": declared(self.upstream.tools[snapshot.tool])}).snapshot(snapshot.keep)
         except (ServerError, Unmapped) as error:
             again = _matches(self.contract.try_again + self.upstream.server.try_again, error)
             raise (NotSent if again else Denied)(f"it was not sent, as the old state cannot be read: {error}") from None
 
     async def follow_up(self, terms: FollowUp, call: Call) -> Json | Pending:
         reply: Json | Pending = {}
+        takes = (
+            self.upstream.tools[self.name]["inputSchema"].get("properties", {}) if terms is self.contract.undo else {}
+        )
+        untouched = takes.keys() - call.args.keys() - self.contract.arguments.keys()
         for n, step in enumerate(terms.calls, 1):
             try:
                 try:
-                    reply = await self._step(step, call)
+                    reply = await self._step(step, call, untouched)
                     if n < len(terms.calls):
                         reply = await _tools.finish(self.upstream, reply, self._caller(call))
-                    self._accept(terms, reply)
+                    self._accept(terms, reply, call)
+                    if n < len(terms.calls) and sign_in(reply, call):
+                        raise NoReply(f"it stopped at step {n}, whose reply says that it is not finished")
                 except ServerError as error:
-                    raise self._judge(terms, error, only_attempt=call.attempt == 1) from None
+                    raise self._of_attempt(terms, error, call) from None
             except Failure as failure:
                 if n > 1:
                     raise NoReply(f"it stopped at step {n}, after the earlier ones: {failure}") from None
@@ -150,14 +189,20 @@ class _Tool:
     async def probe(self, terms: Terms, call: Call) -> Json | Pending | Absent:
         own = terms is self.contract
         known = _tools.reply_of(call.result) if own and call.result is not None else None
-        if call.handle is not None:
+        if _tools.is_task(call.handle):
             try:
-                reply = self._accept(
-                    terms, await _tools.poll(self.upstream, call.handle, self._caller(call), _PATIENCE)
-                )
-                if isinstance(reply, Pending) or not (own and self.contract.verify):
+                polled = await _tools.poll(self.upstream, call.handle, self._caller(call), _PATIENCE)
+                reply = self._accept(terms, polled, call)
+                if isinstance(reply, Pending):
                     return reply
-                known = call.result = reply
+                if sign_in(reply, call):
+                    if terms.probe is None:
+                        raise NoReply("its task's result says that it is not finished, and it has no probe")
+                elif not (own and self.contract.verify):
+                    vouch(call, reply)
+                    return reply
+                if own:
+                    known = call.result = reply
             except (ServerError, NoReply) as error:
                 if isinstance(error, ServerError):
                     whole = call.attempt == 1 and not (isinstance(terms, FollowUp) and len(terms.calls) > 1)
@@ -165,8 +210,13 @@ class _Tool:
                         raise Rejected(error) from None
                 if terms.probe is None:
                     raise
-        assert terms.probe
-        return await self._ask(terms.probe, call, known)
+        elif call.handle is not None and own and known is None:
+            known = call.result = _tools.reply_of(call.handle)  # it has the id to ask after, and to undo by
+        if terms.probe is None:
+            raise NoReply("its reply says that it is not finished, and it has no probe")
+        answer = await self._ask(terms.probe, call, known)
+        vouch(call, answer)  # `found` has decided
+        return answer
 
     async def _ask(self, probe: Probe, call: Call, known: Json | None) -> Json | Pending | Absent:
         reply = await self._look(probe, call)
@@ -228,6 +278,7 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
         async def follow_up(call: Call) -> dict[str, Any] | Pending:
             return await run(call, partial(tool.follow_up, terms))
 
+        follow_up.__name__ = terms.calls[-1].tool  # "rejected" is a success from a tool named reject_claim
         add_probe(attach(**options(terms), **more)(follow_up), terms)
 
     async def send(_saga_call: Call, /, **arguments: Any) -> dict[str, Any] | Pending:

@@ -41,6 +41,8 @@ class Exchange:
         self.client: object = self if context.request else "stdio"
         self.on_leave: Callable[[], None] | None = None
         """Called if the client goes away without the result."""
+        self.on_reply: Callable[[], None] | None = None
+        """Called as the result is handed to a client that is still there."""
         self.questions: asyncio.Queue[Question] = asyncio.Queue()
         self.waiting: list[asyncio.Future[Json | None]] = []
         self.gone = False
@@ -125,7 +127,10 @@ class Exchanges:
         except asyncio.CancelledError:
             exchange.leave()
             raise
-        return exchange.work.result()
+        result = exchange.work.result()
+        if exchange.on_reply:
+            exchange.on_reply()
+        return result
 
     def _park(self, exchange: Exchange, question: Question) -> Json:
         token = secrets.token_urlsafe(24)

@@ -126,8 +126,11 @@ class Errors(Model):
 class Terms(Errors):
     idempotent: bool | Seconds = False
     """Sending it again changes nothing more. True, or for how many seconds the server keeps keys."""
-    error_if: Annotated[Condition, _knowing("reply", "text")] | None = None
-    """Holds for a reply that is an error, although the server did not mark it so."""
+    error_if: Annotated[Condition | Literal[False], _knowing("reply", "text")] | None = None
+    """Holds for a reply that is an error, although the server did not mark it so. Any other reply means done.
+
+    False is for a server that marks all its errors. Unset, a reply that reads as failed or queued does not confirm.
+    """
     probe: Probe | None = None
     timeout: Positive | None = None
     """Seconds for one attempt. By default the server's."""

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jmespath
 from jmespath.exceptions import JMESPathError
 from jmespath.functions import Functions, signature
 from jmespath.parser import ParsedResult
+from jmespath.visitor import TreeInterpreter
 
 
 class Unmapped(ValueError):
@@ -50,6 +51,10 @@ class _Functions(Functions):
     @signature({"types": ["string"]}, {"types": ["string"]})
     def _func_find_all(self, text: str, pattern: str) -> list[Any]:
         return re.findall(pattern, text, re.MULTILINE)
+
+    @signature({"types": []})
+    def _func_optional(self, value: Any) -> Any:
+        return value
 
 
 _OPTIONS = jmespath.Options(custom_functions=_Functions())
@@ -116,9 +121,55 @@ def is_expression(template: str) -> bool:
     return len(parts) == 1 and not isinstance(parts[0], str)
 
 
-def _search(expression: ParsedResult, scope: Mapping[str, Any]) -> Any:
+class _Tracer(TreeInterpreter):
+    """JMESPath gives null both for a null and for a name that is not there. This notes which the last one was."""
+
+    def __init__(self, declared: Mapping[int, Collection[str]]) -> None:
+        super().__init__(_OPTIONS)
+        self._declared = declared  # by the identity of an object
+        self.missing: str | None = None
+
+    def visit_field(self, node: Any, value: Any) -> Any:
+        if value is not None:
+            name = node["value"]
+            is_there = isinstance(value, dict) and (name in value or name in self._declared.get(id(value), ()))
+            self.missing = None if is_there else name
+        return super().visit_field(node, value)
+
+    def visit_index(self, node: Any, value: Any) -> Any:
+        if value is not None and not (isinstance(value, list) and -len(value) <= node["value"] < len(value)):
+            self.missing = self.missing or f"item {node['value']}"
+        return super().visit_index(node, value)
+
+    def visit_literal(self, node: Any, value: Any) -> Any:
+        self.missing = None
+        return super().visit_literal(node, value)
+
+    def _is_true(self, value: Any) -> bool:
+        self.missing = None  # a filter may ask for what only some items have
+        return not self._is_false(value)  # type: ignore[attr-defined]
+
+
+class Lookup(NamedTuple):
+    value: Any
+    missing: str | None = None  # the name or the item for lack of which the value is null or an empty list
+    optional: bool = False
+
+
+def lookup(template: Any, scope: Mapping[str, Any], fields: Mapping[str, Collection[str]]) -> Lookup:
+    """As `render`, with why it has no value. A name in `fields[root]` counts as null if `scope[root]` lacks it."""
+    parts = _parts(template) if isinstance(template, str) else ()
+    if len(parts) != 1 or isinstance(expression := parts[0], str):
+        return Lookup(render(template, scope))
+    tracer = _Tracer({id(scope.get(root)): names for root, names in fields.items()})
+    value, top = _search(expression, scope, tracer), expression.parsed
+    is_optional = top["type"] == "function_expression" and top["value"] == "optional"
+    return Lookup(value, tracer.missing if value in (None, []) else None, is_optional)
+
+
+def _search(expression: ParsedResult, scope: Mapping[str, Any], tracer: _Tracer | None = None) -> Any:
     try:
-        return expression.search(scope, _OPTIONS)
+        return tracer.visit(expression.parsed, scope) if tracer else expression.search(scope, _OPTIONS)
     except (JMESPathError, LookupError, TypeError, AttributeError, re.error) as error:
         raise Unmapped(f"{{{{ {expression.expression} }}}} cannot be worked out: {str(error)[:200]}") from None
 
@@ -130,7 +181,10 @@ def holds(condition: str, scope: Mapping[str, Any]) -> bool:
 
 
 def render(template: Any, scope: Mapping[str, Any]) -> Any:
-    """A string that is one expression gives its value, of any type. In a table, one that gives null is left out."""
+    """A string that is one expression gives its value, of any type. In a table, one that gives null is left out.
+
+    That is not safe for a request: see `_arguments.py`.
+    """
     if isinstance(template, dict):
         return {key: value for key, item in template.items() if (value := render(item, scope)) is not None}
     if isinstance(template, list):

@@ -80,6 +80,11 @@ def _pending(task: Json, *, legacy: bool, answered: list[str] | None = None) -> 
     return Pending({"task": task["taskId"], "legacy": legacy, "due": time.time() + seconds, "answered": answered or []})
 
 
+def is_task(handle: Any) -> bool:
+    """Any other handle is a reply that said it was not finished."""
+    return isinstance(handle, dict) and {"task", "due"} <= handle.keys()
+
+
 async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience: float) -> Json | Pending:
     """Ask after a task, no sooner than its server wishes. `NoReply` if it ended in a way that proves nothing."""
     early = handle["due"] - time.time()

@@ -90,6 +90,12 @@ def data(value):
     return said(json.dumps(value), structuredContent=value)
 
 
+def scripted(name):
+    """The reply in a file: text, or a JSON object."""
+    text = (FOLDER / name).read_text()
+    return data(json.loads(text)) if text.startswith("{") else said(text)
+
+
 def write(name, args, meta):
     fault = next_fault()
     refusals = {"decline": "Card declined", "busy": "Too busy", "error": "Something broke"}
@@ -99,11 +105,15 @@ def write(name, args, meta):
         return said(f"Card declined for {os.environ['SHOP_KEY']}", isError=True)
     if fault == "soft":
         return said("Error: card declined")
+    if fault == "just-say":
+        return scripted("reply")
     key = args.get("idempotency_key") or meta.get("shop/key")
     earlier = [entry for entry in ledger(name) if key and entry["key"] == key]
     id = earlier[0]["id"] if earlier else f"{name}-{len(ledger(name)) + 1}"
     if not (earlier or fault == "drop"):
         record(name, id=id, key=key, args=args)
+    if fault == "say":
+        return scripted("reply")
     if fault == "die":
         os._exit(1)
     while fault == "hang" and not (FOLDER / "go").exists():
@@ -127,6 +137,7 @@ def task_state(id):
     if end == "failed":
         return task(id, "failed", error={"code": -32603, "message": "the worker crashed"})
     result = said("Card declined", isError=True) if end == "declined" else data({"id": id})
+    result = scripted("reply") if end == "say" else result
     return task(id, "completed", result=result) if end else task(id)
 
 
@@ -152,6 +163,9 @@ def call(params, send):
         progress = {"progressToken": meta["progressToken"], "progress": 1, "total": 2}
         send({"jsonrpc": "2.0", "method": "notifications/progress", "params": progress})
         time.sleep(0.05)
+    if name == "find" and (FOLDER / "found").exists():
+        record("find", args=args)
+        return scripted("found")
     if name == "find":
         found = [entry for entry in ledger("charge") if entry["key"] == args["key"]]
         return data({"id": found[0]["id"], "seen": True}) if found else said("No such charge", isError=True)

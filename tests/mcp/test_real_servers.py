@@ -174,6 +174,72 @@ async def test_filesystem(tmp_path, node_server, lose):
         assert b"1" in files()["moved"] and (root / "folder/new").read_text() == ""
 
 
+ALARMING = ["failed", "queued", "Error: not found", "pending", '{"ok": false, "error": "declined"}']
+
+
+async def succeed(client, calls):
+    """Alone, and in a plan that is aborted, so that the undos are heard too."""
+    plan = await Plan.begin(client)
+    for name, arguments in calls:
+        result = await plan(name, **arguments)
+        assert state(result) in ("confirmed", "staged"), text(result)
+    assert state(await plan("saga_abort")) == "aborted"
+    for name, arguments in calls:
+        result = await client.call_tool(name, arguments)
+        assert state(result) == "confirmed" and not result.is_error, text(result)
+
+
+@pytest.mark.parametrize("contracts", ['contracts = "memory"', ""], ids=["shipped", "none"])
+@in_loop
+async def test_memorys_successes_confirm_whatever_words_they_echo(memory, contracts):
+    memory.write_text(memory.read_text().replace('contracts = "memory"', contracts))
+    async with through(memory) as client:
+        for word in ALARMING:
+            link = {"from": word, "to": word, "relationType": word}
+            calls = [
+                ("create_entities", {"entities": [entity(word, word) | {"entityType": word}]}),
+                ("create_relations", {"relations": [link]}),
+                ("add_observations", {"observations": [{"entityName": word, "contents": [f"{word}!"]}]}),
+                ("delete_observations", {"deletions": [{"entityName": word, "observations": [word]}]}),
+                ("delete_relations", {"relations": [link]}),
+                ("delete_entities", {"entityNames": [word]}),
+            ]
+            await succeed(client, calls)
+
+
+@pytest.mark.parametrize("contracts", ['contracts = "filesystem"', ""], ids=["shipped", "none"])
+@in_loop
+async def test_filesystems_successes_confirm_whatever_words_they_echo(tmp_path, node_server, contracts):
+    root, config = tmp_path / "root", tmp_path / "saga.toml"
+    root.mkdir()
+    server = launch("files", "node", node_server("filesystem"), root)
+    config.write_text(f'plans = true\n{server}cwd = "root"\n{contracts}\n')
+    async with through(config) as client:
+        for word in ALARMING:
+            path = word if contracts else f"{root}/{word}"  # its replies end with the path as it was given
+            await succeed(client, [("write_file", {"path": path, "content": word})])
+            edit = {"path": path, "edits": [{"oldText": word, "newText": f"{word}!"}]}
+            await succeed(client, [("edit_file", edit), ("move_file", {"source": path, "destination": f"{path} 2"})])
+            await succeed(client, [("create_directory", {"path": path})])
+            assert (root / f"{word} 2").read_text() == f"{word}!" and (root / word).is_dir()
+
+
+@pytest.mark.parametrize("contracts", ['contracts = "git"', ""], ids=["shipped", "none"])
+@in_loop
+async def test_gits_successes_confirm_whatever_words_they_echo(tmp_path, contracts):
+    repo, config = tmp_path / "repo", tmp_path / "saga.toml"
+    subprocess.run(["git", "init", "-q", "-b", "main", repo], check=True)
+    server = launch("git", sys.executable, "-m", "mcp_server_git", "--repository", repo)
+    config.write_text(f"plans = true\n{server}env.HOME = {json.dumps(str(tmp_path))}\n{contracts}\n")
+    at = {"repo_path": str(repo)}
+    async with through(config) as client:
+        for word in ("failed", "queued", "error"):
+            (repo / word).write_text(word)
+            await succeed(client, [("git_add", at | {"files": [word]}), ("git_commit", at | {"message": word})])
+            await succeed(client, [("git_reset", at), ("git_create_branch", at | {"branch_name": f"x/{word}"})])
+            await succeed(client, [("git_checkout", at | {"branch_name": f"x/{word}"})])
+
+
 @in_loop
 async def test_git(tmp_path, lose):
     repo, config = tmp_path / "repo", tmp_path / "saga.toml"
