@@ -9,7 +9,7 @@ from random import Random
 import pytest
 from sqlalchemy import event
 
-from saga import Aborted, Coordinator, Pending, Unsettled
+from saga import Aborted, Coordinator, Pending, Unsettled, effect
 from tests.settling.children import Children, exit_code
 from tests.settling.world import on_sqlite, recovered, until
 
