@@ -57,7 +57,7 @@ def fill(url: str, count: int) -> None:
             # A uid starts with its time in milliseconds.
             began = f"lpad(to_hex({int(original[:12], 16)} - ({count + 1} - n) * 2000), 12, '0')"
             copies = f"SELECT n, {began} || left(md5(n::text), 20) AS uid FROM generate_series(1, {count}) n"
-            for table in schema.metadata.sorted_tables:
+            for table in (it for it in schema.metadata.sorted_tables if "uid" in it.c):
                 names = [column.name for column in table.c]
                 db.execute(
                     f"INSERT INTO {table.name} ({', '.join(names)})"

@@ -103,6 +103,11 @@ class Server:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:
+        for _ in range(2):  # it chooses several ports before it binds them, and another process can take one
+            with suppress(RuntimeError):
+                self.start()
+                return self
+            self.port = free_port()
         self.start()
         return self
 

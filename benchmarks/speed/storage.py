@@ -44,7 +44,7 @@ def _fill(bench: Bench, url: str, count: int) -> None:
         changed = {"id": "copy.uid", "uid": "copy.uid", "digest": "encode(sha256(copy.uid::bytea), 'hex')"}
         for first in range(1, count, _CHUNK):
             last = min(first + _CHUNK, count) - 1
-            for table in schema.metadata.sorted_tables:
+            for table in (it for it in schema.metadata.sorted_tables if "uid" in it.c):
                 names = [column.name for column in table.c]
                 db.execute(
                     f"INSERT INTO {table.name} ({', '.join(names)})"
