@@ -213,13 +213,24 @@ _OF_UNFILLED = exact.Comparison(_order, every_model=True, unannotated=True)
 same = _COMPARISON.same
 
 
+def _is_json(value: Any, depth: int) -> bool:
+    """Whether it is made only of JSON's own types, which come back the same and need no check."""
+    kind = type(value)
+    if kind is dict:
+        return depth < MAX_DEPTH and all(type(k) is str and _is_json(v, depth + 1) for k, v in value.items())
+    if kind is list:
+        return depth < MAX_DEPTH and len(value) < 10_000 and all(_is_json(item, depth + 1) for item in value)
+    return kind is str or kind is int or kind is float or kind is bool or value is None
+
+
 class Shape:
     """One annotation: it validates a value, stores it, and brings it back."""
 
-    __slots__ = ("_adapter", "annotation")
+    __slots__ = ("_adapter", "_takes_any_json", "annotation")
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
+        self._takes_any_json = annotation in (Any, dict, list, dict[str, Any], list[Any], list[dict])  # type: ignore[type-arg]
         # Inside a tuple, any annotation takes a config; a model on its own would refuse one.
         self._adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
 
@@ -245,6 +256,8 @@ class Shape:
         """The stored form of a validated value, checked to come back the same."""
         encoder, comparison = encoder or Encoder(), _OF_ARGUMENT if argument else _COMPARISON
         room = encoder.room
+        if self._takes_any_json and _is_json(value, 0):
+            return encoder.encode(value)
         try:
             return self._noted(value, encoder.encode(self.dump(value)), comparison)
         except Unstorable:
