@@ -30,6 +30,7 @@ class Call:
     last_read: Any = field(default=None, repr=False)
     """The result of the saga's latest read of a resource that this effect writes."""
     _injected: Mapping[str, Any] | None = field(default=None, repr=False)
+    _stored: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # `args`, as journaled
     _serves: Any = field(default=None, repr=False, compare=False)  # the contract and the kind of leg
     _vouched: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # replies already judged to be done
 

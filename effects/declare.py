@@ -17,7 +17,7 @@ from .call import Call
 from .contract import Action, Contract, Probe, Retry, is_method
 from .durations import Duration, seconds
 from .operation import Operation, Runner, current
-from .outcomes import NoSaga, Partial, Pending
+from .outcomes import NoSaga, Partial, Pending, no_saga
 from .refusals import Refuses
 from .signatures import Function
 
@@ -183,13 +183,20 @@ class Effect(_Probed, Generic[P, T]):
     def __repr__(self) -> str:
         return f"<effect {self.name}>"
 
+    def __eq__(self, other: object) -> bool:
+        """An operation's `effect` is a name, and a check that says `op.effect == pay` must not pass everything."""
+        return other is self or (isinstance(other, str) and other == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def _of(self, instance: object) -> Any:
         """A method's effect for one instance, which keeps it. A copy of the instance gets its own."""
         if instance is None or not is_method(self._action.function):
             return self
-        if not hasattr(instance, "__dict__"):
+        if not hasattr(instance, "__dict__") or isinstance(instance, type):
             raise TypeError(
-                f"{self.name} is a method of a class with __slots__. Declare effect(instance.method) instead"
+                f"{self.name} is a class method, or its class has __slots__. Declare effect(instance.method) instead"
             )
         slot = f"_effect {self.name}"
         made = vars(instance).get(slot)
@@ -200,10 +207,7 @@ class Effect(_Probed, Generic[P, T]):
     def _runner(self) -> Runner:
         runner = current.get()
         if runner is None:
-            raise NoSaga(
-                f"effect {self.name!r} was called outside a saga, so nothing was sent. Call it inside"
-                " `with coordinator.saga() as s:`; from another thread, use s.call(effect, ...)"
-            )
+            raise NoSaga(no_saga(self.name))
         return runner
 
     def _follow_up(self, slot: str, fn: Any, options: ActionOptions, expires_in: float | None = None) -> Any:

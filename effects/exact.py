@@ -6,6 +6,7 @@ Notes are found by comparing a value with what its plain form loads as. They are
     class    the class, where the annotation gives another: a subclass of dict, a string enum, an int for a float
     zone     the time zone, and `fold` which of two equal readings of the clock is meant
     factory  that of a defaultdict, and `maxlen` that of a deque
+    passed   of a decorated tool's argument: `by position`, or `no` if it was left out
     in       the notes of the parts, by field name or position, and `keys` those of a mapping's keys
 
 A position in a mapping or a set is a rank in sorted order, so equal values have equal notes.
@@ -218,7 +219,7 @@ def _ranks(items: Iterable[Any], order: Order) -> dict[int, int]:
 
 def restore(back: Any, notes: Notes | None, order: Order) -> Any:
     """A copy of what was loaded, with its notes applied."""
-    if not notes:
+    if not notes or notes.keys() == {"passed"}:
         return back
     kind: Any = classes.find(notes["class"]) if "class" in notes else type(back)
     if isinstance(back, _CONTAINERS) and issubclass(kind, _CONTAINERS) and not _is_record(kind):

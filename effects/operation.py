@@ -79,6 +79,10 @@ class Operation(StandIn, ABC, Generic[T_co]):
     def ref(self, *path: str | int) -> Any:
         """Stands for the result, or a field of it (`"id"`, `"card.last4"`), and is filled in at release."""
 
+    @property
+    def _is_a_read(self) -> bool:
+        return False
+
     def _peek(self) -> T_co:
         """`value`, for a caller who is not going to see it."""
         return self.value
@@ -100,6 +104,9 @@ class Operation(StandIn, ABC, Generic[T_co]):
         raise InvalidCall(f'{error}. To ask whether there is an operation, write "is not None"')
 
     def __eq__(self, other: object) -> bool:
+        is_read = other is not self and self._returned and self._is_a_read and self.state == "confirmed"
+        if is_read and (other is None or (isinstance(other, Operation) and other._is_a_read)):
+            return bool(self.value == (None if other is None else other.value))  # as in `before == after`
         if is_marker(other):
             return other is self or (isinstance(other, Operation) and self._hash is other._hash is not None)
         try:

@@ -49,6 +49,14 @@ class NoSaga(SagaError):
     """An effect was called outside a saga's block."""
 
 
+def no_saga(effect: str) -> str:
+    return (
+        f"effect {effect!r} was called outside a saga, so nothing was sent. Call it inside `with coordinator.saga() as"
+        " s:`. From another thread or across a `yield`, use s.call(effect, ...); in a turn, turn.invoke; and inside a"
+        f" tool, the plain function, {effect}.fn"
+    )
+
+
 class Failure(SagaError):
     """An outcome without an effect. When it reaches a caller, `operation` is the one that failed."""
 
@@ -97,7 +105,8 @@ def raw(failure: F) -> F:
 
 _CREDENTIAL = re.compile(
     r"""(?<=://)[^\s/:@]*:\S*(?=@)                                            # user:password in a URL
-      | (?<=bearer\ )[\w.~+/=-]{8,} | (?<=authorization:\ basic\ )\S+ | (?<=header\ value\ b')[^']+
+      | (?<=bearer\ )[\w.~+/=-]{8,} | (?:(?<=authorization:\ basic\ )|(?<=authorization:\ bearer\ ))\S+
+      | (?<=header\ value\ b')[^']+
       | (?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=signature=))[^\s&]+
       | (?<=in\ header\ value:\ ).+
       | \b[sr]k[_-](?:live|test|proj|ant)[_-][\w-]+""",

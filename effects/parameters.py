@@ -46,6 +46,8 @@ class Parameters:
         self._call: str | None = None
         self._positional: list[str] = []
         self._positional_only: list[str] = []
+        self._is_decorated = function.is_decorated
+        self._order = list(function.signature.parameters)
         # What a partial binds, such as a client or a tenant, is not journaled and not the caller's to replace.
         self._bound = function.fn.keywords if isinstance(function.fn, functools.partial) else {}
         for name, parameter in signature(function.fn).parameters.items():
@@ -120,6 +122,14 @@ class Parameters:
                 continue  # a sentinel, or `x: str = None`: the function's own business
         return stored
 
+    def with_form(self, stored: dict[str, Any], positional: int, given: Collection[str]) -> dict[str, Any]:
+        """Note which arguments came by position, and which were left out. Only a decorator can tell the difference."""
+        if not self._is_decorated:
+            return stored
+        form = dict.fromkeys(self._positional[:positional], "by position")
+        form |= {name: "no" for name, it in self.defaults.items() if not (name in given or isinstance(it, FieldInfo))}
+        return {name: with_notes(it, {"passed": form[name]} if name in form else {}) for name, it in stored.items()}
+
     def _store(self, name: str, value: Any, encoder: Encoder) -> Any:
         shape = self._shape(name)
         valid = shape.validate(value)
@@ -170,11 +180,22 @@ class Parameters:
         return self._shape(name).load(stored)
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:
-        if not (self._positional_only or self.injected):
+        if not (self._positional_only or self.injected or self._is_decorated):
             return fn(**call.args, **{self._call: call}) if self._call else fn(**call.args)
         kwargs = {**call.args, self._call: call} if self._call else dict(call.args)
         kwargs.update(call._injected or {})
-        return fn(*[kwargs.pop(name) for name in self._positional_only], **kwargs)
+        form = {name: notes_of(it).get("passed") for name, it in (call._stored or {}).items()}
+        leading = [name for name in self._order if name in kwargs]
+        while leading and not (leading[-1] in self._positional_only or form.get(leading[-1]) == "by position"):
+            leading.pop()
+        args = [kwargs.pop(name) for name in leading]
+        if self._is_decorated and call._stored is not None:
+            unstored = (
+                name for name, it in self.defaults.items() if name not in form and not isinstance(it, FieldInfo)
+            )
+            for name in (*unstored, *(name for name in form if form[name] == "no")):
+                kwargs.pop(name, None)
+        return fn(*args, **kwargs)
 
     def _default(self, name: str) -> Any:
         default = self.defaults[name]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from . import replies
 from .call import Call
@@ -22,20 +22,6 @@ class Seen:
     """The write has happened, by what a read shows. That is not the write's own reply."""
 
     value: Any
-
-
-class LostResult:
-    """Given to an undo or a confirm in place of a reply that never came. One that has no use for it can still run."""
-
-    def __repr__(self) -> str:
-        return "<a lost result>"
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Unknown(
-            "it needs the effect's result, which was lost. Work from call.args, or attach a probe that has it"
-        )
-
-    __getattr__ = __getitem__ = __iter__ = __bool__ = __str__ = __format__ = __eq__ = __hash__ = __index__ = _refuse
 
 
 def probe(read: Function, done: Function, write: Function) -> Callable[[Call], Any]:

@@ -29,7 +29,7 @@ class Ref:
 
 
 class StandIn:
-    """Is in the place of a value. Ordering it, searching it or adding to it raises an error that names the cure."""
+    """Is in the place of a value. Ordering, searching, indexing or adding to it raises an error that names the cure."""
 
     __slots__ = ()
 
@@ -43,6 +43,9 @@ class StandIn:
 
         def __contains__(self, item):
             raise self._misuse("searched")
+
+        def __getitem__(self, key):  # a template engine tries this for `op.id` too, and prints nothing on a TypeError
+            raise self._misuse("indexed")
 
         def __add__(self, other):
             raise self._misuse("added to anything")

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from concurrent.futures import Future
 from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -64,6 +77,35 @@ def _is_async(layers: list[Any]) -> bool | None:
     return None if wraps_async else False
 
 
+def _members(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _finished(hint: Any) -> Iterator[Any]:
+    """What each member of a return annotation gives once its work has been run to its end."""
+    for member in _members(hint):
+        origin, args = get_origin(member) or member, get_args(member) or (Any,)
+        is_future = isinstance(origin, type) and issubclass(origin, (Future, asyncio.Future))
+        if is_future or origin in (Awaitable, Coroutine):
+            yield from _finished(args[-1])
+        elif origin in (Iterator, AsyncIterator, AsyncIterable, AsyncGenerator):
+            yield list[args[0]]  # type: ignore[valid-type]
+        else:
+            yield Any if origin is Generator else member
+
+
+def _read_at_once(hint: Any) -> Any:
+    """Pydantic makes a one-shot iterator of an `Iterable`, even of a list, so the second reader would get nothing."""
+    if not any((get_origin(it) or it) is Iterable for it in _members(hint)):
+        return hint
+    members: list[Any] = []
+    for it in _members(hint):
+        item: Any = (*get_args(it), Any)[0]
+        is_iterable = (get_origin(it) or it) is Iterable
+        members += [list[item], tuple[item, ...], set[item], frozenset[item]] if is_iterable else [it]
+    return functools.reduce(operator.or_, members)
+
+
 class Function:
     """A user's function, and the names that were visible where it was declared."""
 
@@ -81,6 +123,7 @@ class Function:
                 f"{self.name} is a generator, so calling it would do nothing. Declare a function that runs it to its"
                 " end, and returns its result"
             )
+        self.is_decorated = len(layers) > 1
         self.is_async = _is_async(layers)
         """None for a plain wrapper of an async function: only calling it shows whether it blocks or is awaited."""
 
@@ -95,14 +138,13 @@ class Function:
 
     def shape(self, hint: Any) -> Shape:
         try:
-            return ANY if hint is Any else Shape(hint)
+            return ANY if hint is Any else Shape(_read_at_once(hint))
         except PydanticUserError as error:
             raise TypeError(f"{self.name}: pydantic cannot validate {hint!r}: {error.message}") from None
 
     @functools.cached_property
     def _returns(self) -> tuple[Any, ...]:
-        hint = self.hint(signature(self.fn).return_annotation)
-        return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        return tuple(_finished(self.hint(signature(self.fn).return_annotation)))
 
     @functools.cached_property
     def result(self) -> Shape:
@@ -119,6 +161,10 @@ class Function:
     @functools.cached_property
     def may_pend(self) -> bool:
         return Pending in self._returns or Any in self._returns
+
+    def mentions(self, name: str) -> bool:
+        """Whether its own code has this global or attribute name in it."""
+        return name in getattr(getattr(self.inner, "__code__", None), "co_names", ())
 
     def takes(self, count: int) -> bool:
         try:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from . import _drivers
 from .effects.operation import Operation, Runner, current
-from .effects.outcomes import NoSaga
+from .effects.outcomes import NoSaga, no_saga
 
 _ENTERING = frozenset(("__enter__", "__aenter__", "enter_context", "enter_async_context"))
 # These run a generator as a fixture: the code that runs during its `yield` is meant to be in its block.
@@ -101,10 +101,7 @@ class Block:
             return self.target
         if target := innermost(lambda _: True):
             return target
-        raise NoSaga(
-            f"effect {effect.name!r} was called outside a saga, so nothing was sent. Call it inside"
-            " `with coordinator.saga() as s:`. A generator's block does not take the calls of the code that reads it"
-        )
+        raise NoSaga(no_saga(effect.name))
 
 
 def _without_ended(block: Runner | None) -> Runner | None:

@@ -153,4 +153,6 @@ class _Search:
                     own += copies
                     results.append(texts)
         for uid, (own, results) in found.items():
-            self._add(self._seen[uid], erasure.holders(self._seen[uid].saga, set(own), results))
+            holder, actor = self._seen[uid], self.named.saga.actor
+            is_anothers = actor is not None and holder.saga.actor not in (None, actor)  # so are its other calls
+            self._add(holder, own if is_anothers else erasure.holders(holder.saga, set(own), results))

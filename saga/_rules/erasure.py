@@ -5,6 +5,7 @@ A saga that is named is erased whole. One that only holds copies of its values l
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, assert_never, cast
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 ERASED = "it was erased"
 _NAME = "erased:"  # how the new name of a resource or a business key starts
 _SHORTEST = 6  # shorter text is too common to be taken for a copy
+_COMMON_WORD = re.compile(r"[a-z]+")  # such as a status
+_IDENTIFIER = re.compile(r"(?<![\w.+-])(?:[\w.+-]+@[\w-]+(?:\.[\w-]+)+|\+?\d{7,})")
 _DROPPED = object()
 
 
@@ -128,8 +131,9 @@ def results(saga: SagaState) -> dict[str, Any]:
 
 
 def telltales(stored: Iterable[Any]) -> set[str]:
-    """The strings in these values by which a copy of them is recognised."""
-    return {text for text in _strings(list(stored)) if len(text) >= _SHORTEST}
+    """The strings in these values by which a copy of them is recognised, and the addresses and ids in their text."""
+    texts = {it for text in _strings(list(stored)) for it in (text, *_IDENTIFIER.findall(text))}
+    return {text for text in texts if len(text) >= _SHORTEST and not _COMMON_WORD.fullmatch(text)}
 
 
 def holders(saga: SagaState, keys: Collection[str], values: Collection[set[str]]) -> set[str]:
@@ -138,10 +142,10 @@ def holders(saga: SagaState, keys: Collection[str], values: Collection[set[str]]
     `values` has the `telltales` of each value. An operation that shows a sensitive value of theirs is among them too,
     since erasing them ends its masking.
     """
-    texts = set[str]().union(*values)
+    texts = {text.casefold() for it in values for text in it}
 
     def quotes(stored: Any) -> bool:
-        return any(text in it for it in _strings(stored) for text in texts)
+        return any(text in it for it in map(str.casefold, _strings(stored)) for text in texts)
 
     if saga.pruned is not None:  # only results are left, and unrelated ones have words in common
         left = {key: "\0".join(_strings(result)) for key, result in results(saga).items()}

@@ -45,6 +45,8 @@ def mirror(op: Op, saga: SagaState, key: str) -> Reply | None:
         why = f" ({owner.do.reason})" if owner.do.reason else ""
         rejected: Reply = {"is": "rejected", "reason": f"{subject} is {owner.state}{why}"}
         return rejected | {"raw": True} if owner.do.raw else rejected
+    if any(leg in saga.disputes for leg in owner.legs) and op.do.state in ("staged", "pending") and not saga.pruned:
+        return {"is": "pending", "reason": f"{subject} is in dispute"} if op.do.state == "staged" else None
     so_far = took_effect(saga, owner)
     if saga.state in SETTLED and so_far not in (TookEffect.YES, TookEffect.DOUBTED):
         # Something of it may be left, so it keeps its key, but nobody is going to finish it.

@@ -110,7 +110,7 @@ def test_what_has_no_value_yet_says_so(shop, use):
 
 def test_operations_are_objects_too(shop, caplog):
     with shop.saga():
-        one, two, staged = shop.read(None), shop.read(None), shop.invoice()
+        one, two, staged = shop.read("a"), shop.read("b"), shop.invoice()
         names = {one: "one", two: "two", staged: "staged"}
         assert one != two and one != staged and [None, one, staged, two].index(two) == 3
         assert staged.ref("number") == copy.deepcopy(staged.ref("number")) != staged.ref()

@@ -5,7 +5,7 @@ import json
 import pytest
 from sqlalchemy import NullPool, create_engine, event, text
 
-from saga import Absent, Call, Conflict, InvalidCall, Partial, Rejected, StoreError, effect
+from saga import Absent, Call, Conflict, InvalidCall, Partial, Rejected, StoreError, Unresolved, effect
 from saga.stores import pruning
 from saga.stores.urls import parse
 from tests.journals import restore, shop
@@ -276,3 +276,52 @@ def test_actors_share_a_key_where_the_tool_cannot_tell_them_apart(make, club, de
         with coordinator.saga(actor, actor=actor):
             tool(7)
     assert (len(club.done), coordinator.receipt("bob").state) == (1, "committed")
+
+
+@pytest.mark.parametrize("actors", [("ann", "bob"), (None, None)])
+def test_a_result_got_with_another_contexts_credentials_is_not_shared(make, club, actors):
+    coordinator = make(club.effects, deps=lambda context: context["token"])
+    club.run(coordinator, "first", 8, actor=actors[0], context={"token": "a"})
+    club.run(coordinator, "retry", 8, actor=actors[0], context={"token": "a"})
+    with pytest.raises(Conflict, match="another actor"):
+        club.run(coordinator, "other", 8, actor=actors[1], context={"token": "b"})
+    assert club.done == [(8, "a")]
+
+
+def test_a_call_that_is_in_dispute_is_joined_only_once_that_is_settled(make):
+    shipped = []
+    pay = effect(lambda order: "p1", name="pay", key="pay:{order}", wait=0)
+    ship = effect(lambda: shipped.append("parcel"), name="ship", open_world=True)
+    coordinator = make([pay, ship])
+    with coordinator.saga():
+        key = pay(7).key
+    coordinator.dispute(key, by="ops", why="the bank has no such charge")
+    with pytest.raises(Unresolved, match="is in dispute"), coordinator.saga():
+        pay(7), ship()
+    assert shipped == []
+    coordinator.resolve(key, "p1", by="ops")
+    with coordinator.saga():
+        pay(7), ship()
+    coordinator.recover()
+    assert shipped == ["parcel"]
+
+
+def test_erasing_one_actors_saga_leaves_anothers_own_calls(coordinator, club):
+    for n, actor in enumerate(["ann", "bob"]):
+        with coordinator.saga(actor, actor=actor):
+            club.welcome(n, club.signup(8).value)
+    assert coordinator.erase("bob", by="ops") == ["ann"]
+    assert results(coordinator, "ann") == ["***", "sent member8@example.com"]
+
+
+@pytest.mark.parametrize(
+    ("result", "later", "erased"),
+    [("Kim, at kim@example.com", "KIM@example.com", True), ("active", "inactive", False)],
+)
+def test_a_later_turn_loses_an_address_and_keeps_a_common_word(make, result, later, erased):
+    coordinator = make([effect(lambda: result, name="look", read_only=True), effect(lambda text: None, name="note")])
+    for id, call in ("1", ("look", {})), ("2", ("note", {"text": later})):
+        with coordinator.turn("chat", id) as turn:
+            turn.invoke(*call)
+            turn.finish("Done.")
+    assert coordinator.erase("turn:chat/1/0", by="ops") == ["turn:chat/2/0"] * erased

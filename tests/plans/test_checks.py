@@ -585,3 +585,33 @@ def test_labels_stay_with_a_conversation(make, world, secret, post):
             turn.finish("Sent.")
             turn.finish("That is all.")
     assert [row["data"] for row in world.rows("landed") if row["name"] == "post"] == ["another"]
+
+
+def test_a_check_counts_what_a_discarded_branch_could_not_undo(make):
+    book = effect(lambda item: None, name="book", stageable=False)
+
+    def one_booking(plan):
+        return sum(op.effect == book for op in plan.operations) <= 1
+
+    with pytest.raises(Aborted, match="one_booking"), make([book], checks=[one_booking]).saga() as s:
+        with s.branch("air") as air:
+            book("flight")
+            air.discard()
+        book("train")
+
+
+@pytest.mark.parametrize("uses_it", [False, True])
+def test_an_unrecorded_read_holds_up_only_a_write_that_uses_it(make, uses_it):
+    written = []
+
+    def conditional(call):
+        return call.last_read["version"]
+
+    @effect(writes="doc", stageable=False, wait=0)
+    def write(call: Call) -> None:
+        written.append(conditional(call) if uses_it else "plain")
+
+    read = effect(lambda: {"version": 1}, name="read", read_only=True, record=False, reads="doc")
+    turn = make([read, write]).turn("chat")
+    turn.invoke("read")
+    assert (turn.invoke("write").state == "confirmed", written) == (not uses_it, [] if uses_it else ["plain"])

@@ -16,8 +16,8 @@ from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind, OutcomeKind
 from ...effects import names
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
+from ...effects.lost import Lost
 from ...effects.outcomes import Denied, Failure, describe
-from ...effects.probe_by import LostResult
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
 from . import call_inputs, outcomes, read_tracking
@@ -149,7 +149,7 @@ def _record_outcome(execution: Execution, leg: Leg, event: Outcome, error: BaseE
     with execution.lock:
         if error is not None:
             execution.causes[leg] = error
-        if done and leg.state != "confirmed" and not isinstance(result, LostResult):
+        if done and leg.state != "confirmed" and not isinstance(result, Lost):
             execution.values[leg] = result
             if "cut" in event and execution.saga.privacy.redactor and leg.op.marks and leg.op.marks.get("result"):
                 execution.saga.privacy.redactor.add(result)  # the redactor cannot learn a cut result from the journal

@@ -69,10 +69,15 @@ def _refuse_other_actor(execution: Execution, op: Op, stored: Stored, theirs: Sa
     """A result that was got with one actor's credentials is not for another, whom the service might have refused."""
     first = stored.events[0]
     known = first["e"] != "pruned" or "actor" in first  # release 0.1.0 pruned the actor away
-    if known and theirs.actor in (None, execution.saga.actor):
-        return
-    parameters = execution.runtime.contracts[op.effect].parameters
-    if execution.runtime.deps_depend_on("actor") and (parameters.takes_call or parameters.injected):
+    ours, runtime = execution.saga, execution.runtime
+    other_actor = not known or theirs.actor not in (None, ours.actor)
+    # With no actor on either side, the context is all that tells two parties apart.
+    by_context = ours.actor is None and theirs.context and comparable(theirs.context) != comparable(ours.context)
+    other_credentials = (other_actor and runtime.deps_depend_on("actor")) or (
+        (other_actor or by_context) and runtime.deps_depend_on("context")
+    )
+    parameters = runtime.contracts[op.effect].parameters
+    if other_credentials and (parameters.takes_call or parameters.injected):
         raise not_sent(
             Conflict,
             execution.saga.id,

@@ -16,6 +16,7 @@ from ..._rules.transitions import LANDED
 from ...effects import injection
 from ...effects.call import Call
 from ...effects.contract import Contract
+from ...effects.lost import Lost
 from ...effects.outcomes import Denied, describe
 from ...effects.signatures import Function
 from ...effects.values import ANY, MAX_DEPTH, Ref, comparable, decode
@@ -138,7 +139,7 @@ def make_call(
         else:
             args = arguments(contract, op)
         call = Call(leg.key, args, len(leg.attempts) + (intent is not None and tx is None), saga.id)
-        call._serves = contract, leg.kind
+        call._serves, call._stored = (contract, leg.kind), op.args
         if op.has_before:
             call.before = contract.snapshot.result.load(op.before) if contract.snapshot else ANY.load(op.before)
     except ValueError as error:
@@ -146,7 +147,9 @@ def make_call(
     if intent is not None and leg.kind == "do" and (wanted := contract.parameters.injected):
         call._injected = injection.supply(contract.name, call, wanted)
     if op.writes and leg.kind == "do":
-        call.last_read = _last_read(execution, op, needed=intent is not None and contract.parameters.takes_call)
+        call.last_read = _last_read(
+            execution, op, needed=intent is not None and contract.do.function.mentions("last_read")
+        )
     if leg.handle is not None:
         call.handle = ANY.load(leg.handle)
     if saga.context or saga.labels.in_use or execution.runtime.deps:
@@ -214,9 +217,10 @@ def _last_read(execution: Execution, op: Op, *, needed: bool) -> Any:
     try:
         return stored_result(execution, read)
     except ValueError as error:
+        why = f"call.last_read, from {read.effect}, is not at hand: {error}. Read it again in the block that writes"
         if needed and read.do not in execution.values:
-            raise Denied(f"call.last_read, from {read.effect}, is not at hand: {error}. Read it again first") from None
-        return execution.values.get(read.do)
+            raise Denied(why) from None
+        return execution.values.get(read.do, Lost(why))
 
 
 def add_context(execution: Execution, call: Call, labels: frozenset[str]) -> Procedure[None]:

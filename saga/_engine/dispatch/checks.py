@@ -29,7 +29,7 @@ class Plan:
 
     id: str
     operations: list[Operation[Any]]
-    """In the order of their calls: all that are confirmed or staged, apart from those of discarded branches."""
+    """In the order of their calls: all that are confirmed or staged, less what discarded branches took back."""
     scope: str | None
     actor: str | None
     context: Mapping[str, Any]
@@ -110,11 +110,17 @@ def check(execution: Execution, move: Move) -> Procedure[None]:
             execution.record(checked)
 
 
+def _is_backed_out(op: Op) -> bool:
+    """What a discarded branch could not undo is still in place, so a budget must count it."""
+    is_left = op.state == "confirmed" and not (op.read_only or op.undoable or op.joined)
+    return op.in_discarded_branch and not is_left
+
+
 def _run_checks(execution: Execution, checked: Checked) -> Procedure[str | None]:
     """Returns why the saga must abort, if it must. A check that raises has not passed."""
     saga, planned = execution.saga, dict[Op, _Planned]()
     with execution.lock:  # an enqueued call that has failed stays in its plan, since a person may retry it
-        kept = [op for op in saga.ops if saga.enqueued or not (op.void or op.in_discarded_branch)]
+        kept = [op for op in saga.ops if saga.enqueued or not (op.void or _is_backed_out(op))]
     for op in kept:
         planned[op] = yield from _planned(execution, op)
     try:

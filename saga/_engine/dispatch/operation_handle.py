@@ -124,6 +124,10 @@ class Handle(Operation[Any]):
         return function.result.load(stored) if function and stored is not None else decode(stored)
 
     @property
+    def _is_a_read(self) -> bool:
+        return self.op.read_only
+
+    @property
     def open_world(self) -> bool:
         return self.op.open_world
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import reprlib
 from contextlib import suppress
@@ -16,8 +15,9 @@ from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
 from ...effects import refusals, replies
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
+from ...effects.lost import Lost
 from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
-from ...effects.probe_by import LostResult, Seen
+from ...effects.probe_by import Seen
 from ...effects.replies import Sign
 from ...effects.signatures import Function
 from ...effects.values import ANY, Shape, Unstorable, decode, is_plain
@@ -25,7 +25,6 @@ from ...effects.values import ANY, Shape, Unstorable, decode, is_plain
 log = logging.getLogger("saga")
 
 _MISSHAPEN = "the reply does not have the declared shape"
-_LOST = "its reply was lost, and a read showed that it happened"
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 500
 
@@ -136,8 +135,7 @@ def _is_a_result(action: Action, value: Any) -> bool:
     assert action.probe
     own = action.probe.function
     if own.result is ANY:
-        names = inspect.unwrap(own.fn).__code__.co_names if inspect.isfunction(inspect.unwrap(own.fn)) else ()
-        return value is None and "Absent" in names and action.function.result.annotation in (None, NoneType)
+        return value is None and own.mentions("Absent") and action.function.result.annotation in (None, NoneType)
     if own.result.annotation in (None, NoneType):
         return value is None
     says_absent = Absent in get_args(own.hint(own.signature.return_annotation))
@@ -163,12 +161,13 @@ def _seen(action: Action, kind: LegKind, value: Any, call: Call) -> tuple[Reply,
     """A record of the effect's own type stands in for its lost reply. Text or a number could mean anything else."""
     if kind != "do" or action.function.result.annotation in (None, NoneType):
         return {"is": "done", "value": None}, None
-    if call.result is not None and not _sign(call.result, call):  # the reply that was to be verified
-        value = call.result
-    elif value is None or isinstance(value, str | bytes | int | float):
-        return {"is": "done", "value": None, "cut": _LOST}, LostResult()
-    outcome, result = without_secrets(action, *of_value(action.function, value, "error"))
-    return (outcome, result) if outcome["is"] == "done" else ({"is": "done", "value": None, "cut": _LOST}, LostResult())
+    is_verified = call.result is not None and not _sign(call.result, call)
+    if is_verified or not (value is None or isinstance(value, str | bytes | int | float)):
+        outcome, result = of_value(action.function, call.result if is_verified else value, "error")
+        if outcome["is"] == "done":
+            return without_secrets(action, outcome, result)
+    why = "it needs the effect's result, which was lost. Work from call.args, or attach a probe that has it"
+    return {"is": "done", "value": None, "cut": "its reply was lost, and a read showed that it happened"}, Lost(why)
 
 
 def of_report(contract: Contract | None, leg: Leg, value: Any, *, by_person: bool) -> Reply:

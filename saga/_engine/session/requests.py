@@ -83,7 +83,7 @@ def store_arguments(
         unfilled = [name for name, value in given.items() if not is_plain(value) and call_inputs.find_in(value, kinds)]
         for name in unfilled:
             given[name] = call_inputs.replace_in(given[name], kinds, as_ref)
-        return contract.parameters.store(given, unfilled), unfilled
+        return contract.parameters.with_form(contract.parameters.store(given, unfilled), len(args), given), unfilled
     except ValueError as error:
         raise ValueError(scrub(None, contract, given, str(error))) from None
 
