@@ -120,16 +120,17 @@ def test_a_name_that_stays_undefined_is_refused_where_it_is_needed():
 def test_hooks_may_name_what_only_a_type_checker_imports():
     called = set()
 
-    def hook(name):
+    def hook(name, answer=None):
         def fn(it: Unimported) -> Unimported:
             called.add(name)
+            return answer
 
         return fn
 
     def deps(scope: Unimported) -> Unimported:
         called.add("deps")
 
-    @effect(open_world=True, approval=hook("approval"))
+    @effect(open_world=True, approval=hook("approval", False))
     def mail(call: Call) -> None: ...
 
     with TestCoordinator([mail], deps=deps, checks=[hook("check")], on_event=hook("event")) as it, it.saga():
