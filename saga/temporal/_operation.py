@@ -111,6 +111,10 @@ class Reported(Operation[Any]):
         return function.result.load(stored) if function and stored is not None else None
 
     @property
+    def _is_a_read(self) -> bool:
+        return self.entry.read_only
+
+    @property
     def open_world(self) -> bool:
         return bool(self._report["open_world"])
 

@@ -109,6 +109,7 @@ class Flow:
             again = (await amend(Change(at=amended.at[1]))).value
             nothing, staged = await length(""), await email(subject)
             assert await length("a") and nothing == 0 and nothing in {0, 1}
+            assert nothing == await length("") != await length("a")
             errors = [await raised(InvalidCall, lambda it=it: truth(it)) for it in (nothing, staged, staged.ref())]
             errors.append(await raised(InvalidCall, lambda: email(subject, f"Length: {nothing}")))
         assert staged.value == "ok"
