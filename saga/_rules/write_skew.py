@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from . import isolation
 from .branches import rivals
-from .isolation import READ, WRITE, LockRow
+from .isolation import READ, LockRow
 
 if TYPE_CHECKING:
     from .state import Op, SagaState
@@ -33,8 +33,8 @@ def _kept(saga: SagaState) -> Iterator[Op]:
 
 
 def read(saga: SagaState) -> set[str]:
-    """The resources that the plan reads."""
-    return {name for op in _kept(saga) for name in op.reads}
+    """The resources that the plan reads. A read of its `touches` may be in no journal, so they all count."""
+    return {*saga.isolation.touches, *(name for op in _kept(saga) for name in op.reads)}
 
 
 def written(saga: SagaState) -> set[str]:
@@ -42,11 +42,11 @@ def written(saga: SagaState) -> set[str]:
 
 
 def _exposed(saga: SagaState) -> set[str]:
-    """What the plan reads and does not lock. `isolation.lost_update` guards the rest."""
+    """What the plan reads and does not overwrite. `isolation.lost_update` guards the rest."""
     if not (names := read(saga)):
         return names
-    locked = {name for op in _kept(saga) for name, mode in op.lock_requests if mode == WRITE}
-    return names - locked - saga.isolation.touches
+    overwritten = {name for op in _kept(saga) if op.commutes is None for name, _ in op.lock_requests}
+    return names - overwritten - saga.isolation.touches
 
 
 def is_possible(saga: SagaState) -> bool:

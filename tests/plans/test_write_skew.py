@@ -247,3 +247,26 @@ def test_a_crowd_commits_no_cycle_and_leaves_no_rows(make):
     TopologicalSorter({id: versions[read][seen:] for id, read, seen in committed}).prepare()
     assert len(committed) == sum(map(len, versions.values())) > 0
     assert rows(coordinators[0]) == 0
+
+
+@on_sqlite
+def test_a_commuting_write_counts_after_an_exclusive_one_was_discarded(make, bank):
+    (get, put), add = bank.tools(), closer(bank, commutes="sums")
+    coordinator = make(bank.effects)
+    hold(coordinator, "ours", (get, "a"))
+    run(coordinator, None, (get, "a"), (add, "a"))
+    with pytest.raises(Aborted, match="write skew"), coordinator.resume("ours") as s:
+        with s.branch("overwrite") as branch:
+            get("a"), put("a", 0)
+            branch.discard()
+        add("a")
+    assert bank.ledger.count("close") == 1
+
+
+@on_sqlite
+def test_what_a_saga_touches_counts_as_read_though_no_call_shows_it(make, bank):
+    get, put = bank.tools()
+    coordinator = make(bank.effects)
+    hold(coordinator, "ours", (get, "a"))
+    run(coordinator, None, (put, "a", 0), touches="account:b")
+    assert finish(coordinator, "ours", (put, "b", 0)) == "aborted"

@@ -1,11 +1,14 @@
 """Undoing, a person's verdicts, the receipt and `on_event`."""
 
+import sqlite3
 import threading
+from contextlib import closing, suppress
 
 import pytest
 from sqlalchemy import select
 
 from saga import Aborted, InvalidCall, NotFound, NotSent, Pending, Rejected, Retry, Unresolved, Unsettled
+from saga._engine.core.execution import LeaseLost
 from saga.stores.connect import open_store
 from saga.stores.schema import history
 
@@ -268,3 +271,16 @@ def test_an_abort_holds_its_caller_for_a_pending_undo(make, world):
     world.before["probe undo a"] = lambda call: next(answers, None)
     assert drop(make(world.effects), a).state == "aborted"
     assert world.requests == ["a", "undo a"]
+
+
+def test_a_former_owner_does_not_report_an_abort_that_it_could_not_write(make, world, url):
+    tool = world.tool("hold", undo=True)
+    with pytest.raises(Unsettled, match="is open"), make(world.effects).saga() as s:
+        tool()
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as successor, successor:
+            successor.execute("UPDATE saga_sagas SET epoch = epoch + 1")
+        execution = s._session.execution
+        with suppress(LeaseLost):  # the heartbeat may have found out first
+            execution.begin_abort("a call beside this one found a reason")
+            next(execution.release_lease())  # and has come as far as its last write
+        tool()

@@ -190,6 +190,9 @@ def guarded(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
         yield from guarded(execution, settle.conclude(execution))
         raise not_committed(execution.receipt()) from None
     except LeaseLost:
+        if not execution.lease_lost:  # another call is releasing the lease, and its last write may yet be refused
+            with suppress(LeaseLost, StoreError):
+                yield from execution.flush()
         with suppress(StoreError):
             yield from execution.runtime.deliver_late()
         if execution.lease_lost:
