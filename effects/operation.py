@@ -80,8 +80,8 @@ class Operation(StandIn, ABC, Generic[T_co]):
         """Stands for the result, or a field of it (`"id"`, `"card.last4"`), and is filled in at release."""
 
     @property
-    def _is_a_read(self) -> bool:
-        return False
+    @abstractmethod
+    def _is_a_read(self) -> bool: ...
 
     def _peek(self) -> T_co:
         """`value`, for a caller who is not going to see it."""

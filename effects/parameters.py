@@ -127,7 +127,7 @@ class Parameters:
         if not self._is_decorated:
             return stored
         form = dict.fromkeys(self._positional[:positional], "by position")
-        form |= {name: "no" for name, it in self.defaults.items() if not (name in given or isinstance(it, FieldInfo))}
+        form |= {name: "no" for name in self._omissible if name not in given}
         return {name: with_notes(it, {"passed": form[name]} if name in form else {}) for name, it in stored.items()}
 
     def _store(self, name: str, value: Any, encoder: Encoder) -> Any:
@@ -190,12 +190,15 @@ class Parameters:
             leading.pop()
         args = [kwargs.pop(name) for name in leading]
         if self._is_decorated and call._stored is not None:
-            unstored = (
-                name for name, it in self.defaults.items() if name not in form and not isinstance(it, FieldInfo)
-            )
-            for name in (*unstored, *(name for name in form if form[name] == "no")):
-                kwargs.pop(name, None)
+            for name in self._omissible:
+                if form.get(name, "no") == "no":  # a default that cannot be stored has no note
+                    kwargs.pop(name, None)
         return fn(*args, **kwargs)
+
+    @functools.cached_property
+    def _omissible(self) -> list[str]:
+        """The arguments that the function can do without. A `Field(...)` default is ours to fill in."""
+        return [name for name, default in self.defaults.items() if not isinstance(default, FieldInfo)]
 
     def _default(self, name: str) -> Any:
         default = self.defaults[name]

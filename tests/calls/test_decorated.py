@@ -85,3 +85,14 @@ def test_reads_compare_by_result_and_no_operation_is_indexed(make):
         assert look("nobody") == None  # noqa: E711
         with pytest.raises(InvalidCall, match=r"\.value"):
             look("kim")["id"]
+
+
+def test_a_method_with_no_instance_to_keep_its_effect_is_refused():
+    class Slotted:
+        __slots__ = ()
+
+        @effect
+        def send(self) -> None: ...
+
+    with pytest.raises(TypeError, match=r"Declare effect\(instance\.method\)"):
+        Slotted().send()

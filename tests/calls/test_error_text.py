@@ -22,6 +22,7 @@ TOKEN = "T01/B02/x7Qd2LmN8pRs4TvW9yZa1bCe"
         (OSError("Max retries with url: /hooks/abc (refused)"), "OSError: Max retries with url: /*** (refused)"),
         (OSError("(no table)\n[SQL: INSERT ...]\n[parameters: ('fraud',)]"), "OSError: (no table)"),
         (OSError("Illegal header value b'abc\\n'"), "OSError: Illegal header value b'***'"),
+        (OSError("sent Authorization: Bearer a:b"), "OSError: sent Authorization: Bearer ***"),
         (Rejected(f"it got 404 from https://h.example/{TOKEN}"), "it got 404 from https://h.example/***"),
         (Rejected("see https://shop.example/help/returns"), "see https://shop.example/help/returns"),
     ],

@@ -615,3 +615,22 @@ def test_an_unrecorded_read_holds_up_only_a_write_that_uses_it(make, uses_it):
     turn = make([read, write]).turn("chat")
     turn.invoke("read")
     assert (turn.invoke("write").state == "confirmed", written) == (not uses_it, [] if uses_it else ["plain"])
+
+
+def test_a_check_counts_a_discarded_call_whose_undo_was_waived(make):
+    book, seen = effect(lambda item: None, name="book"), []
+
+    @book.compensate
+    def cancel(call, result):
+        raise Rejected("it is not refundable")
+
+    coordinator = make([book], checks=[lambda plan: seen.append([op.args["item"] for op in plan.operations])])
+    with coordinator.saga("s") as s:
+        with s.branch("air") as air:
+            key = book("flight").key
+            air.discard()
+        book("train")
+        s.suspend(60)
+    coordinator.recover()
+    coordinator.waive(f"{key}-undo", by="ops", why="we keep the flight")
+    assert (coordinator.commit("s").state, seen) == ("committed", [["flight", "train"]])

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..._receipt import is_residue
 from ..._rules import approvals, write_skew
 from ..._rules.events import Checked
 from ..._rules.resolution import Move
-from ..._rules.state import Op
+from ..._rules.state import Op, SagaState
 from ...effects.operation import Operation
 from ...effects.outcomes import Rejected, SagaError, describe
 from ...effects.values import ANY
@@ -110,17 +111,16 @@ def check(execution: Execution, move: Move) -> Procedure[None]:
             execution.record(checked)
 
 
-def _is_backed_out(op: Op) -> bool:
+def _is_backed_out(saga: SagaState, op: Op) -> bool:
     """What a discarded branch could not undo is still in place, so a budget must count it."""
-    is_left = op.state == "confirmed" and not (op.read_only or op.undoable or op.joined)
-    return op.in_discarded_branch and not is_left
+    return op.in_discarded_branch and not is_residue(saga, op)
 
 
 def _run_checks(execution: Execution, checked: Checked) -> Procedure[str | None]:
     """Returns why the saga must abort, if it must. A check that raises has not passed."""
     saga, planned = execution.saga, dict[Op, _Planned]()
     with execution.lock:  # an enqueued call that has failed stays in its plan, since a person may retry it
-        kept = [op for op in saga.ops if saga.enqueued or not (op.void or _is_backed_out(op))]
+        kept = [op for op in saga.ops if saga.enqueued or not (op.void or _is_backed_out(saga, op))]
     for op in kept:
         planned[op] = yield from _planned(execution, op)
     try:
