@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -28,6 +27,7 @@ from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
 from . import migrate, sockets
+from .clock import ServerClock
 from .errors import StoreError
 from .fenced_write import COLUMNS, ON_CONFLICT, Write
 from .schema import VERSION, history, sagas, version
@@ -36,8 +36,6 @@ from .store import Store
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
 _QUEUE_LOCKS = 0x5A6A_0002
-_CLOCK_ERROR = 0.25  # the longest round trip from which the database's clock is still read
-_CLOCK_AGE = 10.0
 # A refusal to connect has no SQLSTATE. These do not pass with time; in another language they are only reported later.
 _REFUSED = re.compile(
     r"authentication failed|no password supplied|does not exist|does not support SSL|certificate|invalid \S+ value"
@@ -79,11 +77,7 @@ class PostgresStore(Store):
         self.engine = self.engine.execution_options(isolation_level="READ COMMITTED")
         self._pool = engine
         self._cursor: psycopg.RawCursor[Any] | None = None
-        self._offset = time.time() - time.monotonic()
-        self._clock_read = 0.0
-        self._round_trip = 0.0  # of that reading, which is at most so far ahead
-        self._not_before = 0.0
-        self._clock_lock = threading.RLock()  # a finalizer may ask the time
+        self.clock = ServerClock()
         names = {
             t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string()
             for t in (sagas, history, version)
@@ -92,27 +86,14 @@ class PostgresStore(Store):
         self._version = f"SELECT max(version_num) FROM {names['version']}".encode()
 
     def now(self) -> float:
-        with self._clock_lock:
-            return max(self._not_before, time.monotonic() + self._offset)
+        return self.clock.now()
 
     def _read_clock(self) -> None:
-        if abs(time.time() - self._clock_read) > _CLOCK_AGE:
-            with self._translated(), self._connect() as connection:
-                asked = time.monotonic()
-                self._set_clock(connection.execute(select(_NOW)).scalar_one(), asked)
+        self.clock.refresh(self._ask_the_time)
 
-    def _set_clock(self, theirs: float, asked: float) -> None:
-        # Counting from when we asked errs ahead, so a lease never looks longer here than it is.
-        with self._clock_lock:
-            answered = time.monotonic()
-            if self._clock_read and answered - asked >= _CLOCK_ERROR:
-                return
-            # A quicker round trip reads earlier. Time then stands still until it has caught up, so that events stay in
-            # order. A longer step back is the database's own, and is followed.
-            offset = theirs - asked
-            set_back = self._offset - offset > self._round_trip + _CLOCK_ERROR
-            self._not_before = 0.0 if set_back else max(self._not_before, answered + self._offset)
-            self._offset, self._round_trip, self._clock_read = offset, answered - asked, time.time()
+    def _ask_the_time(self) -> float:
+        with self._translated(), self._connect() as connection:
+            return connection.execute(select(_NOW)).scalar_one()
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
         batch = to_json([write._asdict() for write in sorted(writes)]).decode()  # by id: rows are locked in one order
@@ -128,7 +109,7 @@ class PostgresStore(Store):
                 raise self.translate(error) from None
             raise
         if rows:
-            self._set_clock(rows[0][2], asked)
+            self.clock.set(rows[0][2], asked)
         return {row[0]: row[1] for row in rows}
 
     def _open(self) -> psycopg.RawCursor[Any]:
@@ -159,7 +140,7 @@ class PostgresStore(Store):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._cursor = None
-        self._clock_lock = threading.RLock()
+        self.clock.after_fork()
 
     def translate(self, error: Exception) -> StoreError:
         found = super().translate(error)

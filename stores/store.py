@@ -62,6 +62,7 @@ class Stored:
     held: bool
     due: float | None
     lease_expired: float | None
+    write_no: int = 0
     seq: int = 0
     events: list[Event] = field(default_factory=list)
     inbox: list[list[Event]] = field(default_factory=list)
@@ -70,7 +71,7 @@ class Stored:
     owners: list[Stored] = field(default_factory=list)  # the sagas whose operations it joined, unless it was claimed
 
 
-_HEAD = (sagas.c.id, sagas.c.uid, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.due, sagas.c.lease_expired)
+_HEAD = [sagas.c[name] for name in ("id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no")]
 _BY = {name: select(*_HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
 _AMONG = select(*_HEAD).where(sagas.c.uid.in_(bindparam("uids", expanding=True)))
 _VERSION = select(version)
@@ -298,9 +299,10 @@ class Store(ABC):
         with self.connection() as connection:
             return self._fill(connection, connection.execute(chosen).all())
 
-    def claim(self, id: str, lease: float) -> Stored | None:
-        """Become a saga's owner, unless it has a live one."""
-        claimed = self._claim(self._claims[0], name=id, lease=lease)
+    def claim(self, id: str, lease: float, instead_of: Stored | None = None) -> Stored | None:
+        """Become a saga's owner, unless it has a live one. `instead_of` ousts one that has written nothing since."""
+        seen = (instead_of.epoch, instead_of.write_no) if instead_of else (-1, -1)
+        claimed = self._claim(self._claims[0], name=id, lease=lease, seen_epoch=seen[0], seen_write=seen[1])
         return claimed[0] if claimed else None
 
     def claim_due(self, by: float, lease: float, limit: int, names: Collection[str]) -> list[Stored]:
@@ -339,19 +341,21 @@ class Store(ABC):
     @cached_property
     def _claims(self) -> list[Any]:
         now = self._exact_now()
-        free = select(sagas.c.id).where(~sagas.c.held | (sagas.c.due <= now), ~sagas.c.pruned)
-        free = free.with_for_update(skip_locked=True)
+        rows, free = select(sagas.c.id).where(~sagas.c.pruned), ~sagas.c.held | (sagas.c.due <= now)
+        rows = rows.with_for_update(skip_locked=True)
+        ousted = (sagas.c.epoch == bindparam("seen_epoch")) & (sagas.c.write_no == bindparam("seen_write"))
+        named = rows.where(free | ousted, sagas.c.id == bindparam("name"))
         known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
         known &= sagas.c.uid.not_in(bindparam("skip", expanding=True))
-        due = free.where(sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
+        due = rows.where(free, sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
         take = update(sagas).values(write_no=0).returning(*_HEAD)
         take = take.values(
             epoch=sagas.c.epoch + 1,
             held=True,
             due=now + bindparam("lease"),
-            lease_expired=case((sagas.c.held, sagas.c.due)),
+            lease_expired=case((sagas.c.held & free, sagas.c.due)),
         )
-        return [take.where(self._among(chosen)) for chosen in (free.where(sagas.c.id == bindparam("name")), due)]
+        return [take.where(self._among(chosen)) for chosen in (named, due)]
 
     def _among(self, chosen: Any) -> ColumnElement[bool]:
         return sagas.c.id.in_(chosen.correlate(None))

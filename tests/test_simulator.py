@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.simulator import kinds
 from tests.simulator.__main__ import main
+from tests.simulator.catching import catching
 from tests.simulator.contracts import VARIANTS, draw_spec
 from tests.simulator.faults import WEIGHTS
-from tests.simulator.mutants import MUTANTS, catching, pinned
 from tests.simulator.world import scratch_store, simulate
 
 
@@ -22,9 +23,9 @@ def store():
         yield store
 
 
-def assert_sound(world):
+def assert_sound(world, kind="plans"):
     crash = f" --crash-at {world.crash_at}" if world.crash_at else ""
-    replay = f"python -m tests.simulator --schedules 1 --trace --seed {world.seed}{crash}"
+    replay = f"python -m tests.simulator --schedules 1 --trace --kind {kind} --seed {world.seed}{crash}"
     assert not world.violations, replay
 
 
@@ -50,12 +51,12 @@ def test_a_crash_at_each_write_and_call(store, seed):
         assert world.tally["crash"] or world.tally["overdue arrival"]
 
 
-@pytest.mark.parametrize("name", MUTANTS)
-def test_a_rule_broken_on_purpose_is_caught(store, name):
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in kinds.NAMES for name in kinds.mutants_of(kind)])
+def test_a_rule_broken_on_purpose_is_caught(store, kind, name):
     """If this grows slow, the pinned seeds are out of date: python -m tests.simulator --find-seeds"""
-    seed = next(catching(store, name, pinned().get(name, ())), None)
-    assert seed is not None, f"no schedule broke {MUTANTS[name].caught_by}"
-    assert_sound(simulate(store, seed))
+    seed = next(catching(store, kind, name), None)
+    assert seed is not None, f"no schedule broke {kinds.mutants_of(kind)[name].caught_by}"
+    assert_sound(simulate(store, seed, kind=kinds.world_of(kind)), kind)
 
 
 def test_every_mix_of_properties_is_drawn():
@@ -66,11 +67,12 @@ def test_every_mix_of_properties_is_drawn():
     assert drawn == set(product((None, True, False), *[(False, True)] * 6))
 
 
-def test_a_seed_gives_the_same_run_in_another_process(store):
-    command = [sys.executable, "-m", "tests.simulator", "--seed", "40", "--schedules", "3", "--trace"]
+@pytest.mark.parametrize("kind", kinds.NAMES)
+def test_a_seed_gives_the_same_run_in_another_process(store, kind):
+    command = [sys.executable, "-m", "tests.simulator", "--kind", kind, "--seed", "40", "--schedules", "3", "--trace"]
     environment = {**os.environ, "PYTHONHASHSEED": "12345"}
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    traces = {seed: simulate(store, seed).trace for seed in reversed(range(40, 43))}
+    traces = {seed: simulate(store, seed, kind=kinds.world_of(kind)).trace for seed in reversed(range(40, 43))}
     lines = [line for seed in sorted(traces) for line in traces[seed]]
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[: len(lines)] == lines

@@ -1,8 +1,5 @@
 """Rules broken on purpose. Each replaces one function of the real code, and names the check that must notice."""
 
-import json
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -14,11 +11,6 @@ from saga._rules import approvals, branches, evidence, isolation, order, planner
 from saga._rules.state import Leg, SagaState
 from saga.effects.contract import Contract
 from saga.stores import lock_queue, sqlite
-
-from .world import simulate
-
-SEEDS = Path(__file__).with_name("seeds.json")  # for each mutant, schedules that caught it; they shorten the search
-_SEARCH = 5000
 
 
 class Mutant(NamedTuple):
@@ -192,29 +184,3 @@ MUTANTS = {
     "approval-is-not-needed": Mutant("approval", (approvals,), "lacks", _returns(None)),
     "approvals-never-expire": Mutant("approval", (approvals,), "lacks", lambda real: lambda op, now: real(op, 0.0)),
 }
-
-
-@contextmanager
-def broken(name):
-    _, owners, attribute, make = MUTANTS[name]
-    replacement = make(getattr(owners[0], attribute))
-    with patch.object(owners[0], attribute, replacement), patch.object(owners[-1], attribute, replacement):
-        yield
-
-
-def catching(store, name, first=()):
-    """The seeds at which a mutant is caught by its own check. It tries `first`, and then counts up from 0."""
-    rule = MUTANTS[name].caught_by
-    for seed in dict.fromkeys([*first, *range(_SEARCH)]):
-        with broken(name):
-            world = simulate(store, seed, until=rule)
-        if rule in dict(world.violations):
-            yield seed
-
-
-def pinned():
-    return json.loads(SEEDS.read_text())
-
-
-def pin(seeds):
-    SEEDS.write_text("{\n" + ",\n".join(f'  "{name}": {found}' for name, found in seeds.items()) + "\n}\n")

@@ -256,13 +256,13 @@ def _watchdog():
         signal.signal(signal.SIGVTALRM, before)
 
 
-def simulate(store, seed, crash_at=None, until=None):
+def simulate(store, seed, crash_at=None, until=None, kind=World):
     """Run one schedule, up to its first violation, or its first of the rule `until`.
 
     With `crash_at`, a process is also killed at that one of the schedule's crash points.
     """
     logging.disable(logging.WARNING)  # the engine warns of each injected outage
-    world = World(store, seed, crash_at, until)
+    world = kind(store, seed, crash_at, until)
     try:
         with patch.multiple(locks, _LONGEST_PAUSE=_QUEUE_POLL, _DETECT_EVERY=_QUEUE_POLL), _watchdog():
             return world.run()
