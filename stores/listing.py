@@ -11,7 +11,8 @@ from sqlalchemy import ColumnElement, FromClause, func, select, union
 
 from .errors import Unreadable
 from .schema import SETTLED, history, keys, lock_rows, sagas
-from .store import _HEAD, Event, Store, Stored
+from .store import Event, Store
+from .stored import HEAD, Stored, fill
 
 WINDOW = 10_000  # sagas that one page looks at, for a filter that has no index
 _OPENING_ROWS = 8
@@ -101,8 +102,8 @@ def in_own_queues(store: Store, prefix: str, after: str | None, limit: int) -> l
 def load(store: Store, uids: Sequence[str]) -> list[Stored]:
     """In the order of their uids, with those that are torn, and without those that have just been removed."""
     with store.connection() as connection:
-        rows = connection.execute(select(*_HEAD).where(sagas.c.uid.in_(uids)).order_by(sagas.c.uid)).all()
-        return [saga for saga in store._fill(connection, rows) if saga.events or saga.torn]
+        rows = connection.execute(select(*HEAD).where(sagas.c.uid.in_(uids)).order_by(sagas.c.uid)).all()
+        return [saga for saga in fill(store, connection, rows) if saga.events or saga.torn]
 
 
 def openings(store: Store, uids: Sequence[str]) -> dict[str, list[Event]]:

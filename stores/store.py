@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,32 +16,25 @@ from sqlalchemy import (
     Engine,
     QueuePool,
     Table,
-    Text,
     bindparam,
     case,
-    cast,
     create_engine,
     exc,
-    literal,
-    null,
     select,
-    union_all,
     update,
 )
 
 from ..effects.outcomes import describe
 from . import forks, migrate
+from .claims import Claims
 from .codec import Event as Event
 from .codec import Rows
 from .codec import dumps as dumps
-from .errors import LaterEvent, StoreError, Unreadable
+from .errors import LaterEvent, StoreError
 from .fenced_write import Write
-from .schema import AT_REST, VERSION, history, inbox, keys, sagas, version
-
-log = logging.getLogger("saga")
-
-_PASS_OVER = 30.0  # seconds for which a process leaves alone a saga that it cannot read
-_PASS_OVER_MOST = 1000
+from .schema import AT_REST, VERSION, inbox, keys, sagas, version
+from .stored import AMONG, HEAD, fill, why_torn
+from .stored import Stored as Stored
 
 
 def uid_at(time: float) -> str:
@@ -51,42 +42,13 @@ def uid_at(time: float) -> str:
     return f"{int(time * 256_000):014x}"
 
 
-@dataclass(slots=True)
-class Stored:
-    """A saga as the database has it."""
-
-    id: str
-    uid: str
-    state: str
-    epoch: int
-    held: bool
-    due: float | None
-    lease_expired: float | None
-    write_no: int = 0
-    seq: int = 0
-    events: list[Event] = field(default_factory=list)
-    inbox: list[list[Event]] = field(default_factory=list)
-    torn: bool = False  # rows of its history are missing or unreadable, so the rest would be misread
-    unreadable: Unreadable | None = None  # why, if the rows are there
-    owners: list[Stored] = field(default_factory=list)  # the sagas whose operations it joined, unless it was claimed
-
-
-_HEAD = [sagas.c[name] for name in ("id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no")]
-_BY = {name: select(*_HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
-_AMONG = select(*_HEAD).where(sagas.c.uid.in_(bindparam("uids", expanding=True)))
+_BY = {name: select(*HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
 _VERSION = select(version)
-# Some sagas' rows, and the version of the schema that they were read under, in one round trip.
-_LOGS = union_all(
-    select(history, literal("history")).where(history.c.uid.in_(bindparam("uids", expanding=True))),
-    select(inbox, literal("inbox")).where(inbox.c.uid.in_(bindparam("uids", expanding=True))),
-    select(null(), literal(0), cast(version.c.version_num, Text), literal("version")),
-)
 _INBOX = (
     select(inbox.c.events)
     .where(inbox.c.uid == bindparam("uid"), inbox.c.seq > bindparam("after"))
     .order_by(inbox.c.seq)
 )
-_SET_ASIDE = {"needs_attention": True, "held": False, "due": None}
 _POST = inbox.insert()
 
 
@@ -104,7 +66,6 @@ class Store(ABC):
         self.first_unknown: Callable[[list[Event]], str | None] = lambda events: None  # set by whoever knows the events
         self.owners_named: Callable[[list[Event]], Collection[str]] = lambda events: ()  # likewise
         self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
-        self._passed_over: dict[str, float] = {}  # by uid: until when
         self._preparing = threading.Lock()
         self.engines = [engine]  # each has a pool to close, and to replace in a forked child
         forks.in_child[self] = type(self)._after_fork
@@ -281,81 +242,35 @@ class Store(ABC):
             return self.load_on(connection, name, by)
 
     def load_on(self, connection: Connection, name: str, by: str = "id") -> Stored | None:
-        found = self._fill(connection, connection.execute(_BY[by], {"name": name}).all())
+        found = fill(self, connection, connection.execute(_BY[by], {"name": name}).all())
         if found and found[0].torn:
-            raise self._torn(found[0])
+            raise why_torn(self, found[0])
         return found[0] if found else None
 
     def load_many(self, uids: Collection[str]) -> list[Stored]:
         """Some may be torn."""
         with self.connection() as connection:
-            return self._fill(connection, connection.execute(_AMONG, {"uids": list(uids)}).all())
+            return fill(self, connection, connection.execute(AMONG, {"uids": list(uids)}).all())
 
     def starting_with(self, prefix: str, limit: int) -> list[Stored]:
         """Sagas by the start of their ids, which must end in `/`: all that are not at rest, and `limit` more."""
         among, latest = (sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0"), sagas.c.updated.desc()
         recent = select(sagas.c.id).where(*among, AT_REST).order_by(latest).limit(limit).correlate(None)
-        chosen = select(*_HEAD).where(*among, ~AT_REST | sagas.c.id.in_(recent)).order_by(AT_REST, latest)
+        chosen = select(*HEAD).where(*among, ~AT_REST | sagas.c.id.in_(recent)).order_by(AT_REST, latest)
         with self.connection() as connection:
-            return self._fill(connection, connection.execute(chosen).all())
+            return fill(self, connection, connection.execute(chosen).all())
 
     def claim(self, id: str, lease: float, instead_of: Stored | None = None) -> Stored | None:
         """Become a saga's owner, unless it has a live one. `instead_of` ousts one that has written nothing since."""
-        seen = (instead_of.epoch, instead_of.write_no) if instead_of else (-1, -1)
-        claimed = self._claim(self._claims[0], name=id, lease=lease, seen_epoch=seen[0], seen_write=seen[1])
-        return claimed[0] if claimed else None
+        return self._claims.named(id, lease, instead_of)
 
     def claim_due(self, by: float, lease: float, limit: int, names: Collection[str]) -> list[Stored]:
         """Become the owner of sagas that were due `by` then, but not of those that need a name outside `names`."""
-        while True:
-            before, now = self._passed_over, self.now()
-            skip = [uid for uid, until in before.items() if until > now]
-            claimed = self._claim(self._claims[1], by=by, lease=lease, most=limit, names=list(names), skip=skip)
-            if claimed or self._passed_over is before:
-                return claimed
-
-    def _claim(self, statement: Any, **parameters: Any) -> list[Stored]:
-        self._read_clock()
-        with self.connection() as connection:
-            self.check_version(connection)  # even an idle worker must notice
-            claimed = self._with_logs(connection, connection.execute(statement, parameters).all())
-            for saga in (saga for saga in claimed if saga.torn):
-                log.error("%s", self._torn(saga))
-                ours = update(sagas).where(sagas.c.uid == saga.uid, sagas.c.epoch == saga.epoch)
-                if saga.unreadable:  # the lease ends at once, for a process that can read it
-                    connection.execute(ours.values(due=max(self.now(), parameters.get("by", 0.0)) + 0.001))
-                    recent = list(self._passed_over.items())[-_PASS_OVER_MOST:]
-                    self._passed_over = dict([*recent, (saga.uid, self.now() + _PASS_OVER)])
-                else:
-                    connection.execute(ours.values(_SET_ASIDE))
-        return [saga for saga in claimed if not saga.torn]
-
-    def _torn(self, saga: Stored) -> StoreError:
-        if saga.unreadable:
-            return type(saga.unreadable)(f"saga {saga.id!r} is left as it is: {saga.unreadable}")
-        return StoreError(
-            f"the journal at {self.name} has lost part of the history of saga {saga.id!r}, as a failover or a restore"
-            f" can. Nothing more is sent for it. Settle it at its services, where its keys start with {saga.uid}"
-        )
+        return self._claims.due(by, lease, limit, names)
 
     @cached_property
-    def _claims(self) -> list[Any]:
-        now = self._exact_now()
-        rows, free = select(sagas.c.id).where(~sagas.c.pruned), ~sagas.c.held | (sagas.c.due <= now)
-        rows = rows.with_for_update(skip_locked=True)
-        ousted = (sagas.c.epoch == bindparam("seen_epoch")) & (sagas.c.write_no == bindparam("seen_write"))
-        named = rows.where(free | ousted, sagas.c.id == bindparam("name"))
-        known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
-        known &= sagas.c.uid.not_in(bindparam("skip", expanding=True))
-        due = rows.where(free, sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
-        take = update(sagas).values(write_no=0).returning(*_HEAD)
-        take = take.values(
-            epoch=sagas.c.epoch + 1,
-            held=True,
-            due=now + bindparam("lease"),
-            lease_expired=case((sagas.c.held & free, sagas.c.due)),
-        )
-        return [take.where(self._among(chosen)) for chosen in (named, due)]
+    def _claims(self) -> Claims:
+        return Claims(self)
 
     def _among(self, chosen: Any) -> ColumnElement[bool]:
         return sagas.c.id.in_(chosen.correlate(None))
@@ -369,34 +284,6 @@ class Store(ABC):
                 " to a process that has been upgraded"
             )
         return events
-
-    def _fill(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
-        found = self._with_logs(connection, rows)
-        for saga in found:
-            if uids := self.owners_named(saga.events):
-                saga.owners = self._with_logs(connection, connection.execute(_AMONG, {"uids": list(uids)}).all())
-        return found
-
-    def _with_logs(self, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
-        found = {row.uid: Stored(*row) for row in rows}
-        logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
-        for uid, seq, text, source in sorted(logs, key=lambda row: row[1]):
-            if source == "version":
-                migrate.require_current(text)
-                continue
-            saga = found[uid]
-            try:
-                events = self.unpack(text)
-            except Unreadable as error:
-                saga.torn, saga.unreadable = True, error.with_traceback(None)
-                continue
-            if source == "inbox":
-                saga.inbox.append(events)
-            else:
-                saga.torn |= seq != saga.seq + 1
-                saga.seq = seq
-                saga.events += events
-        return list(found.values())
 
     def post(self, uid: str, events: list[Event]) -> bool:
         """Append to a saga's inbox without fencing, and make the saga due. False if it was pruned.

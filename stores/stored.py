@@ -1,0 +1,86 @@
+"""A saga as the database has it, and how its rows are read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection, Text, bindparam, cast, literal, null, select, union_all
+
+from . import migrate
+from .codec import Event
+from .errors import StoreError, Unreadable
+from .schema import history, inbox, sagas, version
+
+if TYPE_CHECKING:
+    from .store import Store
+
+
+@dataclass(slots=True)
+class Stored:
+    """A saga as the database has it."""
+
+    id: str
+    uid: str
+    state: str
+    epoch: int
+    held: bool
+    due: float | None
+    lease_expired: float | None
+    write_no: int = 0
+    seq: int = 0
+    events: list[Event] = field(default_factory=list)
+    inbox: list[list[Event]] = field(default_factory=list)
+    torn: bool = False  # rows of its history are missing or unreadable, so the rest would be misread
+    unreadable: Unreadable | None = None  # why, if the rows are there
+    owners: list[Stored] = field(default_factory=list)  # the sagas whose operations it joined, unless it was claimed
+
+
+HEAD = [sagas.c[name] for name in ("id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no")]
+AMONG = select(*HEAD).where(sagas.c.uid.in_(bindparam("uids", expanding=True)))
+# Some sagas' rows, and the version of the schema that they were read under, in one round trip.
+_LOGS = union_all(
+    select(history, literal("history")).where(history.c.uid.in_(bindparam("uids", expanding=True))),
+    select(inbox, literal("inbox")).where(inbox.c.uid.in_(bindparam("uids", expanding=True))),
+    select(null(), literal(0), cast(version.c.version_num, Text), literal("version")),
+)
+
+
+def fill(store: Store, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
+    found = with_logs(store, connection, rows)
+    for saga in found:
+        if uids := store.owners_named(saga.events):
+            saga.owners = with_logs(store, connection, connection.execute(AMONG, {"uids": list(uids)}).all())
+    return found
+
+
+def with_logs(store: Store, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
+    found = {row.uid: Stored(*row) for row in rows}
+    logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
+    for uid, seq, text, source in sorted(logs, key=lambda row: row[1]):
+        if source == "version":
+            migrate.require_current(text)
+            continue
+        saga = found[uid]
+        try:
+            events = store.unpack(text)
+        except Unreadable as error:
+            saga.torn, saga.unreadable = True, error.with_traceback(None)
+            continue
+        if source == "inbox":
+            saga.inbox.append(events)
+        else:
+            saga.torn |= seq != saga.seq + 1
+            saga.seq = seq
+            saga.events += events
+    return list(found.values())
+
+
+def why_torn(store: Store, saga: Stored) -> StoreError:
+    if saga.unreadable:
+        return type(saga.unreadable)(f"saga {saga.id!r} is left as it is: {saga.unreadable}")
+    return StoreError(
+        f"the journal at {store.name} has lost part of the history of saga {saga.id!r}, as a failover or a restore"
+        f" can. Nothing more is sent for it. Settle it at its services, where its keys start with {saga.uid}"
+    )
