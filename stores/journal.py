@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 
+from .clock import Clock
 from .codec import dumps
 from .fenced_write import Write
 from .store import Event
@@ -15,6 +17,8 @@ RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, an
 class Journal:
     __slots__ = (
         "_buffer",
+        "_clock",
+        "_offset",
         "_sealed",
         "_sealed_events",
         "appended",
@@ -38,10 +42,22 @@ class Journal:
         "write_no",
     )  # fmt: skip
 
-    def __init__(self, id: str, uid: str, lease: float, epoch: int = 1, seq: int = 0, until: float = 0.0) -> None:
+    def __init__(
+        self,
+        id: str,
+        uid: str,
+        lease: float,
+        epoch: int = 1,
+        seq: int = 0,
+        until: float = 0.0,
+        clock: Clock | None = None,
+    ) -> None:
         self.id, self.uid, self.lease, self.epoch, self.seq = id, uid, lease, epoch, seq
         self.lock = threading.RLock()
-        self.until = until  # the end of the lease, as the database last acknowledged it
+        self._clock = clock
+        self._offset = -math.inf  # the furthest that the journal's clock has been ahead of the steady one
+        # The end of the lease, as the database last acknowledged it. The clock may have been set back since a claim.
+        self.until = min(until, self.lease_time(clock.now()) + lease) if until and clock else until
         self.held = True
         self.write_no = 0
         self.fenced = False  # someone else owns the saga
@@ -72,14 +88,29 @@ class Journal:
         return not self.fenced and (self.durable < self.appended or (self.held and self._ageing(now)))
 
     def _ageing(self, now: float) -> bool:
-        return self.until - now < self.lease * RENEW_AT
+        return self.lease_left(now) < self.lease * RENEW_AT
+
+    def lease_left(self, now: float) -> float:
+        return self.until - self.lease_time(now)
+
+    def lease_time(self, now: float) -> float:
+        """The journal's time, leaving out its steps back under this lease, which would stretch the lease."""
+        if self._clock is None:
+            return now
+        steady = self._clock.machine.steady()
+        if now - steady >= self._offset:
+            self._offset = now - steady
+            return now
+        return steady + self._offset
 
     def seal(self, now: float, pack: Callable[[list[Event]], str] = dumps) -> Write | None:
         """The next write. One that was not acknowledged is sent again unchanged, since it may have committed."""
         with self.lock:
             if self._sealed is None and self.wants_write(now):
                 events = self._buffer
-                due = self.due if not self.held else now + self.lease if self._ageing(now) else self.until
+                due = self.due
+                if self.held:
+                    due = self.lease_time(now) + self.lease if self._ageing(now) else self.until
                 self.write_no += 1
                 self._sealed = Write(
                     self.id, self.uid, self.epoch, self.state, self.needs_attention, self.held, due, self.needs,

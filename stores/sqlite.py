@@ -14,6 +14,7 @@ from sqlalchemy import ColumnElement, Connection, Dialect, Double, Engine, Queue
 from sqlalchemy.dialects.sqlite import insert
 
 from . import file_modes, forks, migrate
+from .clock import Clock, VirtualMachine
 from .errors import StoreError
 from .fenced_write import COLUMNS, ON_CONFLICT, Write
 from .schema import VERSION_TABLE
@@ -61,18 +62,21 @@ def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
 class SqliteStore(Store):
     driver_error = sqlite3.Error
 
-    def __init__(self, engine: Engine, *, migrate: bool = True, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, engine: Engine, *, migrate: bool = True, clock: Callable[[], float] | None = None) -> None:
         require_recent_sqlite(engine.dialect)
         self._path = path = str(engine.url.database)
         event.listen(engine, "connect", partial(_configure, self._path))
         event.listen(engine, "do_connect", lambda *_: file_modes.create(path))
         super().__init__(engine, migrate=migrate)
-        self._clock = clock
+        self.clock = Clock(VirtualMachine(clock) if clock else None)
         self._writer: sqlite3.Connection | None = None
         forks.before[self] = SqliteStore._before_fork
 
     def now(self) -> float:
-        return self._clock()
+        return self.clock.now()
+
+    def run_on(self, virtual_time: Callable[[], float]) -> None:
+        self.clock = Clock(VirtualMachine(virtual_time))
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
         kept = {}

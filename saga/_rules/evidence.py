@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
+from . import elapsed
 from .events import Inputs, Outcome, Sent
 from .missing_writes import MissingWrite
 from .transitions import CALL, CONTRADICTIONS, LANDED, NO_REPLY, OPEN, UNVERIFIED, Fact, IllegalEvent, LegState, Source
@@ -22,6 +23,9 @@ class Attempt:
     open: bool = True  # it may have had an effect
     written_off: bool = False  # closed by inference from a probe, not by its own reply
     atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
+    sent: elapsed.Moment | None = None
+    ended_by: dict[str, float] = field(default_factory=dict)  # for each steady clock: a reading by which it had ended
+    may_run_on: float = 0.0  # for how long after it was seen to end, if only its owner's lease did
 
 
 def sent(saga: SagaState, leg: Leg, event: Sent) -> None:
@@ -36,6 +40,7 @@ def sent(saga: SagaState, leg: Leg, event: Sent) -> None:
     if not leg.first_sent:
         leg.first_sent = event["t"]
     leg.attempts.append(Attempt(saga.epoch, atomic="atomic" in event))
+    elapsed.sent(leg, leg.attempts[-1], event)
     if "group" in event:
         group = tuple(saga.ops[n].do for n in event["group"])
         for member in group:
@@ -100,6 +105,7 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
     if not event.get("still_running"):
         attempt.ended = event["t"]
     leg.replied = event["t"]
+    elapsed.replied(leg, attempt, event)
     if said == NO_REPLY and "retry_after" in event:
         leg.not_before = event["t"] + event["retry_after"]
     if said in ("not_sent", "denied"):
@@ -119,7 +125,7 @@ def absent_at(leg: Leg, at_least: float = 0.0) -> float | None:
     if leg.settles_within is None:
         return None
     ended = (float("inf") if attempt.ended is None else attempt.ended for attempt in leg.attempts if attempt.open)
-    return max(ended, default=leg.replied) + max(leg.settles_within, at_least)
+    return max(max(ended, default=leg.replied) + max(leg.settles_within, at_least), leg.absent_from)
 
 
 def _interpret(leg: Leg, event: Outcome) -> Fact | None:
@@ -135,8 +141,11 @@ def _interpret(leg: Leg, event: Outcome) -> Fact | None:
     if said == "error":  # the service says that it failed, which does not show that nothing happened
         return "vanished" if event.get("raw") and leg.state == "pending" else None
     if said == "absent":
-        counts_from = absent_at(leg, event.get("settles_within") or 0.0)
+        bound = max(leg.settles_within or 0.0, event.get("settles_within") or 0.0)
+        counts_from = absent_at(leg, bound)
         if leg.state not in OPEN or counts_from is None or event["began"] < counts_from:
+            return None
+        if not elapsed.waited(leg, event, bound, counts_from):
             return None
         if leg.accepted:
             return "dropped" if leg.accepted == "unverified" else "vanished"

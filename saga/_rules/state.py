@@ -10,6 +10,7 @@ from ..effects.operation import OperationState
 from .answer_gate import GateState
 from .approvals import ApprovalState
 from .branches import BranchState
+from .elapsed import Moment
 from .events import AboutLeg, Called, KeyOwner, Marks
 from .evidence import Attempt
 from .isolation import Isolation, Read
@@ -33,7 +34,10 @@ class Leg:
     raw = False  # its last answer was our reading of a reply or an error, not the application's own word
     failure: FailureKind = "not_sent"  # what the caller is told, if it fails
     revision = 0  # counts changes, so that a move planned before one is not made after it
-    first_sent = 0.0
+    first_sent = 0.0  # moved back if the journal's clock is
+    first_moment: Moment | None = None  # when that was, by every clock
+    absent_from = 0.0  # when to ask again, after an `Absent` that a steady clock showed to be early
+    waited_on: frozenset[str] = frozenset()  # the steady clocks that showed so
     changed = 0.0  # when an attempt or a probe last ended
     replied = 0.0  # when an attempt last ended
     probed = 0.0  # when the last probe began
@@ -107,6 +111,7 @@ class Op:
     labels: frozenset[str] = frozenset()  # on its result
     inherited: frozenset[str] = frozenset()  # from its predecessors in the DAG
     approval = ApprovalState()
+    approved_at: tuple[Moment, float] | None = None  # when it was last approved, and for how many seconds
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
@@ -246,6 +251,9 @@ class SagaState:
     announced = 0
     # Set once its history is gone: by key, the operations that own a business key.
     pruned: dict[str, KeyOwner] | None = None
+    torn = False  # part of its history is lost, so it has no operations: see `torn.py`
+    closed = False  # a person has closed it since
+    remains: tuple[Any, ...] = ()  # the events that were left, with None at each gap
     trace: str | None = None  # the W3C traceparent of its first span
     updated = 0.0
     walk: Walk | None = None  # the order of release or undo, derived when first needed

@@ -95,7 +95,7 @@ class Delayed:
 class Stage:
     def __init__(self, scratch: Scratch, clock: Clock, script: Script, *, repeatable: bool = False) -> None:
         self.scratch, self.store, self.clock, self.script = scratch, scratch.store, clock, script
-        self.store._clock = clock
+        self.store.run_on(clock)
         self.repeatable = repeatable
         prefix = "0" * 24 if repeatable else os.urandom(12).hex()  # keys decide the jitter of retries
         self.uids = map(f"{prefix}{{:08x}}".format, count(1))  # in order of age, though the clock stands still
