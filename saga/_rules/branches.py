@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import evidence, missing_writes
-from .events import Branched, BranchEnded
+from .events import Branched, BranchEnded, Retraced
 from .transitions import OPEN
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ class BranchState:
     name: str
     parent: BranchState | None
     state: Literal["active", "kept", "discarded"] = "active"  # one that was kept can still be discarded
+    retraced: bool = False  # it is discarded, but a replay has given its caller reason to count on it
     ops: list[Op] = field(default_factory=list)
     children: list[BranchState] = field(default_factory=list)
 
@@ -47,6 +48,11 @@ def discarded(saga: SagaState, event: BranchEnded) -> None:
     missing_writes.recount(saga)
 
 
+def retraced(saga: SagaState, event: Retraced) -> None:
+    for branch in saga.branches:
+        branch.retraced = branch.n in event["branches"]
+
+
 def _discard(saga: SagaState, branch: BranchState) -> None:
     branch.state, saga.walk, saga.has_discarded_branches = "discarded", None, True
     for op in branch.ops:
@@ -65,6 +71,11 @@ def close(saga: SagaState) -> None:
         if branch.state == "active":
             _discard(saga, branch)
             missing_writes.recount(saga)
+        elif branch.retraced:
+            saga.abort_reason = saga.abort_reason or (
+                f"its branch {branch.path!r} was discarded, and a run from the top went through it without discarding"
+                " it again"
+            )
     for user, used in users_of_discarded(saga):
         assert used.branch
         who = "a call that was kept" if user is used else user.effect

@@ -67,6 +67,12 @@ class Attended(Stamp, Checks):
     resume_within: NotRequired[float]
 
 
+class Unattended(Stamp):
+    """No caller waits on this owner, so one who comes may take the saga from it."""
+
+    e: Literal["unattended"]
+
+
 class Released(Stamp):
     """The owner gave up its lease with work left."""
 
@@ -326,6 +332,13 @@ class BranchEnded(Stamp):
     branch: int
 
 
+class Retraced(Stamp):
+    """All the discarded branches that a run from the top has been through, and has yet to discard again."""
+
+    e: Literal["retraced"]
+    branches: Sequence[int]
+
+
 class Shared(AboutLeg):
     """Another branch, or with None the saga's own block, joined this operation by its business key."""
 
@@ -418,6 +431,14 @@ class Erased(Signed):
     e: Literal["erased"]
 
 
+class Closed(Signed):
+    """A person closed a torn saga. With a `begun`, it stands in for the whole history."""
+
+    e: Literal["closed"]
+    state: SagaPhase
+    remains: Sequence[Any]  # the events that were left, with None at each gap. They are never folded
+
+
 class KeyOwner(TypedDict):
     request: str | None  # a digest of the effect and its arguments, unless they were erased
     outcome: Reply  # what a later call with its business key learns
@@ -431,6 +452,7 @@ class Pruned(Stamp):
     scope: str | None
     actor: NotRequired[str | None]  # absent if 0.1.0 pruned it
     shown: NotRequired[list[str]]  # the labels that its caller met
+    closed: NotRequired[bool]  # it was torn, so nothing is known of the operations that own its business keys
     owners: dict[str, KeyOwner]  # by key: the operations that own a business key
 
 
@@ -441,6 +463,6 @@ LegEvent = (
 SagaEvent = (
     Begun | Claimed | Attended | Released | Parked | Announced | Called | Redelivered | CommitRequested | Moved
     | RolledBack | Milestone | Overwritten | Branched | BranchEnded | Refused | Excused | Heard | Gated
-    | AbortRequested | Checked | Erased | Pruned
+    | AbortRequested | Checked | Unattended | Retraced | Erased | Closed | Pruned
 )  # fmt: skip
 JournalEvent = LegEvent | SagaEvent

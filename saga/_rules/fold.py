@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, cast, overload
 
-from . import answer_gate, approvals, branches, evidence, isolation, labels, masking, missing_writes, order, stuck_legs
+from . import (
+    answer_gate,
+    approvals,
+    branches,
+    evidence,
+    isolation,
+    labels,
+    masking,
+    missing_writes,
+    order,
+    stuck_legs,
+    torn,
+)
 from .events import (
     Admitted,
     Announced,
@@ -38,6 +50,7 @@ from .events import (
     Sent,
     Shared,
     Signed,
+    Unattended,
     Verdict,
 )
 from .state import Leg, Op, SagaState
@@ -142,6 +155,10 @@ def _attended(saga: SagaState, event: Attended) -> None:
     saga.abandon_at, saga.suspended = None, False
     saga.resume_within = event.get("resume_within", saga.resume_within)
     _bound_by_checks(saga, event)
+
+
+def _unattended(saga: SagaState, event: Unattended) -> None:
+    """No change of state. A caller who wants the saga looks for the event."""
 
 
 def _released(saga: SagaState, event: Released) -> None:
@@ -298,6 +315,19 @@ def _commit_requested(saga: SagaState, event: CommitRequested) -> None:
     saga.deadline = event["deadline"]
     if saga.branches:
         branches.close(saga)
+    for op in saga.ops:
+        if op.unresolved and op.discarded and _is_still_counted_on(saga, op):
+            saga.abort_reason = saga.abort_reason or f"a caller went on counting on {op.effect}, but {op.do.reason}"
+
+
+def _is_still_counted_on(saga: SagaState, op: Op) -> bool:
+    """Whether a write that one caller left, and that then failed its admission, has not been made again since."""
+    if op.admitted or op.read_only or op.withdrawn or op.in_discarded_branch:
+        return False
+    kept = (it for it in saga.ops[op.n + 1 :] if not (it.discarded or it.in_discarded_branch))
+    return not any(
+        it.effect == op.effect and (it.business_key or it.args) == (op.business_key or op.args) for it in kept
+    )
 
 
 def _moved(saga: SagaState, event: Moved) -> None:
@@ -344,6 +374,7 @@ def _announced(saga: SagaState, event: Announced) -> None:
 def _pruned(saga: SagaState, event: Pruned) -> None:
     saga.state, saga.scope, saga.pruned = event["state"], event["scope"], event["owners"]
     saga.actor = event.get("actor")
+    saga.torn = saga.closed = "closed" in event
     labels.shown(saga, event)
 
 
@@ -375,6 +406,7 @@ OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "begun": _begun,
     "claimed": _claimed,
     "attended": _attended,
+    "unattended": _unattended,
     "released": _released,
     "called": _called,
     "redelivered": _redelivered,
@@ -388,6 +420,7 @@ OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "branched": branches.branched,
     "kept": branches.kept,
     "lost": branches.discarded,
+    "retraced": branches.retraced,
     "checked": _checked,
     "heard": answer_gate.heard,
     "gated": answer_gate.gated,
@@ -396,6 +429,7 @@ OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "rolled_back": _rolled_back,
     "parked": _parked,
     "announced": _announced,
+    "closed": torn.closed,
     "pruned": _pruned,
     "erased": _erased,
 }

@@ -123,7 +123,10 @@ def needed(saga: SagaState) -> set[LockRequest]:
     locking = (op for op in saga.ops if op.lock_requests)
     ops = (op for op in locking if not (op.discarded or op.joined or (op.in_discarded_branch and op.void)))
     if past_return(saga):
-        return {request for op in ops if _unfinished(op) for request in op.lock_requests}
+        held = [(request, _unfinished(op)) for op in ops for request in op.lock_requests]
+        in_use = {name for (name, _), unfinished in held if unfinished}
+        # In every mode, or a writer of the remaining group would come between two of this saga's writes.
+        return {(name, mode) for (name, mode), _ in held if name in in_use}
     requests = {request for op in ops for request in op.lock_requests}
     requests |= {(name, WRITE) for name in saga.isolation.touches}
     if saga.state == "open":

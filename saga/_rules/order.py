@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, OrderedDict, deque
+from collections import ChainMap, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 
 from .branches import resting_on_discarded
@@ -34,6 +34,14 @@ def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None
     return next((next(iter(ops)) for group, ops in groups if commutes is None or group != commutes), None)
 
 
+def _line_up(resource: Resource, mode: tuple[str, str | None], op: Op) -> list[int]:
+    """Add a call to a resource's latest, and return those that it comes after."""
+    if not resource.shares(mode):
+        resource.previous, resource.current, resource.mode = resource.current, [], mode
+    resource.current.append(op.n)
+    return resource.previous
+
+
 def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[str]) -> None:
     for name, mode in _accesses(writes, reads, op.commutes):
         resource = saga.resources.setdefault(name, Resource())
@@ -45,9 +53,7 @@ def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[
             resource.readers.append(op)
         if mode[0] == "read" and resource.staged and not op.staged:
             continue  # it sees the state before those writes, so it does not stand between them and later ones
-        if not resource.shares(mode):
-            resource.previous, resource.current, resource.mode = resource.current, [], mode
-        resource.current.append(op.n)
+        _line_up(resource, mode, op)
         if mode[0] == "write" and op.staged and op.do.state == "staged":
             resource.staged.setdefault(op.commutes, {})[op] = None
 
@@ -153,13 +159,39 @@ class Walk:
         return self.stuck if leg.state in ("failed", "partial") else self.ready[self.rank(leg)]
 
 
+def _is_released(op: Op) -> bool:
+    """Only a preview can have failed an operation that was never sent, and its caller knows."""
+    return op.staged and not (op.discarded or op.joined or op.in_discarded_branch or op.told)
+
+
+def _release_edges(saga: SagaState) -> dict[int, list[int]]:
+    """What each operation comes after in the commit.
+
+    One that was staged, and then discarded or joined, has edges from releases that it will never wait for. Through
+    them, all that came after it would wait too. So those edges go, and the releases line up on their resources anew.
+    """
+    graph = {op.n: op.after for op in saga.ops}
+    released = {op.n: op for op in saga.deferred if _is_released(op)}
+    if all(op.n in released for op in saga.deferred if op.staged):
+        return graph
+    resources: defaultdict[str, Resource] = defaultdict(Resource)
+    for op in saga.ops:
+        if op.n in released:
+            accesses = _accesses(op.writes, op.reads, op.commutes)
+            earlier = [n for name, mode in accesses for n in _line_up(resources[name], mode, op) if n != op.n]
+            graph[op.n] = sorted({*op.after, *earlier})
+        else:
+            graph[op.n] = [n for n in op.after if n not in released]
+    return graph
+
+
 class ReleaseWalk(Walk):
     """Node `n` is operation n itself, and `~n` is its confirm."""
 
     def __init__(self, saga: SagaState) -> None:
-        graph = {op.n: op.after for op in saga.ops}
+        graph = _release_edges(saga)
         if saga.holds:
-            graph |= {~op.n: [op.n, *(~n for n in op.after)] for op in saga.ops}
+            graph |= {~node: [node, *(~n for n in after)] for node, after in graph.items()}
         super().__init__(saga, graph)
 
     def work(self, node: int) -> Leg | None:
@@ -167,8 +199,7 @@ class ReleaseWalk(Walk):
         if op.discarded or op.joined or op.in_discarded_branch:
             return None
         if node >= 0:
-            # Only a preview can have failed an operation that was never sent, and its caller knows.
-            leg = op.do if op.staged and not op.told else None
+            leg = op.do if _is_released(op) else None
         else:
             leg = op.leg("confirm") if op.is_hold and op.do.state == "confirmed" else None
         return leg if leg and leg.state != "confirmed" and not leg.waived else None

@@ -215,6 +215,8 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
         why = "the transaction that enqueued it has committed" if saga.enqueued else _PAST_RETURN
         _flag(saga, leg, f"it failed, and {why}", agenda)
     rank = next((rank for rank, ready in enumerate(walk.ready) if ready), None)
+    if saga.open and (walk.stuck or saga.doubted or (rank != order.OPEN_WORLD and isolation.past_return(saga))):
+        _hold_back_retries(agenda)
     held_back = rank == order.OPEN_WORLD and (walk.stuck or saga.doubted)
     if rank is None or held_back or any(leg.is_release for leg in busy):
         return
@@ -225,6 +227,17 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
         agenda.starts.append(start := move(saga, "send", first))
         if first.kind == "do" and contracts[first.op.effect].transactional:
             start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
+
+
+def _hold_back_retries(agenda: Agenda) -> None:
+    """An open-world release whose attempts had no effect waits like one not yet sent, unless a person asked for it.
+
+    One that is in doubt may have been seen already, and is still resolved.
+    """
+    for leg, _, advice in agenda.open:
+        unseen = leg.state == "running" and not leg.in_doubt and len(leg.attempts) > leg.forgiven
+        if unseen and leg.kind == "do" and leg.op.staged and leg.op.open_world:
+            advice.move = None
 
 
 def _shares_transaction(saga: SagaState, contracts: Mapping[str, Contract], rank: int, leg: Leg) -> bool:

@@ -8,9 +8,9 @@ from ..._errors import Busy, Diverged, NotFound, not_sent
 from ..._rules import branches
 from ..._rules.branches import BranchState
 from ..._rules.state import Op
-from ...effects.outcomes import InvalidCall, NoSaga
+from ...effects.outcomes import InvalidCall, NoSaga, SagaError
 from ..core.execution import INBOX_POLL, Execution, LeaseLost, SagaAborting
-from ..core.steps import Procedure, Spawn
+from ..core.steps import Procedure, Spawn, WouldBlock
 from ..dispatch import settle
 from .state import Session
 
@@ -27,8 +27,26 @@ def enter(outer: Session, name: str) -> Procedure[Session]:
             outer.check_open(f"the branch {name!r} was not begun")
             execution.record({"e": "branched", "name": name, "parent": outer.branch.n if outer.branch else None})
             branch = saga.branches[-1]
-        return outer.enter(branch)
-    yield
+        inner = outer.enter(branch)
+        note_retraced(inner)
+    if branch.retraced and execution.owned:
+        try:
+            yield from execution.flush()
+        except BaseException:
+            inner.discarded(branch)  # its block will not run
+            raise
+    return inner
+
+
+def note_retraced(session: Session) -> None:
+    """Journal which discarded branches the caller counts on, so that they still stop the commit after a resume."""
+    execution, saga = session.execution, session.execution.saga
+    if not saga.has_discarded_branches:
+        return
+    with execution.lock:
+        changed = session.retraced != {branch for branch in saga.branches if branch.retraced}
+        if changed and execution.may_record and not saga.decided:
+            execution.record({"e": "retraced", "branches": sorted(it.n for it in session.retraced)}, urgent=True)
 
 
 def named(outer: Session, name: str) -> BranchState:
@@ -46,33 +64,47 @@ def leave(session: Session, error: BaseException | None) -> Procedure[None]:
     assert branch
     with execution.lock:
         session.leave()
-        if error is not None:
+        if error is not None and session.root.suspend is None:
             session.discarded(branch)
         if error is None and branch.state == "active" and execution.owned and not execution.saga.decided:
             execution.record({"e": "kept", "branch": branch.n}, urgent=True)
-    if error is None or session.ended or not execution.owned:
-        if execution.unflushed and execution.owned:
-            yield from execution.flush()
-    elif session.root.suspend is None and not isinstance(error, Diverged):
+    try:
+        if error is None or session.ended or not execution.owned:
+            if execution.unflushed and execution.owned:
+                yield from execution.flush()
+            return
+        if session.root.suspend is not None or isinstance(error, Diverged):
+            return
         yield from discard(session, branch)
         if isinstance(error, Exception):
-            yield from back_out(execution)
-        else:
-            yield Spawn(back_out(execution))  # a cancellation is not held up; the commit or the abort waits
+            return (yield from back_out(execution))
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:  # the block raises after all, so its caller will not count on the branch
+        with suppress(SagaError, LeaseLost):
+            _lose(session, branch)
+        yield Spawn(back_out(execution))
+        raise
+    yield Spawn(back_out(execution))  # a cancellation is not held up; the commit or the abort waits
 
 
 def discard(session: Session, branch: BranchState) -> Procedure[None]:
+    _lose(session, branch)
+    if session.execution.unflushed and session.execution.owned:
+        yield from session.execution.flush()
+
+
+def _lose(session: Session, branch: BranchState) -> None:
     execution, saga = session.execution, session.execution.saga
     with execution.lock:
         session.discarded(branch)
-        if branch.state == "discarded" or saga.backing_out:
-            return
-        if session.replaying:
-            raise Diverged(f"saga {saga.id!r} is {saga.state}, and had kept its branch {branch.path!r}")
-        if session.root.ended:
-            raise NoSaga(f"saga {saga.id!r}: its block has ended, so the branch {branch.path!r} was not discarded")
-        execution.record({"e": "lost", "branch": branch.n}, urgent=True)
-    yield from execution.flush()
+        if branch.state != "discarded" and not saga.backing_out:
+            if session.replaying:
+                raise Diverged(f"saga {saga.id!r} is {saga.state}, and had kept its branch {branch.path!r}")
+            if session.root.ended:
+                raise NoSaga(f"saga {saga.id!r}: its block has ended, so the branch {branch.path!r} was not discarded")
+            execution.record({"e": "lost", "branch": branch.n}, urgent=True)
+        note_retraced(session)
 
 
 def back_out(execution: Execution, linger: float | None = None) -> Procedure[None]:
@@ -113,23 +145,24 @@ def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure
         edge = session.branch, awaited or held_by
         cycle = branches.cycle(execution.branch_waits, *edge) if awaited else None
         execution.branch_waits.append(edge)
+
+    def busy(cure: object) -> Busy:
+        how = "not backed out yet" if other.in_discarded_branch else "still running"
+        held = f"What it needs is held by {other.effect}, in the branch {held_by.path!r}, which is {how}"
+        return not_sent(Busy, saga.id, effect, f"{held}. {cure}")
+
     try:
         if cycle:
             waits = " waits for ".join(repr(branch.path) for branch in cycle)
             execution.begin_abort(f"its branches were in a deadlock: {waits}")
             raise SagaAborting
         if execution.now() >= deadline:
-            how = "not backed out yet" if other.in_discarded_branch else "still running"
-            raise not_sent(
-                Busy,
-                saga.id,
-                effect,
-                f"What it needs is held by {other.effect}, in the branch"
-                f" {held_by.path!r}, which is {how}. Try again once that has ended",
-            )
+            raise busy("Try again once that has ended")
         if other.in_discarded_branch:
             yield from back_out(execution, settle.LINGER)
-        yield from execution.pause(seen, min(deadline, execution.now() + INBOX_POLL))
+        yield from execution.pause(seen, min(deadline, execution.now() + INBOX_POLL), on_others=True)
+    except WouldBlock as would_block:
+        raise busy(would_block) from None
     finally:
         with execution.lock:
             execution.branch_waits.remove(edge)
