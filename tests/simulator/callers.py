@@ -204,7 +204,11 @@ class Caller:
         if error and not isinstance(error, Suspended):
             self._lose(path, notes)
         self.world.log("caller of %s leaves %s with %r", self.id, fork.name, error)
-        yield from self._guarded(session, branches.leave(session, error))
+        try:
+            yield from self._guarded(session, branches.leave(session, error))
+        except Interrupt:
+            self._lose(path, notes)
+            raise
         if isinstance(error, Suspended | Interrupt) or _fatal(error):
             raise error
         notes.unkept.remove(path)

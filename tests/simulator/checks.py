@@ -1,10 +1,18 @@
 """What is asked beyond A1 to A8: true receipts, ordered sends and progress. It never asks the rules."""
 
 import math
+import re
 
 from saga._rules.transitions import OPEN, SETTLED
 
 from .callers import Notes
+
+_INTENT = re.compile(r'"e":"sent","op":(\d+)')
+
+
+def decides_to_commit(write):
+    """One write may hold the decision, and an abort that followed it."""
+    return write.state in ("committing", "committed") or '"e":"moved","to":"committing"' in (write.events or "")
 
 
 class Checks:
@@ -35,7 +43,7 @@ class Checks:
         first = key not in self.sent
         self.sent.add(key)
         if first:
-            self.world.isolation.on_first_send(record)
+            self.world.isolation.on_first_send(record, call.attempt)
         if record.kind == "undo":
             return self._on_undo(self.ledger[key.removesuffix("-undo")], call, state, first)
         if record.kind == "do" and spec.waits and not record.irreversible:
@@ -91,9 +99,12 @@ class Checks:
             self.require(asked, "promise", f"{write.id} is to commit, though nobody asked", always=True)
             self.notes[write.id] = self.requests[write.id][max(asked)] if asked else Notes()
             self.wanted[write.id] = self.notes[write.id].wanted
-        if write.state in ("committing", "committed") and write.id not in self.decided:
+        if decides_to_commit(write) and write.id not in self.decided:
             self.decided.add(write.id)
             self.world.isolation.on_decision(write.id)
+        if write.id in self.decided:
+            for n in _INTENT.findall(write.events or ""):
+                self.world.isolation.on_intent(write.id, n)
 
     # Once nothing moves any more.
 
@@ -130,7 +141,8 @@ class Checks:
         elif receipt.state == "aborted":
             named = {entry.key for entry in receipt.residue}
             for key in sorted(named - {record.key for record in standing}):
-                self.require(key in self.waived, "promise", f"{key} is named as residue, and is not there")
+                excused = key in self.waived or (key in self.ledger and self.ledger[key].landings > 1)
+                self.require(excused, "promise", f"{key} is named as residue, and is not there")
 
     def _rightly_stuck(self, saga, sagas):
         """An unsettled saga is flagged for something that its contracts cannot resolve, or waits for one that is."""
@@ -143,9 +155,16 @@ class Checks:
         if self.world.callers[saga.id].process:
             return  # its caller is being held, and makes no other move meanwhile
         for leg in (leg for op in saga.ops if not (op.joined or op.discarded) for leg in op.legs if not leg.waived):
-            if leg.state in OPEN:
+            if leg.state in OPEN and not self._held_back(saga, leg):
                 stuck = leg in saga.flags and not self._resolvable(saga, leg)
                 self.require(stuck, "progress", f"{leg.key} stays {leg.state}", always=True)
+
+    def _held_back(self, saga, leg):
+        """An open-world release that has had no effect waits behind one that failed, or is flagged."""
+        if not (leg.state == "running" and leg.kind == "do" and leg.op.open_world and saga.state == "committing"):
+            return False
+        ahead = (it for it in saga.flags if it.state not in OPEN or it.kind == "confirm" or not it.op.open_world)
+        return not self.service.landed(leg.key) and any(ahead)
 
     def _waits(self, saga, other):
         """Whether one saga may have a reason to wait for another."""

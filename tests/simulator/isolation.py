@@ -23,6 +23,7 @@ class Isolation:
         self.touching = {}  # saga -> what it said that it would touch, once its block has begun
         self.behind = {}  # saga -> those that were touching something before it arrived
         self.approved = {}  # key -> until when
+        self.unfinished = {}  # (saga, operation number) -> the releases not done when its first intent was written
         self.shown = {}  # key -> the arguments that its approver saw
 
     def _past_return(self, id):
@@ -42,7 +43,7 @@ class Isolation:
 
     # As the service sees things happen.
 
-    def on_first_send(self, record):
+    def on_first_send(self, record, attempt):
         if record.kind == "undo":
             return
         key, id = record.key, record.saga
@@ -58,17 +59,25 @@ class Isolation:
             self.require(
                 record.tag in self.checks.wanted[id], "discarded", f"{key} was released, and is not in the plan"
             )
-            self._open_world_is_last(record)
+            self._open_world_is_last(record, attempt)
 
-    def _open_world_is_last(self, record):
-        releases = [it for it in self.ledger.values() if it.saga == record.saga and it.released and it is not record]
-        releases = [it for it in releases if it.kind != "undo" and it.tag not in self.checks.waived]
+    def _releases(self, id):
+        sent = (it for it in self.ledger.values() if it.saga == id and it.released)
+        return [it for it in sent if it.kind != "undo" and it.tag not in self.checks.waived]
+
+    def _not_done(self, id):
+        return [it for it in self._releases(id) if not (it.open_world or (it.landings and it.fate == "done"))]
+
+    def _open_world_is_last(self, record, attempt):
+        """An attempt that died with its process is as good as a lost request, so it counts from its intent."""
         if record.open_world:
-            for other in releases:
-                done = other.landings and other.fate == "done"
-                self.require(done or other.open_world, "release", f"{record.key} was seen before {other.key} was done")
+            ahead = self._not_done(record.saga)
+            if attempt > 1:
+                ahead = self.unfinished.get((record.saga, record.key.rpartition("-")[2]), ahead)
+            for other in ahead:
+                self.require(False, "release", f"{record.key} was seen before {other.key} was done")
         elif record.tag not in self._after_open_world(record.saga):
-            for other in releases:
+            for other in self._releases(record.saga):
                 self.require(not other.open_world, "release", f"{other.key} was seen before {record.key} was tried")
 
     def _after_open_world(self, id):
@@ -95,6 +104,10 @@ class Isolation:
         self.landings.append(record)
 
     # As the journal says things.
+
+    def on_intent(self, id, n):
+        if (id, n) not in self.unfinished:
+            self.unfinished[id, n] = self._not_done(id)
 
     def on_decision(self, id):
         for path, reading in (notes := self.checks.notes[id]).reads:

@@ -9,6 +9,8 @@ from itertools import count
 from saga._rules.transitions import SETTLED
 from saga.testing import History, Record, anomalies
 
+from .checks import decides_to_commit
+
 
 class Ledger:
     def __init__(self, world):
@@ -53,7 +55,7 @@ class Ledger:
         self._bound_broken = min(self._bound_broken, next(self._ticks))
 
     def on_write(self, write):
-        if write.state in ("committing", "committed"):
+        if decides_to_commit(write):
             self._decided.setdefault(write.id, next(self._ticks))
         if write.state in SETTLED:
             self._settled.setdefault(write.id, next(self._ticks))
@@ -63,6 +65,15 @@ class Ledger:
             left_for_good = anomaly.code == "A4" and anomaly.at == math.inf
             always = anomaly.at < self._bound_broken or (left_for_good and self.service.ledger[anomaly.key].spec.undo)
             self.checks.require(anomaly.admitted, anomaly.code, f"{anomaly.saga}: {anomaly.text}", always=always)
+
+    def _may_be_left(self, record, receipt):
+        """Naming an effect as residue excuses it only if no undo could be expected to remove it."""
+        if not record.spec.undo or record.key in self.checks.waived:
+            return True
+        undo = self.service.ledger.get(f"{record.key}-undo")
+        if not (undo and receipt.needs_attention and self.service.bound_broken):
+            return False
+        return record.landings > undo.landings > 0 or (receipt.state == "committed" and not undo.landings)
 
     def _history(self, receipt):
         id, waived = receipt.id, self.checks.waived
@@ -80,7 +91,7 @@ class Ledger:
             settled=self._settled.get(id),
             learned=self._learned,
             admits={
-                "A4": [it.key for it in effects if it.key in named and (not it.spec.undo or it.key in waived)],
+                "A4": [it.key for it in effects if it.key in named and self._may_be_left(it, receipt)],
                 "A5": at_once,
                 "A8": at_once,
             },
