@@ -39,6 +39,9 @@ class Machine:
         """It may stand still while the host is suspended, so it shows the least time that has passed."""
         return time.monotonic()
 
+    def offset(self) -> float:
+        return self.wall() - self.steady()
+
 
 class VirtualMachine(Machine):
     """Time that a test moves, and so is true by definition."""
@@ -55,13 +58,16 @@ class VirtualMachine(Machine):
 
     steady = wall
 
+    def offset(self) -> float:
+        return 0.0
+
 
 class Clock:
     """The clock of a journal on this machine: its wall clock."""
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or Machine()
-        self._trust(self.machine.wall() - self.machine.steady())
+        self._trust(self.machine.offset())
 
     def now(self) -> float:
         return self.machine.wall()
@@ -96,7 +102,7 @@ class ServerClock(Clock):
 
     def __init__(self, machine: Machine | None = None) -> None:
         super().__init__(machine)
-        self._offset = self.machine.wall() - self.machine.steady()
+        self._offset = self.machine.offset()
         self._read: float | None = None  # on the wall clock, which shows a suspend
         self._round_trip = 0.0  # of that reading, which is at most so far ahead
         self._not_before = 0.0
