@@ -13,16 +13,22 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from . import _unfinished as unfinished
-from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn
-from ._threads import Threads
+from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, WouldBlock
+from ._threads import NoThread, Threads
 from .effects.operation import current
+from .effects.outcomes import NotSent
 from .stores.errors import StoreError
-from .stores.writer import Writer, retry_transient
+from .stores.transaction import Transaction
+from .stores.writer import PATIENCE, Writer, retry_transient
 
 T = TypeVar("T")
 log = logging.getLogger("saga")
+
+_QUERY_THREADS = 16
+_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()  # those on which sagas have been awaited
 
 
 def _timed_out(step: Invoke) -> TimeoutError:
@@ -77,7 +83,9 @@ class Drivers:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self.threads = Threads()
+        self._queries = Threads(_QUERY_THREADS)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._detached: set[Future[None]] = set()
 
     def run(self, procedure: Procedure[T]) -> T:
         resume: Callable[[Any], Any] = procedure.send
@@ -93,6 +101,8 @@ class Drivers:
                 resume, answer = procedure.throw, error
 
     async def arun(self, procedure: Procedure[T]) -> T:
+        if (loop := unfinished.running_loop()) and loop not in _loops:
+            _loops.add(loop)
         resume: Callable[[Any], Any] = procedure.send
         answer: Any = None
         while True:
@@ -107,9 +117,22 @@ class Drivers:
 
     def start(self, procedure: Procedure[None]) -> Future[None]:
         """Run a procedure on another thread."""
-        future = self.threads.submit(partial(self.run, procedure))
+        future = self.threads.submit_or_keep(partial(self.run, procedure))
         future.add_done_callback(_log_failure)
         return future
+
+    def finish_detached(self, within: float) -> None:
+        """Wait for what interrupted callers left to the background."""
+        wait(self._detached.copy(), within)
+
+    def _begin(self, step: Invoke, deadline: float | None) -> Future[Any]:
+        """Start the user's code elsewhere than in this thread."""
+        try:
+            if step.is_async:
+                return self.threads.on_loop(_await(step, step.fn, deadline))
+            return self._on_thread(step, step.fn)
+        except NoThread as error:
+            raise NotSent(str(error)) from None
 
     def _on_thread(self, step: Invoke, fn: Callable[[], Any]) -> Future[Any]:
         if step.context is None:
@@ -133,8 +156,11 @@ class Drivers:
             value, error = _value_and_error(done)
             if value is not step.awaited and unfinished.is_unfinished(step, value):
                 step.awaited = value
-                self._leave_running(step, self._continued(step, value, _deadline(step)))
-            elif step.late:
+                try:
+                    return self._leave_running(step, self._continued(step, value, _deadline(step)))
+                except NoThread as failed:
+                    value, error = None, failed
+            if step.late:
                 self.start(step.late(value, error))
 
         future.add_done_callback(ended)
@@ -150,11 +176,11 @@ class Drivers:
     def _invoke(self, step: Invoke) -> Any:
         deadline = _deadline(step)
         if step.is_async:
-            value = self._wait(step, self.threads.on_loop(_await(step, step.fn, deadline)), None)
+            value = self._wait(step, self._begin(step, deadline), None)
         elif deadline is None and not (step.is_async is None and unfinished.running_loop()):
             value = _call(step, step.fn)
         else:  # a wrapper that runs a loop of its own cannot do so in this one
-            value = self._wait(step, self._on_thread(step, step.fn), deadline)
+            value = self._wait(step, self._begin(step, deadline), deadline)
         while value is not step.awaited and unfinished.is_unfinished(step, value):
             step.awaited, future = value, self._continued(step, value, deadline)
             if asyncio.isfuture(value) and value.get_loop() is unfinished.running_loop() and not future.done():
@@ -173,6 +199,9 @@ class Drivers:
         return future.result()
 
     def _pause(self, step: Pause) -> None:
+        self.threads.retry()
+        if step.on_others and unfinished.running_loop() in _loops:
+            raise WouldBlock
         woken = threading.Event()
         step.signal.waiters.append(woken.set)
         try:
@@ -184,6 +213,9 @@ class Drivers:
     def _spawn(self, step: Spawn) -> None:
         if step.alone:
             self.run(step.procedure)
+        elif step.elsewhere:
+            self._detached.add(future := self.start(step.procedure))
+            future.add_done_callback(self._detached.discard)
         else:
             self.start(step.procedure)
 
@@ -195,14 +227,24 @@ class Drivers:
         return future
 
     def _aquery(self, step: Query) -> asyncio.Future[Any]:
-        return asyncio.wrap_future(self.threads.submit(partial(retry_transient, step.fn)))
+        """Queries share a few threads. A transaction's do not wait for those, which may be waiting for its locks."""
+        in_transaction = isinstance(getattr(getattr(step.fn, "func", step.fn), "__self__", None), Transaction)
+        gives_up = time.monotonic() + PATIENCE
+
+        def query() -> Any:  # in an outage, the time spent waiting for a thread counts
+            return retry_transient(step.fn) if time.monotonic() < gives_up else step.fn()
+
+        try:
+            return asyncio.wrap_future((self.threads if in_transaction else self._queries).submit(query))
+        except NoThread as error:
+            raise StoreError(f"the journal cannot be used: {error}", True) from None
 
     async def _ainvoke(self, step: Invoke) -> Any:
         deadline = _deadline(step)
         if step.is_async:
             value = await _await(step, step.fn, deadline)
         else:
-            value = await self._await_future(step, self._on_thread(step, step.fn), deadline)
+            value = await self._await_future(step, self._begin(step, deadline), deadline)
         while value is not step.awaited and unfinished.is_unfinished(step, value):
             step.awaited = value
             if unfinished.needs_a_loop(value):
@@ -227,6 +269,7 @@ class Drivers:
         return value
 
     async def _apause(self, step: Pause) -> None:
+        self.threads.retry()
         woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         step.signal.waiters.append(wake := partial(_wake, woken))
         try:

@@ -23,11 +23,13 @@ from .._rules.state import Op
 from .._rules.status import TookEffect
 from .._rules.transitions import OPEN
 from ..effects.contract import Contract
+from ..effects.expansion import expands, shown
 from ..effects.operation import Operation, OperationState, Unresolved
 from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
 from ..effects.values import comparable
 
 _TEXT_LIMIT = 100_000
+CANCELLED = "the call was stopped before it was sent"
 _NO_LONGER_KNOWN = (TookEffect.DOUBTED, TookEffect.UNDO_IN_DOUBT, TookEffect.PARTLY_UNDONE)
 
 
@@ -56,6 +58,7 @@ def invoke(
     if contract is None:
         known = ", ".join(sorted(execution.runtime.contracts))
         return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
+    op: Op | None = None
     try:
         request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
@@ -73,6 +76,14 @@ def invoke(
             execution.record(call.refused(name, reason, session.branch))
             yield from execution.flush()
         return Result("failed", f"Not done: {reason}.{_blocked(session, name)}", _refusal=f"{reason}.")
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        with execution.lock:  # the model may yet be asked to answer, and the plan is not whole without this call
+            unsent = op is None or (op.discarded and not op.withdrawn)
+            if unsent and execution.may_record and not (contract.read_only or execution.saga.decided):
+                execution.record(call.refused(name, CANCELLED, session.branch), urgent=True)
+        raise
     with execution.lock:
         write = execution.saga.missing.blocking.get(name)
         if write and write.refused and not fresh and op.state in ("confirmed", "staged"):
@@ -226,6 +237,8 @@ def _any_staged(session: Session, read: Op) -> Op | None:
 def show(value: Any, limit: int = _TEXT_LIMIT) -> str:
     if value is None:
         return "Done."
+    if expands(value):
+        return shown(value)
     try:
         text = value if isinstance(value, str) else to_json(value, bytes_mode="base64", fallback=repr).decode()
     except ValueError:

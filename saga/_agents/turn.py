@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from .._engine.core.base_runtime import BaseRuntime, log
 from .._engine.core.execution import Execution
-from .._engine.core.steps import Procedure
+from .._engine.core.steps import Procedure, regardless
 from .._engine.session import call, lifecycle
+from .._engine.session.state import Session
 from .._errors import Aborted, Unsettled
 from .._rules import answer_gate
 from .._rules.events import JournalEvent, SagaOptions
@@ -51,6 +52,7 @@ class TurnState:
         self._returns = 0
         self._writing = 0  # calls in flight that may write
         self._cut_off: set[str] = set()  # writes whose saga was stopped under them, perhaps before it recorded them
+        self._dropped: set[str] = set()  # writes that were cancelled, or failed, before they reached a saga
         self._held = ""
         self._streamed = False  # since the last call
         self._shown = False  # any text was let through
@@ -78,34 +80,44 @@ class TurnState:
                 self._writing -= writes
 
     def _invoke(self, name: str, arguments: Arguments, call_id: str | None, writes: bool) -> Procedure[Result]:
-        session = yield from self.sagas.hold()
-        try:
-            result = yield from lifecycle.guarded(
-                session.execution, self._calls.invoke(session, name, arguments, call_id)
-            )
-        except (Aborted, Unsettled) as error:
-            if writes:
-                self._cut_off.add(name)
-            why = error.receipt.reason or "another process took it over"
-            text = f"Not done, or not known: the plan was stopped, as {why}. Do not repeat it now."
-            result = Result("failed" if isinstance(error, Aborted) and not error.receipt.residue else "unknown", text)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            if isinstance(error, self.runtime.pauses):
+        reached = False
+
+        def run(session: Session) -> Procedure[Result]:
+            nonlocal reached
+            reached = True
+            self._dropped.discard(name)
+            try:
+                procedure = self._calls.invoke(session, name, arguments, call_id)
+                return (yield from lifecycle.guarded(session.execution, procedure))
+            except (Aborted, Unsettled) as error:
+                if writes:
+                    self._cut_off.add(name)
+                why = error.receipt.reason or "another process took it over"
+                text = f"Not done, or not known: the plan was stopped, as {why}. Do not repeat it now."
+                left_nothing = isinstance(error, Aborted) and not error.receipt.residue
+                return Result("failed" if left_nothing else "unknown", text)
+            except self.runtime.pauses:
                 self.sagas.idle = max(self.sagas.idle, PAUSE_WITHIN)
-            yield from self.sagas.release_hold()
+                raise
+
+        try:
+            return (yield from self.sagas.holding(run))
+        except BaseException:
+            if writes and not reached:
+                self._dropped.add(name)
             raise
-        yield from self.sagas.release_hold()
-        return result
 
     def refuse(self, name: str, reason: str) -> Procedure[None]:
         """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does."""
-        if (contract := self.runtime.contracts.get(name)) and not contract.read_only:
-            session = yield from self.sagas.hold()
+
+        def note(session: Session) -> Procedure[None]:
             invoke.withdraw_paused(session, name, session.execution.saga.ops, reason)
             session.execution.record(call.refused(name, reason, None), urgent=True)
-            yield from self.sagas.release_hold()
+            self._dropped.discard(name)
+            yield from ()
+
+        if (contract := self.runtime.contracts.get(name)) and not contract.read_only:
+            yield from self.sagas.holding(lambda session: lifecycle.guarded(session.execution, note(session)))
 
     def call_ids(self, key: str) -> list[str]:
         """The call ids under which the model asked for an operation."""
@@ -116,7 +128,7 @@ class TurnState:
     def holding(self) -> bool:
         """Whether the gate may yet have to stop what the model says now."""
         sagas = self.sagas
-        if self._writing or self._cut_off or not sagas.loaded:
+        if self._writing or self._cut_off or self._dropped or not sagas.loaded:
             return True
         current = sagas.undecided
         if current:
@@ -147,7 +159,8 @@ class TurnState:
             if execution := self.sagas.undecided:
                 yield from self.sagas.decide([execution], reason)
 
-        return self.sagas.exclusively(abort())
+        self._dropped.clear()
+        return regardless(lambda: self.sagas.exclusively(abort()))
 
     def pause(self, timeout: float) -> Procedure[None]:
         """Let the saga wait for longer than it would between two calls."""
@@ -156,22 +169,25 @@ class TurnState:
             yield from self.sagas.reload()
             yield from self._record(None)
 
+        def pause() -> Procedure[None]:
+            yield from self.sagas.exclusively(note())
+            yield from self.sagas.suspend_again()
+
         self.sagas.idle = timeout
-        yield from self.sagas.exclusively(note())
-        if self.sagas.undecided:
-            yield from self.sagas.hold()
-            yield from self.sagas.release_hold()
+        return regardless(pause)
 
     def linger(self, timeout: float) -> Procedure[None]:
         """Let the saga wait that long for its next call, and as usual after it."""
-        if self.sagas.undecided:
-            usual, self.sagas.idle = self.sagas.idle, timeout
-            yield from self.sagas.hold()
-            yield from self.sagas.release_hold()
+        usual, self.sagas.idle = self.sagas.idle, timeout
+        try:
+            yield from self.sagas.suspend_again()
+        finally:
             self.sagas.idle = usual
 
     def finish(self, text: str, claims: Iterable[str] | None, *, ask_again: bool = True) -> Procedure[Answer]:
         claimed = [claims] if isinstance(claims, str) else [str(claim) for claim in claims or ()]
+        for name in sorted(self._dropped):
+            yield from self.refuse(name, invoke.CANCELLED)
         answer = yield from self.sagas.exclusively(self._finish(text, claimed, ask_again))
         self._held, self._streamed = "", False
         return answer

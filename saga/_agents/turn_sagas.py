@@ -7,13 +7,14 @@ framework or a move to another replica needs nothing from this process.
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._engine.core.base_runtime import BaseRuntime
 from .._engine.core.execution import INBOX_POLL, Execution
 from .._engine.core.loading import refuse_erased, refuse_pruned
-from .._engine.core.steps import Pause, Procedure, Signal
+from .._engine.core.steps import Pause, Procedure, Signal, WouldBlock
 from .._engine.session import lifecycle
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
@@ -86,10 +87,25 @@ class TurnSagas:
         result: T = yield from self._when_free(procedure, share=False)
         return result
 
-    def hold(self) -> Procedure[Session]:
-        """Own the current saga until `release_hold`, together with the calls that are in flight."""
+    def holding(self, work: Callable[[Session], Procedure[T]]) -> Procedure[T]:
+        """Own the current saga for some work, together with the calls that are in flight. The last one suspends it."""
         session: Session = yield from self._when_free(self._own(), share=True)
-        return session
+        try:
+            result = yield from work(session)
+        except GeneratorExit:
+            session.execution.collected()
+            raise
+        except BaseException as error:
+            yield from self._release_hold(error)
+            raise
+        yield from self._release_hold(None)
+        return result
+
+    def suspend_again(self) -> Procedure[None]:
+        """Give the saga, if there is one, `idle` from now."""
+        if self.undecided:
+            yield from self._when_free(self._own(), share=True)
+            yield from self._release_hold(None)
 
     def _when_free(self, procedure: Procedure[Any], *, share: bool) -> Procedure[Any]:
         while True:
@@ -101,7 +117,10 @@ class TurnSagas:
                 if not (self._switching or self._users):
                     self._switching = True
                     break
-            yield Pause(INBOX_POLL, self._changed, seen)
+            try:
+                yield Pause(INBOX_POLL, self._changed, seen, on_others=True)
+            except WouldBlock as cure:
+                raise Busy(f"turn {self.prefix!r} has a call in flight, and is unchanged. {cure}") from None
         try:
             return (yield from procedure)
         finally:
@@ -129,7 +148,7 @@ class TurnSagas:
                 session.commit_within = 0.0  # another replica has decided it, so only release the lease
                 yield from lifecycle.leave(session, None)
 
-    def release_hold(self) -> Procedure[None]:
+    def _release_hold(self, error: BaseException | None) -> Procedure[None]:
         with self.lock:
             self._users -= 1
             if self._users or self._session is None:
@@ -139,7 +158,7 @@ class TurnSagas:
             session.suspend = self.idle
             with suppress(Aborted, Unsettled):
                 if session.execution.owned:
-                    yield from lifecycle.leave(session, None)
+                    yield from lifecycle.leave(session, error)
         finally:
             self._switched()
 

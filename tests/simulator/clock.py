@@ -9,6 +9,7 @@ START = 1_000_000.0
 class Clock:
     def __init__(self):
         self.now = START
+        self.task = None  # the one that is running
         self._queue = []
         self._order = count()
 
@@ -33,6 +34,7 @@ class Task:
 
     def __init__(self, clock, process, body):
         self.clock, self.process, self.body = clock, process, body
+        self.cancels_due = 0  # a cancel scope cancels each await, not just the first
         self._turn = 0
         self._signal = None
         clock.after(0, self._resume, 0)
@@ -47,6 +49,7 @@ class Task:
         if process.thaws_at > clock.now:
             return clock.after(process.thaws_at - clock.now, self._resume, turn)
         self._turn += 1
+        clock.task = self
         if self._signal:
             self._signal.waiters.remove(self._wake)
             self._signal = None

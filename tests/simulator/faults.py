@@ -4,7 +4,7 @@ WEIGHTS = {
     # At every write and call of a process.
     "crash": 0.15,
     "freeze": 0.1,
-    "interrupt": 0.1,
+    "interrupt": 0.25,
     # Between a process and the database.
     "failed write": 0.2,
     "lost commit reply": 0.3,
@@ -28,6 +28,8 @@ WEIGHTS = {
     "vanished": 0.5,
 }
 
+_STOP_A_HEARTBEAT = ("crash", "crash between calls", "freeze", "failed write", "lost commit reply", "outage")
+
 
 class Faults:
     def __init__(self, world, crash_at=None):
@@ -45,6 +47,11 @@ class Faults:
         self.left[name] -= 1
         self._note(name)
         return True
+
+    @property
+    def may_lapse(self):
+        """Whether anything has happened that can make a lease run out. An interrupt cannot."""
+        return any(self.world.tally[name] for name in _STOP_A_HEARTBEAT)
 
     def stop(self):
         self.left, self.stopped = dict.fromkeys(WEIGHTS, 0), True

@@ -48,8 +48,9 @@ class Process(BaseRuntime):
             self.start(self._heartbeat())
 
     def _heartbeat(self):
-        while self.live or self.late:
+        while self.live or self.late or self.overdue.running:
             yield _TICK
+            self.overdue.vouch()
             for execution in list(self.live.values()):
                 if execution.tick(self.store.now()):
                     with suppress(StoreError):
@@ -70,12 +71,12 @@ class Process(BaseRuntime):
     def work_on(self, stored, linger):
         yield from settle.work(Execution.take_over(self, stored), linger)
 
-    def background(self, procedure):
-        with suppress(StoreError):
-            yield from self.drive(procedure)
+    def background(self, procedure, *, caller=False):
+        with suppress(StoreError, Interrupt):
+            yield from self.drive(procedure, caller=caller)
 
     def drive(self, procedure, *, caller=False):
-        """Run a procedure in virtual time. Only a `caller` can be interrupted."""
+        """Run a procedure in virtual time. A `caller`, and each task on its loop, can be interrupted at any step."""
         self.world.generators.append(procedure)
         resume, answer = procedure.send, None
         while True:
@@ -86,21 +87,49 @@ class Process(BaseRuntime):
             resume, answer, kind = procedure.send, None, type(step)
             try:
                 if kind is Flush:
-                    yield from self._flush(step.journal)
+                    yield from self._unless_interrupted(self._flush(step.journal), caller)
                 elif kind is Query:
-                    answer = yield from self._query(step.fn)
+                    answer = yield from self._unless_interrupted(self._query(step.fn), caller)
                 elif kind is Invoke:
                     answer = yield from self._invoke(step, caller)
                 elif kind is Pause:
-                    if caller and self.world.faults.strikes("interrupt"):
+                    if caller and self._interrupted():
                         raise Interrupt
                     yield step
                 elif step.alone and not self.cancels:
                     yield from self.drive(step.procedure, caller=caller)
                 else:
-                    self.start(self.background(step.procedure))
+                    self.start(self.background(step.procedure, caller=caller and self.cancels and not step.elsewhere))
             except (Exception, Interrupt) as error:
                 resume, answer = procedure.throw, error
+
+    def _interrupted(self):
+        world, task = self.world, self.world.clock.task
+        if task.cancels_due:
+            task.cancels_due -= 1
+            world.tally["interrupt again"] += 1
+            world.stir("the interrupt is repeated")
+            return True
+        if struck := world.faults.strikes("interrupt"):
+            task.cancels_due = world.rng.choice((0, 0, 0, 1, 5))
+        return struck
+
+    def _unless_interrupted(self, access, caller):
+        """A use of the database that is interrupted was made or not. If it was awaited, it goes on in its thread."""
+        if not (caller and self._interrupted()):
+            return (yield from access)
+        self.world.tally["interrupt at the database"] += 1
+        if self.cancels:
+            self.start(self._left_to_finish(access))
+        elif self.world.rng.random() < 0.5:
+            with suppress(StoreError):
+                yield from access
+        raise Interrupt
+
+    def _left_to_finish(self, access):
+        yield self.world.rng.choice((0.0, 0.001, 0.004, 0.05))
+        with suppress(StoreError):
+            yield from access
 
     def _point(self):
         """A moment at which the process may die, or stall for longer than its lease."""
@@ -145,7 +174,7 @@ class Process(BaseRuntime):
         request = step.fn()
         world.clock.after(0, world.service.take, request, self, answer)
         yield from self._point()
-        interrupted = caller and world.faults.strikes("interrupt")
+        interrupted = caller and self._interrupted()
         if not interrupted:
             yield Pause(step.timeout, replied, 0)
         if interrupted or not replies:

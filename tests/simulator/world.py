@@ -96,6 +96,8 @@ def scratch_store():
 
 
 class World:
+    process_type, service_type, checks_type = Process, Service, Checks
+
     def __init__(self, store, seed, crash_at, until):
         self.store, self.seed, self.crash_at, self._until = store, seed, crash_at, until
         self.rng = rng = Random(seed)
@@ -106,23 +108,37 @@ class World:
         self.generators = []
         self.crowded, branching = rng.random() < 0.5, rng.random() < 0.4
         self.faults = Faults(self, crash_at)
-        self.service = Service(self)
-        self.checks = Checks(self)
+        self.service = self.service_type(self)
+        self.checks = self.checks_type(self)
         self.isolation = Isolation(self)
         self.ledger = Ledger(self)
         sharing = self.crowded or (branching and rng.random() < 0.6)
-        specs = [draw_spec(rng.choice(SHARERS if sharing else range(VARIANTS))) for _ in range(rng.randint(1, 4))]
-        specs += [draw_spec(rng.choice(READERS))] * (rng.randint(0, len(specs)) if sharing else 0)
+        specs = self.draw_specs(sharing)
         self.specs = {spec.name: spec for spec in specs}
-        self.contracts = {spec.name: declare(spec) for spec in specs}
+        self.contracts = {spec.name: self.declare(spec) for spec in specs}
         for spec in self.specs.values():
             self.log("%s", spec)
         self.processes = [self._new_process() for _ in range(2)]
-        self.desk = Process(self, "desk", reliable=True)  # where webhooks and verdicts come in
+        self.desk = self.process_type(self, "desk", reliable=True)  # where webhooks and verdicts come in
         sagas = rng.choice((2, 2, 3)) if any(spec.keyed for spec in specs) and rng.random() < 0.6 else 1
         ids = [f"s{n}" for n in range(rng.choice((2, 2, 3, 3, 4, 6)) if self.crowded else sagas)]
         resources = rng.choice(("xy", "xy", "xyz"))
-        self.callers = {id: Caller(self, id, specs, resources, branching and rng.random() < 0.8) for id in ids}
+        self.callers = self.draw_callers(ids, specs, resources, branching)
+
+    def draw_specs(self, sharing):
+        rng = self.rng
+        specs = [draw_spec(rng.choice(SHARERS if sharing else range(VARIANTS))) for _ in range(rng.randint(1, 4))]
+        specs += [draw_spec(rng.choice(READERS))] * (rng.randint(0, len(specs)) if sharing else 0)
+        return specs
+
+    def declare(self, spec):
+        return declare(spec)
+
+    def draw_callers(self, ids, specs, resources, branching):
+        return {id: Caller(self, id, specs, resources, branching and self.rng.random() < 0.8) for id in ids}
+
+    def give_verdicts(self, sagas):
+        return people.give_verdicts(self, sagas)
 
     @property
     def violations(self):
@@ -150,6 +166,10 @@ class World:
             self.log("journal of %s, epoch %s: %s", write.id, write.epoch, write.events)
         if write.state != before:
             self.stir("%s is %s", write.id, write.state)
+        if '"lapsed"' in (write.events or ""):
+            self.checks.require(
+                self.faults.may_lapse, "lease", f"the lease of {write.id} was left to run out", always=True
+            )
         self.checks.on_write(write)
         self.ledger.on_write(write)
         if '"e":"moved","to":"aborting"' in (write.events or ""):
@@ -159,7 +179,7 @@ class World:
             self.clock.after(self.rng.choice((0.01, 1.0, 6.0)), self.desk.start, people.answer_approvals(self))
 
     def _new_process(self):
-        return Process(self, f"p{next(self.serial)}")
+        return self.process_type(self, f"p{next(self.serial)}")
 
     def any_process(self):
         awake = [process for process in self.processes if process.thaws_at <= self.clock.now]
@@ -214,7 +234,7 @@ class World:
                 if self.violations or not unsettled or any(saga.disputes for saga in sagas):
                     return self
                 self.stir("a person looks in")
-                self.desk.start(people.give_verdicts(self, unsettled))
+                self.desk.start(self.give_verdicts(unsettled))
             self.checks.require(False, "progress", "a person's verdicts do not settle it", always=True)
         except (Exception, Spinning) as error:
             self.log("%s", traceback.format_exc())

@@ -18,11 +18,12 @@ from ...effects.outcomes import SagaError
 from ...stores.errors import StoreError
 from ...stores.journal import Journal
 from ...stores.store import Stored
-from . import logs, routing
+from . import logs, routing, stamping
 from .base_runtime import BaseRuntime
 from .loading import view
 from .locks import Locks
-from .steps import Flush, Pause, Procedure, Query, Signal
+from .slots import Slot
+from .steps import Flush, Pause, Procedure, Query, Signal, regardless
 from .transaction import SagaTransaction
 from .variables import SagaVariables
 
@@ -55,10 +56,12 @@ _OWNED = Ownership.OWNED  # tested for every event, and Python 3.11 is slow to l
 class Execution:
     ownership = _OWNED
     failure: Exception | None = None  # why it was abandoned, if its caller is to be told
+    unattended = False  # no caller waits on it, and whoever marked it so will release it
     has_unread = False
     _locks: Locks | None = None
     physical: SagaTransaction | None = None  # the saga's one transaction, with physical backout
     ahead: Sequence[str | None] = ()  # with routes, once the lease is released: the effects of its coming moves
+    slot: Slot | None = None  # in a worker's pass
     tasks = 0  # how many tasks `settle` has in flight
     must_flush = 0  # how many events must be durable before anyone acts on them
 
@@ -88,7 +91,9 @@ class Execution:
     @classmethod
     def begin(cls, runtime: BaseRuntime, id: str | None, begun: Begun) -> Execution:
         uid = runtime.new_uid()
-        execution = cls(runtime, SagaState(id or uid, uid), Journal(id or uid, uid, runtime.lease))
+        execution = cls(
+            runtime, SagaState(id or uid, uid), Journal(id or uid, uid, runtime.lease, clock=runtime.store.clock)
+        )
         execution.record(begun)
         runtime.live[uid] = execution
         runtime.ensure_heartbeat()
@@ -98,7 +103,9 @@ class Execution:
     def take_over(cls, runtime: BaseRuntime, stored: Stored) -> Execution:
         """Continue a saga that was just claimed."""
         saga = fold.replay(stored.id, stored.uid, stored.events)
-        journal = Journal(stored.id, stored.uid, runtime.lease, stored.epoch, stored.seq, stored.due or 0.0)
+        journal = Journal(
+            stored.id, stored.uid, runtime.lease, stored.epoch, stored.seq, stored.due or 0.0, runtime.store.clock
+        )
         execution = cls(runtime, saga, journal)
         execution._apply_inbox(saga.inbox_read, stored.inbox[saga.inbox_read :])
         execution.journal.inbox_checked = execution.now()
@@ -142,7 +149,7 @@ class Execution:
             if not self.may_record:
                 self.check()
             if "t" not in event:
-                event["t"] = self.now()
+                stamping.stamp(self, event)
             if self.runtime.telemetry is None:
                 fold.apply(saga, event)
             else:
@@ -178,7 +185,9 @@ class Execution:
             if self.may_record:
                 self.record(event, urgent=urgent)
                 return True
-            self._queue_late_outcomes([{**event, "t": self.now()}])
+            late = event.copy()
+            stamping.stamp(self, late)
+            self._queue_late_outcomes([late])
             return False
 
     def _queue_late_outcomes(self, events: list[JournalEvent]) -> None:
@@ -209,6 +218,11 @@ class Execution:
                 self._queue_late_outcomes(self.journal.unwritten())
                 self.forget()
                 self.changed.fire()
+
+    def collected(self) -> None:
+        """Its driver is gone. The collector runs anywhere, so this takes no lock, and the heartbeat abandons it."""
+        if self.ownership in (Ownership.OWNED, Ownership.RELEASING):
+            self.journal.fenced = True
 
     def disown_after_fork(self) -> None:
         """In the child. The parent's threads are gone, and may have left the lock held."""
@@ -265,7 +279,7 @@ class Execution:
                 yield from self.read_inbox()
             if self.saga.abort_reason and not self.saga.decided:
                 self.begin_abort(self.saga.abort_reason)
-            if self.journal.until - self.now() > self.runtime.lease * _LEASE_MARGIN:
+            if self.journal.lease_left(self.now()) > self.runtime.lease * _LEASE_MARGIN:
                 return self.check()
         self.abandon(StoreError(f"its writes take longer than the lease of {self.runtime.lease:g} s; raise `lease`"))
         self.check()
@@ -306,13 +320,14 @@ class Execution:
                         self.record(taken)
             self.journal.inbox_read = self.saga.inbox_read
 
-    def pause(self, seen: int, until: float) -> Procedure[None]:
+    def pause(self, seen: int, until: float, *, on_others: bool = False) -> Procedure[None]:
         """Wait for a change to the saga, or for an inbox row, but not past `until`."""
         if self.unflushed:
             yield from self.flush()
         seconds = until - self.now()
         if seconds > 0 and not self.has_unread:
-            yield Pause(min(seconds, INBOX_POLL) if self.runtime.polls_inbox else seconds, self.changed, seen)
+            most = min(seconds, INBOX_POLL) if self.runtime.polls_inbox else seconds
+            yield Pause(most, self.changed, seen, on_others)
         if (
             self.has_unread
             or (seconds >= INBOX_POLL and self.changed.count == seen)
@@ -332,7 +347,10 @@ class Execution:
         return agenda
 
     def release_lease(self, suspend: float | None = None) -> Procedure[None]:
-        """Release the lease and the locks no longer needed, and store when the saga is next due for a worker."""
+        """Release the lease and the locks no longer needed, and store when the saga is next due for a worker.
+
+        Once begun, it is finished even if its caller is interrupted.
+        """
         saga = self.saga
         with self.lock:
             self.check()
@@ -355,23 +373,32 @@ class Execution:
                 times.append(self.now() + (_ANNOUNCE_AGAIN if unannounced else 0.0))
             due = max(min(times), self.now()) if times else None
             needs = saga.needs or next(iter(self.ahead), None)
+            if self.slot and self.slot.waits_for and due is not None and not saga.needs:
+                due, needs = self.slot.due, self.slot.waits_for
+            self.ownership = Ownership.RELEASING
             if not saga.isolation.has_lock_rows:
-                self.journal.release_lease(due, needs)
-            has_locks = saga.isolation.has_lock_rows
-            self.ownership = Ownership.RELEASING if has_locks else Ownership.RELEASED
+                self._give_up_lease(due, needs)
             self.changed.fire()
-        if has_locks:  # under the lease, so that if this owner stops, the next one does it
-            try:
-                yield from self.locks.release_locks()
-            finally:
-                with self.lock:
-                    if self.ownership is Ownership.RELEASING:
-                        self.ownership = Ownership.RELEASED
-            with self.lock:
+        yield from regardless(partial(self._finish_release, due, needs))
+
+    def _give_up_lease(self, due: float | None, needs: str | None) -> None:
+        with self.lock:
+            if self.ownership is Ownership.RELEASING:
                 self.journal.release_lease(due, needs)
-        if self.physical:
-            yield Query(self.physical.close)
-        yield from self.flush()
+                self.ownership = Ownership.RELEASED
+
+    def _finish_release(self, due: float | None, needs: str | None) -> Procedure[None]:
+        saga = self.saga
+        try:
+            if self.ownership is Ownership.RELEASING:  # under the lease, so if this owner stops, the next one does it
+                yield from self.locks.release_locks()
+                self._give_up_lease(due, needs)
+            if self.physical:
+                yield Query(self.physical.close)
+            yield from self.flush()
+        except Exception as error:
+            self.abandon(error if isinstance(error, StoreError) else None)
+            raise
         self.forget()
         if due is None and saga.state in SETTLED and not (self.has_unread or saga.needs_attention):
             self.runtime.variables.settled(saga, self.variables)

@@ -18,7 +18,7 @@ from ..._rules.transitions import SETTLED
 from ...effects.values import canonical
 from ...stores import lock_queue
 from ...stores.lock_queue import LockRow
-from .steps import Pause, Procedure, Query, Signal, sleep
+from .steps import Pause, Procedure, Query, Signal, WouldBlock, sleep
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -66,6 +66,8 @@ class Locks:
         def join() -> list[LockRow] | None:
             with self._serial:
                 self._kept = None
+                if not execution.owned:
+                    return None  # it began too late, and nobody would remove its rows
                 return lock_queue.join(self.store, execution.saga.uid, execution.journal.epoch, rows, waiting, also)
 
         found: list[LockRow] | None = yield Query(join)
@@ -126,27 +128,30 @@ class Locks:
                 raise self._busy(op, names[row.queue, row.mode], ahead)
             timeout = min(detect_at, deadline) - execution.now()
             predecessor = execution.runtime.live.get(ahead[-1].uid)
-            if predecessor and not predecessor.lease_lost:  # it is in this process, and signals when it releases locks
-                unlocked = predecessor.locks.unlocked
-                yield Pause(timeout, unlocked, seen.get(unlocked, 0))
-                seen = {unlocked: unlocked.count}
-            else:
-                pause = min(2 * pause if len(ahead) == queue_length else _FIRST_PAUSE * len(ahead), _LONGEST_PAUSE)
-                yield sleep(min(pause, timeout))
-                queue_length = len(ahead)
+            try:
+                if predecessor and not predecessor.lease_lost:  # it is in this process, and signals when it unlocks
+                    unlocked = predecessor.locks.unlocked
+                    yield Pause(timeout, unlocked, seen.get(unlocked, 0), on_others=True)
+                    seen = {unlocked: unlocked.count}
+                else:
+                    pause = min(2 * pause if len(ahead) == queue_length else _FIRST_PAUSE * len(ahead), _LONGEST_PAUSE)
+                    yield sleep(min(pause, timeout), on_others=True)
+                    queue_length = len(ahead)
+            except WouldBlock as cure:
+                raise self._busy(op, names[row.queue, row.mode], ahead, str(cure)) from None
             found = yield Query(partial(lock_queue.in_queues, self.store, list(queues)))
 
-    def _busy(self, op: Op, name: str, ahead: list[isolation.LockRow]) -> Busy:
+    def _busy(self, op: Op, name: str, ahead: list[isolation.LockRow], cure: str = "") -> Busy:
         saga, first, name = self.execution.saga, ahead[0], masking.name(self.execution.saga, name)
         assert isinstance(first, LockRow)
         more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
-        cure = "name what it changes with writes=" if name == isolation.UNNAMED else "give the effect a longer wait="
+        change = "name what it changes with writes=" if name == isolation.UNNAMED else "give the effect a longer wait="
         return not_sent(
             Busy,
             saga.id,
             op.effect,
             f"{name} is held by saga {first.id!r}, which is"
-            f" {first.state}{more}. Try again once that has settled, or {cure}",
+            f" {first.state}{more}. {cure or f'Try again once that has settled, or {change}'}",
         )
 
     @contextmanager

@@ -64,11 +64,25 @@ class Signal:
 
 @dataclass(slots=True)
 class Pause:
-    """Wait for `seconds`, or until the signal's count is no longer `seen`."""
+    """Wait for `seconds`, or until the signal's count is no longer `seen`.
+
+    With `on_others`, it waits for what another caller holds, and may raise `WouldBlock`.
+    """
 
     seconds: float
     signal: Signal
     seen: int
+    on_others: bool = False
+
+
+class WouldBlock(Exception):
+    """A blocking caller is on an event loop that drives sagas. Its wait would stop them, and so might never end."""
+
+    def __str__(self) -> str:
+        return (
+            "Waiting for that would block the event loop. To wait, use the awaited form: `async with`,"
+            " `await s.acall(effect, ...)` or `await turn.ainvoke(...)`"
+        )
 
 
 @dataclass(slots=True)
@@ -87,5 +101,16 @@ Step = Flush | Query | Invoke | Pause | Spawn
 Procedure = Generator[Step, Any, T]
 
 
-def sleep(seconds: float) -> Pause:
-    return Pause(seconds, Signal(), 0)
+def sleep(seconds: float, *, on_others: bool = False) -> Pause:
+    return Pause(seconds, Signal(), 0, on_others)
+
+
+def regardless(make: Callable[[], Procedure[None]]) -> Procedure[None]:
+    """Run a procedure that is safe to repeat. If its caller is interrupted, it is run again in the background."""
+    try:
+        yield from make()
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        yield Spawn(make(), elsewhere=True)
+        raise

@@ -69,7 +69,7 @@ def take_preview(
         call.args = contract.parameters.load(filled)
     step = call_inputs.ask(contract.preview, call, timeout=contract.do.timeout, leg=op.do, role="preview")
     if not contract.transactional:
-        value = yield step
+        value = yield from execution.runtime.overdue.invoke(step)
     elif execution.physical:
         value = yield from _dry_run_within(execution, execution.physical, step, call)
     else:

@@ -17,7 +17,7 @@ from ...stores import joins
 from ...stores.store import Stored
 from ..core.execution import Execution
 from ..core.loading import view
-from ..core.steps import Procedure, Query, sleep
+from ..core.steps import Procedure, Query, WouldBlock, sleep
 
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
 
@@ -133,17 +133,16 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
             if not same_request(owner, op.effect, op.filled or op.args):
                 raise conflict(execution.saga, op.effect, owner)
             return owner.key
+        held = f"Its business key is held by saga {saga.id!r}, which is {saga.state}"
         if execution.now() >= deadline:
-            raise not_sent(
-                Busy,
-                execution.saga.id,
-                op.effect,
-                f"Its business key is held by saga {saga.id!r}, which is {saga.state}. Try again once that has settled",
-            )
+            raise not_sent(Busy, execution.saga.id, op.effect, f"{held}. Try again once that has settled")
         with execution.locks.waiting_for(saga.uid):
             if not owner.admitted:  # it may be waiting for what this saga holds
                 yield from execution.locks.declare_waits([saga.uid])
-            yield sleep(pause)
+            try:
+                yield sleep(pause, on_others=True)
+            except WouldBlock as cure:
+                raise not_sent(Busy, execution.saga.id, op.effect, f"{held}. {cure}") from None
         pause = min(2 * pause, 0.5)
     return None
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
+from contextlib import suppress
+from typing import TypeVar
 
 from ..._receipt import Event
 from ..._rules import isolation, masking, status
@@ -16,10 +18,11 @@ from ...effects.signatures import Function
 from ...stores.errors import StoreError
 from ..core import routing
 from ..core.execution import Execution, LeaseLost
-from ..core.steps import Procedure, Query, Spawn
+from ..core.steps import Procedure, Query, Spawn, WouldBlock
 from . import call_inputs
 from .perform import perform
 
+T = TypeVar("T")
 log = logging.getLogger("saga")
 
 _RELEASE_LOCKS_EVERY = 0.1
@@ -40,8 +43,11 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
                 agenda.starts = [start for start in agenda.starts if start.leg.op.in_discarded_branch]
                 agenda.open = [it for it in agenda.open if it[0].op.in_discarded_branch]
             seen = execution.changed.count
-            draining = _draining(execution, linger)
-            moves, until = ([], math.inf) if draining else _due_moves(execution, agenda, deadlines, linger)
+            spent = execution.physical if execution.saga.state != "open" else None
+            idle = spent or _draining(execution, linger)
+            moves, until = ([], math.inf) if idle else _due_moves(execution, agenda, deadlines, linger)
+            if execution.slot:
+                moves = execution.slot.admit(moves, execution.busy, agenda)
             # Undos run in parallel. Other moves run one at a time, so that they can stay on the caller's thread.
             if execution.saga.backing_out:
                 tasks = [[move] for move in moves[: max(PARALLEL - execution.tasks, 0)]]
@@ -55,9 +61,10 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
                 or until < math.inf
                 or (execution.saga.awaiting_admission and not (discarded_only or execution.saga.enqueued))
             )
-        if execution.physical and execution.saga.state != "open":
-            tx, execution.physical = execution.physical, None
-            yield Query(tx.close)  # its locks must not be held through the undos or the releases
+        if spent:
+            yield Query(spent.close)  # its locks must not be held through the undos or the releases
+            execution.physical = None
+            continue
         for task in tasks:
             yield Spawn(_task(execution, task, linger), alone)
         if not tasks:
@@ -66,7 +73,11 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
             if execution.runtime.on_event and (execution.saga.flags or execution.saga.approvals):
                 yield from announce(execution)
             yield from _release_finished_locks(execution)
-            yield from execution.pause(seen, min([until, *agenda.alarms]))
+            on_others = any(it.move and it.move.kind in ("await", "watch") for *_, it in agenda.open)
+            try:
+                yield from execution.pause(seen, min([until, *agenda.alarms]), on_others=on_others)
+            except WouldBlock:
+                return
 
 
 def _release_finished_locks(execution: Execution) -> Procedure[None]:
@@ -151,9 +162,44 @@ def _tell(listener: Function, event: Event) -> Procedure[None]:
     yield call_inputs.ask(listener, event)
 
 
+def owning(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
+    """Run all that an owner does with a lease. However that stops short, the saga is not left held with no driver.
+
+    After an interruption it is handed to the background. After an error it is abandoned, and its lease runs out.
+    """
+    try:
+        return (yield from procedure)
+    except GeneratorExit:
+        if not execution.unattended:
+            execution.collected()
+        raise
+    except Exception as error:
+        if execution.owned and not execution.unattended:
+            execution.abandon(error if isinstance(error, StoreError) else None)
+        raise
+    except BaseException:
+        with execution.lock:
+            if execution.unattended or not execution.may_record:
+                raise
+            execution.unattended = True
+        try:
+            yield Spawn(work(execution)) if execution.tasks else Spawn(release(execution), elsewhere=True)
+        except Exception:
+            execution.abandon()
+        raise
+
+
+def release(execution: Execution) -> Procedure[None]:
+    """Release the lease for a caller who has gone."""
+    with suppress(LeaseLost):
+        yield from execution.release_lease()
+
+
 def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:
     """A worker's pass over a saga: make the moves that are due, announce, and release the lease."""
     try:
+        execution.unattended = True
+        execution.record({"e": "unattended"})
         yield from settle(execution, linger)
         yield from announce(execution)
         yield from execution.release_lease()
@@ -165,8 +211,11 @@ def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:
     except Exception:
         execution.abandon()
         raise
-    except BaseException as error:
-        if execution.owned and not isinstance(error, GeneratorExit):
+    except GeneratorExit:
+        execution.collected()
+        raise
+    except BaseException:
+        if execution.owned:
             yield Spawn(work(execution), elsewhere=True)
         raise
 
@@ -176,34 +225,21 @@ def conclude(execution: Execution, *, interrupted: bool = False) -> Procedure[No
 
     A first interruption aborts if it still can, and is raised once that is done. Otherwise it detaches the caller.
     """
-    interruption: BaseException | None = None
-    while True:
-        try:
-            yield from settle(execution)
-            yield from announce(execution)
-            break
-        except (GeneratorExit, Exception) as error:
-            if interruption and isinstance(error, Exception):
-                if execution.owned:
-                    execution.abandon(error if isinstance(error, StoreError) else None)
-                raise interruption from None
-            raise
-        except BaseException as error:
-            interruption = error
-            with execution.lock:
-                if not execution.may_record:
-                    raise
-                execution.begin_abort("its caller was interrupted")
-                stay, interrupted = execution.saga.backing_out and not interrupted, True
-            if execution.tasks and not stay:
-                yield Spawn(work(execution))
-                raise
-            if not stay:
-                break
+    return owning(execution, _conclude(execution, interrupted))
+
+
+def _conclude(execution: Execution, interrupted: bool) -> Procedure[None]:
     try:
-        yield from execution.release_lease()
-    except (LeaseLost, StoreError):
-        if interruption is None:
-            raise
-    if interruption:
-        raise interruption
+        yield from settle(execution)
+        yield from announce(execution)
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        with suppress(Exception):  # the interruption is the error to raise
+            execution.begin_abort("its caller was interrupted")
+            if execution.saga.backing_out and not interrupted:
+                yield from conclude(execution, interrupted=True)
+            elif not execution.tasks:
+                yield from execution.release_lease()
+        raise
+    yield from execution.release_lease()

@@ -21,7 +21,7 @@ from ...effects.values import TooLarge
 from ..core import routing
 from ..core.execution import Execution, SagaAborting
 from ..core.locks import Deadlock
-from ..core.steps import Invoke, Procedure, Spawn
+from ..core.steps import Invoke, Procedure, Spawn, WouldBlock
 from ..dispatch import admission, attempts, business_keys, call_inputs, outcomes, read_tracking, settle, transactional
 from ..dispatch.operation_handle import Handle, with_placeholders
 from ..dispatch.perform import perform
@@ -239,7 +239,7 @@ def _tell(session: Session, handle: Handle, wait_for_pending: bool) -> None:
             handle.whole = (execution.values[op.do] if op.reads else execution.values.pop(op.do),)
     elif state == "pending" and not wait_for_pending:
         session.saw(op)
-    elif state not in ("staged", "discarded"):
+    elif state not in ("staged", "discarded") or op in execution.saga.awaiting_admission:
         _leave(session, op)
 
 
@@ -345,6 +345,7 @@ def drive_until_resolved(
                     continue
                 if len(leg.attempts) >= last_attempt:
                     return
+            in_other_hands = leg in execution.busy or not op.admitted or op.joined is not None
             go = move is not None and in_time and move.at <= now
             if go:
                 execution.busy.add(leg)
@@ -354,4 +355,8 @@ def drive_until_resolved(
         assert deadline is not None
         if now >= deadline or (not leg.in_flight and (advice.hopeless or (leg in saga.flags and not in_time))):
             return
-        yield from execution.pause(seen, min(move.at if move else deadline, advice.review_at or deadline, deadline))
+        until = min(move.at if move else deadline, advice.review_at or deadline, deadline)
+        try:
+            yield from execution.pause(seen, until, on_others=in_other_hands)
+        except WouldBlock as cure:
+            raise Handle(execution, op).error(f". {cure}") from None

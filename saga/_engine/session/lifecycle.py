@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import logging
-import threading
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar, cast
 
-from ..._errors import Busy, Conflict, Diverged, not_committed
+from ..._errors import Conflict, Diverged, not_committed
 from ..._receipt import Receipt, receipt_of
 from ..._rules.events import Attended, Begun, Checks, SagaOptions, Value
 from ..._rules.state import SagaState
-from ..._rules.transitions import SETTLED
 from ...effects.outcomes import InvalidCall, SagaError, describe
 from ...effects.values import comparable, decode
 from ...stores.errors import LaterSchema, StoreError, Unreadable
-from ...stores.store import Stored
 from ..core.base_runtime import BaseRuntime
 from ..core.execution import Execution, LeaseLost, SagaAborting
-from ..core.loading import no_such_saga, read_saga, refuse_erased, refuse_pruned
-from ..core.steps import Procedure, Query, Spawn, sleep
+from ..core.loading import read_saga
+from ..core.steps import Procedure, Query
 from ..dispatch import settle
+from .branches import note_retraced
+from .claiming import acquire as acquire
 from .state import Session
 
 T = TypeVar("T")
@@ -37,24 +35,10 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
         yield Query(runtime.store.prepare)
     execution = Execution.begin(runtime, id, beginning(runtime, options))
     try:
-        if id is not None:  # a generated id cannot be taken, so its row can wait for the first flush
-            yield from execution.flush()
-        yield from _lock_declared(execution)
-        execution.variables.capture(None)
-        return Session(execution, from_the_top=False)
+        return (yield from settle.owning(execution, _begin(execution, named=id is not None)))
     except LeaseLost:
         assert id is not None
         runtime.variables.drop(execution.saga.uid)
-    except GeneratorExit:
-        raise
-    except BaseException as error:
-        if isinstance(error, Exception) or not execution.may_record:
-            execution.abandon()
-        else:  # hand it to a worker, so that others need not wait for its lease to expire
-            if execution.saga.isolation.has_lock_rows:
-                execution.begin_abort("its caller was interrupted")
-            yield Spawn(settle.work(execution), elsewhere=True)
-        raise
 
     saga = yield from read_saga(runtime, id, even_pruned=True)
     check_party(runtime, saga, options)
@@ -63,20 +47,40 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
     if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
         raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
     execution = yield from acquire(runtime, id)
+    return (yield from guarded(execution, settle.owning(execution, _attend(execution, options, from_the_top))))
+
+
+def _begin(execution: Execution, *, named: bool) -> Procedure[Session]:
+    try:
+        if named:  # a generated id cannot be taken, so its row can wait for the first flush
+            yield from execution.flush()
+        yield from _lock_declared(execution)
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        if execution.may_record and execution.saga.isolation.has_lock_rows:  # others must not wait for it to time out
+            execution.begin_abort("its caller was interrupted")
+        raise
+    execution.variables.capture(None)
+    return Session(execution, from_the_top=False)
+
+
+def _attend(execution: Execution, options: SagaOptions, from_the_top: bool) -> Procedure[Session]:
+    """A caller who is interrupted here leaves the saga as it was, with the same time to be resumed."""
     if execution.saga.backing_out:
         if execution.owned:
-            yield from guarded(execution, settle.conclude(execution))
+            yield from settle.conclude(execution)
         raise not_committed(execution.receipt())
     if execution.owned:
+        if execution.saga.isolation.has_lock_rows and not execution.saga.decided:
+            # The last owner may have stopped while it was waiting for a lock.
+            yield from execution.locks.release_locks()
+            yield from _lock_declared(execution)
         execution.variables.capture(None)
         attended: Attended = {"e": "attended"}
         if "resume_within" in options:
             attended["resume_within"] = options["resume_within"]
-        execution.record({**attended, **_checks_of(runtime)})
-        if execution.saga.isolation.has_lock_rows and not execution.saga.decided:
-            # The last owner may have stopped while it was waiting for a lock.
-            yield from guarded(execution, execution.locks.release_locks())
-            yield from guarded(execution, _lock_declared(execution))
+        execution.record({**attended, **_checks_of(execution.runtime)})
     return Session(execution, from_the_top=from_the_top)
 
 
@@ -129,59 +133,6 @@ def _lock_declared(execution: Execution) -> Procedure[None]:
         yield from execution.locks.request_declared()
 
 
-def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
-    """Claim a saga, waiting at most one lease for it. A settled one gets a read-only execution."""
-    deadline, pause = None, 0.01
-    while True:
-        stored = yield Query(partial(runtime.store.load, id))
-        if stored is None or not stored.events:
-            raise no_such_saga(runtime, id)
-        if stored.state in SETTLED:
-            execution = Execution.read_only(runtime, stored)
-            refuse_pruned(execution.saga)
-            refuse_erased(execution.saga)
-            return execution
-        now = runtime.store.now()
-        deadline = deadline or now + runtime.lease
-        if claimed := (yield from _claim(runtime, id)):
-            execution = Execution.take_over(runtime, claimed)
-            if (execution.saga.suspended or execution.saga.abort_reason) and not execution.saga.decided:
-                with execution.lock:
-                    execution.plan()  # its timeout holds whether or not a worker was there to see it pass
-            return execution
-        if now >= deadline:
-            raise Busy(
-                f"saga {id!r} is {stored.state}, and has a live owner. Nothing was sent. Try again when that is done"
-            )
-        yield sleep(min(pause, deadline - now))
-        waited = now - (deadline - runtime.lease)  # after a restart, every caller is here for most of a lease
-        pause = min(2 * pause, max(0.25, waited / 8))
-
-
-def _claim(runtime: BaseRuntime, id: str) -> Procedure[Stored | None]:
-    """A claim goes on in its thread if its caller is cancelled. The lease is then released, not left to expire."""
-    lock, claimed, wanted = threading.Lock(), None, True
-
-    def claim() -> Stored | None:
-        nonlocal claimed
-        with lock:
-            if wanted:
-                claimed = runtime.store.claim(id, runtime.lease)
-            return claimed
-
-    try:
-        result: Stored | None = yield Query(claim)
-    except (GeneratorExit, Exception):
-        raise
-    except BaseException:
-        wanted = False
-        with suppress(Exception):
-            if taken := (yield Query(claim)):
-                yield from Execution.take_over(runtime, taken).release_lease()
-        raise
-    return result
-
-
 def guarded(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
     """Convert an abort, a lost lease or a store failure into an error that says where the saga stands."""
     try:
@@ -215,19 +166,18 @@ def leave(session: Session, error: BaseException | None) -> Procedure[None]:
     """End the block: commit, abort or suspend. The block's own exception is left to be raised as it was."""
     execution = session.execution
     session.closed = True
+    if execution.unattended and error is not None:
+        return  # an interruption has handed it to the background already
     if execution.owned:
         execution.variables.capture(None)
     try:
-        yield from guarded(execution, _leave(session, error))
+        yield from guarded(execution, settle.owning(execution, _leave(session, error)))
     except SagaError as trouble:
         receipt = getattr(trouble, "receipt", None)
         if error is None and not (receipt and receipt.state == "committed" and not session.unmatched):
             raise
         if error is not None and not receipt:
             log.warning("%s", trouble)
-    except Exception:
-        execution.abandon()
-        raise
     finally:
         if execution.physical:
             execution.physical.close()
@@ -243,8 +193,13 @@ def _leave(session: Session, error: BaseException | None) -> Procedure[None]:
             session.check_not_diverged("its commit")
         except Diverged as found:
             diverged = found
+    if diverged:
+        session.retraced.clear()  # its caller is told, and may resume
+    note_retraced(session)
     if read_only:
         pass
+    elif execution.unattended:
+        raise not_committed(execution.receipt(), "its caller was interrupted")
     elif suspending or diverged:
         yield from execution.release_lease(session.suspend)
     elif error is not None:

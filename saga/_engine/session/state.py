@@ -41,7 +41,8 @@ class Session:
         self.unmatched: dict[Op, None] = {}
         self.joinable: dict[Signature, list[Op]] = {}
         self.doubts: dict[Op, None] = {}  # operations that a model was last told are unknown
-        self.retraced: set[BranchState] = set()  # discarded branches that it has replayed, and not yet discarded again
+        # Discarded branches that it has replayed, or the run that it resumes had, and not yet discarded again.
+        self.retraced = {it for it in execution.saga.branches if it.retraced and not (from_the_top or self.replaying)}
         self.unentered = [it for it in execution.saga.branches if from_the_top or it.state == "active"]
         self.orphans: list[Signature] = []  # recorded calls that were discarded unsent when their caller died
         for op in execution.saga.ops:

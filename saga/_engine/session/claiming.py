@@ -1,0 +1,116 @@
+"""How a caller becomes the owner of a saga that exists. It waits for another caller, and takes over from a worker."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+
+from ..._errors import Busy, not_committed
+from ..._receipt import receipt_of
+from ..._rules.transitions import SETTLED
+from ...stores.store import Stored
+from ..core.base_runtime import BaseRuntime
+from ..core.execution import Execution
+from ..core.loading import no_such_saga, refuse_erased, refuse_pruned, view
+from ..core.steps import Procedure, Query, Spawn, WouldBlock, sleep
+from ..dispatch import settle
+
+_FIRST_PAUSE = 0.01
+
+
+def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
+    """Claim a saga. A settled one gets a read-only execution. The caller goes on with `settle.owning`.
+
+    Another caller is given one lease to finish. A worker is ousted as soon as it has no attempt in flight, since the
+    next owner would have to take that for one with no reply.
+    """
+    waited, pause, caller = 0.0, _FIRST_PAUSE, None
+    while True:
+        began = runtime.store.now()
+        stored = yield Query(partial(runtime.store.load, id))
+        if stored is None or not stored.events:
+            raise no_such_saga(runtime, id)
+        if stored.state in SETTLED:
+            execution = Execution.read_only(runtime, stored)
+            refuse_pruned(execution.saga)
+            refuse_erased(execution.saga)
+            return execution
+        holder = _holder(stored)
+        patience = _time_for_attempts(runtime, stored) if holder == "worker" else None
+        if claimed := (yield from _claim(runtime, id, stored if holder == "worker" and patience is None else None)):
+            return _take_over(runtime, claimed)
+        # A worker's first write can lack its mark, so a caller must be seen twice.
+        if waited >= runtime.lease and holder == "caller" and caller == stored.epoch:
+            raise _busy(stored, "Try again when that is done")
+        if patience is not None and waited >= runtime.lease + patience:
+            raise not_committed(receipt_of(view(stored)), "a worker's call has not returned yet")
+        caller = stored.epoch if holder == "caller" else None
+        try:
+            yield sleep(pause if waited >= runtime.lease else min(pause, runtime.lease - waited), on_others=True)
+        except WouldBlock as cure:
+            raise _busy(stored, str(cure)) from None
+        waited += max(runtime.store.now() - began, 0.0)
+        pause = min(2 * pause, max(0.25, waited / 8))  # after a restart, every caller is here for most of a lease
+
+
+def _busy(stored: Stored, cure: str) -> Busy:
+    return Busy(f"saga {stored.id!r} is {stored.state}, and has a live owner. Nothing was sent. {cure}")
+
+
+def _holder(stored: Stored) -> str | None:
+    """`caller` or `worker`. None if nobody holds the lease, or its holder has written nothing yet."""
+    unattended = False
+    for event in reversed(stored.events if stored.held else ()):
+        unattended = unattended or event["e"] == "unattended"
+        if event["e"] in ("claimed", "begun"):
+            return None if event.get("epoch", 1) != stored.epoch else "worker" if unattended else "caller"
+    return None
+
+
+def _time_for_attempts(runtime: BaseRuntime, stored: Stored) -> float | None:
+    """How long to wait for the attempts that the holder has in flight. None if it has none."""
+    times = []
+    for leg in view(stored).open:
+        if any(it.ended is None and it.epoch == stored.epoch for it in leg.attempts):
+            contract = runtime.contracts.get(leg.op.effect)
+            action = contract.action(leg.kind) if contract else None
+            times.append(action.wait + (action.timeout or 0.0) if action else 0.0)
+    return max(times, default=None)
+
+
+def _take_over(runtime: BaseRuntime, claimed: Stored) -> Execution:
+    execution = Execution.take_over(runtime, claimed)
+    if (execution.saga.suspended or execution.saga.abort_reason) and not execution.saga.decided:
+        try:
+            with execution.lock:
+                execution.plan()  # its timeout holds whether or not a worker was there to see it pass
+        except BaseException:
+            execution.abandon()
+            raise
+    return execution
+
+
+def _claim(runtime: BaseRuntime, id: str, instead_of: Stored | None) -> Procedure[Stored | None]:
+    """A claim goes on in its thread if its caller is cancelled. The lease is then released, not left to expire."""
+    lock, claimed, wanted = threading.Lock(), None, True
+
+    def claim() -> Stored | None:
+        nonlocal claimed
+        with lock:
+            if wanted:
+                claimed = runtime.store.claim(id, runtime.lease, instead_of)
+            return claimed
+
+    def give_back() -> Procedure[None]:
+        if taken := (yield Query(claim)):
+            yield from settle.release(Execution.take_over(runtime, taken))
+
+    try:
+        result: Stored | None = yield Query(claim)
+    except (GeneratorExit, Exception):
+        raise
+    except BaseException:
+        wanted = False
+        yield Spawn(give_back(), elsewhere=True)
+        raise
+    return result
