@@ -9,6 +9,7 @@ from . import (
     answer_gate,
     approvals,
     branches,
+    elapsed,
     evidence,
     isolation,
     labels,
@@ -62,6 +63,8 @@ def apply(saga: SagaState, event: JournalEvent) -> None:
     kind = event["e"]
     if "mail" in event:
         saga.inbox_read = event["mail"]
+    if "clock" in event:
+        elapsed.observe(saga, event)
     if saga.privacy.redactor:
         event = masking.noted(saga, event)
     if handler := OF_A_LEG.get(kind):
