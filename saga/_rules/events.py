@@ -216,7 +216,7 @@ class Reply(_Is, Inputs, total=False):
     handle: Value
     writes: list[str]  # resources that only the result could name
     retry_after: float
-    still_running: bool  # the caller stopped waiting, and the tool has not returned
+    still_running: bool | float  # the tool has not returned. For so many seconds, that stands without being said again
     paused: bool  # the tool stopped to ask a person
     settles_within: float | None  # of the probe that said `absent`
     final: bool  # the joined operation's saga has settled
