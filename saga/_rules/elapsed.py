@@ -106,7 +106,8 @@ def replied(leg: Leg, attempt: Attempt, event: Outcome) -> None:
         return
     _wait_anew(leg)
     attempt.ended_by = {}
-    attempt.may_run_on = attempt.sent.clock["lease"] if event.get("still_running") else 0.0
+    span = event.get("still_running")
+    attempt.may_run_on = max(attempt.sent.clock["lease"], span) if span else 0.0
     if "clock" in event and attempt.ended is not None:
         _seen_ended(attempt, event["clock"])
 
@@ -120,8 +121,8 @@ def _lapsed(attempt: Attempt, sent: Moment, lapsed: float) -> None:
 
     An owner reckons its lease on a clock that is never set back, so on its own machine the true end is known.
     """
-    attempt.may_run_on = sent.clock["lease"]
-    attempt.ended_by = {sent.clock["id"]: sent.clock["steady"] + lapsed - sent.t}
+    attempt.may_run_on = max(attempt.may_run_on, sent.clock["lease"])
+    attempt.ended_by = {sent.clock["id"]: sent.clock["steady"] + max(lapsed, attempt.runs_until) - sent.t}
 
 
 def _seen_ended(attempt: Attempt, clock: ClockReading) -> None:
@@ -131,7 +132,7 @@ def _seen_ended(attempt: Attempt, clock: ClockReading) -> None:
 
 def waited(leg: Leg, event: Outcome, bound: float, counts_from: float) -> bool:
     """Whether an `Absent` that counts by the journal's clock truly does. If not, note when to ask again."""
-    if "clock" not in event:
+    if "clock" not in event or "began" not in event["clock"]:
         return True
     clock = event["clock"]
     attempts = [attempt for attempt in leg.attempts if attempt.open] or leg.attempts[-1:]

@@ -22,7 +22,10 @@ class Attempt:
     ended: float | None = None
     open: bool = True  # it may have had an effect
     written_off: bool = False  # closed by inference from a probe, not by its own reply
+    landed_late: bool = False  # it was written off, and then took effect
     atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
+    runs_until: float = 0.0  # its process has said that it is still running, and will say so again before this time
+    unsent: bool = False  # by its own reply, it never reached the service
     sent: elapsed.Moment | None = None
     ended_by: dict[str, float] = field(default_factory=dict)  # for each steady clock: a reading by which it had ended
     may_run_on: float = 0.0  # for how long after it was seen to end, if only its owner's lease did
@@ -37,8 +40,8 @@ def sent(saga: SagaState, leg: Leg, event: Sent) -> None:
         life = min(life, leg.key_life)
         bound = None if bound is None or leg.settles_within is None else max(bound, leg.settles_within)
     leg.key_life, leg.settles_within = life, bound
-    if not leg.first_sent:
-        leg.first_sent = event["t"]
+    if all(attempt.unsent for attempt in leg.attempts):  # an outage uses up no key's life, nor any other time limit
+        leg.first_sent, leg.first_moment = event["t"], None
     leg.attempts.append(Attempt(saga.epoch, atomic="atomic" in event))
     elapsed.sent(leg, leg.attempts[-1], event)
     if "group" in event:
@@ -85,6 +88,7 @@ def outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
     contradiction = CONTRADICTIONS.get((leg.state, fact))
     if contradiction and contradiction.applies(leg, via):
         dispute(saga, leg, contradiction.text, doubted=fact == "rejected")
+        leg.exceeds_undo |= (leg.state, fact) == ("partial", "done")
     if fact == "partial":
         leg.was_partial = True  # so a second `partial`, out of order, is stale and no contradiction
     if leg.state == "staged":
@@ -97,12 +101,18 @@ def outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
 
 
 def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
-    """Note what a reply says of its own attempt. False if the journal never had that attempt."""
+    """Note what a reply says of its own attempt. False if it says nothing more of the leg."""
     index = event["attempt"] - 1
     if index >= len(leg.attempts) or leg.attempts[index].epoch != event.get("epoch", leg.attempts[index].epoch):
         return False
     attempt, said = leg.attempts[index], event["is"]
-    if not event.get("still_running"):
+    span = event.get("still_running", False)
+    renewal = bool(span and attempt.runs_until)
+    attempt.runs_until = 0.0 if isinstance(span, bool) else event["t"] + span
+    if renewal:  # it is no news of the call, so it puts off no re-send and no probe
+        elapsed.replied(leg, attempt, event)
+        return False
+    if not span:
         attempt.ended = event["t"]
     leg.replied = event["t"]
     elapsed.replied(leg, attempt, event)
@@ -110,13 +120,16 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
         leg.not_before = event["t"] + event["retry_after"]
     if said in ("not_sent", "denied"):
         attempt.open = attempt.written_off = False
+        attempt.unsent = True
         leg.not_before = event["t"] + event.get("retry_after", 0.0)
         if "paused" in event:
             leg.paused, leg.forgiven = True, len(leg.attempts)
     elif attempt.written_off and said in ("done", UNVERIFIED, "pending", "partial") and not leg.key_life:
         sent_again = any(later.open for later in leg.attempts[index + 1 :])
-        if sent_again:
+        if sent_again or any(other.landed_late for other in leg.attempts if other is not attempt):
+            leg.exceeds_undo = True
             dispute(saga, leg, "an attempt took effect after it had been sent again, so it may have happened twice")
+        attempt.landed_late = True
     return True
 
 
@@ -124,7 +137,7 @@ def absent_at(leg: Leg, at_least: float = 0.0) -> float | None:
     """The time from which a probe's `Absent` counts. None if there is no bound, infinite while an attempt runs."""
     if leg.settles_within is None:
         return None
-    ended = (float("inf") if attempt.ended is None else attempt.ended for attempt in leg.attempts if attempt.open)
+    ended = (float("inf") if it.ended is None else max(it.ended, it.runs_until) for it in leg.attempts if it.open)
     return max(max(ended, default=leg.replied) + max(leg.settles_within, at_least), leg.absent_from)
 
 
@@ -270,7 +283,7 @@ def dispute(saga: SagaState, leg: Leg, text: str, *, doubted: bool = False) -> N
 def settle_dispute(saga: SagaState, leg: Leg) -> None:
     saga.disputes.pop(leg, None)
     saga.doubted.discard(leg)
-    leg.disputed_by = frozenset()
+    leg.disputed_by, leg.exceeds_undo = frozenset(), False
 
 
 def _mark(members: dict[T, None], member: T, belongs: bool) -> None:
