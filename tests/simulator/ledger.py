@@ -66,7 +66,7 @@ class Ledger:
             always = anomaly.at < self._bound_broken or (left_for_good and self.service.ledger[anomaly.key].spec.undo)
             self.checks.require(anomaly.admitted, anomaly.code, f"{anomaly.saga}: {anomaly.text}", always=always)
 
-    def _may_be_left(self, record, receipt):
+    def may_be_left(self, record, receipt):
         """Naming an effect as residue excuses it only if no undo could be expected to remove it."""
         if not record.spec.undo or record.key in self.checks.waived:
             return True
@@ -91,7 +91,7 @@ class Ledger:
             settled=self._settled.get(id),
             learned=self._learned,
             admits={
-                "A4": [it.key for it in effects if it.key in named and self._may_be_left(it, receipt)],
+                "A4": [it.key for it in effects if it.key in named and self.may_be_left(it, receipt)],
                 "A5": at_once,
                 "A8": at_once,
             },

@@ -119,6 +119,10 @@ def _overlooks_failures(real):
     return release
 
 
+def _only_irreversibles_wait(real):
+    return property(lambda contract: contract.irreversible and contract.stageable is not False)
+
+
 def _open_world_first(real):
     return lambda walk, leg: (real(walk, leg) + 1) % 4
 
@@ -152,6 +156,7 @@ MUTANTS = {
     "lost-reply-is-failure": Mutant("A4", (evidence,), "_interpret", _mishears("lost", "rejected")),
     "partial-is-not-undone": Mutant("A4", (order.UndoWalk,), "work", _skip_partial),
     "nothing-is-staged": Mutant("A5", (Contract,), "waits_for_commit", lambda _: False),
+    "reversibles-are-not-staged": Mutant("staging", (Contract,), "waits_for_commit", _only_irreversibles_wait),
     "irreversible-jumps-the-queue": Mutant("order", (order,), "in_the_way", _returns(None)),
     "no-point-of-no-return": Mutant("A5", (Leg,), "is_release", lambda _: False),
     "undo-in-any-order": Mutant("order", (order.UndoWalk,), "__init__", _undo_in_any_order),
