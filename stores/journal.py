@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from .clock import Clock
 from .codec import dumps
-from .fenced_write import Write
+from .fenced_write import InboxRow, Write
 from .store import Event
 
 RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, and so its index, alone
@@ -16,6 +16,7 @@ RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, an
 
 class Journal:
     __slots__ = (
+        "_applied",
         "_buffer",
         "_clock",
         "_offset",
@@ -67,6 +68,7 @@ class Journal:
         self.state, self.needs_attention = "open", False
         self.due: float | None = None
         self.needs: str | None = None
+        self._applied: dict[int, str] = {}
         self._buffer: list[Event] = []
         self._sealed: Write | None = None
         self._sealed_events: list[Event] = []
@@ -75,6 +77,11 @@ class Journal:
         """The caller holds `lock`."""
         self._buffer.append(event)
         self.appended += 1
+
+    def applied(self, seq: int, row: list[Event]) -> None:
+        """Have the next write refused unless this inbox row is still there. The caller holds `lock`."""
+        if isinstance(row, InboxRow):  # otherwise it came with the claim, which would be lost with it
+            self._applied[seq] = row.text
 
     def release_lease(self, due: float | None, needs: str | None) -> None:
         """Give up the lease with the next write. The caller holds `lock`."""
@@ -115,8 +122,9 @@ class Journal:
                 self._sealed = Write(
                     self.id, self.uid, self.epoch, self.state, self.needs_attention, self.held, due, self.needs,
                     self.inbox_read, now, self.write_no, self.seq + bool(events), pack(events) if events else None,
+                    self._applied or None,
                 )  # fmt: skip
-                self._sealed_events, self._buffer = events, []
+                self._sealed_events, self._buffer, self._applied = events, [], {}
             return None if self.fenced else self._sealed
 
     @property
