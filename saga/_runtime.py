@@ -13,7 +13,9 @@ from contextlib import suppress
 from ._drivers import Drivers
 from ._engine.core import loading
 from ._engine.core.base_runtime import BaseRuntime
+from ._engine.core.overdue import Overdue
 from ._rules.state import SagaState
+from ._threads import NoThread, start_thread
 from ._worker import Worker
 from .effects.contract import Contract
 from .effects.signatures import Function
@@ -47,7 +49,7 @@ class Runtime(BaseRuntime):
         self.drivers = Drivers(self.writer)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
-        self._beating = False
+        self.beating = False
         self._delivery: Future[None] | None = None
 
     def _after_fork(self) -> None:
@@ -57,6 +59,7 @@ class Runtime(BaseRuntime):
             forks.inherited.append(execution.transactions)
             execution.disown_after_fork()
         self.live, self.late, self.draining = {}, deque(), False
+        self.running, self.overdue = {}, Overdue(self.store.now)
         self._start_afresh()
 
     def ensure_worker(self) -> None:
@@ -76,32 +79,57 @@ class Runtime(BaseRuntime):
         return self.drivers.run(loading.read_saga(self, id))
 
     def ensure_heartbeat(self) -> None:
+        """If it cannot be started, no call is sent, and each attempt at one tries again."""
         with self._lock:
-            start, self._beating = not self._beating, True
-        if start:
-            threading.Thread(target=self._heartbeat, name="saga-heartbeat", daemon=True).start()
+            if not self.beating:
+                with suppress(NoThread):
+                    start_thread("saga-heartbeat", self._heartbeat)
+                    self.beating = True
 
     def _heartbeat(self) -> None:
         idle = 0
         while True:
             time.sleep(min(_TICK, self.lease / 6))
             with self._lock:
-                idle = 0 if self.live or self.late else idle + 1
+                idle = 0 if self.live or self.late or self.running or self.drivers.threads.has_kept else idle + 1
                 if idle > _IDLE_TICKS:
-                    self._beating = False
+                    self.beating = False
                     return
-            now = self.store.now()
-            for execution in list(self.live.values()):
-                if execution.tick(now):
-                    self.writer.submit(execution.journal)
-                for tx in execution.transactions.copy():
-                    if tx.wants_ping():
-                        self.drivers.threads.submit(tx.ping)
-            if self.late and (self._delivery is None or self._delivery.done()):
-                self._delivery = self.drivers.start(self.deliver_late())
+            try:
+                self._beat()
+            except Exception:
+                log.exception("a heartbeat failed, and the next will try again")
+
+    def _beat(self) -> None:
+        now = self.store.now()
+        for attempt in list(self.running):
+            attempt.tick(now)
+        for execution in list(self.live.values()):
+            if execution.tick(now):
+                self.writer.submit(execution.journal)
+            for tx in execution.transactions.copy():
+                if tx.wants_ping():
+                    self.drivers.threads.submit_or_keep(tx.ping)
+        self.drivers.threads.retry()
+        if self.late and (self._delivery is None or self._delivery.done()):
+            self._delivery = self._deliver()
+
+    def _deliver(self) -> Future[None] | None:
+        """With no thread to be had, this one does it: late evidence is what stops a second attempt."""
+        with suppress(NoThread):
+            return self.drivers.threads.submit(self._deliver_or_log)
+        self._deliver_or_log()
+        return None
+
+    def _deliver_or_log(self) -> None:
+        try:
+            self.drivers.run(self.deliver_late())
+        except Exception as error:
+            log.warning("work in the background stopped: %s", error, exc_info=not isinstance(error, StoreError))
 
     def close(self, within: float) -> None:
         """Finish what workers have under way, write what is waiting, and disconnect."""
+        self.drivers.finish_detached(within)
         if self.worker:
             self.worker.stop(within)
         with suppress(StoreError):

@@ -1,42 +1,120 @@
-"""A thread pool and a background event loop, for code that cannot run in its caller's thread or loop."""
+"""Thread pools and a background event loop, for code that cannot run in its caller's thread or loop."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Job = tuple[Future[Any], Callable[[], Any]]
 
 _IDLE_LIFE = 10.0
 
 
-class Threads:
-    """Unlike the standard executor, it has no limit and its threads are daemons: a hung tool blocks nothing."""
+class NoThread(RuntimeError):
+    """A thread could not be started, as at a container's limit on tasks. What it was for has not run, and will not."""
 
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    try:
+        thread.start()
+    except (RuntimeError, MemoryError) as error:
+        raise NoThread(f"this process cannot start a thread ({str(error) or 'out of memory'})") from None
+    return thread
+
+
+class Threads:
+    """Unlike the standard executor's, its threads are daemons, so a hung tool does not hold up the exit.
+
+    Jobs beyond `limit` wait their turn. With no limit, one job never waits for another.
+    """
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self._limit = limit
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()  # each has a thread on its way to it
+        self._backlog: deque[_Job] = deque()  # these have none
         self._lock = threading.Lock()
-        self._idle = 0
+        self._starting = threading.Lock()
+        self._count = self._idle = 0
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def submit(self, fn: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        self._jobs.put((future, partial(contextvars.copy_context().run, fn)))
-        if not self._take_idle():
-            threading.Thread(target=self._serve, name="saga-thread", daemon=True).start()
-        return future
+        """Raises `NoThread` if it cannot be run."""
+        job = _job(fn)
+        self._give(job)
+        return job[0]
 
-    def _take_idle(self) -> bool:
+    def submit_or_keep(self, fn: Callable[[], T]) -> Future[T]:
+        """For work that nobody else would do. If it gets no thread now, it waits for a free one or for `retry`."""
+        job = _job(fn)
+        self._give_or_keep(job)
+        return job[0]
+
+    @property
+    def has_kept(self) -> bool:
+        return bool(self._backlog)
+
+    def retry(self) -> None:
+        for _ in range(len(self._backlog)):
+            try:
+                job = self._backlog.popleft()
+            except IndexError:
+                return
+            if not self._give_or_keep(job):
+                return
+
+    def _give_or_keep(self, job: _Job) -> bool:
+        try:
+            self._give(job)
+        except NoThread:
+            self._backlog.append(job)
+            return False
+        return True
+
+    def _give(self, job: _Job) -> None:
+        if self._take_idle():
+            return self._jobs.put(job)
+        if self._limit == math.inf:
+            return self._start(job)
+        with self._starting:  # so that no job is left to wait for a thread that then fails to start
+            if self._count >= self._limit and self._wait_in_line(job):
+                return
+            try:
+                self._start(job)
+            except NoThread:
+                if not self._wait_in_line(job):
+                    raise
+
+    def _start(self, job: _Job) -> None:
+        start_thread("saga-thread", self._serve)
+        with self._lock:
+            self._count += 1
+        self._jobs.put(job)
+
+    def _wait_in_line(self, job: _Job) -> bool:
+        """Leave a job to the threads that there are. False if there are none."""
+        with self._lock:
+            if self._idle:
+                self._idle -= 1
+                self._jobs.put(job)
+            elif self._count:
+                self._backlog.append(job)
+            return self._count > 0
+
+    def _take_idle(self, *, retire: bool = False) -> bool:
         with self._lock:
             taken = self._idle > 0
             self._idle -= taken
+            self._count -= taken and retire
             return taken
 
     def _serve(self) -> None:
@@ -44,19 +122,27 @@ class Threads:
             try:
                 _fulfil(*self._jobs.get(timeout=_IDLE_LIFE))
             except queue.Empty:
-                if self._take_idle():
+                if self._take_idle(retire=True):
                     return
                 continue
             with self._lock:
-                self._idle += 1
+                try:
+                    self._jobs.put(self._backlog.popleft())
+                except IndexError:
+                    self._idle += 1
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Run a coroutine for a caller that has no loop. It is always the same loop, so clients can be reused."""
         with self._lock:
+            loop = self._loop or asyncio.new_event_loop()
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_keep_running, args=[self._loop], name="saga-loop", daemon=True).start()
-            loop = self._loop
+                try:
+                    start_thread("saga-loop", partial(_keep_running, loop))
+                except NoThread:
+                    loop.close()
+                    coroutine.close()
+                    raise
+                self._loop = loop
         future: Future[T] = Future()
 
         async def relay() -> None:
@@ -75,6 +161,12 @@ class Threads:
             loop, self._loop = self._loop, None
         if loop:
             asyncio.run_coroutine_threadsafe(_stop_when_idle(), loop)
+
+
+def _job(fn: Callable[[], T]) -> tuple[Future[T], Callable[[], T]]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    return future, partial(contextvars.copy_context().run, fn)
 
 
 def _fulfil(future: Future[Any], fn: Callable[[], Any]) -> None:

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import heapq
 import logging
-import threading
+import math
+import random
 import time
-from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from ._drivers import Drivers
 from ._engine.core.base_runtime import BaseRuntime
 from ._engine.core.execution import Execution
-from ._engine.core.steps import Procedure
+from ._engine.core.worker_slots import Slot, WorkerSlots
 from ._engine.dispatch import settle
+from ._threads import NoThread, start_thread
+from .stores import due
 from .stores.errors import LaterSchema, StoreError
 from .stores.store import Stored
 from .stores.writer import retry_transient
 
 log = logging.getLogger("saga")
+_random = random.Random()  # not the application's, which may be seeded
 
 CONCURRENCY = 64
 POLL = 1.0  # seconds between an idle worker's polls of the database
 _RECOVER_LINGER = 1.0
+_MOST_SET_ASIDE = 100_000  # that are remembered. Others meet their deadlines only once their effect has room
+_STALL_CHECK = 0.25  # seconds between looks at whether a full worker's passes have stalled
 
 in_background = ContextVar("in_background", default=True)
 
@@ -39,8 +45,49 @@ def no_background_workers() -> Iterator[None]:
         in_background.reset(token)
 
 
-def work_on(runtime: BaseRuntime, stored: Stored, linger: float) -> Procedure[None]:
-    yield from settle.work(Execution.take_over(runtime, stored), linger)
+class _Passes:
+    """Claims due sagas as there is room for them, and makes a pass over each on a thread of its own."""
+
+    def __init__(self, runtime: BaseRuntime, drivers: Drivers, concurrency: int, linger: float) -> None:
+        self._runtime, self._drivers, self._linger = runtime, drivers, linger
+        self.slots = WorkerSlots(concurrency)
+        self.ended: Callable[[Stored, Slot, BaseException | None], None] = lambda *_: None
+
+    def claim(self, by: float) -> tuple[list[tuple[Stored, Slot]], bool]:
+        """Also whether more may be due. A saga that was set aside for a crowded effect is taken only if it has room."""
+        runtime, room, crowded = self._runtime, self.slots.room(), self.slots.crowded()
+        others = [name for name in runtime.names if name not in crowded]
+        for effect, most in [*_random.sample(list(crowded.items()), len(crowded)), (None, room)]:
+            if limit := min(most, room):
+                names = [*others, effect] if effect else others
+                if claimed := runtime.store.claim_due(by, runtime.lease, limit, names):
+                    more = len(claimed) == limit or bool(crowded)
+                    return [(stored, self.slots.take(by, effect)) for stored in claimed], more
+        return [], False
+
+    def start(self, stored: Stored, slot: Slot) -> bool:
+        """False if there is no thread for it."""
+        try:
+            self._drivers.threads.submit(partial(self.run, stored, slot))
+        except NoThread:
+            return False
+        return True
+
+    def run(self, stored: Stored, slot: Slot, *, only_release: bool = False) -> None:
+        error = None
+        try:
+            execution = Execution.take_over(self._runtime, stored)
+            execution.slot = slot
+            self._drivers.run(settle.release(execution) if only_release else settle.work(execution, self._linger))
+        except BaseException as raised:
+            error = raised
+            if not isinstance(raised, Exception):
+                raise
+            log.warning("work in the background stopped: %s", raised, exc_info=not isinstance(raised, StoreError))
+        finally:
+            with self.slots.changed:
+                self.ended(stored, slot, error)
+                self.slots.give_back(slot)
 
 
 def recover(runtime: BaseRuntime, drivers: Drivers) -> int:
@@ -48,40 +95,56 @@ def recover(runtime: BaseRuntime, drivers: Drivers) -> int:
     retry_transient(runtime.store.prepare)
     drivers.run(runtime.deliver_late())
     drivers.run(runtime.sweep_variables())
-    by, count, more = runtime.store.now(), 0, True
-    running: set[Future[None]] = set()
-    while more or running:
-        if more and (room := CONCURRENCY - len(running)):
-            claimed = retry_transient(lambda: runtime.store.claim_due(by, runtime.lease, room, runtime.names))
-            count, more = count + len(claimed), bool(claimed)
-            if len(claimed) == 1 and not running:  # alone, it can run in the caller's thread
-                drivers.run(work_on(runtime, claimed[0], _RECOVER_LINGER))
-            else:
-                running.update(drivers.start(work_on(runtime, stored, _RECOVER_LINGER)) for stored in claimed)
-        if running and not (more and len(running) < CONCURRENCY):
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            for future in done:
-                if isinstance(error := future.exception(), StoreError):
-                    raise error
-    return count
+    passes, by, seen = _Passes(runtime, drivers, CONCURRENCY, _RECOVER_LINGER), runtime.store.now(), set()
+    slots, errors = passes.slots, list[BaseException]()
+
+    def ended(stored: Stored, slot: Slot, error: BaseException | None) -> None:
+        errors.extend([error] if isinstance(error, StoreError) else [])
+
+    passes.ended = ended
+    while True:
+        with slots.changed:
+            while not (errors or slots.room()):
+                slots.changed.wait(_STALL_CHECK)
+            under_way = len(slots)
+        if errors:
+            raise errors[0]
+        claimed, _ = retry_transient(partial(passes.claim, by))
+        seen.update(stored.uid for stored, _ in claimed)
+        if len(claimed) == 1 and not under_way:  # alone, it can run in the caller's thread
+            stored, slot = claimed[0]
+            slots.give_back(slot)
+            drivers.run(settle.work(Execution.take_over(runtime, stored), _RECOVER_LINGER))
+            continue
+        for stored, slot in claimed:
+            if not passes.start(stored, slot):
+                passes.run(stored, slot)
+        if not (claimed or under_way):
+            return len(seen)
+        with slots.changed:
+            if not claimed and len(slots) == under_way:
+                slots.changed.wait(POLL)
 
 
 class Worker:
     """Polling alone finds everything. A wake-up from this process only makes it sooner."""
 
     def __init__(self, runtime: BaseRuntime, drivers: Drivers, concurrency: int = CONCURRENCY) -> None:
-        self._runtime, self._drivers, self._concurrency = runtime, drivers, concurrency
-        self._changed = threading.Condition()
+        self._runtime, self._drivers = runtime, drivers
+        self._passes = _Passes(runtime, drivers, concurrency, settle.LINGER)
+        self._passes.ended = self._ended
+        self._slots = self._passes.slots
+        self._changed = self._slots.changed
         self._alarms: list[float] = []
-        self._running: set[Future[None]] = set()
+        self._set_aside: dict[str, float] = {}  # by uid: when to look at it again, though its effect has no room
+        self._next_poll = self._next_look = 0.0
         self._stopping = False
-        self._thread = threading.Thread(target=self._serve, name="saga-worker", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("saga-worker", self._serve)
 
-    def wake_at(self, due: float) -> None:
-        if due < self._runtime.store.now() + POLL:
+    def wake_at(self, at: float) -> None:
+        if at < self._runtime.store.now() + POLL:
             with self._changed:
-                heapq.heappush(self._alarms, due)
+                heapq.heappush(self._alarms, at)
                 self._changed.notify_all()
 
     def drain(self) -> None:
@@ -99,51 +162,87 @@ class Worker:
             self._changed.notify_all()
         self._thread.join(within)
         with self._changed:
-            return self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
+            return self._changed.wait_for(lambda: not self._slots, deadline - time.monotonic())
 
     def _serve(self) -> None:
-        runtime, last_error = self._runtime, None
-        for room in self._rounds():
+        last_error = None
+        while self._await_round():
             try:
-                claimed = runtime.store.claim_due(runtime.store.now(), runtime.lease, room, runtime.names)
+                self._round()
             except LaterSchema as error:
                 log.error("the worker has stopped: %s", error)
-                runtime.outdated = error
+                self._runtime.outdated = error
                 return
             except Exception as error:
                 if str(error) != last_error:
-                    log.warning("the worker keeps trying: %s", error, exc_info=not isinstance(error, StoreError))
+                    expected = isinstance(error, StoreError | NoThread)
+                    log.warning("the worker keeps trying: %s", error, exc_info=not expected)
                 last_error = str(error)
-                continue
-            last_error = None
-            if runtime.variables.sweep_is_due():
-                self._drivers.start(runtime.sweep_variables())
-            for stored in claimed:
-                future = self._drivers.start(work_on(runtime, stored, settle.LINGER))
-                self._running.add(future)
-                future.add_done_callback(self._finished)
-            if len(claimed) == room:
-                self.wake_at(0.0)
+                if isinstance(error, NoThread):
+                    with self._changed:
+                        self._changed.wait_for(lambda: self._stopping, POLL)
+            else:
+                last_error = None
 
-    def _finished(self, future: Future[None]) -> None:
-        with self._changed:
-            self._running.discard(future)
-            self._changed.notify_all()
-
-    def _rounds(self) -> Iterator[int]:
-        """Yields how many sagas there is room for, each time that a poll or a wake-up is due."""
-        now, next_poll = self._runtime.store.now, 0.0
-        while True:
+    def _round(self) -> None:
+        runtime = self._runtime
+        self._drivers.threads.retry()
+        if runtime.live or runtime.late or runtime.running:
+            runtime.ensure_heartbeat()
+        if runtime.variables.sweep_is_due():
+            self._drivers.start(runtime.sweep_variables())
+        if self._set_aside:
+            self._look_again()
+        claimed, more = self._passes.claim(runtime.store.now())
+        self._start(claimed)
+        if more:
+            self.wake_at(0.0)
+        elif self._set_aside and not self._slots:  # other workers have taken them
             with self._changed:
-                while not self._stopping:
-                    room = self._concurrency - len(self._running)
-                    seconds = min(next_poll - time.monotonic(), self._alarms[0] - now() if self._alarms else POLL)
-                    if room and seconds <= 0:
-                        break
-                    self._changed.wait(seconds if room else None)
-                else:
-                    return
-                while self._alarms and self._alarms[0] <= now():
-                    heapq.heappop(self._alarms)
-            next_poll = time.monotonic() + min(POLL, self._runtime.lease / 2)
-            yield room
+                self._set_aside.clear()
+
+    def _start(self, claimed: list[tuple[Stored, Slot]]) -> None:
+        """A saga that gets no thread is released at once, for a worker that has one."""
+        unstarted = [it for it in claimed if not self._passes.start(*it)]
+        for stored, slot in unstarted:
+            self._passes.run(stored, slot, only_release=True)
+        if unstarted:
+            raise NoThread("this process cannot start a thread")
+
+    def _look_again(self) -> None:
+        """Claim the sagas that were set aside and have something else to do by now."""
+        store, now = self._runtime.store, self._runtime.store.now()
+        if time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _STALL_CHECK
+        with self._changed:
+            uids = [uid for uid, at in self._set_aside.items() if at <= now][: self._slots.room()]
+        for uid in uids:
+            row = due.of(store, uid)
+            stored = store.claim(row.id, self._runtime.lease) if row and row.needs and not row.held else None
+            with self._changed:
+                self._set_aside.pop(uid, None)
+            if stored:
+                self._start([(stored, self._slots.take(now, None))])
+
+    def _ended(self, stored: Stored, slot: Slot, error: BaseException | None) -> None:
+        self._set_aside.pop(stored.uid, None)
+        if slot.waits_for and slot.look_again < math.inf and len(self._set_aside) < _MOST_SET_ASIDE:
+            self._set_aside[stored.uid] = slot.look_again
+        if time.monotonic() >= slot.stalls_at:  # others may have been set aside for its effect
+            heapq.heappush(self._alarms, 0.0)
+
+    def _await_round(self) -> bool:
+        """Wait until there is room, and a poll or a wake-up is due. False once the worker is stopping."""
+        now = self._runtime.store.now
+        with self._changed:
+            while not self._stopping:
+                room = self._slots.room()
+                seconds = min(self._next_poll - time.monotonic(), self._alarms[0] - now() if self._alarms else POLL)
+                if room and seconds <= 0:
+                    while self._alarms and self._alarms[0] <= now():
+                        heapq.heappop(self._alarms)
+                    self._next_poll = time.monotonic() + min(POLL, self._runtime.lease / 2)
+                    return True
+                self._changed.wait(seconds if room else _STALL_CHECK)
+            return False

@@ -16,7 +16,12 @@ AT_ONCE_ATTEMPTS = 5
 WORKER_ATTEMPTS = 25
 OPEN_TOO_LONG = 24 * 3600.0
 _SHORTEST_PAUSE = 0.001
+# Once a leg's attempts are spent, each pause is at least this share of its time in trouble, up to so many seconds.
+_SLOW_SHARE = 0.05
+_SLOWEST = 1800.0
 
+_NOT_THROUGH = "no attempt has got through yet. It is still being tried, and this clears once one does"
+_OVERTAKES = "it waits for an attempt at what it undoes, which is still running. This clears once that ends"
 _NO_PROBE = "it has no probe, and cannot be safely sent again"
 _FAILED = "an error does not prove that nothing happened. If this one does, declare it with refuses="
 _UNFINISHED = (
@@ -34,6 +39,11 @@ class Move:
     revision: int
     phase: SagaPhase
     group: tuple[Leg, ...] = ()  # all that are to be sent in one database transaction
+
+    @property
+    def calls(self) -> str | None:
+        """The effect whose code it runs, if any."""
+        return self.leg.op.effect if self.kind in ("send", "probe", "admit", "fill") else None
 
     def stands(self, saga: SagaState) -> bool:
         """Whether nothing has been learned or decided since it was planned."""
@@ -101,7 +111,29 @@ def _wanted(saga: SagaState, leg: Leg) -> bool:
 
 def _retry_at(leg: Leg, action: Action) -> float:
     tries = len(leg.attempts) - leg.forgiven
-    return max(leg.replied + backoff(leg, action.retry, tries), leg.not_before) if tries else 0.0
+    if not tries:
+        return 0.0
+    pause = backoff(leg, action.retry, tries)
+    if tries >= attempt_limit(leg, action.retry):
+        in_trouble = leg.replied - (leg.attempts[leg.forgiven].ended or leg.first_sent)
+        pause = max(pause, min(in_trouble * _SLOW_SHARE, _SLOWEST))
+    return max(leg.replied + pause, leg.not_before)
+
+
+def overtakes_until(leg: Leg) -> float:
+    """Until when an undo could be followed by an attempt at its `do` that is still running. 0 if it could not.
+
+    A lone attempt has landed already, or there would be nothing to undo. A person's retry overrules the wait.
+    """
+    attempts = [it for it in leg.op.do.attempts if not it.unsent]
+    if leg.kind != "undo" or leg.forgiven or len(attempts) < 2:
+        return 0.0
+    return max(it.runs_until for it in attempts)
+
+
+def _has_no_way_back(saga: SagaState, leg: Leg) -> bool:
+    """Whether giving it up would settle nothing, and only leave the saga to a person."""
+    return leg.kind == "undo" or (saga.state == "committing" and bool(saga.no_return or saga.enqueued))
 
 
 def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advice, str | None]:
@@ -114,9 +146,15 @@ def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advi
         return Advice(record=leg_event(leg, {"e": "given_up", "reason": reason})), None
     if leg.paused:
         return Advice(record=leg_event(leg, {"e": "given_up"}) if saga.decided else None), None
-    if tries and (leg.failure == "denied" or tries >= attempt_limit(leg, action.retry)):
+    spent = tries >= attempt_limit(leg, action.retry)
+    if (tries and leg.failure == "denied") or (spent and not _has_no_way_back(saga, leg)):
         return Advice(record=leg_event(leg, {"e": "given_up"})), None
-    return Advice(move(saga, "send", leg, _retry_at(leg, action)) if _wanted(saga, leg) else None), None
+    if leg.kind == "undo" and now < (until := overtakes_until(leg)):
+        flag_at = (leg.attempts[0].ended or now) + action.wait
+        send = move(saga, "send", leg, until)
+        return (Advice(send, review_at=flag_at), None) if now < flag_at else (Advice(send), _OVERTAKES)
+    advice = Advice(move(saga, "send", leg, _retry_at(leg, action)) if _wanted(saga, leg) else None)
+    return advice, _NOT_THROUGH if spent else None
 
 
 def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advice, str | None]:

@@ -16,11 +16,14 @@ from ...effects.signatures import Function
 from ...stores.errors import LaterSchema
 from ...stores.store import Store, uid_at
 from .access import JournalAccess
+from .overdue import Overdue
+from .slots import Slots
 from .steps import Procedure
 from .variables import KeptVariables
 
 if TYPE_CHECKING:
     from .execution import Execution
+    from .running import RunningAttempt
     from .telemetry import Telemetry
 
 log = logging.getLogger("saga")
@@ -32,6 +35,7 @@ class BaseRuntime(JournalAccess):
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
     telemetry: Telemetry | None = None
     polls_inbox = True  # False where every inbox row is posted by this process, which notifies the owner
+    beating = True  # False while the heartbeat is stopped, so that no lease is being renewed
     draining = False  # its workers make no more moves, and release their leases
     outdated: LaterSchema | None = None  # set by a worker that stopped, because a later release migrated the journal
     routes: Mapping[str, str] = MappingProxyType({})  # by effect: the task queue whose workers make its calls
@@ -53,6 +57,9 @@ class BaseRuntime(JournalAccess):
         self.variables = KeptVariables(contracts.values())
         self.live: dict[str, Execution] = {}  # by uid: the sagas that this process owns
         self.late: deque[tuple[str, list[Outcome]]] = deque()  # evidence for sagas that it no longer owns
+        self.running: dict[RunningAttempt, None] = {}
+        self.slots = Slots(store)  # the queue for database transactions
+        self.overdue = Overdue(store.now)
 
     def deps_depend_on(self, name: Literal["actor", "context"]) -> bool:
         """Whether it decides whose credentials a tool gets."""

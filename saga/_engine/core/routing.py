@@ -37,7 +37,7 @@ def elsewhere(runtime: BaseRuntime, effect: str) -> str:
 
 def _effect(move: Move | None) -> str | None:
     """Only an outside call has a route. Any owner can make the other moves."""
-    return move.leg.op.effect if move and move.kind in ("send", "probe", "admit", "fill") else None
+    return move.calls if move else None
 
 
 def narrow(runtime: BaseRuntime, agenda: Agenda) -> None:

@@ -10,15 +10,17 @@ from typing import Any, get_args
 from ..._rules import approvals, isolation, write_skew
 from ..._rules.events import Outcome, Reply, Sent
 from ..._rules.fold import leg_event, outcome_event
-from ..._rules.resolution import Move, can_be_found_again, key_alive
+from ..._rules.resolution import Move, can_be_found_again, key_alive, overtakes_until
 from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind, OutcomeKind
 from ...effects import names
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
 from ...effects.lost import Lost
-from ...effects.outcomes import Denied, Failure, describe
+from ...effects.outcomes import Denied, Failure, NotSent, describe
+from ..core import stamping
 from ..core.execution import Execution
+from ..core.running import RunningAttempt
 from ..core.steps import Invoke, Procedure
 from . import call_inputs, outcomes, read_tracking
 
@@ -32,6 +34,11 @@ def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None
             raise Denied(f"{contract.name} no longer has its {leg.kind}")
         if leg.op.uses:
             yield from lock_late_resources(execution, leg)
+        if leg.kind == "undo" and overtakes_until(leg):
+            yield from execution.read_inbox()
+            if execution.now() < overtakes_until(leg):
+                raise NotSent("an attempt at what it undoes is still running, and could land after it")
+        _check_threads(execution, leg)
         call = yield from call_inputs.make_call(execution, contract, leg, intent)
     except Exception as error:
         with execution.lock:
@@ -55,20 +62,48 @@ def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None
     except BaseException:
         reply(execution, leg, call.attempt, {"is": "not_sent", "reason": "it was interrupted before it was sent"})
         raise
-    if rests_on_approval and (lack := approvals.lacks(leg.op, execution.now())):
+    if rests_on_approval and (lack := approvals.lacks(leg.op, stamping.now_after(execution, intent))):
         reply(execution, leg, call.attempt, {"is": "denied", "reason": lack})
         return
-    if not move.stands(execution.saga) or (rests_on_key and not key_alive(leg, action, execution.now())):
+    key_expired = rests_on_key and not key_alive(leg, action, stamping.now_after(execution, intent))
+    if key_expired or not move.stands(execution.saga):
         reply(execution, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
         return
+    yield from _attempt(execution, contract, action, leg, call)
+
+
+def _check_threads(execution: Execution, leg: Leg) -> None:
+    runtime = execution.runtime
+    if not runtime.beating:
+        runtime.ensure_heartbeat()
+        if not runtime.beating:
+            raise NotSent("this process cannot start a thread, and needs one to keep the saga's lease during the call")
+    runtime.overdue.admit(leg)
+
+
+def _attempt(execution: Execution, contract: Contract, action: Action, leg: Leg, call: Call) -> Procedure[None]:
+    """Run the tool and record its reply, however late that comes."""
+    # Its end is waited for before `Absent` counts, and before an undo that another attempt has made due.
+    end_matters = not contract.read_only and (leg.settles_within is not None or (leg.kind == "do" and leg.op.undoable))
+    running = RunningAttempt(execution, leg, call.attempt) if end_matters else None
+    returned = False
 
     def answered(value: Any, error: BaseException | None, still_running: bool = False) -> bool:
+        nonlocal returned
+        if not still_running:
+            returned = True
+            if running:
+                running.end()
         others_open = any(it.open for n, it in enumerate(leg.attempts, 1) if n != call.attempt)
         outcome, result = outcomes.of_tool(action, value, error, call, others_open=others_open)
         if contract.read_only and outcome["is"] == NO_REPLY:
             outcome["is"] = "not_sent"
         elif still_running:
-            outcome["still_running"] = True
+            with execution.lock:
+                if returned:  # its late reply has overtaken this
+                    return True
+                outcome["still_running"] = running.span() if running else True
+                return reply(execution, leg, call.attempt, outcome, error)
         elif contract.verify and leg.kind == "do" and outcome["is"] == "done":
             outcome["is"] = UNVERIFIED
         return reply(execution, leg, call.attempt, named(contract, leg, call, outcome, result), error, result)
@@ -80,8 +115,10 @@ def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None
     step = Invoke(bind(contract, action, leg.kind, call), action.function.is_async, action.timeout, leg=leg)
     step.late = None if contract.read_only else late
     try:
-        value = yield step
+        value = yield from execution.runtime.overdue.watch(step)
     except GeneratorExit:
+        if running and not step.left_running:  # the collector runs anywhere, so this takes no lock
+            execution.runtime.running.pop(running, None)
         raise
     except BaseException as error:
         answered(None, error, step.left_running)
@@ -161,15 +198,16 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
     assert action.probe
     if execution.unflushed:
         yield from execution.flush()
-    began = execution.now()
+    origin = stamping.begin_probe(execution)
     outcome: Reply
     try:
         call = yield from call_inputs.make_call(execution, contract, leg)
     except Exception as error:
         outcome, result = {"is": "error", "reason": f"its probe could not be prepared: {describe(error)}"}, None
     else:
+        step = call_inputs.ask(action.probe.function, call, timeout=action.timeout, leg=leg, role="probe")
         try:
-            value = yield call_inputs.ask(action.probe.function, call, timeout=action.timeout, leg=leg, role="probe")
+            value = yield from execution.runtime.overdue.invoke(step)
         except Exception as error:
             outcome, result = outcomes.of_probe(action, leg.kind, None, error, call)
         else:
@@ -177,7 +215,9 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
         outcome = named(contract, leg, call, outcome, result, "error")
     if outcome["is"] == "absent":
         outcome["settles_within"] = action.probe.settles_within
-    _record_outcome(execution, leg, outcome_event(leg, {"via": "probe", "began": began}, outcome), None, result)
+        if execution.may_record and any(it.runs_until and it.ended is not None for it in leg.attempts):
+            yield from execution.read_inbox()  # a former owner may have said again that its attempt is running
+    _record_outcome(execution, leg, outcome_event(leg, origin, outcome), None, result)
 
 
 def lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:

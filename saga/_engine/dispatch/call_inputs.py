@@ -112,7 +112,8 @@ def whole_result(execution: Execution, op: Op) -> Procedure[Any]:
     if contract is None or contract.do.probe is None:
         raise Denied(f"{problem}, and it has no probe to ask")
     call = yield from make_call(execution, contract, op.do)
-    answer = yield ask(contract.do.probe.function, call, timeout=contract.do.timeout, leg=op.do, role="probe")
+    step = ask(contract.do.probe.function, call, timeout=contract.do.timeout, leg=op.do, role="probe")
+    answer = yield from execution.runtime.overdue.invoke(step)
     outcome, value = outcomes.of_probe(contract.do, "do", answer, None, call)
     if outcome["is"] not in ("done", "partial"):
         raise LookupError(f"{problem}, and its probe did not return it")
@@ -172,7 +173,7 @@ def make_call(
     if intent is not None and leg.kind == "do" and contract.snapshot and not op.has_before:
         shape = contract.snapshot.result
         step = ask(contract.snapshot, call, timeout=contract.do.timeout, leg=leg, role="snapshot")
-        before = (yield from tx.invoke(step, call)) if tx else (yield step)
+        before = yield from tx.invoke(step, call) if tx else execution.runtime.overdue.invoke(step)
         try:
             call.before = shape.validate(before)
             intent["before"] = shape.store(call.before)
@@ -188,7 +189,8 @@ def _authorize(
     if op.preview_assumed and contract.preview and tx is None and not op.do.forgiven:
         asked, shape = copy(call), contract.preview.result
         asked.args = contract.parameters.load(intent.get("filled", op.filled or op.args))
-        preview = yield ask(contract.preview, asked, timeout=contract.do.timeout, leg=op.do, role="preview")
+        step = ask(contract.preview, asked, timeout=contract.do.timeout, leg=op.do, role="preview")
+        preview = yield from execution.runtime.overdue.invoke(step)
         if comparable(shape.store(shape.validate(preview))) != comparable(op.preview):
             raise Denied(
                 "a check relied on its preview, which changed once its refs were filled in. Declare the effect that"

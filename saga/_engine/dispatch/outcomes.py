@@ -15,12 +15,13 @@ from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
 from ...effects import refusals, replies
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
+from ...effects.expansion import shown
 from ...effects.lost import Lost
 from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
 from ...effects.probe_by import Seen
 from ...effects.replies import Sign
 from ...effects.signatures import Function
-from ...effects.values import ANY, Shape, Unstorable, decode, is_plain
+from ...effects.values import ANY, Shape, TooLarge, Unstorable, decode, is_plain
 
 log = logging.getLogger("saga")
 
@@ -122,7 +123,7 @@ def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | N
     if not (value is Pending or isinstance(value, Pending | Partial) or replies.is_vouched(call, value)):
         if replies.is_empty(value):
             if not _is_a_result(action, value):
-                found = MASK if action.sensitive else _brief.repr(value)
+                found = MASK if action.sensitive else shown(value, _brief.repr)
                 return {"is": "error", "reason": f"its probe returned {found}; for not found, return Absent()"}, None
         elif doubt := _doubt(action, call, value, is_report=False):
             return doubt, None
@@ -217,6 +218,8 @@ def of_value(declared: Function | None, value: Any, otherwise: OutcomeKind) -> t
         said, shape, value = "partial", declared.partial if declared else ANY, value.value
     try:
         value = shape.validate(value)
+    except TooLarge:
+        pass  # its shared parts expand too far to be validated, so it is cut below
     except Exception as error:
         detail = str(error) if type(error) is ValueError else error
         return {"is": otherwise, "reason": f"{_MISSHAPEN}: {describe(detail)}"}, None
@@ -231,4 +234,4 @@ def _with_value(said: OutcomeKind, shape: Shape, value: Any) -> Reply:
         return {"is": said, "value": shape.store(value)}
     except Unstorable as error:
         log.warning("a %s cannot be journaled whole; its receipt says why", type(value).__name__)
-        return {"is": said, "value": describe(_brief.repr(value)), "cut": str(error)}
+        return {"is": said, "value": describe(shown(value, _brief.repr)), "cut": str(error)}
