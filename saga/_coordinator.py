@@ -10,13 +10,13 @@ from typing import Any, Literal, ParamSpec, Self
 from uuid import UUID, uuid4
 
 from . import _worker
-from ._admin import approvals, audit, erasing, retention, verdicts
+from ._admin import abort, approvals, audit, erasing, retention, verdicts
 from ._admin.approvals import APPROVAL_LIFE, Approval
 from ._admin.audit import SAMPLE, Audit
 from ._agents import tool_schemas
 from ._agents.conversation import part
 from ._agents.turn import TurnState
-from ._engine.core import routing
+from ._engine.core import routing, slots
 from ._engine.core.telemetry import Telemetry
 from ._engine.core.variables import KeptVariables
 from ._engine.dispatch.call_inputs import DEPS_PARAMETERS
@@ -56,7 +56,8 @@ class Coordinator:
     `lease` is how long a saga stays its owner's after the last heartbeat. `deps` builds `call.deps` from any of
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
     `routes` maps a Temporal task queue to the effects whose calls only its workers make. `codec` encrypts what is
-    journaled, and `telemetry` is a `saga.otel.OpenTelemetry`.
+    journaled, and `telemetry` is a `saga.otel.OpenTelemetry`. `max_transactions` is how many transactional effects
+    run at once in a process; others queue.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Coordinator:
         migrate: bool = True,
         lease: Duration = 30,
         background: bool = True,
+        max_transactions: int = slots.DEFAULT_LIMIT,
         deps: Callable[..., Any] | None = None,
         on_event: Callable[[Event], Any] | None = None,
         checks: Iterable[Callable[[Plan], Any]] = (),
@@ -88,6 +90,7 @@ class Coordinator:
             _deps_factory(deps),
             None if on_event is None else Function(on_event),
         )
+        self._runtime.slots = slots.Slots(self._runtime.store, max_transactions)
         self._runtime.store.rows = Rows(codec)
         self._runtime.variables = KeptVariables(self._runtime.contracts.values(), shared=True)
         self._runtime.add_checks(map(_check, [checks] if callable(checks) else checks))
@@ -187,9 +190,15 @@ class Coordinator:
         """Commit a suspended saga. The receipt says how far that got."""
         return self._open.drivers.run(lifecycle.decide(self._runtime, _id(id), None))
 
-    def abort(self, id: str, reason: str = "it was aborted on request") -> Receipt:
-        """Abort a saga that is not past its point of no return. The receipt says how far that got."""
-        return self._open.drivers.run(lifecycle.decide(self._runtime, _id(id), str(reason) or "aborted"))
+    def abort(self, id: str, reason: str = "it was aborted on request", *, by: str | None = None) -> Receipt:
+        """Abort a saga that is not past its point of no return. The receipt says how far that got.
+
+        With `by`, it is a person's signed request, which is refused if it comes too late, and closes a torn saga.
+        """
+        id, reason = _id(id), str(reason) or "aborted"
+        if by is not None and (saga := self._open.drivers.run(abort.request(self._runtime, id, by, reason))).closed:
+            return receipt_of(saga)
+        return self._open.drivers.run(lifecycle.decide(self._runtime, id, reason))
 
     def recover(self) -> int:
         """Do all the work that is due, then return the number of sagas that it was for."""

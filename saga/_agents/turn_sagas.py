@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from .._engine.core.base_runtime import BaseRuntime
 from .._engine.core.execution import INBOX_POLL, Execution
-from .._engine.core.loading import refuse_erased, refuse_pruned
+from .._engine.core.loading import refuse_closed, refuse_erased, refuse_pruned
 from .._engine.core.steps import Pause, Procedure, Signal, WouldBlock
 from .._engine.session import lifecycle
 from .._engine.session.state import Session
@@ -57,6 +57,7 @@ class TurnSagas:
             lifecycle.check_party(self.runtime, execution.saga, self.options)
             refuse_pruned(execution.saga)
             refuse_erased(execution.saga)
+            refuse_closed(execution.saga)
         self.ours = sorted(ours, key=self._number)
         rest = [execution for execution in found if not execution.saga.id.startswith(self.prefix)]
         self.earlier = [execution for execution in rest if execution.saga.actor in (None, actor)]

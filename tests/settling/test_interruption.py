@@ -10,6 +10,7 @@ import pytest
 
 from saga import Call, Coordinator, NotFound, effect
 
+from .cancelling import sweep
 from .world import on_sqlite, recovered, until
 
 pytestmark = on_sqlite
@@ -152,28 +153,6 @@ def test_a_loop_that_closes_under_an_undo_leaves_the_saga_to_workers(make, world
     assert world.ledger == ["charge", "undo charge"]
 
 
-class CancelAt:
-    """Awaits a coroutine, and cancels its task at each of the given suspensions."""
-
-    def __init__(self, coroutine, points):
-        self.coroutine, self.points, self.count = coroutine, points, 0
-
-    def __await__(self):
-        resume, answer = self.coroutine.send, None
-        while True:
-            try:
-                waiting = resume(answer)
-            except StopIteration:
-                return
-            if self.count in self.points:
-                asyncio.current_task().cancel()
-            self.count += 1
-            try:
-                resume, answer = self.coroutine.send, (yield waiting)
-            except BaseException as error:
-                resume, answer = self.coroutine.throw, error
-
-
 @pytest.mark.parametrize("times", [1, 2, 3])
 def test_cancelled_at_every_await_a_saga_is_all_or_nothing(make, world, times):
     tools = Gated(world)
@@ -185,20 +164,11 @@ def test_cancelled_at_every_await_a_saga_is_all_or_nothing(make, world, times):
             return coordinator.receipt(id).state in ("committed", "aborted")
         return True
 
-    async def attempt(plan):
-        await plan
+    async def start(id):
+        return tools.plan(coordinator, id)
 
     async def main():
-        ids = []
-        while True:
-            ids.append(f"s{len(ids)}")
-            plan = CancelAt(tools.plan(coordinator, ids[-1]), range(len(ids) - 1, len(ids) - 1 + times))
-            task = asyncio.create_task(attempt(plan))
-            await asyncio.wait([task])
-            if plan.count < len(ids):
-                task.result()
-                break
-            assert task.cancelled()
+        ids = await sweep(start, times)
         await asyncio.to_thread(until, lambda: all(map(settled, ids)))
         return ids
 

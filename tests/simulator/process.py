@@ -48,9 +48,10 @@ class Process(BaseRuntime):
             self.start(self._heartbeat())
 
     def _heartbeat(self):
-        while self.live or self.late or self.overdue.running:
+        while self.live or self.late or self.running:
             yield _TICK
-            self.overdue.vouch()
+            for attempt in list(self.running):
+                attempt.tick(self.store.now())
             for execution in list(self.live.values()):
                 if execution.tick(self.store.now()):
                     with suppress(StoreError):

@@ -22,10 +22,10 @@ from . import logs, routing, stamping
 from .base_runtime import BaseRuntime
 from .loading import view
 from .locks import Locks
-from .slots import Slot
 from .steps import Flush, Pause, Procedure, Query, Signal, regardless
 from .transaction import SagaTransaction
 from .variables import SagaVariables
+from .worker_slots import Slot
 
 T = TypeVar("T")
 
@@ -314,6 +314,7 @@ class Execution:
         with self.lock:
             for seq, events in enumerate(rows, after + 1):
                 if seq > self.saga.inbox_read:
+                    self.journal.applied(seq, events)
                     for event in events:
                         taken = event.copy()
                         taken["mail"] = seq

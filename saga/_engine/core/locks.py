@@ -16,7 +16,7 @@ from ..._rules.isolation import AWAIT, READ, WRITE, LockRequest
 from ..._rules.state import Op
 from ..._rules.transitions import SETTLED
 from ...effects.values import canonical
-from ...stores import lock_queue
+from ...stores import lock_queue, stored, torn
 from ...stores.lock_queue import LockRow
 from .steps import Pause, Procedure, Query, Signal, WouldBlock, sleep
 
@@ -125,7 +125,7 @@ class Locks:
                 interval = min(max(execution.now() - began, _LONGEST_PAUSE), _DETECT_EVERY)
                 detect_at = execution.now() + interval * min(max(len(ahead) - 2, 1), _MAX_DETECT_BACKOFF)
             if execution.now() >= deadline:
-                raise self._busy(op, names[row.queue, row.mode], ahead)
+                raise self._busy(op, names[row.queue, row.mode], ahead, (yield from self._if_torn(ahead[0])))
             timeout = min(detect_at, deadline) - execution.now()
             predecessor = execution.runtime.live.get(ahead[-1].uid)
             try:
@@ -140,6 +140,13 @@ class Locks:
             except WouldBlock as cure:
                 raise self._busy(op, names[row.queue, row.mode], ahead, str(cure)) from None
             found = yield Query(partial(lock_queue.in_queues, self.store, list(queues)))
+
+    def _if_torn(self, holder: isolation.LockRow) -> Procedure[str]:
+        assert isinstance(holder, LockRow)
+        if not (yield Query(partial(torn.among, self.store, [holder.uid]))):
+            return ""
+        cure = stored.cure(holder.id, holder.uid)
+        return f"That saga has lost part of its history, and will not settle by itself. {cure}"
 
     def _busy(self, op: Op, name: str, ahead: list[isolation.LockRow], cure: str = "") -> Busy:
         saga, first, name = self.execution.saga, ahead[0], masking.name(self.execution.saga, name)

@@ -86,7 +86,7 @@ def _dry_run_within(execution: Execution, tx: SagaTransaction, step: Invoke, cal
             if not tx.taken:
                 tx.taken = True
                 break
-        yield from execution.pause(seen, execution.now() + INBOX_POLL)
+        yield from execution.pause(seen, execution.now() + INBOX_POLL, on_others=True)
     rolled_back = False
     try:
         if trouble := (yield Query(tx.mark)):

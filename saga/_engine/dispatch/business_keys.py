@@ -107,6 +107,14 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
             former = holder
             continue
         saga = view(stored)
+        if saga.closed:
+            raise not_sent(
+                Conflict,
+                execution.saga.id,
+                op.effect,
+                f"Its business key was used by saga {saga.id!r}, which lost part of its history, so that call may have"
+                " happened. Look it up at its service, and if it is still needed, use another key",
+            )
         if saga.pruned and holder in saga.pruned:
             _refuse_other_actor(execution, op, stored, saga)
             if (request := saga.pruned[holder]["request"]) is None:

@@ -12,12 +12,12 @@ from ..._rules.events import Attended, Begun, Checks, SagaOptions, Value
 from ..._rules.state import SagaState
 from ...effects.outcomes import InvalidCall, SagaError, describe
 from ...effects.values import comparable, decode
-from ...stores.errors import LaterSchema, StoreError, Unreadable
+from ...stores.errors import LaterSchema, StoreError, Torn, Unreadable
 from ..core.base_runtime import BaseRuntime
 from ..core.execution import Execution, LeaseLost, SagaAborting
 from ..core.loading import read_saga
 from ..core.steps import Procedure, Query
-from ..dispatch import settle
+from ..dispatch import settle, transactional
 from .branches import note_retraced
 from .claiming import acquire as acquire
 from .state import Session
@@ -54,6 +54,7 @@ def _begin(execution: Execution, *, named: bool) -> Procedure[Session]:
     try:
         if named:  # a generated id cannot be taken, so its row can wait for the first flush
             yield from execution.flush()
+        yield from transactional.reserve(execution)
         yield from _lock_declared(execution)
     except (GeneratorExit, Exception):
         raise
@@ -67,11 +68,14 @@ def _begin(execution: Execution, *, named: bool) -> Procedure[Session]:
 
 def _attend(execution: Execution, options: SagaOptions, from_the_top: bool) -> Procedure[Session]:
     """A caller who is interrupted here leaves the saga as it was, with the same time to be resumed."""
+    if not from_the_top:
+        _abort_if_physical(execution)
     if execution.saga.backing_out:
         if execution.owned:
             yield from settle.conclude(execution)
         raise not_committed(execution.receipt())
     if execution.owned:
+        yield from transactional.reserve(execution)
         if execution.saga.isolation.has_lock_rows and not execution.saga.decided:
             # The last owner may have stopped while it was waiting for a lock.
             yield from execution.locks.release_locks()
@@ -82,6 +86,12 @@ def _attend(execution: Execution, options: SagaOptions, from_the_top: bool) -> P
             attended["resume_within"] = options["resume_within"]
         execution.record({**attended, **_checks_of(execution.runtime)})
     return Session(execution, from_the_top=from_the_top)
+
+
+def _abort_if_physical(execution: Execution) -> None:
+    """With physical backout a call returns before it is journaled, so only a run from the top can make it again."""
+    if execution.owned and execution.saga.backout == "physical" and not execution.saga.decided:
+        execution.begin_abort("its database transaction ended with its owner, before the commit was decided")
 
 
 def check_party(runtime: BaseRuntime, saga: SagaState, options: SagaOptions) -> None:
@@ -155,6 +165,7 @@ def guarded(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
         execution.abandon(error)
         unreadable = isinstance(error, Unreadable | LaterSchema)
         when = "in a process that can read it" if unreadable else "when the database is back"
+        when = "once that saga is closed" if isinstance(error, Torn) else when
         raise StoreError(
             f"saga {execution.saga.id!r}: {error}. Nothing more was sent. Calls already sent may have happened:"
             f" {when}, run the saga again under the same id, or leave it to a worker",
@@ -230,6 +241,8 @@ def request_commit(execution: Execution, within: float | None) -> None:
 def decide(runtime: BaseRuntime, id: str, abort_because: str | None) -> Procedure[Receipt]:
     """Commit a saga that no block is in, or abort it. One that is already decided keeps its course."""
     execution = yield from acquire(runtime, id)
+    if abort_because is None:
+        _abort_if_physical(execution)
     yield from decide_owned(execution, abort_because)
     return execution.receipt()
 
