@@ -76,6 +76,9 @@ def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:
     left = left or [
         f"{op.effect} ({op.key}): {op.reason}" for op in receipt.operations if op.state == "staged" and op.reason
     ]
+    if receipt.state == "aborted" and receipt.torn:
+        step = "Check at its services what is left of it before you try again under a new id"
+        return Aborted(f"saga {receipt.id!r} was aborted: {receipt.reason}. Nothing was undone. {step}", receipt)
     if receipt.state == "aborted":
         residue = ", ".join(op.effect for op in receipt.residue)
         rest = f"It could not take back: {residue}" if residue else "Nothing of it is left"

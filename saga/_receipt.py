@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ._rules import answer_gate, isolation, masking, status
+from ._rules import answer_gate, isolation, masking, remains, status
 from ._rules.events import NOT_RECORDED
 from ._rules.state import Op, SagaState
 from ._rules.status import TookEffect
+from ._rules.torn import LOST
 from ._rules.transitions import LANDED, OPEN, SagaPhase
 from .effects.operation import OperationState
 from .effects.outcomes import printable
@@ -59,9 +60,14 @@ class Receipt:
     """Why it aborts, or what it is waiting for."""
     operations: list[Entry]
     residue: list[Entry]
-    """Effects that an abort or a discarded branch could not take back."""
+    """Effects that an abort or a discarded branch could not take back. Of a `torn` saga, those that may be left."""
     exposed: list[Entry]
     """Open-world effects that were undone after outsiders could see them."""
+
+    @property
+    def torn(self) -> bool:
+        """Part of its history was lost, so its operations are `unknown`, and the last stands for those not recorded."""
+        return bool(self.operations) and self.operations[-1].effect == _LOST_CALLS
 
     @property
     def dag(self) -> networkx.DiGraph[str]:
@@ -77,6 +83,8 @@ class Receipt:
         in_chat = self.id.startswith(answer_gate.TURN)  # its reader never chose the id, and has no use for it
         lines = [_IN_CHAT[self.state] if in_chat else f"{self.id}: {self.state}. {_HEADLINES[self.state]}"]
         lines += [f"- {op.effect}: {op.text}" for op in self.operations if not op.read_only]
+        if self.torn and self.state == "aborted":
+            lines[0] = _STOPPED if in_chat else f"{self.id}: aborted. {_STOPPED}"
         if self.needs_attention:
             lines.append("A person needs to look at this.")
         return "\n".join(map(printable, lines))
@@ -92,6 +100,8 @@ class Event:
     receipt: Receipt
 
 
+_LOST_CALLS = "calls whose record was lost"
+_STOPPED = "This was stopped, and it is not known how much of it happened."
 _HEADLINES = {
     "open": "Nothing is final yet.",
     "committing": "It is being completed, and is not finished yet.",
@@ -198,7 +208,20 @@ def reason_of_saga(saga: SagaState) -> str | None:
     return "; ".join(filter(None, (_masked(saga, saga.reason), waiting))) or None
 
 
+def _unknown_entries(saga: SagaState) -> list[Entry]:
+    """For a torn saga: each write that can still be seen, and one entry for all that cannot. Its uid is their key."""
+    calls = remains.calls(saga)
+    seen = [(op.effect, entry_of(calls, op).args) for op in calls.ops if not op.read_only]
+    return [
+        Entry(effect, saga.uid, args, "unknown", LOST, None, False, False, False, (), _WORDS["unknown"])
+        for effect, args in (*seen, (_LOST_CALLS, {}))
+    ]
+
+
 def receipt_of(saga: SagaState) -> Receipt:
+    if saga.torn:
+        entries = _unknown_entries(saga)
+        return Receipt(saga.id, saga.state, False, saga.reason, entries, entries if saga.backing_out else [], [])
     pairs = [(op, entry_of(saga, op)) for op in saga.ops]
     return Receipt(
         id=saga.id,

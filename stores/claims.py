@@ -44,6 +44,7 @@ class Claims:
         self._store._read_clock()
         with self._store.connection() as connection:
             self._store.check_version(connection)  # even an idle worker must notice
+            parameters["lapsed_by"] = self._store.clock.lapsed_by(parameters["lease"])
             claimed = with_logs(self._store, connection, connection.execute(statement, parameters).all())
             for saga in (saga for saga in claimed if saga.torn):
                 log.error("%s", why_torn(self._store, saga))
@@ -58,7 +59,8 @@ class Claims:
 
     def _build(self) -> list[Any]:
         now = self._store._exact_now()
-        rows, free = select(sagas.c.id).where(~sagas.c.pruned), ~sagas.c.held | (sagas.c.due <= now)
+        lapsed = (sagas.c.due <= now) & (sagas.c.due <= bindparam("lapsed_by"))  # not by a step of the clock alone
+        rows, free = select(sagas.c.id).where(~sagas.c.pruned), ~sagas.c.held | lapsed
         rows = rows.with_for_update(skip_locked=True)
         ousted = (sagas.c.epoch == bindparam("seen_epoch")) & (sagas.c.write_no == bindparam("seen_write"))
         named = rows.where(free | ousted, sagas.c.id == bindparam("name"))

@@ -11,6 +11,10 @@ class StoreError(SagaError):
         self.transient = transient
 
 
+class Torn(StoreError):
+    """A saga has lost rows of its history, and waits for a person to close it."""
+
+
 class Unreadable(StoreError):
     """One saga cannot be read by this process, and is left for one that can."""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, FromClause, func, select, union
 
+from . import torn
 from .errors import Unreadable
 from .schema import SETTLED, history, keys, lock_rows, sagas
 from .store import Event, Store
@@ -68,11 +69,12 @@ def page(store: Store, wanted: Filter, after: str | None, limit: int, *, oldest_
         (among if wanted.prefix else within).append(row.uid >= wanted.from_uid)
     if wanted.to_uid:
         (among if wanted.prefix else within).append(row.uid < wanted.to_uid)
-    if wanted.attention:
-        within.append(row.needs_attention)
 
     with store.connection() as connection:
         store.check_version(connection)
+        if wanted.attention:
+            unflagged = torn.unflagged(connection)
+            within.append(row.needs_attention | row.uid.in_(unflagged) if unflagged else row.needs_attention)
         edge = None
         if among and source is sagas and not wanted.attention:
             edge = connection.scalar(select(column).where(*within).order_by(order).offset(WINDOW - 1).limit(1))
@@ -121,4 +123,5 @@ def openings(store: Store, uids: Sequence[str]) -> dict[str, list[Event]]:
 def count_flagged(store: Store, at_most: int) -> int:
     some = select(sagas.c.uid).where(sagas.c.needs_attention).order_by(sagas.c.uid).limit(at_most).subquery()
     with store.connection() as connection:
-        return connection.execute(select(func.count()).select_from(some)).scalar_one()
+        flagged = connection.execute(select(func.count()).select_from(some)).scalar_one()
+        return min(flagged + len(torn.unflagged(connection)), at_most)

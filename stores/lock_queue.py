@@ -158,6 +158,14 @@ def leave(
             return
 
 
+def readers_of(store: Store, connection: Connection, uid: str, mode: str) -> list[str]:
+    """The open sagas with a row in `mode` where this one writes, by id. Its queues stand still until the commit."""
+    queues = {row.queue for row in _select(connection, _OF_SAGAS, [uid]) if not row.mode.startswith(mode)}
+    store.serialize(connection, _stripes(uid, *queues))
+    rows = (row for row in _select(connection, _IN_QUEUES, queues) if row.mode == mode and row.state == "open")
+    return [reader for _, reader in sorted({(row.id, row.uid) for row in rows if row.uid != uid})]
+
+
 def sharing_a_queue(store: Store, uids: Iterable[str]) -> list[LockRow]:
     """The rows of the queues where these sagas have a row, as they were at one moment."""
     with store.connection() as connection:

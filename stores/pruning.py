@@ -11,7 +11,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Table, delete, exists, func, literal, select, union_all, update
+from sqlalchemy import ColumnElement, Connection, Table, delete, exists, func, literal, select, union_all, update
 
 from .errors import Unreadable
 from .schema import AT_REST, UNINDEXED, chat_labels, history, inbox, joins, keys, sagas
@@ -100,7 +100,7 @@ def remove(
 ) -> list[Candidate]:
     """Prune the sagas that have `remains`, and forget the others. Returns those that it was done to.
 
-    `labels` has the chat and the labels of each saga to forget that is in a chat. A saga that was claimed or posted
+    `labels` has the chat and the labels of each saga that leaves some to its chat. A saga that was claimed or posted
     to since it was chosen is left alone.
     """
     with store.transaction() as connection:
@@ -119,11 +119,16 @@ def remove(
             for table in (keys, sagas):
                 connection.execute(delete(table).where(_among(table, forgotten)))
             connection.execute(delete(joins).where(_among(joins, forgotten), joins.c.operation != UNINDEXED))
-            left = (labels[uid] for uid in forgotten if uid in labels)
-            if pairs := sorted({(_digest(chat), label) for chat, names in left for label in names}):
-                rows = [{"chat": chat, "label": label} for chat, label in pairs]
-                connection.execute(store.insert(chat_labels).on_conflict_do_nothing(), rows)
+        left = (labels[saga.uid] for saga in done if saga.uid in labels)
+        leave_labels(store, connection, [(chat, label) for chat, names in left for label in names])
     return done
+
+
+def leave_labels(store: Store, connection: Connection, pairs: Collection[tuple[str, str]]) -> None:
+    """Keep each label for its chat, for good."""
+    if pairs:
+        rows = [{"chat": chat, "label": label} for chat, label in sorted({(_digest(c), it) for c, it in pairs})]
+        connection.execute(store.insert(chat_labels).on_conflict_do_nothing(), rows)
 
 
 def _digest(chat: str) -> str:

@@ -27,11 +27,12 @@ from sqlalchemy import (
 from ..effects.outcomes import describe
 from . import forks, migrate
 from .claims import Claims
+from .clock import Clock
 from .codec import Event as Event
 from .codec import Rows
 from .codec import dumps as dumps
 from .errors import LaterEvent, StoreError
-from .fenced_write import Write
+from .fenced_write import InboxRow, Write
 from .schema import AT_REST, VERSION, inbox, keys, sagas, version
 from .stored import AMONG, HEAD, fill, why_torn
 from .stored import Stored as Stored
@@ -54,6 +55,7 @@ _POST = inbox.insert()
 
 class Store(ABC):
     driver_error: type[Exception]
+    clock: Clock
     app_engine: Engine | None = None  # the application's, if the store was opened from one
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
@@ -65,6 +67,7 @@ class Store(ABC):
         self.rows = Rows()
         self.first_unknown: Callable[[list[Event]], str | None] = lambda events: None  # set by whoever knows the events
         self.owners_named: Callable[[list[Event]], Collection[str]] = lambda events: ()  # likewise
+        self.ends_early: Callable[[str, list[Event]], bool] = lambda state, events: False  # likewise
         self._compiled: dict[Any, tuple[str, dict[str, Any]]] = {}
         self._preparing = threading.Lock()
         self.engines = [engine]  # each has a pool to close, and to replace in a forked child
@@ -189,7 +192,7 @@ class Store(ABC):
 
     @cached_property
     def user_engine(self) -> Engine:
-        """For the application's SQL. Its pool has no limit, and is apart, so long transactions hold up no journal."""
+        """For the application's SQL. Its pool is apart, so long transactions hold up no journal. Slots bound it."""
 
         def connect() -> Any:
             pooled = self.engine.raw_connection()
@@ -237,13 +240,14 @@ class Store(ABC):
         self._read_clock()
         self.ready = True
 
-    def load(self, name: str, by: str = "id") -> Stored | None:
+    def load(self, name: str, by: str = "id", *, even_torn: bool = False) -> Stored | None:
         with self.connection() as connection:
-            return self.load_on(connection, name, by)
+            return self.load_on(connection, name, by, even_torn=even_torn)
 
-    def load_on(self, connection: Connection, name: str, by: str = "id") -> Stored | None:
+    def load_on(self, connection: Connection, name: str, by: str = "id", *, even_torn: bool = False) -> Stored | None:
+        """Raises for a saga that cannot be read here, and unless `even_torn` for one that has lost rows."""
         found = fill(self, connection, connection.execute(_BY[by], {"name": name}).all())
-        if found and found[0].torn:
+        if found and found[0].torn and (found[0].unreadable or not even_torn):
             raise why_torn(self, found[0])
         return found[0] if found else None
 
@@ -294,13 +298,20 @@ class Store(ABC):
         with self._transaction_on_any_schema() as connection:
             return self.post_on(connection, uid, events) is not None
 
-    def post_on(self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None) -> int | None:
-        """Post in the caller's transaction, and return the row's number; with `epoch`, only under that token."""
-        count = self._count_post if epoch is None else self._count_post.where(sagas.c.epoch == epoch, sagas.c.held)
+    def post_on(
+        self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None, write_no: int = 0
+    ) -> int | None:
+        """Post in the caller's transaction, and return the row's number.
+
+        With `epoch`, only under that fencing token, and only if the owner's write `write_no` has not been lost.
+        """
+        owned = sagas.c.epoch == epoch, sagas.c.held, sagas.c.write_no >= write_no
+        count = self._count_post if epoch is None else self._count_post.where(*owned)
         ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
         seq: int | None = connection.scalar(count, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
-            row = {"uid": uid, "seq": seq, "events": self.rows.pack(events)}
+            text = events.text if isinstance(events, InboxRow) else self.rows.pack(events)
+            row = {"uid": uid, "seq": seq, "events": text}
             connection.execute(_POST, row, execution_options=ours)
         return seq
 
@@ -324,7 +335,8 @@ class Store(ABC):
 
     def read_inbox(self, uid: str, after: int) -> list[list[Event]]:
         with self.connection() as connection:
-            return [self.unpack(text) for text in connection.scalars(_INBOX, {"uid": uid, "after": after})]
+            texts = connection.scalars(_INBOX, {"uid": uid, "after": after})
+            return [InboxRow(self.unpack(text), text) for text in texts]
 
     def take_key(self, digest: str, uid: str, operation: str, instead_of: str | None = None) -> str:
         """Give a business key to an operation, if it is free or belongs to `instead_of`. Returns its holder."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from sqlalchemy import Connection, Text, bindparam, cast, literal, null, select,
 
 from . import migrate
 from .codec import Event
-from .errors import StoreError, Unreadable
+from .errors import StoreError, Torn, Unreadable
 from .schema import history, inbox, sagas, version
 
 if TYPE_CHECKING:
@@ -29,15 +30,25 @@ class Stored:
     due: float | None
     lease_expired: float | None
     write_no: int = 0
+    mail: int = 0
     seq: int = 0
     events: list[Event] = field(default_factory=list)
     inbox: list[list[Event]] = field(default_factory=list)
     torn: bool = False  # rows of its history are missing or unreadable, so the rest would be misread
+    gaps: list[int] = field(default_factory=list)  # where in `events` rows are missing
     unreadable: Unreadable | None = None  # why, if the rows are there
     owners: list[Stored] = field(default_factory=list)  # the sagas whose operations it joined, unless it was claimed
 
+    def remains(self) -> list[Event | None]:
+        """Of a torn saga: its history with None at each gap, and then what it does not have of its inbox."""
+        events: list[Event | None] = [*self.events]
+        for at in reversed(self.gaps):
+            events.insert(at, None)
+        taken_in = {event.get("mail") for event in self.events}
+        return [*events, *(event for n, posted in enumerate(self.inbox, 1) if n not in taken_in for event in posted)]
 
-HEAD = [sagas.c[name] for name in ("id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no")]
+
+HEAD = [sagas.c[name] for name in ("id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no", "mail")]
 AMONG = select(*HEAD).where(sagas.c.uid.in_(bindparam("uids", expanding=True)))
 # Some sagas' rows, and the version of the schema that they were read under, in one round trip.
 _LOGS = union_all(
@@ -71,16 +82,32 @@ def with_logs(store: Store, connection: Connection, rows: Sequence[Any]) -> list
         if source == "inbox":
             saga.inbox.append(events)
         else:
-            saga.torn |= seq != saga.seq + 1
+            if seq != saga.seq + 1:
+                saga.gaps.append(len(saga.events))
             saga.seq = seq
             saga.events += events
+    # With no history, a saga was removed while it was being read, unless its row is still there.
+    empty = [saga.uid for saga in found.values() if not (saga.events or saga.unreadable or saga.gaps)]
+    still_there = {row.uid for row in connection.execute(AMONG, {"uids": empty})} if empty else ()
+    for saga in found.values():
+        if saga.uid in still_there or (saga.events and not saga.gaps and store.ends_early(saga.state, saga.events)):
+            saga.gaps.append(len(saga.events))
+        saga.torn |= bool(saga.gaps)
     return list(found.values())
 
 
 def why_torn(store: Store, saga: Stored) -> StoreError:
     if saga.unreadable:
         return type(saga.unreadable)(f"saga {saga.id!r} is left as it is: {saga.unreadable}")
-    return StoreError(
+    return Torn(
         f"the journal at {store.name} has lost part of the history of saga {saga.id!r}, as a failover or a restore"
-        f" can. Nothing more is sent for it. Settle it at its services, where its keys start with {saga.uid}"
+        f" can. Nothing more is sent for it. {cure(saga.id, saga.uid)}"
+    )
+
+
+def cure(id: str, uid: str) -> str:
+    name = shlex.quote(id)
+    return (
+        f"See what is left with `saga show {name}`, settle it at its services, where its keys start with {uid}, and"
+        f" then close it with `saga abort {name} --by NAME --why TEXT` or coordinator.abort(id, why, by=)"
     )

@@ -10,14 +10,22 @@ from .._engine.core.execution import INBOX_POLL
 from .._engine.core.steps import Procedure, Query, sleep
 from .._rules.state import SagaState
 from ..effects.outcomes import InvalidCall
-from . import verdicts
+from ..stores.errors import Torn
+from . import closing, verdicts
 
 
 def request(access: JournalAccess, id: str, by: str, why: str) -> Procedure[SagaState]:
-    """Returns the saga as it stands afterwards. One that is already backing out is left alone."""
+    """Returns the saga as it stands afterwards. One that is already backing out is left alone.
+
+    A torn one is closed at once.
+    """
     signed = verdicts.signature(access, by, why)
-    saga = yield from loading.read_saga(access, id)
-    if saga.backing_out:
+    try:
+        saga = yield from loading.read_saga(access, id)
+    except Torn:
+        yield from closing.close(access, id, signed)
+        saga = yield from loading.read_saga(access, id)
+    if saga.backing_out or saga.closed:
         return saga
     if not saga.can_abort:
         step = "Reversing it needs a new saga" if saga.state == "committed" else "It can only go forward"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._engine.core import loading
+from .._engine.core import loading, stamping
 from .._engine.core.access import JournalAccess
 from .._engine.core.loading import view
 from .._engine.core.locks import APPROVALS
@@ -62,6 +62,7 @@ def wanted(access: JournalAccess, *, reveal: bool = False) -> Procedure[list[App
 def answer(access: JournalAccess, key: str, by: str, why: str, life: float | None) -> Procedure[None]:
     """Approve an operation for `life` seconds, or with None deny it."""
     signed = verdicts.signature(access, by, why)
+    stamping.add_reading(signed, access.store.clock)  # so that it expires on time even if the clock is set back
     saga, leg = yield from loading.find(access, key)
     op, events = leg.op, list[JournalEvent]()
     if leg.kind != "do" or op.joined or not (op.approval.needed or leg in saga.flags):

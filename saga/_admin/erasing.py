@@ -15,7 +15,7 @@ from .._rules import chats, erasure, joiners, masking
 from .._rules.state import SagaState, uid_of
 from .._rules.transitions import SETTLED
 from ..effects.outcomes import InvalidCall
-from ..stores import joins, rewriting
+from ..stores import joins, rewriting, torn
 from ..stores.errors import Unreadable
 from ..stores.store import Store, Stored
 from ..stores.writer import retry_transient
@@ -102,6 +102,8 @@ class _Search:
         self._add(self.named, erasure.results(saga))
         if saga.pruned is not None:
             self.shared += joins.joined_by(store, saga.uid)
+        if saga.closed:
+            self.shared += [*joins.joined_by(store, saga.uid), *torn.owned_keys(store, saga.uid)]
         if chat := chats.prefix_of(saga.id):
             self._search_chat(chat)
         if self.shared:
@@ -113,7 +115,8 @@ class _Search:
 
     def copies(self) -> list[_Holder]:
         others = (holder for holder in self._seen.values() if holder is not self.named)
-        return [holder for holder in others if not holder.keys <= erasure.erased_keys(holder.saga)]
+        # Nobody can tell which of a closed saga's remains are copies, so it is erased whole.
+        return [it for it in others if it.saga.remains or not it.keys <= erasure.erased_keys(it.saga)]
 
     def _holder(self, stored: Stored) -> _Holder:
         if stored.torn:

@@ -7,10 +7,11 @@ from functools import cache, partial
 from typing import NamedTuple, cast
 
 from .._engine.dispatch import business_keys
-from .._rules import chats, fold, joiners
-from .._rules.events import JournalEvent
+from .._rules import chats, fold, joiners, torn
+from .._rules.events import JournalEvent, Pruned
 from .._rules.transitions import SagaPhase
 from ..stores import joins, pruning
+from ..stores import torn as torn_rows
 from ..stores.errors import Unreadable
 from ..stores.pruning import Candidate
 from ..stores.rewriting import purge
@@ -50,10 +51,12 @@ def prune(store: Store, older_than: float, keep_ids: float, *, dry_run: bool = F
         if batch and not dry_run:
             in_chats = {saga.uid: chat for saga in batch if (chat := chats.prefix_of(saga.id))}
             events = pruning.histories(store, [saga.uid for saga in batch if saga.uid in kept or saga.uid in in_chats])
+            lost = _close_torn(store, batch, events)
             remains = _remains([saga for saga in batch if saga.uid in kept], events)
             labels = {
                 uid: (chat, chats.labels_met(events.get(uid, []))) for uid, chat in in_chats.items() if uid not in kept
             }
+            labels |= {uid: (chat, frozenset({chats.ANY_LABEL})) for uid, chat in in_chats.items() if uid in lost}
             readable = [saga for saga in batch if saga.uid in remains or saga.uid not in kept]
             unreadable += len(batch) - len(readable)
             batch = pruning.remove(store, readable, remains, labels)
@@ -81,6 +84,18 @@ def _watched(store: Store) -> set[str]:
     return watched
 
 
+def _close_torn(store: Store, batch: list[Candidate], events: _Histories) -> set[str]:
+    """The uids of the sagas that are or were torn. One that its owner settled is pruned as if it had been closed."""
+    gaps, lost = torn_rows.among(store, events), set[str]()
+    for saga in batch:
+        if history := events.get(saga.uid):
+            if saga.uid in gaps or torn.ends_early(saga.state, history):
+                history = events[saga.uid] = torn.closing(saga.state, history, {"by": "", "why": "", "t": saga.updated})
+            if any(event["e"] == "closed" for event in history[:2]):
+                lost.add(saga.uid)
+    return lost
+
+
 def _remains(batch: list[Candidate], events: _Histories) -> dict[str, JournalEvent]:
     """The event that stands in for each saga's history. Without business keys, only its beginning is folded."""
     remains: dict[str, JournalEvent] = {}
@@ -89,7 +104,7 @@ def _remains(batch: list[Candidate], events: _Histories) -> dict[str, JournalEve
         if history is None:
             continue
         state = fold.replay(saga.id, saga.uid, history if saga.has_keys else history[:1])
-        remains[saga.uid] = {
+        pruned: Pruned = {
             "e": "pruned",
             "t": saga.updated,
             "state": cast(SagaPhase, saga.state),
@@ -98,4 +113,5 @@ def _remains(batch: list[Candidate], events: _Histories) -> dict[str, JournalEve
             "shown": sorted(chats.labels_met(history)) if chats.prefix_of(saga.id) else [],
             "owners": business_keys.remains(state),
         }
+        remains[saga.uid] = pruned | {"closed": True} if state.closed else pruned
     return remains

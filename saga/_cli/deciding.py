@@ -145,5 +145,5 @@ def abort(
     schema: options.Schema = None,
     app: options.App = None,
 ) -> None:
-    """Ask a saga's owner, or a worker, to abort it. Refused past its point of no return."""
+    """Ask a saga's owner, or a worker, to abort it. Refused past its point of no return. Closes a torn saga."""
     record(lambda operator: operator.abort(id), by, why, as_json, database, schema, app)

@@ -138,7 +138,7 @@ def show(
     from . import terminal
 
     with options.journal(database, schema, app) as store:
-        (found, only), now = history.find(store, name), store.now()
+        (found, only), now = history.find(store, name, even_torn=True), store.now()
     if not as_json:
         return terminal.saga(terminal.Screen(), found, only, now, limit)
     saga = found.saga

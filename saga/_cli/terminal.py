@@ -31,7 +31,7 @@ _STYLES = {
     "failed": "red",
     "compensated": "magenta",
 }
-_COMMANDS = {"resolve": "saga resolve {} done|not-done|partial [--result RESULT]"}
+_COMMANDS = {"resolve": "saga resolve {} done|not-done|partial [--result RESULT]", "abort": "saga abort {} --why TEXT"}
 
 Cell = str | Text | None
 
@@ -91,6 +91,7 @@ def _value(value: Any, most: int | None = None) -> str | None:
 def sagas(screen: Screen, rows: Sequence[Row]) -> None:
     def cells(row: Row) -> list[Cell]:
         effects = "(pruned)" if row.pruned else ", ".join(row.first_effects)
+        effects = f"(torn) {effects}" if row.torn else effects
         return [row.saga, screen.state(row.state, row.needs_attention), values.stamp(row.began), row.actor, effects]
 
     screen.table(map(cells, rows), ["SAGA", "STATE", "BEGAN (UTC)", "ACTOR", "FIRST EFFECTS"], indent=0)
@@ -108,7 +109,7 @@ def case(screen: Screen, found: queues.Case) -> None:
             ("not known", concern.unknown),
         )
         for action in concern.actions:
-            command = _COMMANDS.get(action.name, f"saga {action.name} {{}}").format(concern.key)
+            command = _COMMANDS.get(action.name, f"saga {action.name} {{}}").format(concern.key or found.uid)
             screen.line(screen.text(f"{command} --accept-risk" if action.risky else command, "cyan"), indent=2)
             text = screen.text(f"RISKY. {action.text}", "red") if action.risky else action.text
             screen.table([[text]], indent=6)

@@ -13,6 +13,7 @@ from .erasure import ERASED, is_erased
 from .events import JournalEvent, Reply
 from .state import Op, SagaState, uid_of
 from .status import TookEffect, took_effect
+from .torn import LOST
 from .transitions import LANDED, SETTLED
 
 OWNER = "owner"  # in `Leg.disputed_by`: it is the owner that is in dispute
@@ -36,6 +37,8 @@ def frees_its_key(saga: SagaState, op: Op) -> bool:
 def mirror(op: Op, saga: SagaState, key: str) -> Reply | None:
     """What `op` has to learn from the operation of `saga` that has this key, if anything."""
     subject = f"the operation that it joined, in saga {saga.id!r},"
+    if saga.closed:
+        return {"is": "partial", "final": True, "reason": f"{subject} may or may not have happened: {LOST}"}
     if saga.pruned and key in saga.pruned:
         return saga.pruned[key]["outcome"]
     if (leg := saga.find(key)) is None:  # pruning keeps every operation that has not freed its key
@@ -72,6 +75,10 @@ def follow(saga: SagaState, owners: Mapping[str, SagaState | None]) -> None:
         theirs = owners[uid_of(op.joined)]
         if theirs is None:
             _dispute(saga, op, "the saga whose operation it joined cannot be read here", doubted=True)
+            continue
+        if theirs.closed:  # what the joiner learned of a committed owner was final
+            if theirs.state != "committed":
+                _dispute(saga, op, f"it joined an operation of saga {theirs.id!r}, and {LOST}", doubted=True)
             continue
         if reply := _correction(saga, op, mirror(op, theirs, op.joined)):
             fold.apply(saga, fold.outcome_event(op.do, {"via": "owner", "t": saga.updated}, reply))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .events import Begun, Closed, JournalEvent, Signed
     from .state import SagaState
+    from .transitions import SagaPhase
 
 LOST = "part of its history was lost, so it is not known which of its calls took effect"
 
@@ -20,21 +21,25 @@ def ends_early(state: str, events: Sequence[JournalEvent]) -> bool:
     """Whether a saga's row has a state that its history never reaches. Only these three always have an event."""
     if state not in ("committing", "committed", "aborted"):
         return False
-    return not any(state in (event.get("to"), event.get("state")) for event in reversed(events))
+    return not any(event.get("to") == state or event["e"] in ("pruned", "closed") for event in reversed(events))
 
 
 def beginning(remains: Sequence[JournalEvent | None], t: float) -> Begun:
     """Whose saga it was, if that is left, and nothing that would give a worker something to do."""
     begun: Begun = {"e": "begun", "t": t, "resume_within": 0.0}
     if remains and (first := remains[0]) and first["e"] == "begun":
-        begun |= {"t": first["t"], "scope": first.get("scope"), "actor": first.get("actor")}
+        begun["t"], begun["scope"], begun["actor"] = first["t"], first.get("scope"), first.get("actor")
     return begun
 
 
+def closed_as(state: str) -> SagaPhase:
+    """A saga that its owner committed stays committed."""
+    return "committed" if state == "committed" else "aborted"
+
+
 def closing(state: str, remains: Sequence[JournalEvent | None], signed: Signed) -> list[JournalEvent]:
-    """The history that replaces a torn one. A saga that its owner committed stays committed."""
-    event: Closed = {"e": "closed", "state": "committed" if state == "committed" else "aborted", "remains": remains}
-    event.update(signed)  # type: ignore[typeddict-item]
+    """The history that replaces a torn one."""
+    event: Closed = {"e": "closed", "state": closed_as(state), "remains": remains, **signed}
     return [beginning(remains, signed["t"]), event]
 
 

@@ -106,10 +106,13 @@ class OperatorActions:
         return printable(f"Erased the payloads of saga {found.saga.id!r}{copies}. Its id and business keys stay.")
 
     def abort(self, name: str, *, by_id: bool = True) -> str:
-        found, op = history.find(self._access.store, name, by_id=by_id)
+        found, op = history.find(self._access.store, name, by_id=by_id, even_torn=True)
         if op:
             raise BadInput(f"{op.key} is one operation. To abort all of its saga, name that: {found.saga.id!r}")
         saga = self._run(abort.request(self._access, found.saga.id, self.by, self.why))
+        if saga.closed:
+            left = "Its locks are released. Nothing was sent or undone, so its effects may be left at their services"
+            return printable(f"Saga {saga.id!r} is {saga.state}: {saga.reason}. {left}.")
         if saga.backing_out:
             return printable(f"Saga {saga.id!r} is {saga.state}: {reason_of_saga(saga)}.")
         return printable(f"Recorded: {self.by} asked to abort saga {saga.id!r}. Its owner or a worker acts on it next.")

@@ -12,7 +12,7 @@ from .._receipt import is_residue, reason_of_saga
 from .._rules import masking
 from .._rules.state import Leg, Op, SagaState
 from .._rules.status import TookEffect, took_effect
-from .._rules.transitions import OPEN, UNVERIFIED
+from .._rules.transitions import OPEN, SETTLED, UNVERIFIED
 from ..stores.store import uid_at
 from . import values
 from .history import History, Mark, state_of
@@ -99,7 +99,7 @@ def saga_of(saga: SagaState) -> Saga:
         saga=saga.id,
         uid=saga.uid,
         state=saga.state,
-        needs_attention=saga.needs_attention,
+        needs_attention=saga.needs_attention or (saga.torn and saga.state not in SETTLED),
         reason="; ".join(
             filter(None, (reason_of_saga(saga), abort_reason and f"it is about to abort, as {abort_reason}"))
         )
@@ -109,7 +109,7 @@ def saga_of(saga: SagaState) -> Saga:
         began=began(saga.uid),
         updated=values.moment(saga.updated),
         operations=len(saga.ops),
-        can_abort=saga.can_abort and not abort_reason,
+        can_abort=saga.can_abort and not (abort_reason or saga.torn),
         pruned=saga.pruned is not None,
         erased=saga.privacy.erased,
     )

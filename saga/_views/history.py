@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from .._engine.core.loading import follow_owners, refuse_pruned
 from .._errors import NotFound
-from .._rules import fold
+from .._rules import fold, torn
 from .._rules.branches import BranchState
 from .._rules.events import JournalEvent, LegEvent, Outcome, Signed
 from .._rules.state import Leg, Op, SagaState, uid_of
+from .._rules.transitions import SagaPhase
 from ..stores.store import Store, Stored
 
 # Bookkeeping, which tells a person nothing unless it changes a state.
 _QUIET = frozenset(
     {"admitted", "announced", "attended", "heard", "left", "numbered", "queued", "read", "redelivered", "released"}
-    | {"sealing", "shared", "told", "unpaused"}
+    | {"sealing", "shared", "told", "unattended", "unpaused"}
 )
 
 
@@ -68,6 +70,10 @@ class History:
         self.marks: list[Mark] = []
         self.of: dict[Op, list[Mark]] = defaultdict(list)
         self.read_from: dict[Op, list[str]] = {}  # other sagas' unsettled writes, which a read may have seen
+        self.unread: list[Mark] = []
+        if stored.torn:
+            self._take_remains()
+            return
         for event in stored.events:
             self._apply(event, True)
         unread = [event for events in stored.inbox[self.saga.inbox_read :] for event in events]
@@ -75,6 +81,12 @@ class History:
             self._apply(event, False)
         follow_owners(self.saga, stored)
         self.unread = [mark for mark in self.marks if not (mark.taken_in or mark.indirect) and mark.signed.get("by")]
+
+    def _take_remains(self) -> None:
+        stored, saga = self.stored, self.saga
+        saga.torn, saga.remains = True, tuple(stored.remains())
+        fold.apply(saga, torn.beginning(saga.remains, max((it["t"] for it in stored.events), default=0.0)))
+        saga.state, saga.reason = cast(SagaPhase, stored.state), torn.LOST
 
     def _apply(self, event: JournalEvent, taken_in: bool) -> None:
         saga, kind, leg = self.saga, event["e"], None
@@ -126,20 +138,22 @@ class History:
         return mark
 
 
-def find(store: Store, name: str, *, by_id: bool = True, even_pruned: bool = False) -> tuple[History, Op | None]:
+def find(
+    store: Store, name: str, *, by_id: bool = True, even_pruned: bool = False, even_torn: bool = False
+) -> tuple[History, Op | None]:
     """A saga by its id or its uid, or an operation by its key."""
-    stored, op = None, None
+    stored, op, load = None, None, partial(store.load, even_torn=even_torn)
     if name.isprintable() and by_id:
-        stored = store.load(name) or (store.load(name.strip()) if name != name.strip() else None)
+        stored = load(name) or (load(name.strip()) if name != name.strip() else None)
     key = "" if stored else name.strip()
     if key and key.isprintable():
-        stored = store.load(uid_of(key), by="uid")
-    if stored and stored.events:
+        stored = load(uid_of(key), by="uid")
+    if stored and (stored.events or stored.torn):
         history = History(stored)
         if not even_pruned:
             refuse_pruned(history.saga)
         if leg := history.saga.find(key):
             op = leg.op
-        if op or key in ("", stored.uid):
+        if op or key in ("", stored.uid) or history.saga.torn:
             return history, op
     raise NotFound(f"the journal at {store.name} has no saga or operation {name[:255]!r}. Check it, and the database")

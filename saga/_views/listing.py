@@ -9,7 +9,8 @@ from datetime import datetime
 from .._engine.dispatch.business_keys import digest_of
 from .._rules.events import JournalEvent
 from .._rules.state import uid_of
-from ..stores import listing
+from .._rules.transitions import SETTLED
+from ..stores import listing, torn
 from ..stores.listing import Filter, Head
 from ..stores.store import Store, Stored
 from . import export, values
@@ -28,6 +29,7 @@ class Row:
     began: datetime
     updated: datetime
     pruned: bool
+    torn: bool
     actor: str | None
     scope: str | None
     first_effects: list[str]
@@ -68,6 +70,7 @@ def _heads(store: Store, search: Search, after: str | None, limit: int, oldest_f
 def sagas(store: Store, search: Search, after: str | None, limit: int) -> Page[Row]:
     page = _heads(store, search, after, limit)
     openings = listing.openings(store, [head.uid for head in page.items])
+    gaps = torn.among(store, [head.uid for head in page.items])
 
     def row(head: Head) -> Row:
         events: list[JournalEvent] = openings.get(head.uid, [])
@@ -76,10 +79,11 @@ def sagas(store: Store, search: Search, after: str | None, limit: int) -> Page[R
             saga=head.id,
             uid=head.uid,
             state=head.state,
-            needs_attention=head.needs_attention,
+            needs_attention=head.needs_attention or (head.uid in gaps and head.state not in SETTLED),
             began=export.began(head.uid),
             updated=values.moment(head.updated),
             pruned=head.pruned,
+            torn=head.uid in gaps,
             actor=first.get("actor") if first and first["e"] == "begun" else None,
             scope=first.get("scope") if first else None,
             first_effects=list(dict.fromkeys(it["effect"] for it in events if it["e"] == "called"))[:5],

@@ -20,19 +20,20 @@ from .._rules.transitions import OPEN
 from ..effects.contract import SAFE_SHARE
 from ..stores import listing, statistics
 from ..stores.store import Store, Stored
-from . import export, values
+from . import export, torn, values
 from .history import History
 from .timeline import step_of
 
 T = TypeVar("T")
 
+_REMAINS = 50  # lines of what is left of a torn saga, on a page with a limit
 _OVERDUE = 60.0  # seconds for which due work may wait before the absence of workers is worth a warning
 
 
 @dataclass(frozen=True)
 class Action:
     name: str
-    """`resolve`, `retry`, `approve` or `waive`."""
+    """`resolve`, `retry`, `approve` or `waive`; or `abort`, for a saga as a whole."""
     text: str
     risky: bool = False
     """It may make the effect happen twice."""
@@ -179,16 +180,31 @@ def case_of(history: History, now: float, most: int | None = None, only: Op | No
     if saga.needs:
         known = ["Nothing is sent for this saga until then. Start a worker with that code; it goes on by itself."]
         concerns.insert(0, Concern(f"It waits for a worker that has {saga.needs} registered.", known))
+    if saga.torn:
+        concerns.append(_torn(saga, most))
     answered = tuple(step_of(saga, mark).text for mark in history.unread)
     return Case(saga.id, saga.uid, saga.state, export.began(saga.uid), concerns, left_out, answered)
 
 
-def _torn(stored: Stored) -> Case:
-    if stored.unreadable:
-        concern = Concern(f"It cannot be shown: {stored.unreadable}.", [f"It is {stored.state}, and needs a person."])
-        return Case(stored.id, stored.uid, stored.state, export.began(stored.uid), [concern])
-    known = [f"Nothing more is sent for it. Settle it at its services, where its keys start with {stored.uid}."]
-    concern = Concern("Part of its history is lost, as after a failover or a restore.", known, "What it did.")
+def _torn(saga: SagaState, most: int | None) -> Concern:
+    left = list(torn.what_is_left(saga))
+    shown = left if most is None else left[: max(most, _REMAINS)]
+    known = [f"Nothing more is sent for it. Its calls' keys start with {saga.uid}.", *shown]
+    known += [f"... and {len(left) - len(shown):,} more, in `saga show --json`."] if len(shown) < len(left) else []
+    text = (
+        "Settle it at its services first, and then close it. Nothing is sent or undone. Its locks are released, and"
+        " its id and business keys are refused from then on."
+    )
+    return Concern(
+        "Part of its history is lost, as after a failover or a restore.",
+        known,
+        "Which of its calls took effect, and what other calls it made.",
+        actions=() if saga.closed else (Action("abort", text),),
+    )
+
+
+def _unreadable(stored: Stored) -> Case:
+    concern = Concern(f"It cannot be shown: {stored.unreadable}.", [f"It is {stored.state}, and needs a person."])
     return Case(stored.id, stored.uid, stored.state, export.began(stored.uid), [concern])
 
 
@@ -196,7 +212,8 @@ def attention(store: Store, after: str | None, limit: int, most: int | None = No
     """Oldest first. A saga stays until a worker has acted on its verdicts. `most` limits each saga's concerns."""
     page = listing.page(store, listing.Filter(attention=True), after, limit, oldest_first=True)
     found = listing.load(store, [head.uid for head in page.heads])
-    return Page([_torn(it) if it.torn else case_of(History(it), store.now(), most) for it in found], page.after)
+    cases = [_unreadable(it) if it.unreadable else case_of(History(it), store.now(), most) for it in found]
+    return Page(cases, page.after)
 
 
 def wanted_in(

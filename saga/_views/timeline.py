@@ -180,6 +180,8 @@ def _of_the_saga(saga: SagaState, mark: Mark) -> Words | None:
         case "kept" | "lost":
             fate = "kept" if event["e"] == "kept" else "discarded"
             return f"branch_{fate}", f"The branch {saga.branches[event['branch']].path} was {fate}."
+        case "closed":
+            return "closed", f"{event['by']} closed it as {event['state']}, with part of its history lost."
         case "erased":
             return "erased", f"Its payloads were erased{' by ' + event['by'] if event['by'] else ''}."
     return None

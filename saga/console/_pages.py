@@ -64,7 +64,7 @@ def sagas(store: Store, query: QueryParams) -> Page:
 
 def saga(store: Store, query: QueryParams, name: str) -> Page:
     """A saga by its uid, or one operation by its key."""
-    found, only = history.find(store, name, by_id=False)
+    found, only = history.find(store, name, by_id=False, even_torn=True)
     state, now, marks = found.saga, store.now(), found.of[only] if only else found.marks
     steps, ops = _slice(query, "steps", len(marks), STEPS), _slice(query, "ops", len(state.ops), OPERATIONS)
     shown = {

@@ -15,7 +15,7 @@ from .._engine.core.logs import log
 from .._rules.state import SagaState
 from ..stores import statistics
 from ..stores.errors import StoreError
-from ..stores.store import Store
+from ..stores.store import Store, Stored
 
 MOST = 1000  # sagas read in one collection. One that has not changed is not read again
 _BATCH = 100
@@ -28,6 +28,7 @@ _GAUGES = {
     "saga.unknown.age": ("s", "Since the first attempt of the oldest write whose outcome is unknown"),
     "saga.unknown": ("", "Writes whose outcome is unknown"),
     "saga.attention": ("", "Sagas that need a person"),
+    "saga.torn": ("", "Unfinished sagas that have lost part of their history"),
     "saga.disputed": ("", "Disputed calls that have no verdict yet"),
     "saga.unread": ("", "Unfinished sagas that the other gauges leave out"),
 }
@@ -37,6 +38,7 @@ class _Summary(NamedTuple):
     attention: bool
     unknown_since: list[float]
     disputes: list[str]
+    torn: bool = False
 
 
 def _summary(saga: SagaState) -> _Summary:
@@ -45,7 +47,13 @@ def _summary(saga: SagaState) -> _Summary:
     return _Summary(saga.needs_attention, [at for at in unknown if at], disputes)
 
 
-_Known = dict[str, tuple[statistics.Head, _Summary | None]]  # by uid. None if it is torn or encrypted
+def _summary_of(stored: Stored) -> _Summary | None:
+    if stored.unreadable:
+        return None
+    return _Summary(True, [], [], torn=True) if stored.torn else _summary(view(stored))
+
+
+_Known = dict[str, tuple[statistics.Head, _Summary | None]]  # by uid. None if it cannot be read here
 
 
 def watched(meter: Meter, provider: MeterProvider | None) -> set[BaseRuntime]:
@@ -93,6 +101,7 @@ class _Gauges:
                 "saga.unknown.age": max(now - min(unknown, default=now), 0.0),
                 "saga.unknown": len(unknown),
                 "saga.attention": sum(saga.attention for saga in sagas),
+                "saga.torn": sum(saga.torn for saga in sagas),
                 "saga.unread": len(heads) - len(sagas),
             }.items():
                 readings[name].append(Observation(value, where))
@@ -111,5 +120,5 @@ def _catch_up(store: Store, heads: list[statistics.Head], before: _Known) -> _Kn
     for start in range(0, len(changed), _BATCH):
         batch = {head.uid: head for head in changed[start : start + _BATCH]}
         for stored in store.load_many(list(batch)):
-            known[stored.uid] = batch[stored.uid], None if stored.torn else _summary(view(stored))
+            known[stored.uid] = batch[stored.uid], _summary_of(stored)
     return known

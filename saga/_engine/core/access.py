@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 
-from ..._rules import compatibility, joiners
+from ..._rules import compatibility, joiners, torn
 from ..._rules.events import JournalEvent
 from ...effects.contract import Contract
 from ...stores.store import Store
@@ -19,6 +19,7 @@ class JournalAccess:
     def __init__(self, store: Store, contracts: Mapping[str, Contract] = MappingProxyType({})) -> None:
         self.store = store
         store.first_unknown, store.owners_named = compatibility.first_unknown, joiners.owners_named
+        store.ends_early = torn.ends_early
         self.contracts = contracts
 
     def post(self, uid: str, events: Sequence[JournalEvent]) -> Procedure[bool]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..._errors import NotFound, Pruned
+from ..._errors import NotFound, Pruned, not_committed
+from ..._receipt import receipt_of
 from ..._rules import fold, joiners
 from ..._rules.state import Leg, SagaState, uid_of
 from ...stores.store import Stored
@@ -30,8 +31,16 @@ def follow_owners(saga: SagaState, stored: Stored) -> None:
 
 def refuse_erased(saga: SagaState) -> None:
     """Calls cannot be matched with operations whose arguments are gone."""
+    if saga.state == "committed":
+        refuse_closed(saga)
     if saga.privacy.erased:
         raise Pruned(saga.id, saga.state, "erased")
+
+
+def refuse_closed(saga: SagaState) -> None:
+    """No call can be matched with those of a torn saga, so any might repeat one."""
+    if saga.closed:
+        raise not_committed(receipt_of(saga)) if saga.backing_out else Pruned(saga.id, saga.state, "lost")
 
 
 def refuse_pruned(saga: SagaState) -> None:
