@@ -380,7 +380,7 @@ class Execution:
             if not saga.isolation.has_lock_rows:
                 self._give_up_lease(due, needs)
             self.changed.fire()
-        yield from regardless(partial(self._finish_release, due, needs))
+        yield from regardless(partial(self._finish_release, due, needs), LeaseLost)
 
     def _give_up_lease(self, due: float | None, needs: str | None) -> None:
         with self.lock:

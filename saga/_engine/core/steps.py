@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -105,12 +106,17 @@ def sleep(seconds: float, *, on_others: bool = False) -> Pause:
     return Pause(seconds, Signal(), 0, on_others)
 
 
-def regardless(make: Callable[[], Procedure[None]]) -> Procedure[None]:
+def regardless(make: Callable[[], Procedure[None]], *harmless: type[Exception]) -> Procedure[None]:
     """Run a procedure that is safe to repeat. If its caller is interrupted, it is run again in the background."""
+
+    def again() -> Procedure[None]:
+        with suppress(*harmless):
+            yield from make()
+
     try:
         yield from make()
     except (GeneratorExit, Exception):
         raise
     except BaseException:
-        yield Spawn(make(), elsewhere=True)
+        yield Spawn(again(), elsewhere=True)
         raise

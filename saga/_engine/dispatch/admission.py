@@ -89,6 +89,7 @@ def _dry_run_within(execution: Execution, tx: SagaTransaction, step: Invoke, cal
         yield from execution.pause(seen, execution.now() + INBOX_POLL, on_others=True)
     rolled_back = False
     try:
+        yield from tx.connect()
         if trouble := (yield Query(tx.mark)):
             raise NotSent(trouble)
         try:
