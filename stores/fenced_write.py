@@ -1,6 +1,21 @@
-"""An owner's write, and the SQL that refuses it if the saga has another owner. Both databases share it."""
+"""An owner's write, and the SQL that refuses it. Both databases share it.
 
-from typing import NamedTuple
+A write is refused if the saga has another owner, or if the database has lost something that the write builds on, as a
+failover can: the owner's last write, or an inbox row that the owner has applied.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+HELD_UP = -1  # a store's answer, in place of an inbox's size: another transaction holds the saga's row or its id
+
+
+class InboxRow(list[Any]):
+    """A row's events, and their stored `text`. That tells it from a row that takes its number after it was lost."""
+
+    def __init__(self, events: Iterable[Any], text: str = "") -> None:
+        super().__init__(events)
+        self.text = text
 
 
 class Write(NamedTuple):
@@ -16,18 +31,24 @@ class Write(NamedTuple):
     needs: str | None
     mail: int  # how much of the inbox the owner has taken in; with more than that, a released saga is due at once
     updated: float
-    write_no: int  # counts this owner's writes, renewals too, so that one that arrives late is refused
+    write_no: int  # counts this owner's writes, renewals too, so that one is refused if it is late or follows a gap
     seq: int
     events: str | None  # None only renews the lease
+    applied: dict[int, str] | None = None  # by number: the texts of the inbox rows taken in since the last write
+
+    @property
+    def begins(self) -> bool:
+        """Whether it is a saga's first write, which is the only one that may add the saga's row."""
+        return self.epoch == 1 and self.write_no == 1
 
 
-COLUMNS = ", ".join(Write._fields[:-2])
+COLUMNS = ", ".join(Write._fields[:11])
 ON_CONFLICT = """
 ON CONFLICT (id) DO UPDATE SET
     state = excluded.state, needs_attention = excluded.needs_attention, held = excluded.held,
     updated = excluded.updated, write_no = excluded.write_no,
     due = CASE WHEN NOT excluded.held AND s.mail > excluded.mail THEN excluded.updated ELSE excluded.due END,
     needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END
-WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND s.write_no <= excluded.write_no
-    AND (s.held OR NOT excluded.held)
+WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND excluded.write_no - s.write_no IN (0, 1)
+    AND s.mail >= excluded.mail AND (s.held OR NOT excluded.held)
 """

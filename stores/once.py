@@ -21,6 +21,7 @@ from sqlalchemy.orm import Session
 from ..effects.durations import Duration, seconds
 from ..effects.outcomes import SagaError
 from ..effects.values import Encoder, canonical, decode
+from .durability import DURABLE
 from .file_modes import restrict_new_database
 from .sqlite import require_recent_sqlite
 
@@ -140,9 +141,11 @@ def _claim(db: sa.Connection | Session, scope: str, token: str) -> Iterator[sa.R
     insert = insert.values(scope=scope, token=token, requests=1, undone=False, changed_at=_now(db))
     # An update, not DO NOTHING: one statement locks and reads the row, so no undo or expiry can come between.
     upsert = insert.on_conflict_do_update(index_elements=_tokens.primary_key, set_={"requests": _tokens.c.requests + 1})
+    # The client takes the reply as final, so the commit must wait for the disk.
+    durable = [sa.literal_column(DURABLE).label("durable")] if _dialect(db) == "postgresql" else []
     _begin(db)
     with db.begin_nested():
-        row = db.execute(upsert.returning(_tokens)).one()
+        row = db.execute(upsert.returning(_tokens, *durable)).one()
         yield None if row.requests == 1 else row
 
 

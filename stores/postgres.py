@@ -28,9 +28,10 @@ from sqlalchemy.schema import CreateSchema
 
 from . import migrate, sockets
 from .clock import ServerClock
+from .durability import DURABLE, cover_lone_statements
 from .errors import StoreError
-from .fenced_write import COLUMNS, ON_CONFLICT, Write
-from .schema import VERSION, history, sagas, version
+from .fenced_write import COLUMNS, HELD_UP, ON_CONFLICT, Write
+from .schema import VERSION, history, inbox, sagas, version
 from .store import Store
 
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
@@ -43,28 +44,32 @@ _REFUSED = re.compile(
 
 # As in `at_once`.
 _DUE = "CASE WHEN NOT held AND due <= updated THEN least(due, date_part('epoch', clock_timestamp())) ELSE due END"
-# An intent must survive a crash of the server, even where commits do not wait for the disk by default.
-_DURABLE = "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
-# An upsert always goes through the index, so its cached plan stays right however the table grows.
+# A batch that waits for one saga's row, or for an id that an open transaction has enqueued, holds up all the others.
+_IMPATIENT = "set_config('lock_timeout', '10ms', true)"
 _BATCH = f"""
 WITH w AS (
     SELECT * FROM jsonb_to_recordset($1::jsonb) AS w(
         id text, uid text, epoch int, state text, needs_attention bool, held bool, due float8, needs text, mail int,
-        updated float8, write_no int, seq int, events text)
+        updated float8, write_no int, seq int, events text, applied jsonb)
 ), kept AS (
     INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS.replace("due", _DUE)} FROM w
-    WHERE (SELECT version_num FROM {{version}}) = '{VERSION}' {ON_CONFLICT}
+    WHERE (SELECT version_num FROM {{version}}) = '{VERSION}' AND (SELECT {_IMPATIENT}) IS NOT NULL
+        AND (epoch = 1 AND write_no = 1 OR (SELECT true FROM {{sagas}} WHERE id = w.id)) {{also}}
+    {ON_CONFLICT}
     RETURNING s.uid, s.mail
 ), appended AS (
     INSERT INTO {{history}} (uid, seq, events)
     SELECT uid, seq, events FROM w WHERE events IS NOT NULL AND uid IN (SELECT uid FROM kept) ON CONFLICT DO NOTHING
 )
-SELECT uid, mail, date_part('epoch', clock_timestamp()), {_DURABLE} FROM kept
+SELECT uid, mail, date_part('epoch', clock_timestamp()), {DURABLE} FROM kept
 """
+_STILL_IN_INBOX = """AND NOT EXISTS (
+    SELECT FROM jsonb_each_text(applied)
+    WHERE value IS DISTINCT FROM (SELECT events FROM {inbox} WHERE uid = w.uid AND seq = key::int))"""
 
 
 def _lock(stripes: list[int]) -> str:
-    return f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n) FROM unnest(ARRAY{stripes}) n"
+    return f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n), {DURABLE} FROM unnest(ARRAY{stripes}) n"
 
 
 class PostgresStore(Store):
@@ -72,6 +77,7 @@ class PostgresStore(Store):
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
         event.listen(engine, "connect", lambda connection, _: sockets.adopt(connection), insert=True)
+        cover_lone_statements(engine)
         super().__init__(engine, schema=schema, migrate=migrate)
         self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self.engine = self.engine.execution_options(isolation_level="READ COMMITTED")
@@ -80,9 +86,10 @@ class PostgresStore(Store):
         self.clock = ServerClock()
         names = {
             t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string()
-            for t in (sagas, history, version)
+            for t in (sagas, history, inbox, version)
         }
-        self._batch = _BATCH.format(**names).encode()
+        self._batch = _BATCH.format(**names, also="").encode()
+        self._checking_batch = _BATCH.format(**names, also=_STILL_IN_INBOX.format(**names)).encode()
         self._version = f"SELECT max(version_num) FROM {names['version']}".encode()
 
     def now(self) -> float:
@@ -96,13 +103,26 @@ class PostgresStore(Store):
             return connection.execute(select(_NOW)).scalar_one()
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
+        """One round trip, unless another transaction holds up a write. Halving the batch then finds which."""
+        try:
+            return self._write(writes)
+        except psycopg.errors.LockNotAvailable:
+            if len(writes) == 1:
+                return {writes[0].uid: HELD_UP}
+        half = len(writes) // 2
+        return self.write(writes[:half]) | self.write(writes[half:])
+
+    def _write(self, writes: Sequence[Write]) -> dict[str, int]:
+        statement = self._checking_batch if any(write.applied for write in writes) else self._batch
         batch = to_json([write._asdict() for write in sorted(writes)]).decode()  # by id: rows are locked in one order
         try:
             cursor = self._cursor or self._open()
             asked = time.monotonic()
-            rows = cursor.execute(self._batch, (batch,)).fetchall()
+            rows = cursor.execute(statement, (batch,)).fetchall()
             if not rows:  # each saga has another owner, or the schema has changed
                 migrate.require_current(cursor.execute(self._version).fetchall()[0][0])
+        except psycopg.errors.LockNotAvailable:
+            raise
         except BaseException as error:
             self._drop()
             if isinstance(error, psycopg.Error):
@@ -123,6 +143,7 @@ class PostgresStore(Store):
         self._cursor = cursor = psycopg.RawCursor(connection)
         # A pooler makes up the process id that it gives its clients. Without one, the plan can be kept.
         if cursor.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
+            cursor.execute("SET enable_seqscan = off; SET jit = off")  # it must stay right as the tables grow
             connection.prepare_threshold = 0
         return cursor
 
@@ -184,7 +205,7 @@ class PostgresStore(Store):
     def _begin(self, connection: Connection, idle: float = 10.0) -> None:
         # A process that is stopped in mid-transaction must not keep a saga's row locked.
         milliseconds = min(int(idle * 1000), 2**31 - 1)
-        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}")
+        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}; SELECT {DURABLE}")
 
     def serialize(self, connection: Connection, stripes: list[int]) -> None:
         connection.exec_driver_sql(_lock(stripes))

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection
 
 from . import patches, sql_text
+from .durability import DURABLE
 from .errors import StoreError
 from .store import Store
 
@@ -138,10 +139,10 @@ class PostgresSession:
         """Its cursors do that."""
 
     def finish(self, connection: Connection) -> None:
-        """Allow the commit, and put back the settings that the connection had."""
+        """Allow the commit, make it durable, and put back the settings that the connection had."""
         self.reusable = not self._may_be_set_up
         # A deferred check may wait for a lock. With the saga's row held, the journal would wait behind it.
-        script = f"CLOSE saga_guard; SET CONSTRAINTS ALL IMMEDIATE; {self._reset}"
+        script = f"CLOSE saga_guard; SET CONSTRAINTS ALL IMMEDIATE; {self._reset}; SELECT {DURABLE}"
         connection.exec_driver_sql(script, execution_options=_VERBATIM)
 
     def explain(self, error: BaseException) -> StoreError | None:

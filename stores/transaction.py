@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import re
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -17,10 +18,14 @@ from sqlalchemy import Connection, RootTransaction, event, exc
 from ..effects.outcomes import describe
 from . import patches, sessions
 from .errors import StoreError
+from .fenced_write import InboxRow
 from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, not_yours
-from .store import Event, Store
+from .store import Store
 
 T = TypeVar("T")
+
+# A refusal to connect has no SQLSTATE. In another language it is taken for an outage.
+_FULL = re.compile(r"too many (clients|connections)|connection slots are reserved|no more connections allowed")
 
 
 class Transaction:
@@ -48,10 +53,20 @@ class Transaction:
             if self._closing:
                 self.close()
 
-    def open(self) -> None:
-        """Does nothing if it is open."""
-        if self._outer is None:
-            self.use(self._open)
+    @property
+    def is_open(self) -> bool:
+        return self._outer is not None
+
+    def open(self) -> bool:
+        """Does nothing if it is open. False if the server has no connection to spare."""
+        try:
+            if self._outer is None:
+                self.use(self._open)
+        except StoreError as error:
+            if error.transient and _FULL.search(str(error)):
+                return False
+            raise
+        return True
 
     def _open(self) -> None:
         store = self._store
@@ -165,8 +180,8 @@ class Transaction:
 
         return self._own(end, mends=not keep)
 
-    def commit(self, uid: str, epoch: int, events: list[Event]) -> int | StoreError | None:
-        """Returns the token's number in the inbox, or None if the saga has another owner.
+    def commit(self, uid: str, epoch: int, write_no: int, token: InboxRow) -> int | StoreError | None:
+        """Returns the token's number in the inbox, or None if the saga has another owner or has lost that write.
 
         After an error it may have committed all the same. It locks the saga's row before it commits, so after
         `wait_closed` and one more write of that row, the inbox tells.
@@ -175,8 +190,9 @@ class Transaction:
         def post_and_commit() -> int | None:
             with self._alive:
                 self._closing = self._committing = True
+            token.text = self._store.rows.pack(token)
             self._session.finish(self.connection)
-            seq = self._store.post_on(self.connection, uid, events, epoch)
+            seq = self._store.post_on(self.connection, uid, token, epoch, write_no)
             if seq is not None:
                 self._session.unguard(self._driver)
                 self.connection.commit()
@@ -207,6 +223,10 @@ class Transaction:
         finally:
             self._ended.set()
             self._in_use.release()
+            self._closed()
+
+    def _closed(self) -> None:
+        """Called, perhaps more than once, when it has no connection and never will."""
 
     def wait_closed(self) -> None:
         self.close()

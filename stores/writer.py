@@ -7,10 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
+from . import losses
 from .errors import StoreError
-from .fenced_write import Write
+from .fenced_write import HELD_UP, Write
 from .journal import Journal
 from .store import Store
 
@@ -18,6 +20,8 @@ T = TypeVar("T")
 
 PATIENCE = 10.0  # seconds for which a database that is down or busy is tried again
 _BATCH_BYTES = 32 * 1024 * 1024
+_LONGEST_PAUSE = 0.5  # seconds between tries of a write that is held up
+_IDLE_LIFE = 5.0
 
 
 def retry_transient(work: Callable[[], T]) -> T:
@@ -33,9 +37,12 @@ def retry_transient(work: Callable[[], T]) -> T:
         pause, first = min(2 * pause, 0.5), False
 
 
-def write_all(store: Store, journals: Iterable[Journal]) -> None:
-    """Try once to make everything appended so far durable, or to learn that it is fenced out."""
-    waiting = list(journals)
+def write_all(store: Store, journals: Iterable[Journal]) -> list[Journal]:
+    """Try once to make everything appended so far durable, or to learn that it is fenced out.
+
+    Returns the journals that another transaction holds up, for which that is still to do.
+    """
+    waiting, held_up = list(journals), []
     while waiting:
         now, room = store.now(), _BATCH_BYTES
         # One write a saga. The answer names sagas, so a former owner's write would pass for its successor's.
@@ -50,7 +57,13 @@ def write_all(store: Store, journals: Iterable[Journal]) -> None:
                 room -= len(write.events or "")
         kept = store.write([write for _, write in batch.values()]) if batch else {}
         for journal, write in batch.values():
-            journal.acknowledge(kept.get(write.uid))
+            answer = kept[write.uid] if write.uid in kept else losses.refused(store, write)
+            if answer != HELD_UP:
+                journal.acknowledge(answer)
+            else:
+                held_up.append(journal)
+                waiting = [other for other in waiting if other is not journal]
+    return held_up
 
 
 class _Blocked:
@@ -65,89 +78,146 @@ class _Blocked:
 
 
 _Waiter = _Blocked | asyncio.Future[None] | None
+_Batch = dict[Journal, list[_Waiter]]
+
+
+@dataclass(slots=True)
+class _HeldUp:
+    since: float
+    retry_at: float
 
 
 class Writer:
+    """A journal that another transaction holds up stays in the queue, and is tried again by itself, between batches."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lock = threading.Lock()
-        self._queue: dict[Journal, list[_Waiter]] = {}
-        self._busy = False
-        self._wakeups = threading.Semaphore(0)  # released to make the thread take the next batch
-        self._thread: threading.Thread | None = None
+        self._changed = threading.Condition(self._lock)
+        self._queue: _Batch = {}
+        self._held_up: dict[Journal, _HeldUp] = {}
+        self._busy = False  # a thread is writing
+        self._serving = False  # the writer's own thread exists
 
     def flush(self, journal: Journal) -> None:
         """Return once the journal is durable or fenced out."""
-        waiter = None
         with self._lock:
-            if self._busy:
-                waiter = _Blocked()
-                self._queue.setdefault(journal, []).append(waiter)
-            self._busy = True
-        if waiter is None:
+            inline = not (self._busy or journal in self._held_up or len(self._queue) > len(self._held_up))
+            self._busy |= inline
+        if inline:
             try:
-                retry_transient(lambda: write_all(self._store, (journal,)))
+                if not retry_transient(lambda: write_all(self._store, (journal,))):
+                    return
             finally:
                 with self._lock:
-                    self._busy = bool(self._queue)
-                    if self._busy:
-                        self._wake_thread()
-            return
-        waiter.done.acquire()
+                    self._busy = False
+                self._attend()
+        self.submit(journal, waiter := _Blocked())
+        while not waiter.done.acquire(timeout=1):
+            self._attend()  # there may be no thread to try it again
         if waiter.error:
             raise waiter.error
 
-    def submit(self, journal: Journal, future: asyncio.Future[None] | None = None) -> None:
+    def submit(self, journal: Journal, waiter: _Waiter = None) -> None:
         """Flush without blocking the calling thread."""
         with self._lock:
-            self._queue.setdefault(journal, []).append(future)
-            if not self._busy:
-                self._busy = True
-                self._wake_thread()
+            waiters = self._queue.setdefault(journal, [])
+            if waiter is not None:
+                waiters.append(waiter)
+        self._attend()
 
     def close(self) -> None:
         """Disconnect, between two batches."""
         while True:
             with self._lock:
-                if not self._busy:
+                if not self._busy and not (self._serving and len(self._queue) > len(self._held_up)):
                     return self._store.close()
             time.sleep(0.005)
 
-    def _wake_thread(self) -> None:
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="saga-writer", daemon=True)
-            self._thread.start()
-        self._wakeups.release()
+    def _attend(self) -> None:
+        """Have the queue written, unless whoever is writing will see to that. With no thread to be had, write it."""
+        if not self._queue:
+            return
+        with self._lock:
+            if self._busy:
+                return
+            if self._serving:
+                return self._changed.notify()
+            with suppress(RuntimeError, MemoryError):
+                threading.Thread(target=self._serve, name="saga-writer", daemon=True).start()
+                self._serving = True
+                return
+        self._drain()
 
     def _serve(self) -> None:
-        while self._wakeups.acquire(timeout=5) or not self._retire():
-            while batch := self._next_batch():
-                self._answer(batch, self._write(list(batch)))
+        while self._await_work():
+            self._drain()
 
-    def _retire(self) -> bool:
+    def _await_work(self) -> bool:
+        """False when there has been none for a while, and the thread is to end."""
+        retire_at = time.monotonic() + _IDLE_LIFE
         with self._lock:
-            if self._wakeups.acquire(blocking=False):
-                return False
-            self._thread = None
+            while self._busy or len(self._queue) == len(self._held_up):
+                wake_at = min((it.retry_at for it in self._held_up.values()), default=retire_at)
+                if (seconds := wake_at - time.monotonic()) > 0 or (self._busy and self._queue):
+                    self._changed.wait(seconds if seconds > 0 else None)
+                else:
+                    self._serving = bool(self._queue)
+                    return self._serving
             return True
 
-    def _next_batch(self) -> dict[Journal, list[_Waiter]]:
-        with self._lock:
-            batch, self._queue = self._queue, {}
-            self._busy = bool(batch)
-            return batch
+    def _drain(self) -> None:
+        """Write all that is queued, and with each batch one journal that was held up, if it is due."""
+        while True:
+            with self._lock:
+                if self._busy:
+                    return
+                now, held_up = time.monotonic(), self._held_up
+                fresh = [journal for journal in self._queue if journal not in held_up]
+                due = [journal for journal, it in held_up.items() if it.retry_at <= now]
+                groups = fresh, sorted(due, key=lambda journal: held_up[journal].retry_at)[:1]
+                if not (batches := [{it: self._queue.pop(it) for it in group} for group in groups if group]):
+                    return
+                self._busy = True
+            try:
+                for batch in batches:
+                    self._write_and_answer(batch)
+            finally:
+                with self._lock:
+                    self._busy = False
+                    self._changed.notify()
 
-    def _write(self, journals: list[Journal]) -> dict[Journal, Exception]:
+    def _write_and_answer(self, batch: _Batch) -> None:
+        held_up: list[Journal] = []
+        errors = self._write(list(batch), held_up)
+        with self._lock:
+            now = time.monotonic()
+            for journal in held_up:
+                since = self._held_up[journal].since if journal in self._held_up else now
+                if now - since > max(journal.lease, PATIENCE):
+                    errors[journal] = StoreError(
+                        f"another transaction has held its row or its id for {now - since:.0f} s, as one does that"
+                        " has enqueued the id. End that transaction",
+                        transient=True,
+                    )
+                else:
+                    self._held_up[journal] = _HeldUp(since, now + min((now - since) / 2, _LONGEST_PAUSE))
+                    self._queue.setdefault(journal, []).extend(batch.pop(journal))
+            if self._held_up:
+                self._held_up = {journal: it for journal, it in self._held_up.items() if journal not in batch}
+        self._answer(batch, errors)
+
+    def _write(self, journals: list[Journal], held_up: list[Journal]) -> dict[Journal, Exception]:
         try:
-            retry_transient(lambda: write_all(self._store, journals))
+            held_up += retry_transient(lambda: write_all(self._store, journals))
         except Exception as error:
             if len(journals) == 1 or (isinstance(error, StoreError) and error.transient):
                 return dict.fromkeys(journals, error)
             # One bad row must not fail its batch.
-            return {failed: why for journal in journals for failed, why in self._write([journal]).items()}
+            return {failed: why for journal in journals for failed, why in self._write([journal], held_up).items()}
         return {}
 
-    def _answer(self, batch: dict[Journal, list[_Waiter]], errors: dict[Journal, Exception]) -> None:
+    def _answer(self, batch: _Batch, errors: dict[Journal, Exception]) -> None:
         loops: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[None], Exception | None]]] = {}
         for journal, waiters in batch.items():
             error = errors.get(journal)

@@ -2,28 +2,97 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._rules.state import Leg
 from ...effects.call import Call
-from ...stores.store import Store
+from ...effects.outcomes import NotSent
 from ...stores.transaction import AsyncConnection, Transaction
-from .steps import Invoke, Procedure
+from .slots import Slot
+from .steps import Invoke, Pause, Procedure, Query, WouldBlock, sleep
+
+if TYPE_CHECKING:
+    from .execution import Execution
+
+STALL = 60.0  # seconds for which a transaction waits in a queue that does not move, or for a server that is full
+_POLL = 1.0
 
 
 class SagaTransaction(Transaction):
-    taken = False  # calls that share it go one at a time
+    """Its slot is given back when its connection is: `close` is the one thing that its maker must not forget."""
 
-    def __init__(self, store: Store, lease: float, kept_alive: list[SagaTransaction]) -> None:
-        super().__init__(store, lease)
+    taken = False  # calls that share it go one at a time
+    slot: Slot | None = None
+
+    def __init__(self, execution: Execution, *, whole_saga: bool = False) -> None:
+        super().__init__(execution.runtime.store, execution.runtime.lease)
         self.results: dict[Leg, Any] = {}  # of its calls so far, which later ones may refer to
-        self._kept_alive = kept_alive
-        kept_alive.append(self)
+        self._execution, self._whole_saga = execution, whole_saga
+        self._kept_alive = execution.transactions
+        self._kept_alive.append(self)
+
+    @property
+    def orphaned(self) -> bool:
+        return not self._execution.may_record
+
+    def wake(self) -> None:
+        self._execution.changed.fire()
+
+    def queue(self, wanted: Callable[[], bool] = lambda: True) -> Procedure[bool]:
+        """Wait for a slot. Returns False once it is no longer `wanted`, and raises `NotSent` if the queue is stuck."""
+        execution, slots = self._execution, self._execution.runtime.slots
+        slot = self.slot = self.slot or slots.request(self, execution.saga.uid, long=self._whole_saga)
+        progress, stalled = slots.progress(slot), 0.0
+        while True:
+            seen = execution.changed.count
+            if self._closing:  # perhaps before it had a slot to give back. Opening it will fail
+                self.close()
+            if slot.granted or self._closing:
+                return True
+            execution.check()
+            if not wanted():
+                return False
+            if execution.has_unread or execution.journal.inbox_size > execution.saga.inbox_read:
+                yield from execution.read_inbox()
+            elif orphan := slots.orphan():
+                yield Query(orphan.close)
+            elif stalled >= STALL:
+                raise NotSent(
+                    f"it waited for one of this process's {slots.long_limit if slot.long else slots.limit} database"
+                    f" transactions, and none has ended for {STALL:g} s. Shorten them, or on PostgreSQL raise the"
+                    " coordinator's max_transactions"
+                )
+            else:
+                try:
+                    yield Pause(_POLL, execution.changed, seen, slots.shares_thread(slot))
+                except WouldBlock as cure:
+                    raise NotSent(f"it needs a database transaction, and all are in use. {cure}") from None
+                # Whole pauses are counted, since a clock may jump.
+                stalled += _POLL if execution.changed.count == seen else 0.0
+                if progress != (progress := slots.progress(slot)):
+                    stalled = 0.0
+
+    def connect(self) -> Procedure[None]:
+        """Take a slot, unless it has one, and open the transaction, unless it is open."""
+        yield from self.queue()
+        waited, pause = 0.0, 0.05
+        while not (yield Query(self.open)):
+            if waited >= STALL:
+                raise NotSent(
+                    f"the database has had no connection to spare for {STALL:g} s. Raise its max_connections, or lower"
+                    " the coordinator's max_transactions"
+                )
+            yield sleep(pause)
+            self._execution.check()
+            waited, pause = waited + pause, min(2 * pause, _POLL)
 
     def invoke(self, step: Invoke, call: Call) -> Procedure[Any]:
         """Run a function with `call.connection` set."""
+        assert self.slot
+        step.fn = partial(self.slot.around, step.fn)
         if step.is_async is False:
             call.connection, step.fn = self.connection, partial(self.use, step.fn)
             return (yield step)
@@ -40,3 +109,7 @@ class SagaTransaction(Transaction):
         with suppress(ValueError):
             self._kept_alive.remove(self)
         super().close()
+
+    def _closed(self) -> None:
+        if self.slot:
+            self.slot.slots.release(self.slot)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from ..._errors import Busy, in_saga
+from ..._rules import approvals
 from ..._rules.events import Inputs, JournalEvent, Reply
 from ..._rules.fold import leg_event, outcome_event
 from ..._rules.planner import moved
@@ -15,17 +17,14 @@ from ..._rules.transitions import NO_REPLY
 from ...effects.call import Call
 from ...effects.outcomes import Denied, Failure, NotSent, Rejected, describe, raw
 from ...stores.errors import StoreError
+from ...stores.fenced_write import InboxRow
 from ...stores.store import dumps
 from ..core.execution import INBOX_POLL, Execution, LeaseLost
-from ..core.steps import Invoke, Procedure, Query
+from ..core.steps import Invoke, Procedure, Query, WouldBlock
 from ..core.transaction import SagaTransaction
 from . import attempts, call_inputs, outcomes
 
 T = TypeVar("T")
-
-
-def _transaction(execution: Execution) -> SagaTransaction:
-    return SagaTransaction(execution.runtime.store, execution.runtime.lease, execution.transactions)
 
 
 def _record_intent(execution: Execution, move: Move) -> list[Leg]:
@@ -45,9 +44,40 @@ def _record_intent(execution: Execution, move: Move) -> list[Leg]:
 
 def send(execution: Execution, move: Move) -> Procedure[None]:
     """Make one call, or a group of releases, in a transaction of its own."""
-    if not (legs := _record_intent(execution, move)):
-        return
-    culprit, tx, outcomes = legs[0], _transaction(execution), []
+    tx = SagaTransaction(execution)
+    try:
+        if (yield from _queue(execution, tx, move)) and (legs := _record_intent(execution, move)):
+            yield from _send(execution, tx, move, legs)
+    finally:
+        tx.close()
+
+
+def _queue(execution: Execution, tx: SagaTransaction, move: Move) -> Procedure[bool]:
+    """Wait for a slot, which uses no attempt. False if the move must be planned again."""
+    runtime = execution.runtime
+
+    def basis() -> object:
+        return runtime.draining, [leg.revision for leg in move.group]
+
+    planned = basis()
+
+    def wanted() -> bool:
+        return move.stands(execution.saga) and basis() == planned
+
+    try:
+        return (yield from tx.queue(wanted)) and wanted()
+    except NotSent as stuck:
+        _refuse(execution, move, stuck)
+        return False
+
+
+def _refuse(execution: Execution, move: Move, error: NotSent) -> None:
+    if legs := _record_intent(execution, move):
+        _fail(execution, legs, legs[0], error)
+
+
+def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]) -> Procedure[None]:
+    culprit, outcomes = legs[0], []
     read_only = culprit.op.read_only
     try:
         for culprit in legs:
@@ -57,8 +87,11 @@ def send(execution: Execution, move: Move) -> Procedure[None]:
             yield from execution.flush_and_check_lease()
         if not move.stands(execution.saga):
             raise NotSent("it was called off")
-        yield Query(tx.open)
+        yield from tx.connect()
         for culprit in legs:
+            op = culprit.op
+            if op.approval.until and culprit.kind == "do" and (lack := approvals.lacks(op, execution.now())):
+                raise Denied(lack)  # it ran out in the queue
             outcomes.append((yield from _attempt(execution, tx, culprit)))
         if read_only:
             yield Query(tx.close)
@@ -76,8 +109,6 @@ def send(execution: Execution, move: Move) -> Procedure[None]:
         if not isinstance(error, Exception):
             raise
         yield Query(tx.close)
-    finally:
-        tx.close()
 
 
 def _attempt(execution: Execution, tx: SagaTransaction, leg: Leg) -> Procedure[Reply]:
@@ -134,19 +165,23 @@ def _fail(execution: Execution, legs: list[Leg], culprit: Leg, error: BaseExcept
 
 def _commit(execution: Execution, tx: SagaTransaction, events: Sequence[JournalEvent]) -> Procedure[None]:
     """Commit with `events` as the token, and apply them. On an error that keeps the lease, nothing was committed."""
-    now, read = execution.now(), execution.saga.inbox_read
-    token = [event.copy() for event in events]
+    now, read, journal = execution.now(), execution.saga.inbox_read, execution.journal
+    token = InboxRow(event.copy() for event in events)
     for event in token:
         event["t"] = now
+    with execution.lock:
+        acknowledged = journal.write_no - journal.in_doubt  # it includes the intent
     trouble: BaseException
     try:
-        answer = yield Query(partial(tx.commit, execution.saga.uid, execution.journal.epoch, token))
+        answer = yield Query(partial(tx.commit, execution.saga.uid, journal.epoch, acknowledged, token))
     except GeneratorExit:
         raise
     except BaseException as interruption:
         trouble = interruption
     else:
         if answer is None:
+            execution.record({"e": "doubted"})
+            yield from _or_abandon(execution, execution.flush())  # it is refused too, and finds out why
             execution.abandon()
             return execution.check()
         if isinstance(answer, int):
@@ -160,7 +195,7 @@ def _commit(execution: Execution, tx: SagaTransaction, events: Sequence[JournalE
 def _was_committed(execution: Execution, tx: SagaTransaction, token: list[JournalEvent], after: int) -> Procedure[bool]:
     yield Query(tx.wait_closed)
     execution.record({"e": "doubted"})
-    yield from execution.flush()  # it blocks on the saga's row, which a commit in flight has locked
+    yield from execution.flush()  # it waits for the saga's row, which a commit in flight has locked
     rows = yield Query(partial(execution.runtime.store.read_inbox, execution.saga.uid, after))
     yield from execution.read_inbox()
     return dumps(token) in map(dumps, rows)
@@ -179,12 +214,30 @@ def _or_abandon(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
 
 def dry_run(execution: Execution, step: Invoke, call: Call) -> Procedure[Any]:
     """Run a preview in a transaction that is rolled back."""
-    tx = _transaction(execution)
+    tx = SagaTransaction(execution)
     try:
-        yield Query(tx.open)
+        yield from tx.connect()
         return (yield from tx.invoke(step, call))
     finally:
         tx.close()
+
+
+def reserve(execution: Execution) -> Procedure[None]:
+    """With physical backout: wait for the saga's slot before it takes a lock, which a slot's holder might wait for."""
+    saga = execution.saga
+    if saga.backout != "physical" or saga.decided:
+        return
+    tx = execution.physical = SagaTransaction(execution, whole_saga=True)
+    try:
+        yield from tx.queue(lambda: not saga.decided)
+    except BaseException as error:
+        execution.physical = None
+        tx.close()
+        if isinstance(error, NotSent):
+            raise in_saga(Busy, saga.id, f"nothing was sent, as {error.reason}") from None
+        raise
+    assert tx.slot
+    tx.slot.enter()
 
 
 def send_physically(execution: Execution, move: Move) -> Procedure[None]:
@@ -195,15 +248,18 @@ def send_physically(execution: Execution, move: Move) -> Procedure[None]:
             execution.check()
             if not move.stands(execution.saga):
                 return
-            tx = execution.physical = execution.physical or _transaction(execution)
+            tx = execution.physical = execution.physical or SagaTransaction(execution, whole_saga=True)
             seen = execution.changed.count
             if not tx.taken:
                 tx.taken = True
                 _record_intent(execution, move)
                 break
-        yield from execution.pause(seen, execution.now() + INBOX_POLL)
+        try:
+            yield from execution.pause(seen, execution.now() + INBOX_POLL, on_others=True)
+        except WouldBlock as cure:
+            return _refuse(execution, move, NotSent(f"another call is using the saga's transaction. {cure}"))
     try:
-        yield Query(tx.open)
+        yield from tx.connect()
         if trouble := (yield Query(tx.mark)):
             raise _Broken(trouble)
         try:
@@ -244,7 +300,7 @@ def seal(execution: Execution, move: Move) -> Procedure[None]:
         tx = execution.physical
     try:
         yield from execution.flush_and_check_lease()
-        if tx is None:
+        if tx is None or not tx.is_open:
             raise Rejected("it ended with an earlier owner")
         saga = execution.saga
         if saga.open or saga.commit_blockers or saga.disputes or saga.abort_reason:
