@@ -152,8 +152,15 @@ def reason_of(saga: SagaState, op: Op) -> str | None:
 
 
 def is_residue(saga: SagaState, op: Op) -> bool:
-    if not saga.backs_out(op) or op.read_only or op.joined or op.void:
+    if not saga.backs_out(op) or op.read_only or op.joined:
         return False
+    if op.void:
+        return op.do.exceeds_undo
+    # A discarded branch's call may land after the commit, which then stands however its undo fares.
+    return _cannot_be_undone(op) or (op.do.state in LANDED and saga.state == "committed")
+
+
+def _cannot_be_undone(op: Op) -> bool:
     return (op.do.state in LANDED and not op.undoable) or any(leg.waived for leg in op.legs)
 
 
@@ -166,6 +173,8 @@ def _in_words(saga: SagaState, op: Op) -> str:
             return f"{words} ({_masked(saga, op.do.reason)})"
         case TookEffect.NOT_YET if status.waits_for_approval(saga, op, saga.updated):
             return f"{words}, as it waits for approval"
+        case TookEffect.UNDONE if op.do.exceeds_undo:
+            return "undone, but some of it may be left"
         case TookEffect.UNDONE if op.open_world:
             return "undone, but others may already have seen it"
         case TookEffect.UNDO_IN_DOUBT:
@@ -175,7 +184,7 @@ def _in_words(saga: SagaState, op: Op) -> str:
         case TookEffect.YES | TookEffect.PARTLY if op.joined:
             return f"{words}, by an earlier request"
         case TookEffect.YES | TookEffect.PARTLY | TookEffect.HELD if saga.backs_out(op):
-            return f"{words}, and could not be undone" if is_residue(saga, op) else f"{words}, and not undone yet"
+            return f"{words}, and could not be undone" if _cannot_be_undone(op) else f"{words}, and not undone yet"
         case TookEffect.HELD:
             return "reserved, but not final"
     return words
