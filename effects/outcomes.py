@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .durations import Duration, seconds
+from .expansion import shown
 
 if TYPE_CHECKING:
     from .operation import Operation
@@ -66,7 +67,7 @@ class Failure(SagaError):
 
     def __init__(self, reason: object = "") -> None:
         super().__init__(reason)
-        self.reason = str(reason)
+        self.reason = shown(reason, str)
 
 
 class Rejected(Failure):
@@ -122,7 +123,7 @@ _REASON_LIMIT = 2000
 def describe(cause: object) -> str:
     """One bounded, printable line about an error, without the credentials that clients put in their messages."""
     try:
-        text = cause.reason if isinstance(cause, Failure) else str(cause)
+        text = cause.reason if isinstance(cause, Failure) else shown(cause, str)
     except Exception:
         text = ""
     foreign = isinstance(cause, BaseException) and not (text and isinstance(cause, SagaError))

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sized
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from pydantic import AnyUrl, BaseModel
+from pydantic import AnyUrl
 from pydantic.fields import FieldInfo
 
 from .call import Call
+from .expansion import LONG_TEXT, parts
 from .injection import Injected, recognise
 from .refs import Ref, StandIn, made_from
 from .signatures import Function, signature
@@ -25,6 +24,7 @@ from .values import (
     Unstorable,
     is_plain,
     notes_of,
+    refuse_expansion,
     same,
     store_unfilled,
     with_notes,
@@ -94,8 +94,11 @@ class Parameters:
                 raise ValueError(f"it has no argument {name!r}; it takes {', '.join(self.shapes) or 'none'}")
             given[name] = value
         for name, value in given.items():
-            if problem := _misplaced(value):
-                raise ValueError(f"{name} holds {problem}")
+            try:
+                if problem := _misplaced(value):
+                    raise ValueError(f"{name} holds {problem}")
+            except Unstorable as error:
+                raise _unstorable(name, error) from None
         return given
 
     def store(self, given: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
@@ -107,7 +110,7 @@ class Parameters:
             try:
                 stored[name] = store_unfilled(value, encoder) if name in unfilled else self._store(name, value, encoder)
             except Unstorable as error:
-                raise ValueError(f"{name} cannot be journaled: {error}") from None
+                raise _unstorable(name, error) from None
             except (ValueError, TypeError) as error:
                 if value is not self.defaults.get(name, _EMPTY):
                     raise ValueError(f"{name}: {error}") from None
@@ -211,18 +214,31 @@ class Parameters:
         return shape
 
 
+def _unstorable(name: str, error: Unstorable) -> ValueError:
+    return ValueError(f"{name} cannot be journaled: {error}")
+
+
 def _misplaced(value: Any) -> str | None:
     """Describes an operation or a ref that would be sent as itself or as its text, and the cure.
 
     One is filled in only where it is the argument, or an item of the lists, tuples and dicts that it is made of.
+    This is the first walk over an argument, so it also raises `TooLarge` for one that expands.
     """
     stack: list[tuple[Any, str | None]] = [(value, None)]
-    seen = {}  # it keeps each container alive, so that no id is used again
+    seen: dict[tuple[int, bool], Any] = {}  # it keeps each part alive, so that no id is used again
+    measured = False
     while stack:
         item, within = stack.pop()
         kind = type(item)
         if item is None or kind in (int, float, bool):
             continue
+        if kind is not str or len(item) >= LONG_TEXT:
+            if (id(item), within is None) in seen:
+                if not measured:
+                    refuse_expansion(value)
+                measured = True
+                continue
+            seen[id(item), within is None] = item
         if isinstance(item, str | bytes | bytearray | PurePath | AnyUrl):
             if source := made_from(str(item) if isinstance(item, PurePath | AnyUrl) else item):
                 return (
@@ -235,22 +251,9 @@ def _misplaced(value: Any) -> str | None:
                     f"an operation or a ref in {within}, where it cannot be filled in. Use the operation's .value, or"
                     " pass the ref itself in a plain list, tuple or dict"
                 )
-        elif (id(item), within is None) not in seen:
-            seen[id(item), within is None] = item
+        else:
             within = within or (None if kind in (list, tuple, dict) else f"a {kind.__name__}")
-            stack += [(part, within) for part in _parts(item)]
+            stack += [(part, within) for part in parts(item)]
             if isinstance(item, Mapping):
                 stack += [(key, within or "a dict's key") for key in item]
     return None
-
-
-def _parts(value: Any) -> Collection[Any]:
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, list | tuple | set | frozenset | deque):
-        return value
-    if isinstance(value, BaseModel):
-        return [*vars(value).values(), *(value.model_extra or {}).values()]
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return ()

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
+from .expansion import shown
 from .outcomes import Refusal, Unknown, describe, raw
 from .replies import FailedReply
 from .signatures import Function
@@ -60,8 +61,8 @@ def match(rules: tuple[Rule, ...], answer: Any, tool: Function) -> Refusal | Non
     if isinstance(answer, str):
         return raw(Refusal(answer)) if _QUOTES_AN_ERROR.search(answer) else Refusal(answer)
     if not isinstance(answer, Exception):
-        return raw(Refusal(f"it replied {answer!r:.500}"))
-    is_worded = str(answer) and not _QUOTES_AN_ERROR.search(str(answer)) and _raised_by(tool, answer)
+        return raw(Refusal(f"it replied {shown(answer):.500}"))
+    is_worded = (text := shown(answer, str)) and not _QUOTES_AN_ERROR.search(text) and _raised_by(tool, answer)
     return Refusal(answer) if is_worded else raw(Refusal(describe(answer)))
 
 
@@ -71,7 +72,7 @@ def _matches(rule: Rule, answer: Any) -> bool:
     if isinstance(rule, type):
         return isinstance(answer, rule) and all(issubclass(rule, doubt) for doubt in _doubts(answer))
     if isinstance(rule, str):
-        text = str(answer).lstrip() if isinstance(answer, str | Exception) else ""
+        text = shown(answer, str).lstrip() if isinstance(answer, str | Exception) else ""
         return text.startswith(rule.lstrip()) and not _SAYS_NO_ANSWER.search(text, len(rule))
     try:
         return bool(rule(answer))

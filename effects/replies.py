@@ -27,10 +27,12 @@ from pydantic import BaseModel
 
 from . import reply_words as words
 from .call import Call
+from .expansion import shown
 from .outcomes import Failure, Unknown
 
 _DEPTH = 6
 _LONGEST_JSON = 1 << 20
+_TELLING_NAMES = {"", "refund", *words.ENVELOPES, *words.REQUESTS}  # a reply is read alike under any other name
 
 Says = Literal["failed", "unfinished"]
 
@@ -44,7 +46,7 @@ class Sign(NamedTuple):
     of_a_record: bool = False  # it is only a record's status
 
     def __str__(self) -> str:
-        found = self.found if isinstance(self.found, str) else repr(self.found)
+        found = self.found if isinstance(self.found, str) else shown(self.found)
         return f"{self.field}: {found:.500}" if self.field else f"{found:.500}"
 
 
@@ -107,8 +109,24 @@ def body_of(reply: Any) -> Any:
     return _parsed(content) if isinstance(content, bytes) else reply
 
 
-def is_empty(reply: Any, depth: int = 0) -> bool:
+def is_empty(reply: Any) -> bool:
     """Whether a look-up found nothing: `None`, `[]`, `{"items": [], "total": 0}` or "no results"."""
+    return _is_empty(reply, 0, _Visits())
+
+
+class _Visits(dict[tuple[Any, ...], Any]):
+    """A reply's parts may be shared. Each walk here ends at its first find, so a second visit could add nothing."""
+
+    def again(self, part: Any, *how: Any) -> bool:
+        place = id(part), *how
+        known = place in self
+        self[place] = part  # alive, so that its id is not used again
+        return known
+
+
+def _is_empty(reply: Any, depth: int, visits: _Visits) -> bool:
+    if visits.again(reply, depth):
+        return True
     reply = _parsed(body_of(reply))
     if isinstance(reply, str):
         return bool(words.NOTHING.match(reply.strip()))
@@ -120,14 +138,14 @@ def is_empty(reply: Any, depth: int = 0) -> bool:
     if not fields or depth > _DEPTH:
         return False
     status, counted = fields.get("status"), any(fields.get(name) == 0 for name in words.COUNTS)
-    if any(fields.get(name) is False for name in words.FOUND) or (status and is_empty(str(status))):
+    if any(fields.get(name) is False for name in words.FOUND) or (status and is_empty(shown(status, str))):
         return True
     lists = [name for name, value in fields.items() if isinstance(value, list) and not value]
     if lists and (counted or not words.LISTS.isdisjoint(lists)) and not any(map(words.OWN_ID.fullmatch, fields)):
         return True
     payload = [value for name, value in fields.items() if not words.PAGING.fullmatch(name)]
     is_a_page = payload or counted or "responsemetadata" in fields
-    return bool(is_a_page) and all(is_empty(value, depth + 1) for value in payload)
+    return bool(is_a_page) and all(_is_empty(value, depth + 1, visits) for value in payload)
 
 
 def _parsed(reply: Any) -> Any:
@@ -174,10 +192,12 @@ def _word(value: Any) -> Any:
 
 class _Reader:
     def __init__(self, call: Call, is_report: bool) -> None:
-        self._call, self._is_report = call, is_report
+        self._call, self._is_report, self._visits = call, is_report, _Visits()
 
     def signs(self, reply: Any, name: str, depth: int) -> Iterator[Sign]:
         """`name` is what the reply is wrapped under, if anything."""
+        if depth and self._visits.again(reply, depth, name if name in _TELLING_NAMES else None):
+            return
         reply = _parsed(_word(reply))
         if reply is False:
             if not self._given_flags:
@@ -242,12 +262,14 @@ class _Reader:
             yield from self._field(key, _word(value), fields, name, is_bare=not others)
         if len(others) == 1 and fields[others[0]] is False and self._names_the_work(others[0]):
             yield from () if others[0] in self._given_flags else [Sign("failed", False, others[0])]
-        if fields.get("done") is False and "operations/" in str(fields.get("name")):
+        if fields.get("done") is False and isinstance(job := fields.get("name"), str) and "operations/" in job:
             yield Sign("unfinished", False, "done")
         for key in filter(fields.__contains__, words.PATHS):
-            for part in _follow(fields[key], words.PATHS[key]):
+            for part in _follow(fields[key], words.PATHS[key], self._visits):
                 yield from self.signs(part, "transaction", depth + 1)
-        wrapped = [key for key in others if _fields(fields[key]) is not None]
+        distinct = {id(fields[key]): fields[key] for key in others}
+        records = {at for at, part in distinct.items() if type(part) is dict or _fields(part) is not None}
+        wrapped = [key for key in others if id(fields[key]) in records]
         has_no_id = not any(map(words.OWN_ID.fullmatch, fields))
         if not others or (has_no_id and len(wrapped) == len(others)):
             for key in (*wrapped, *(key for key in fields if key in words.ENVELOPES)):
@@ -281,7 +303,7 @@ class _Reader:
             if type(value) is int and value and value not in self._given:
                 yield Sign("failed", value, key)
         elif words.ERROR_FIELD.fullmatch(key):
-            if _holds_an_error(value) and not self._is_given(value):
+            if _holds_an_error(value, _Visits()) and not self._is_given(value):
                 yield Sign("failed", value, key)
         elif key == "queued" and value is True and is_bare:
             yield Sign("unfinished", value, key)
@@ -351,7 +373,7 @@ class _Reader:
 
     @cached_property
     def _given(self) -> list[Any]:
-        return list(islice(_leaves(list(self._arguments.values()), 0), 10_000))
+        return list(islice(_leaves(list(self._arguments.values()), 0, _Visits()), 10_000))
 
     @cached_property
     def _given_flags(self) -> set[str]:
@@ -374,31 +396,34 @@ def _names_a_request(fields: Mapping[str, Any], name: str) -> bool:
     return is_named or not words.REQUEST_FIELDS.isdisjoint(fields)
 
 
-def _holds_an_error(value: Any) -> bool:
+def _holds_an_error(value: Any, visits: _Visits) -> bool:
     if isinstance(value, str):
         return _plain(value[:60]) not in words.NO_ERROR
     if isinstance(value, Mapping):
-        return value.get("code") != "ok" and any(map(_holds_an_error, value.values()))
+        is_new = value.get("code") != "ok" and not visits.again(value)
+        return is_new and any(_holds_an_error(part, visits) for part in value.values())
     return not isinstance(value, float) and (len(value) > 0 if isinstance(value, Sized) else bool(value))
 
 
-def _leaves(value: Any, depth: int) -> Iterator[Any]:
+def _leaves(value: Any, depth: int, visits: _Visits) -> Iterator[Any]:
     value = _word(value)
     if isinstance(value, str) or type(value) is int:
         yield value
-    elif depth < _DEPTH and not isinstance(value, bytes):
+    elif depth < _DEPTH and not isinstance(value, bytes) and not visits.again(value, depth):
         parts = value if isinstance(value, list | tuple | set | frozenset) else (_fields(value) or {}).values()
         for part in parts:
-            yield from _leaves(part, depth + 1)
+            yield from _leaves(part, depth + 1, visits)
 
 
 def _words_of(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name)}
 
 
-def _follow(value: Any, path: tuple[str, ...]) -> Iterator[Any]:
+def _follow(value: Any, path: tuple[str, ...], visits: _Visits) -> Iterator[Any]:
+    if visits.again(value, path):
+        return
     for item in value if isinstance(value, list) else [value]:
         if not path:
             yield item
         elif path[0] in (fields := _fields(item) or {}):
-            yield from _follow(fields[path[0]], path[1:])
+            yield from _follow(fields[path[0]], path[1:], visits)

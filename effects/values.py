@@ -27,11 +27,14 @@ from pydantic_core import to_jsonable_python
 
 from . import exact, zones
 from .classes import NotLoaded
+from .expansion import MAX_BYTES as MAX_BYTES
+from .expansion import expands
 from .outcomes import describe
 from .refs import Ref as Ref
 
-MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 100
+_MANY_PARTS = 2_000_000  # it bounds the walk over a value that holds itself
+_FEW_PARTS = 10_000  # a value with no more, counting each repeat, is cheap to walk
 
 
 class Unstorable(ValueError):
@@ -41,6 +44,12 @@ class Unstorable(ValueError):
 class TooLarge(Unstorable):
     def __init__(self) -> None:
         super().__init__(f"it is larger than {MAX_BYTES >> 20} MiB")
+
+
+def refuse_expansion(value: Any) -> None:
+    """Comes before any walk that would visit a shared part once for each path to it."""
+    if not is_plain(value) and expands(value):
+        raise TooLarge
 
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -117,7 +126,12 @@ class Encoder:
     def __init__(self) -> None:
         self.room = MAX_BYTES
 
-    def encode(self, value: Any, depth: int = 0) -> Any:
+    def encode(self, value: Any) -> Any:
+        refuse_expansion(value)
+        return self.walk(value)
+
+    def walk(self, value: Any, depth: int = 0) -> Any:
+        """As `encode`, for a value that is known not to expand."""
         kind = type(value)
         if kind is str:
             self._spend(len(value) if value.isascii() else len(value.encode(errors="surrogatepass")))
@@ -126,7 +140,7 @@ class Encoder:
             self._spend(len(repr(value)))
             return value
         if isinstance(value, Enum):
-            return self.encode(value.value, depth)
+            return self.walk(value.value, depth)
         if isinstance(value, Mapping | list | tuple | set | frozenset):
             return self._collection(value, depth + 1)
         if isinstance(value, SecretStr | SecretBytes | Secret):
@@ -137,21 +151,21 @@ class Encoder:
                 self._spend(len(value if isinstance(value, bytes) else payload))
                 return {"$": tag, "v": payload}
         if isinstance(value, BaseModel) or is_dataclass(value):
-            return self.encode(ANY.dump(value), depth)
+            return self.walk(ANY.dump(value), depth)
         if isinstance(value, Iterator):
             raise Unstorable("it is an iterator, which can be read only once")
-        return self.encode(to_jsonable_python(list(value) if isinstance(value, deque) else value), depth)
+        return self.walk(to_jsonable_python(list(value) if isinstance(value, deque) else value), depth)
 
     def _collection(self, value: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise Unstorable(f"it is nested more than {MAX_DEPTH} levels deep")
         self._spend(len(value) + 2)
         if isinstance(value, Mapping):
-            pairs = [(self.encode(k, depth), self.encode(v, depth)) for k, v in value.items()]
+            pairs = [(self.walk(k, depth), self.walk(v, depth)) for k, v in value.items()]
             if all(type(k) is str and k != "$" for k, _ in pairs):
                 return dict(pairs)
             return {"$": "dict", "v": [list(pair) for pair in pairs]}
-        items = [self.encode(item, depth) for item in value]
+        items = [self.walk(item, depth) for item in value]
         if isinstance(value, list):
             return items
         if isinstance(value, tuple):
@@ -204,7 +218,7 @@ def decode(stored: Any) -> Any:
 
 
 def _order(value: Any) -> str:
-    return canonical(Encoder().encode(value))
+    return canonical(Encoder().walk(value))
 
 
 _COMPARISON = exact.Comparison(_order)
@@ -213,29 +227,48 @@ _OF_UNFILLED = exact.Comparison(_order, every_model=True, unannotated=True)
 same = _COMPARISON.same
 
 
-def _is_json(value: Any, depth: int) -> bool:
-    """Whether it is made only of JSON's own types, which come back the same and need no check."""
-    kind = type(value)
-    if kind is dict:
-        return depth < MAX_DEPTH and all(type(k) is str and _is_json(v, depth + 1) for k, v in value.items())
-    if kind is list:
-        return depth < MAX_DEPTH and len(value) < 10_000 and all(_is_json(item, depth + 1) for item in value)
-    return kind is str or kind is int or kind is float or kind is bool or value is None
+def _is_json(value: Any, most: int) -> bool:
+    """Whether it has at `most` so many parts, all of JSON's own types, which come back the same and need no check."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind is dict and all(type(key) is str for key in item):
+                below += item.values()
+            elif kind is list and len(item) < 10_000:
+                below += item
+            elif kind is str or kind is int or kind is float or kind is bool or item is None:
+                continue
+            else:
+                return False
+            if len(below) > most:
+                return False
+        if not below:
+            return True
+        level, most = below, most - len(below)
+    return False
 
 
 class Shape:
     """One annotation: it validates a value, stores it, and brings it back."""
 
-    __slots__ = ("_adapter", "_takes_any_json", "annotation")
+    __slots__ = ("_adapter", "_is_shallow", "_takes_any_json", "annotation")
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
-        self._takes_any_json = annotation in (Any, dict, list, dict[str, Any], list[Any], list[dict])  # type: ignore[type-arg]
+        self._is_shallow = annotation in (Any, dict, list, dict[str, Any], list[Any])  # validation looks at no part
+        self._takes_any_json = self._is_shallow or annotation == list[dict]  # type: ignore[type-arg]
         # Inside a tuple, any annotation takes a config; a model on its own would refuse one.
         self._adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
 
-    def validate(self, value: Any, **options: Any) -> Any:
-        """Raises a `ValueError` that says what is wrong and does not repeat the value."""
+    def validate(self, value: Any) -> Any:
+        """Raises a `ValueError` that says what is wrong and does not repeat the value. It may be `TooLarge`."""
+        if not self._is_shallow:
+            refuse_expansion(value)
+        return self._validate(value)
+
+    def _validate(self, value: Any, **options: Any) -> Any:
         try:
             return self._adapter.validator.validate_python((value,), **options)[0]
         except ValidationError as error:
@@ -244,7 +277,7 @@ class Shape:
 
     def load(self, stored: Any) -> Any:
         """Raises a `ValueError` if the value does not fit this process's code."""
-        value = self.validate(decode(stored), strict=False, by_name=True, by_alias=False)
+        value = self._validate(decode(stored), strict=False, by_name=True, by_alias=False)
         if not (notes := notes_of(stored)):
             return value
         try:
@@ -256,17 +289,20 @@ class Shape:
         """The stored form of a validated value, checked to come back the same."""
         encoder, comparison = encoder or Encoder(), _OF_ARGUMENT if argument else _COMPARISON
         room = encoder.room
-        if self._takes_any_json and _is_json(value, 0):
-            return encoder.encode(value)
+        if self._takes_any_json and _is_json(value, _FEW_PARTS):
+            return encoder.walk(value)
+        refuse_expansion(value)
+        if self._takes_any_json and _is_json(value, _MANY_PARTS):
+            return encoder.walk(value)
         try:
-            return self._noted(value, encoder.encode(self.dump(value)), comparison)
+            return self._noted(value, encoder.walk(self.dump(value)), comparison)
         except Unstorable:
             raise
         except Exception as error:
             problem = _unstorable(value, error)
         with suppress(Exception):  # a model may refuse its own defaults, or mind which of its fields are given
             encoder.room = room
-            plain = encoder.encode(self.dump(value, exclude_unset=True))
+            plain = encoder.walk(self.dump(value, exclude_unset=True))
             return self._noted(value, plain, replace(comparison, given_only=True))
         raise problem
 
