@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager, suppress
 
-from saga import Busy, Coordinator
+from saga import Coordinator
 
 from ..api import TIMEOUT
 from .saga_answer import IN_RECEIPT, answer
@@ -12,12 +12,10 @@ from .saga_effects import EFFECTS
 @contextmanager
 def serve(servers):
     def run(order, steps, item):
-        while True:
-            with suppress(Busy):  # after a crash, recovery may hold the saga for a while
-                with suppress(*IN_RECEIPT), coordinator.saga(order, touches=item or (), resume_within=10 * TIMEOUT):
-                    for tool in steps:
-                        EFFECTS[tool](order, item)
-                return answer(coordinator, order)
+        with suppress(*IN_RECEIPT), coordinator.saga(order, touches=item or (), resume_within=10 * TIMEOUT):
+            for tool in steps:
+                EFFECTS[tool](order, item)
+        return answer(coordinator, order)
 
     with Coordinator(servers.database, EFFECTS.values(), lease=TIMEOUT) as coordinator:
         yield run

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager, suppress
 
-from saga import Busy, Coordinator, effect
+from saga import Coordinator, effect
 
 from ..api import TIMEOUT, send
 from .saga_answer import IN_RECEIPT, answer
@@ -16,12 +16,10 @@ def step(tool: str, order: str) -> str:
 @contextmanager
 def serve(servers):
     def run(order, steps, item):
-        while True:
-            with suppress(Busy):  # after a crash, recovery may hold the saga for a while
-                with suppress(*IN_RECEIPT), coordinator.saga(order, resume_within=10 * TIMEOUT):
-                    for tool in steps:
-                        step(tool, order)
-                return answer(coordinator, order)
+        with suppress(*IN_RECEIPT), coordinator.saga(order, resume_within=10 * TIMEOUT):
+            for tool in steps:
+                step(tool, order)
+        return answer(coordinator, order)
 
     with Coordinator(servers.database, [step], lease=TIMEOUT) as coordinator:
         yield run
