@@ -144,6 +144,13 @@ class Cluster:
         self.stop("immediate" if immediate else "fast")
         self.start()
 
+    def copy_from(self, primary: Cluster) -> None:
+        """Become a streaming standby of `primary` at the next start. Whatever data this cluster had is dropped."""
+        self.stop("immediate")
+        shutil.rmtree(self.data_dir, ignore_errors=True)
+        options = ["--dbname", primary.url, "--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
+        self._fill_data_dir("pg_basebackup", options)
+
     def close(self) -> None:
         """Stop the server and remove its files, except a `data_dir` that the caller gave."""
         if os.getpid() != self._creator:  # a forked child inherits the exit hook, but not the server
@@ -164,22 +171,26 @@ class Cluster:
         self.close()
 
     def _initialise(self) -> None:
-        self.data_dir.mkdir(parents=True, exist_ok=True)
+        self._fill_data_dir(
+            "initdb", ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        )
+
+    def _fill_data_dir(self, program: str, options: list[str]) -> None:
+        self.data_dir.mkdir(0o700, parents=True, exist_ok=True)
         if any(self.data_dir.iterdir()):
             raise ValueError(f"{self.data_dir} is neither empty nor a PostgreSQL data directory")
         if account := unprivileged():
             self._scratch.chmod(0o711)
             os.chown(self.data_dir, account["user"], account["group"])
-        options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
         done = subprocess.run(
-            [self.binaries / "initdb", "-D", self.data_dir, *options],
+            [self.binaries / program, "-D", self.data_dir, *options],
             cwd="/",
             capture_output=True,
             text=True,
             **account,
         )
         if done.returncode:
-            raise RuntimeError(f"initdb failed:\n{done.stderr}")
+            raise RuntimeError(f"{program} failed:\n{done.stderr}")
 
     def _launch(self, port: int) -> bool:
         settings = {**self.settings, "port": port, "listen_addresses": "127.0.0.1", "unix_socket_directories": ""}

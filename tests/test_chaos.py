@@ -13,11 +13,12 @@ from benchmarks.service import Entry
 
 
 def test_sagas_survive_every_kind_of_fault(postgres_binaries, tmp_path):
-    settings = Settings(sagas=120, faults=4, callers=8, lease=1.0)
+    settings = Settings(sagas=120, faults=len(faults.KINDS), callers=8, lease=1.0)
     with (tmp_path / "log").open("ab") as log:
         report = run(settings, log, print)
     assert report.violations == [], (tmp_path / "log").read_text()[-5000:]
     assert report.faults == dict.fromkeys(faults.KINDS, 1)
+    assert not (report.lost or report.torn)
     assert report.connections and report.endings["killed"] and report.reruns
     assert all(report.outcomes[f"committed: {style}"] for style in ("compensating", "physical", "enqueued"))
     assert report.outcomes["aborted, as planned"] > 10
@@ -26,23 +27,23 @@ def test_sagas_survive_every_kind_of_fault(postgres_binaries, tmp_path):
 def test_false_contracts_fail_the_run(postgres_binaries, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.NamedTemporaryFile", lambda *_, **__: (tmp_path / "log").open("ab"))
     lies = [f"--lie={lie}" for lie in ("key", "undo", "reply", "settles_within")]
-    assert main(["--sagas=60", "--faults=0", "--processes=1", *lies]) == 1
+    assert main(["--sagas=60", "--faults=0", "--processes=1", "--slack=3", *lies]) == 1
     printed = capsys.readouterr().out
     for kind in ("duplicate", "lost", "left behind", "half done"):
         assert re.search(rf"^ +[1-9]\d*  {kind}:", printed, re.MULTILINE), printed
 
 
-def verdict(history, journal, ending="commit"):
+def verdict(history, journal, ending="commit", first="charge", **loss):
     """Two sagas, `a` and `b`, each of a charge, a hold and one coupon. `b` never began unless the journal has it."""
     plans = [
-        Plan(id, (Step("charge", f"{id}/c"), Step("hold", f"{id}/h"), Step("coupon", "k")), ending, "sync", False, {})
+        Plan(id, (Step(first, f"{id}/c"), Step("hold", f"{id}/h"), Step("coupon", "k")), ending, "sync", False, {})
         for id in "ab"
     ]
     ledger = []
     for word in history.split():
         intention, _, state = word.partition("=")
         ledger.append(Entry(intention, intention.rpartition("/")[2], {"state": state}, None, None))
-    return {violation.kind for violation in judge(plans, ledger, [], journal)}
+    return {violation.kind for violation in judge(plans, ledger, [], journal, **loss)}
 
 
 WHOLE = "a/c/do a/h/do k/do a/h/confirm"
@@ -73,6 +74,29 @@ WHOLE = "a/c/do a/h/do k/do a/h/confirm"
 )
 def test_the_judge_names_each_violation(history, state, expected):
     assert verdict(history, {"a": state} if state else {}) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "history", "state", "torn", "expected"),
+    [
+        ("charge", f"{WHOLE} a/told=committed a/c/do k/do", "committed", False, set()),
+        ("charge", f"{WHOLE} a/told=committed", "aborted", False, set()),
+        ("charge", "a/c/do", "committed", False, {"lost"}),
+        ("charge", WHOLE, "committing", False, {"stuck"}),
+        ("charge", "b/c/do", "aborted", False, {"left behind", "half done"}),
+        ("debit", f"{WHOLE} a/c/do", "committed", False, {"duplicate"}),
+        ("debit", f"{WHOLE} a/c/undo", "committed", False, {"lost"}),
+        ("debit", WHOLE, "aborted", False, {"left behind"}),
+        ("debit", WHOLE, "aborted", True, set()),
+    ],
+)
+def test_a_saga_that_lost_commits_is_held_to_what_is_still_promised(first, history, state, torn, expected):
+    assert verdict(history, {"a": state}, first=first, lost={"a"}, torn={"a"} if torn else ()) == expected
+
+
+def test_only_a_saga_that_lost_commits_may_be_torn_and_none_may_release_without_a_decision():
+    assert verdict("", {"a": "aborted"}, torn={"a"}) == {"stuck"}
+    assert verdict("a/c/do", {"a": "aborted"}, "raise", "email", lost={"a"}) == {"wrongly committed"}
 
 
 def test_a_plan_that_raised_must_not_take_effect():

@@ -1,5 +1,6 @@
-"""Sagas in several processes, on a PostgreSQL cluster of their own, while the processes and the cluster are broken.
+"""Sagas in several processes, on a PostgreSQL primary and standby, while the processes and the servers are broken.
 
-`plans` draws the work from a seed, `contracts` declares its effects, `caller` is one process that runs it, `fleet` and
-`faults` keep and break those processes, `run` puts them together, and `judge` reads the outside ledger.
+`plans` draws the work from a seed, `contracts` declares its effects, `caller` is one process that runs it, `fleet`
+and `servers` keep the processes and the database, `faults` breaks them, `run` puts them together,
+and `judge` reads the outside ledger.
 """

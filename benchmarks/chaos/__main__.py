@@ -13,6 +13,7 @@ from functools import partial
 
 from benchmarks.postgres import PostgresUnavailable
 
+from .faults import KINDS
 from .judge import VIOLATIONS
 from .plans import LIES, Settings
 from .run import Report, run
@@ -39,6 +40,18 @@ def _parse(arguments: Sequence[str] | None) -> Settings:
     add("--processes", type=_at_least(1), default=Settings.processes, help="default %(default)s")
     add("--lease", type=_at_least(0.5, float), default=Settings.lease, help="in seconds (default %(default)s)")
     add(
+        "--standby",
+        choices=("sync", "async"),
+        default=Settings.standby,
+        help="with async, each promotion loses acknowledged commits (default %(default)s)",
+    )
+    add(
+        "--slack",
+        type=_at_least(0, float),
+        default=Settings.slack,
+        help="the longest that a busy machine holds up a process, in seconds (default %(default)s)",
+    )
+    add(
         "--lie",
         dest="lies",
         action="append",
@@ -48,7 +61,7 @@ def _parse(arguments: Sequence[str] | None) -> Settings:
     )
     given = vars(parser.parse_args(arguments))
     if given["faults"] is None:
-        given["faults"] = max(given["sagas"] // _SAGAS_PER_FAULT, 4)
+        given["faults"] = max(given["sagas"] // _SAGAS_PER_FAULT, len(KINDS))
     return Settings(**{**given, "lies": tuple(given["lies"])})
 
 
@@ -60,6 +73,9 @@ def _table(title: str, counts: Mapping[str, int]) -> None:
 
 def show(report: Report) -> None:
     _table(f"Faults ({report.connections:,} connections dropped)", dict(sorted(report.faults.items())))
+    if report.lost:
+        print(f"\nPromotions lost commits of {len(report.lost):,} sagas, of which {len(report.torn):,} were found torn")
+        _table("What that did to them, as the manual says it can", dict(report.harm.most_common()))
     _table("Faults of the service", dict(sorted(report.service_faults.items())))
     _table(f"What callers got ({report.reruns:,} sagas ran again from the top)", dict(report.endings.most_common()))
     _table("Left for a person, then settled from the ledger", Counter(report.for_a_person.values()))

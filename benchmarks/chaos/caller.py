@@ -39,6 +39,7 @@ class ChangeOfMind(Exception):
     """How a plan aborts itself."""
 
 
+# Here `Busy` means a business key that a neighbour holds, or a lease that is still a caller's.
 _EXPECTED = (ChangeOfMind, Rejected, NotSent, Unresolved, Busy, StoreError)
 
 

@@ -8,20 +8,20 @@ from collections import Counter, deque
 
 import psycopg
 
-from benchmarks.postgres import Cluster
-
 from .fleet import Fleet
 from .plans import Settings
+from .servers import Servers
 
-KINDS = ("SIGKILL", "SIGSTOP", "dropped connections", "PostgreSQL restart")
+KINDS = ("SIGKILL", "SIGSTOP", "dropped connections", "PostgreSQL restart", "standby promoted")
+_LAG = 5  # sagas that finish while an asynchronous standby hears nothing
 _OTHERS = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
 
 
 class Faults:
     """Each falls due when so many sagas have finished, so a slow machine gets as many as a fast one."""
 
-    def __init__(self, settings: Settings, cluster: Cluster, fleet: Fleet) -> None:
-        self._settings, self._cluster, self._fleet = settings, cluster, fleet
+    def __init__(self, settings: Settings, servers: Servers, fleet: Fleet) -> None:
+        self._settings, self._servers, self._fleet = settings, servers, fleet
         self._rng = rng = random.Random(f"{settings.seed}/faults")
         self._places = settings.processes * settings.callers
         kinds = [kind for _ in range(0, settings.faults, len(KINDS)) for kind in rng.sample(KINDS, len(KINDS))]
@@ -29,6 +29,7 @@ class Faults:
         self.due = deque(zip(marks, kinds, strict=False))
         self.done: Counter[str] = Counter()
         self.connections = 0
+        self._cut_at: int | None = None  # how many sagas had finished when the standby was cut off
 
     @property
     def limit(self) -> int:
@@ -43,10 +44,12 @@ class Faults:
         """Returns False if there is nothing to hit yet."""
         settings, rng = self._settings, self._rng
         if kind == "PostgreSQL restart":
-            self._cluster.stop("immediate")
+            self._servers.primary.stop("immediate")
             time.sleep(rng.choice([0, rng.uniform(0, 1.5 * settings.lease)]))
-            self._cluster.start()
+            self._servers.primary.start()
             return True
+        if kind == "standby promoted":
+            return self._promote()
         if kind == "dropped connections":
             return self._drop()
         # Two stops in a row would be one stop, longer than the contracts allow for.
@@ -61,8 +64,20 @@ class Faults:
             victim.stop(rng.uniform(1.25 * settings.lease, settings.longest_stop))
         return True
 
+    def _promote(self) -> bool:
+        fleet = self._fleet
+        if self._settings.standby == "async":
+            if self._cut_at is None:
+                self._servers.cut_off_standby()
+                self._cut_at = fleet.finished
+            if fleet.finished < min(self._cut_at + _LAG, self.limit):
+                return False
+            self._cut_at = None
+        self._servers.fail_over()
+        return True
+
     def _drop(self) -> bool:
-        with psycopg.connect(self._cluster.url, autocommit=True) as connection:
+        with psycopg.connect(self._servers.primary.url, autocommit=True) as connection:
             pids = [pid for (pid,) in connection.execute(_OTHERS)]
             chosen = self._rng.sample(pids, self._rng.randint(len(pids) // 2, len(pids)))
             ended = connection.execute("SELECT pg_terminate_backend(pid) FROM unnest(%s::int[]) AS pid", [chosen])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.service import Entry
 
-from .plans import KINDS, SHARED, Plan, Step
+from .plans import IN_THE_DATABASE, KINDS, SHARED, Plan, Step
 
 VIOLATIONS = {
     "duplicate": "an effect, undo or confirm landed twice",
@@ -29,9 +29,18 @@ class Violation(NamedTuple):
 
 
 def judge(
-    plans: Sequence[Plan], ledger: Sequence[Entry], rows: Sequence[Entry], journal: Mapping[str, str]
+    plans: Sequence[Plan],
+    ledger: Sequence[Entry],
+    rows: Sequence[Entry],
+    journal: Mapping[str, str],
+    lost: Collection[str] = (),
+    torn: Collection[str] = (),
 ) -> list[Violation]:
-    """`rows` are the application's table. `journal` has each saga's last state, and lacks those that never began."""
+    """`rows` are the application's table. `journal` has each saga's last state, and lacks those that never began.
+
+    A failover `lost` commits of some sagas. Those, and their business keys, are held only to what the manual promises
+    for that case. The `torn` ones were closed by a person.
+    """
     legs: dict[str, list[str]] = defaultdict(list)
     told: dict[str, set[str]] = defaultdict(set)
     answered: set[str] = set()
@@ -43,7 +52,7 @@ def judge(
         elif entry.tool == "told":
             told[saga].add(entry.args["state"])
             answered.add(saga)
-        elif saga in answered:
+        elif saga in answered and saga not in lost:
             found.append(Violation("out of order", saga, f"{entry.intention} landed after its caller's answer"))
     for entry in (*ledger, *rows):
         legs[entry.intention.rpartition("/")[0]].append(entry.tool)
@@ -51,11 +60,18 @@ def judge(
     sharers: dict[Step, list[bool]] = defaultdict(list)
     for plan in plans:
         own = [step for step in plan.steps if step.effect != SHARED]
-        found += _judge_saga(plan, own, legs, told[plan.id] | {journal.get(plan.id, "aborted")})
+        state = journal.get(plan.id, "aborted")
+        if plan.id in lost:
+            found += _judge_after_loss(plan, own, legs, state, is_torn=plan.id in torn)
+        else:
+            found += _judge_saga(plan, own, legs, told[plan.id] | {state})
+            found += [Violation("stuck", plan.id, "torn, though it lost no commit")] if plan.id in torn else []
         for step in set(plan.steps) - set(own):
             sharers[step].append(all(_stands(other, legs[other.subject]) for other in own))
+    in_doubt = {step for plan in plans if plan.id in lost for step in plan.steps}
     for step, committed in sharers.items():
-        found += _judge_shared(step, legs[step.subject], any(committed))
+        if step not in in_doubt:
+            found += _judge_shared(step, legs[step.subject], any(committed))
     return found
 
 
@@ -84,6 +100,25 @@ def _judge_saga(plan: Plan, steps: list[Step], legs: Mapping[str, list[str]], sa
         "stuck": bool(said - {"committed", "aborted"}),
     }
     detail = f"said to be {' and '.join(sorted(said))}; " + ", ".join(f"{s.subject}: {legs[s.subject]}" for s in steps)
+    yield from (Violation(kind, plan.id, detail) for kind, is_so in broken.items() if is_so)
+
+
+def _judge_after_loss(
+    plan: Plan, steps: list[Step], legs: Mapping[str, list[str]], state: str, *, is_torn: bool
+) -> Iterator[Violation]:
+    """It settles, `committed` still means that each call landed, and the database's own rows agree with the journal."""
+    detail = f"{state} after a loss; " + ", ".join(f"{step.subject}: {legs[step.subject]}" for step in steps)
+    inside = [step for step in steps if step.effect in IN_THE_DATABASE]
+    committed = state == "committed"
+    broken = {
+        "duplicate": any(len(legs[it.subject]) > len(set(legs[it.subject])) for it in inside),
+        "lost": committed
+        and not (all("do" in legs[it.subject] for it in steps) and all(_stands(it, legs[it.subject]) for it in inside)),
+        "left behind": state == "aborted" and not is_torn and not all(_is_gone(legs[it.subject]) for it in inside),
+        "wrongly committed": not plan.may_commit
+        and (committed or any(legs[it.subject] for it in steps if KINDS[it.effect].staged and it not in inside)),
+        "stuck": state not in ("committed", "aborted"),
+    }
     yield from (Violation(kind, plan.id, detail) for kind, is_so in broken.items() if is_so)
 
 

@@ -29,15 +29,14 @@ class Settings:
     patience: float = 120.0
     """How long the run waits without progress before it calls what is left stuck."""
     lies: tuple[str, ...] = ()
+    standby: Literal["sync", "async"] = "sync"
+    """An asynchronous standby is cut off shortly before each promotion, so acknowledged commits are lost."""
+    slack: float = 6.0
+    """For a process that was stopped or starved of CPU to send what it was about to, and for the service to show it."""
 
     @property
     def longest_stop(self) -> float:
         return 2 * self.lease
-
-    @property
-    def slack(self) -> float:
-        """For a process that was stopped to send what it was about to, and for the service to show it."""
-        return 3.0
 
     @property
     def settles_within(self) -> float:
@@ -70,6 +69,7 @@ KINDS = {
 }
 OWN_ROW = "order"  # not an effect: the application writes it in the transaction in which it enqueues one
 SHARED = "coupon"  # has a business key, which neighbouring sagas share
+IN_THE_DATABASE = ("debit", "credit", OWN_ROW)  # these share their fate with the journal
 BLIND = "fax"  # has neither a key nor a probe, so a person may have to say what happened
 _NEIGHBOURS = 6
 _FAULT_RATE = 0.04

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from benchmarks import service as stand_in
-from benchmarks.postgres import Cluster
-from saga import Coordinator, NotFound, Receipt
+from saga import Busy, Coordinator, NotFound, Receipt
+from saga.stores.errors import Torn
 
 from . import table
 from .contracts import declare
@@ -20,6 +20,7 @@ from .faults import Faults
 from .fleet import Fleet
 from .judge import Violation, judge
 from .plans import BLIND, Plan, Settings, plan
+from .servers import Servers
 
 _PROGRESS_EVERY = 10.0
 
@@ -37,6 +38,11 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     for_a_person: dict[str, str] = field(default_factory=dict)
     """Why each saga needed one."""
+    lost: set[str] = field(default_factory=set)
+    """The sagas of which an asynchronous standby lacked a commit."""
+    torn: set[str] = field(default_factory=set)
+    harm: Counter[str] = field(default_factory=Counter)
+    """What would be violations, had no commit been lost."""
     violations: list[Violation] = field(default_factory=list)
 
 
@@ -45,26 +51,33 @@ def run(settings: Settings, log: IO[bytes], progress: Callable[[str], None]) -> 
     plans = [plan(settings, number) for number in range(settings.sagas)]
     report, began = Report(), time.monotonic()
     with ExitStack() as stack:
-        cluster = stack.enter_context(Cluster({"fsync": True, "synchronous_commit": True}))
-        table.create(cluster.url)
+        servers = stack.enter_context(closing(Servers(synchronous=settings.standby == "sync")))
+        servers.start()
+        table.create(servers.url)
         service = stack.enter_context(stand_in.start())
         service.script({intention: script for work in plans for intention, script in work.scripts.items()})
-        fleet = stack.enter_context(closing(Fleet(settings, plans, cluster.url, service.port, log)))
-        faults = Faults(settings, cluster, fleet)
+        fleet = stack.enter_context(closing(Fleet(settings, plans, servers.url, service.port, log)))
+        faults = Faults(settings, servers, fleet)
         _storm(settings, fleet, faults, progress)
 
         progress("faults are over; waiting for recovery")
         quiet = max(process.stopped_until for process in fleet.processes) + settings.slack
         time.sleep(max(quiet - time.monotonic(), 0))
         effects = declare(settings, service).values()
-        coordinator = stack.enter_context(Coordinator(cluster.url, effects, lease=settings.lease, background=False))
+        coordinator = stack.enter_context(Coordinator(servers.url, effects, lease=settings.lease, background=False))
         report.for_a_person = _settle(settings, plans, fleet, coordinator, service)
         receipts = _receipts(coordinator, (work.id for work in plans))
+        unread = _still_torn(coordinator, (work.id for work in plans if work.id not in receipts))
         ledger, report.service_faults = service.ledger(), service.injected()
-        rows = table.read(cluster.url)
+        rows, locked = table.read(servers.url), servers.lock_holders()
 
     states = {id: f"{r.state}, flagged" if r.needs_attention else r.state for id, r in receipts.items()}
-    report.violations = judge(plans, ledger, rows, states) + [Violation("error", *error) for error in fleet.errors]
+    report.lost, report.torn = servers.lost, {id for id, receipt in receipts.items() if receipt.torn}
+    report.violations = judge(plans, ledger, rows, states, report.lost, report.torn)
+    report.harm = Counter(it.kind for it in judge(plans, ledger, rows, states) if it not in report.violations)
+    report.violations += [Violation("stuck", id, "it is torn") for id in unread]
+    report.violations += [Violation("stuck", id, "it still has locks") for id in locked]
+    report.violations += [Violation("error", *error) for error in fleet.errors]
     if unanswered := settings.sagas - fleet.finished:
         report.violations.append(Violation("stuck", "callers", f"{unanswered} sagas never got an answer"))
     report.outcomes = Counter(_outcome(work, receipts.get(work.id)) for work in plans)
@@ -94,9 +107,20 @@ def _storm(settings: Settings, fleet: Fleet, faults: Faults, progress: Callable[
 def _receipts(coordinator: Coordinator, ids: Iterable[str]) -> dict[str, Receipt]:
     receipts = {}
     for id in ids:
-        with suppress(NotFound):  # its caller was killed, or had no database, before it began
+        with suppress(NotFound, Torn):  # its caller was killed, or had no database, before it began
             receipts[id] = coordinator.receipt(id)
     return receipts
+
+
+def _still_torn(coordinator: Coordinator, ids: Iterable[str]) -> list[str]:
+    torn = []
+    for id in ids:
+        try:
+            with suppress(NotFound):
+                coordinator.receipt(id)
+        except Torn:
+            torn.append(id)
+    return torn
 
 
 def _settle(
@@ -107,11 +131,17 @@ def _settle(
     waiting, moved = [work.id for work in plans], time.monotonic()
     while waiting and time.monotonic() - moved < settings.patience:
         fleet.listen(0.3)
+        torn = _still_torn(coordinator, waiting) if settings.standby == "async" else []
+        for id in torn:
+            with suppress(Busy):  # its owner's lease has yet to run out
+                coordinator.abort(id, "a promotion tore it", by="chaos")
+        asked |= dict.fromkeys(torn, "it was torn")
         receipts = _receipts(coordinator, waiting)
         unsettled = [id for id, r in receipts.items() if r.needs_attention or r.state not in ("committed", "aborted")]
+        unsettled += [id for id in torn if id not in receipts]
         if unsettled != waiting:
             waiting, moved = unsettled, time.monotonic()
-        flagged = [(id, op) for id in waiting for op in receipts[id].operations if op.needs_attention]
+        flagged = [(id, op) for id, receipt in receipts.items() for op in receipt.operations if op.needs_attention]
         blind = [(id, op) for id, op in flagged if op.effect == BLIND and op.state == "unknown"]
         landed = {entry.intention for entry in service.ledger()} if blind else set()
         for id, op in blind:
@@ -127,6 +157,8 @@ def _settle(
 def _outcome(work: Plan, receipt: Receipt | None) -> str:
     if receipt and receipt.state != "aborted":
         return f"{receipt.state}: {work.style}"
+    if receipt and receipt.torn:
+        return "closed, as it was torn"
     if not work.may_commit:
         return "aborted, as planned"
     if receipt is None:
