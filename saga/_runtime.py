@@ -49,7 +49,7 @@ class Runtime(BaseRuntime):
         self.drivers = Drivers(self.writer)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
-        self.beating = False
+        self._beating = False
         self._delivery: Future[None] | None = None
 
     def _after_fork(self) -> None:
@@ -81,10 +81,11 @@ class Runtime(BaseRuntime):
     def ensure_heartbeat(self) -> None:
         """If it cannot be started, no call is sent, and each attempt at one tries again."""
         with self._lock:
-            if not self.beating:
+            if not self._beating:
                 with suppress(NoThread):
                     start_thread("saga-heartbeat", self._heartbeat)
-                    self.beating = True
+                    self._beating = True
+                self.lacks_heartbeat = not self._beating
 
     def _heartbeat(self) -> None:
         idle = 0
@@ -93,7 +94,7 @@ class Runtime(BaseRuntime):
             with self._lock:
                 idle = 0 if self.live or self.late or self.running or self.drivers.threads.has_kept else idle + 1
                 if idle > _IDLE_TICKS:
-                    self.beating = False
+                    self._beating = False
                     return
             try:
                 self._beat()

@@ -35,7 +35,7 @@ class BaseRuntime(JournalAccess):
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
     telemetry: Telemetry | None = None
     polls_inbox = True  # False where every inbox row is posted by this process, which notifies the owner
-    beating = True  # False while the heartbeat is stopped, so that no lease is being renewed
+    lacks_heartbeat = False  # its thread could not be started, so no lease is being renewed
     draining = False  # its workers make no more moves, and release their leases
     outdated: LaterSchema | None = None  # set by a worker that stopped, because a later release migrated the journal
     routes: Mapping[str, str] = MappingProxyType({})  # by effect: the task queue whose workers make its calls

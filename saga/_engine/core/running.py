@@ -21,12 +21,14 @@ _OF_ITS_AGE = 0.25  # or one lease, if that is longer: so an attempt that hangs 
 class RunningAttempt:
     """It is in `runtime.running` until its tool returns. Its saga's lock orders what is said of it."""
 
-    __slots__ = ("_began", "_execution", "_leg", "_number", "_renew_at")
+    __slots__ = ("_began", "_execution", "_leg", "_number", "_renew_at", "_renew_by", "_steady")
 
     def __init__(self, execution: Execution, leg: Leg, number: int) -> None:
         self._execution, self._leg, self._number = execution, leg, number
-        self._began = execution.now()
+        self._steady = execution.runtime.store.clock.machine.steady
+        self._began = self._steady()
         self._renew_at: float | None = None  # once it has been said to be running
+        self._renew_by = 0.0  # the same on the steady clock, in case the journal's is set back
         execution.runtime.running[self] = None
 
     def end(self) -> None:
@@ -35,15 +37,18 @@ class RunningAttempt:
 
     def span(self) -> float:
         """For how many more seconds to take it as running. The caller journals that."""
-        now = self._execution.now()
-        seconds = round(max(self._execution.runtime.lease, (now - self._began) * _OF_ITS_AGE), 3)
-        self._renew_at = now + seconds / 3
+        steady = self._steady()
+        seconds = round(max(self._execution.runtime.lease, (steady - self._began) * _OF_ITS_AGE), 3)
+        self._renew_at, self._renew_by = self._execution.now() + seconds / 3, steady + seconds / 3
         return seconds
 
     def tick(self, now: float) -> None:
         """One heartbeat. While its owner waits for it, the lease speaks for it."""
         execution = self._execution
-        if execution.may_record if self._renew_at is None else now < self._renew_at:
+        if self._renew_at is None:
+            if execution.may_record:
+                return
+        elif now < self._renew_at and self._steady() < self._renew_by:
             return
         with execution.lock:
             if execution.saga.state in SETTLED and not self._leg.is_open:

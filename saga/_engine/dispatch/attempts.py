@@ -74,9 +74,9 @@ def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None
 
 def _check_threads(execution: Execution, leg: Leg) -> None:
     runtime = execution.runtime
-    if not runtime.beating:
+    if runtime.lacks_heartbeat:
         runtime.ensure_heartbeat()
-        if not runtime.beating:
+        if runtime.lacks_heartbeat:
             raise NotSent("this process cannot start a thread, and needs one to keep the saga's lease during the call")
     runtime.overdue.admit(leg)
 
