@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from saga._engine.core import execution
 from saga._engine.core.execution import Execution
 from saga._engine.core.locks import Locks
 from saga._engine.dispatch import attempts, business_keys, read_tracking, settle
@@ -186,6 +187,8 @@ MUTANTS = {
     "deadlocks-are-not-found": Mutant("progress", (Locks,), "find_deadlock", _at_once),
     "commits-wait-unseen": Mutant("progress", (Locks,), "declare_waits", _at_once),
     "locks-are-never-left": Mutant("locks", (lock_queue,), "leave", _returns(None)),
+    "interrupted-owners-keep-their-lease": Mutant("progress", (settle,), "owning", lambda _: lambda _, work: work),
+    "a-release-can-be-interrupted": Mutant("locks", (execution,), "regardless", lambda _: lambda make, *_: make()),
     "approval-is-not-needed": Mutant("approval", (approvals,), "lacks", _returns(None)),
     "approvals-never-expire": Mutant("approval", (approvals,), "lacks", lambda real: lambda op, now: real(op, 0.0)),
 }
