@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ..effects.values import comparable
 from . import write_skew
 from .events import Called, Gated, Heard, Repeated
 from .status import TookEffect, took_effect
@@ -22,6 +23,7 @@ class GateState:
     def __init__(self) -> None:
         self.call_ids: dict[str, list[Op]] = {}  # by the id that a model gave a call
         self.interceptions: list[str] = []  # why the gate stepped in, each time
+        self.heard_by: dict[int, str | None] = {}  # by operation: the turn whose model heard how it stands
 
 
 def repeated(saga: SagaState, leg: Leg, event: Repeated | Called) -> None:
@@ -37,7 +39,7 @@ def gated(saga: SagaState, event: Gated) -> None:
 def heard(saga: SagaState, event: Heard) -> None:
     for n, said in event["ops"]:
         if n < len(saga.ops):
-            saga.ops[n].heard = said
+            saga.ops[n].heard, saga.gate.heard_by[n] = said, event.get("by")
 
 
 def coarsely(state: str) -> str:
@@ -49,6 +51,8 @@ def standing(saga: SagaState, op: Op) -> str:
     match took_effect(saga, op):
         case TookEffect.DOUBTED:
             return "open"
+        case TookEffect.NO if saga.state == "committing" and op.do in saga.flags:
+            return "open"  # its release failed, and a person may send it again
         case _ if op.state == "confirmed" and saga.backing_out:
             return "left" if saga.state == "aborted" or not op.undoable else "open"
         case TookEffect.UNDO_IN_DOUBT | TookEffect.PARTLY_UNDONE if op.state == "confirmed":
@@ -84,7 +88,7 @@ def in_question(saga: SagaState) -> bool:
     tracked = saga.isolation.reads.values()
     conditional = saga.checks or saga.joins or any(read.rests_on for reads in tracked for read in reads)
     conditional = conditional or write_skew.is_possible(saga)
-    if saga.missing.blocking or saga.missing.excused:
+    if saga.missing.blocking or saga.missing.excused or saga.missing.unsent:
         return True
     return any(conditional or op.is_hold or standing(saga, op) != "confirmed" for op in writes(saga))
 
@@ -92,11 +96,26 @@ def in_question(saga: SagaState) -> bool:
 def shortfalls(saga: SagaState) -> Iterator[tuple[str, int]]:
     """Each effect that was asked for and is not in place, with the number from which a later call makes up for it."""
     for op in writes(saga):
-        never_an_attempt = op.discarded and not op.admitted  # it is among `blocking` or `excused`, if it matters
-        if op.void and (saga.backing_out or not never_an_attempt):
+        if op.void and (saga.backing_out or not _asked_again(saga, op)):
             yield op.effect, op.n
     yield from ((effect, write.since) for effect, write in saga.missing.blocking.items())
     yield from saga.missing.excused.items()
+    yield from ((effect, 0) for effect in saga.missing.unsent)
+
+
+def _asked_again(saga: SagaState, op: Op) -> bool:
+    """Whether a call was dropped before its admission, and a later operation is the same call."""
+    later = (it for it in saga.ops[op.n + 1 :] if it.effect == op.effect)
+    return op.discarded and not op.admitted and any(comparable(it.args) == comparable(op.args) for it in later)
+
+
+def not_sent(saga: SagaState) -> list[str]:
+    """The effects of refused calls, which a receipt does not list. One is left out if a line there stands for it."""
+    failed = {op.effect for op in writes(saga) if op.state == "failed"}
+    unfinished = {op.effect for op in writes(saga) if has_no_final_outcome(saga, op)}
+    unsent = (effect for effect in saga.missing.unsent if effect not in unfinished)
+    names = dict.fromkeys((*saga.missing.blocking, *saga.missing.excused, *unsent))
+    return [effect for effect in names if effect not in failed]
 
 
 def objection(sagas: Sequence[SagaState]) -> str | None:

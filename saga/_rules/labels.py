@@ -29,5 +29,7 @@ def inherited(saga: SagaState, after: Iterable[int]) -> frozenset[str]:
 
 
 def met(saga: SagaState) -> frozenset[str]:
-    """The labels of every result that the saga's caller may have been given."""
-    return inherited(saga, (op.n for op in saga.ops if op.do.attempts or op.joined) if saga.labels.in_use else ())
+    """The labels of every result that the saga's caller may have been given, or may be once a call is released."""
+    if not saga.labels.in_use:
+        return saga.labels.shown
+    return inherited(saga, (op.n for op in saga.ops if op.do.attempts or op.joined or not op.void))

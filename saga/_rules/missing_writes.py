@@ -5,8 +5,11 @@ Each keeps the saga from committing until a later call of its effect succeeds, o
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import hashlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..effects.values import comparable
 from .events import Excused, Refused
 
 if TYPE_CHECKING:
@@ -28,6 +31,8 @@ class MissingWrites:
         self.blocking: dict[str, MissingWrite] = {}
         self.unexcused: dict[str, list[MissingWrite]] = {}  # those made up for too, as that call may yet be discarded
         self.excused: dict[str, int] = {}  # each with its `since`
+        # Digests of valid calls that were refused. Another call lets the plan commit, but only the same one does them.
+        self.unsent: dict[str, set[str]] = {}
 
     def add(self, effect: str, write: MissingWrite) -> None:
         self.blocking[effect] = write
@@ -38,6 +43,14 @@ class MissingWrites:
         write = self.blocking.get(op.effect)
         if write and op.n >= write.since:
             del self.blocking[op.effect]
+        if unsent := self.unsent.get(op.effect):
+            unsent.discard(digest_of(op.args))
+            if not unsent:
+                del self.unsent[op.effect]
+
+
+def digest_of(args: Mapping[str, Any]) -> str:
+    return hashlib.sha256(comparable(dict(args)).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def refused(saga: SagaState, event: Refused) -> None:
@@ -46,6 +59,10 @@ def refused(saga: SagaState, event: Refused) -> None:
     if not _is_discarded(branch):
         write = MissingWrite(len(saga.ops), event["reason"], earlier.refused if earlier else True, branch)
         saga.missing.add(event["effect"], write)
+        if request := event.get("request"):
+            made = (op for op in saga.ops if op.effect == event["effect"] and op.admitted and not op.void)
+            if request not in (digest_of(op.args) for op in made):
+                saga.missing.unsent.setdefault(event["effect"], set()).add(request)
 
 
 def excused(saga: SagaState, event: Excused) -> None:
