@@ -104,10 +104,7 @@ def statement(earlier: Sequence[Execution], ours: Sequence[Execution], unsupport
 
 def _about(execution: Execution) -> str:
     saga = execution.saga
-    failed = {op.effect for op in answer_gate.writes(saga) if op.state == "failed"}
-    unsent = [
-        f"- {printable(name)}: not sent" for name in saga.missing.blocking | saga.missing.excused if name not in failed
-    ]
+    unsent = [f"- {printable(name)}: not sent" for name in answer_gate.not_sent(saga)]
     lines = [str(execution.receipt()), *unsent] if unsent or any(answer_gate.writes(saga)) else []
     if lines and (seconds := _next_check(execution.runtime, saga)) is not None:
         lines.append(f"This will be checked again {_in(seconds)}.")

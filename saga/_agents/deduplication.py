@@ -10,7 +10,7 @@ from typing import Any
 from .._engine.core.execution import Execution
 from .._engine.core.steps import Procedure
 from .._engine.dispatch.operation_handle import Handle
-from .._engine.session import call, requests
+from .._engine.session import requests
 from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._rules import answer_gate, status
@@ -102,16 +102,17 @@ class Calls:
             saga = execution.saga
             untold = answer_gate.unheard(saga, self.given)
             for op in (op for op in answer_gate.writes(saga) if op.effect == effect):
-                unfinished = not op.void and (op in untold or answer_gate.has_no_final_outcome(saga, op))
+                unfinished = answer_gate.has_no_final_outcome(saga, op) or (op in untold and not op.void)
                 named = op in saga.gate.call_ids.get(str(call_id), ()) or (call_id, op.key) in self._aliases
                 # A failure is replayed once, so that a turn that is run again can take the same course.
                 replayed = (named or not op.void) if op.key not in self.given else (named and not op.void)
-                if (unfinished or (replayed and execution in ours)) and _same(op, request):
+                of_this_turn = execution in ours or saga.gate.heard_by.get(op.n) == self.sagas.prefix
+                if (unfinished or (replayed and of_this_turn)) and _same(op, request):
                     if call_id is not None:
                         self._aliases.add((call_id, op.key))
                     done = answer_gate.standing(saga, op) in ("confirmed", "left")
                     if unfinished and execution not in ours and not done:
-                        _block(session, effect, "an earlier request for it is not settled")
+                        _block(session, request, "an earlier request for it is not settled")
                     return self._tell(execution, op)
                 heard_as_open = op in untold and self.given.get(op.key, op.heard) in ("open", None)
                 in_doubt = unfinished and (op.state in ("unknown", "running") or heard_as_open)
@@ -119,13 +120,13 @@ class Calls:
                     doubtful = doubtful or (execution, op)
         theirs = ((it.saga, op) for it in self.sagas.foreign for op in answer_gate.writes(it.saga))
         if any(answer_gate.has_no_final_outcome(saga, op) and _same(op, request) for saga, op in theirs):
-            _block(session, effect, "someone else's request for it is not settled")
+            _block(session, request, "someone else's request for it is not settled")
             return Result("failed", "Not sent, as the same request by someone else in this chat is not settled yet.")
         if doubtful:
-            _block(session, effect, "it may repeat an earlier call")
+            _block(session, request, "it may repeat an earlier call")
             return invoke.not_reworded(doubtful[1], self._tell(*doubtful).text)
         if undone := self.unheard([execution for execution in ours if execution.saga.backing_out]):
-            _block(session, effect, "the plan had been aborted")
+            _block(session, request, "the plan had been aborted")
             return Result("failed", f"Not sent, as the plan so far is not in place. {self.give(undone)}")
         return None
 
@@ -137,9 +138,16 @@ class Calls:
         return replace(result, text=self.give([(execution, [op])]))
 
 
-def _block(session: Session, effect: str, reason: str) -> None:
+def unrecorded(execution: Execution, name: str, arguments: Arguments) -> Request | None:
+    """A model's call, unless the saga has admitted it."""
+    session, contract = Session(execution, from_the_top=False), execution.runtime.contracts[name]
+    request = requests.validate(session, contract, (), invoke.arguments_of(session, contract, arguments))
+    return None if any(op.admitted and _same(op, request) for op in execution.saga.ops) else request
+
+
+def _block(session: Session, request: Request, reason: str) -> None:
     """A call that was not sent keeps the rest of its plan from being committed, as one that failed does."""
-    session.execution.record(call.refused(effect, reason, None), urgent=True)
+    session.execution.record(invoke.refusal(request.contract.name, reason, None, request), urgent=True)
 
 
 def _amend(session: Session, tool: str, arguments: Arguments, earlier: list[Execution]) -> Result:

@@ -17,7 +17,9 @@ from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._errors import Busy, Conflict, NotFound
 from .._receipt import reason_of
-from .._rules import order, status
+from .._rules import missing_writes, order, status
+from .._rules.branches import BranchState
+from .._rules.events import Refused
 from .._rules.fold import leg_event
 from .._rules.state import Op
 from .._rules.status import TookEffect
@@ -59,13 +61,14 @@ def invoke(
         known = ", ".join(sorted(execution.runtime.contracts))
         return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
     op: Op | None = None
+    request: Request | None = None
     try:
         request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
             session, contract, partial(_find_or_create, session, request, call_id)
         )
         if how == "reworded":
-            return (yield from _refuse_rewording(session, op))
+            return (yield from _refuse_rewording(session, op, request))
         fresh = how == "new"
         if not (fresh or op.read_only) and execution.owned:
             yield from execution.read_inbox()  # a report or a verdict may have changed the answer
@@ -73,7 +76,7 @@ def invoke(
     except (InvalidCall, Conflict, Busy, Failure, Unresolved) as error:
         reason = describe(error._detail or error)
         if not (contract.read_only or execution.saga.decided):
-            execution.record(call.refused(name, reason, session.branch))
+            execution.record(refusal(name, reason, session.branch, request))
             yield from execution.flush()
         return Result("failed", f"Not done: {reason}.{_blocked(session, name)}", _refusal=f"{reason}.")
     except (GeneratorExit, Exception):
@@ -82,13 +85,21 @@ def invoke(
         with execution.lock:  # the model may yet be asked to answer, and the plan is not whole without this call
             unsent = op is None or (op.discarded and not op.withdrawn)
             if unsent and execution.may_record and not (contract.read_only or execution.saga.decided):
-                execution.record(call.refused(name, CANCELLED, session.branch), urgent=True)
+                execution.record(refusal(name, CANCELLED, session.branch, request), urgent=True)
         raise
     with execution.lock:
         write = execution.saga.missing.blocking.get(name)
         if write and write.refused and not fresh and op.state in ("confirmed", "staged"):
             proceed_without(session, contract, corrected=True)  # the call that corrects it had been made before
     return result_of(session, handle, repeated=not fresh)
+
+
+def refusal(effect: str, reason: str, branch: BranchState | None, request: Request | None) -> Refused:
+    """With the request, if it was valid, so that the gate can tell whether a later call is the same one."""
+    refused = call.refused(effect, reason, branch)
+    if request:
+        refused["request"] = missing_writes.digest_of(request.args)
+    return refused
 
 
 def _find_or_create(session: Session, request: Request, call_id: str | None) -> tuple[Op, str]:
@@ -169,8 +180,15 @@ def _reworded(session: Session, request: Request) -> Op | None:
     return None
 
 
-def _refuse_rewording(session: Session, earlier: Op) -> Procedure[Result]:
-    handle = Handle(session.execution, earlier)
+def _refuse_rewording(session: Session, earlier: Op, request: Request) -> Procedure[Result]:
+    """It may have been another call after all. So the plan can commit without it, but the user is told of that."""
+    execution, handle = session.execution, Handle(session.execution, earlier)
+    with execution.lock:
+        if not execution.saga.decided:
+            blocked = earlier.effect in execution.saga.missing.blocking
+            execution.record(refusal(earlier.effect, "it may repeat an earlier call", session.branch, request))
+            if not blocked:
+                proceed_without(session, request.contract, corrected=True)
     yield from session.execution.read_inbox()  # a report or a verdict may have settled it
     if earlier.state not in OPEN:
         handle = yield from call.run_operation(session, earlier, fresh=False)

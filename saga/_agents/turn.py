@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .._engine.core.base_runtime import BaseRuntime, log
 from .._engine.core.execution import Execution
 from .._engine.core.steps import Procedure, regardless
-from .._engine.session import call, lifecycle
+from .._engine.session import lifecycle
+from .._engine.session.requests import Request
 from .._engine.session.state import Session
-from .._errors import Aborted, Unsettled
+from .._errors import Aborted, Busy, Unsettled
 from .._rules import answer_gate
 from .._rules.events import JournalEvent, SagaOptions
 from .._rules.state import SagaState
 from .._rules.transitions import SETTLED
+from ..effects.outcomes import InvalidCall
 from . import conversation, invoke
 from .deduplication import GIVE_UP as GIVE_UP
 from .deduplication import WITHDRAW as WITHDRAW
-from .deduplication import Arguments, Calls
+from .deduplication import Arguments, Calls, unrecorded
 from .invoke import Result
 from .turn_sagas import TurnSagas
 
@@ -80,10 +83,10 @@ class TurnState:
                 self._writing -= writes
 
     def _invoke(self, name: str, arguments: Arguments, call_id: str | None, writes: bool) -> Procedure[Result]:
-        reached = False
+        reached, cut_off_in = False, ""
 
         def run(session: Session) -> Procedure[Result]:
-            nonlocal reached
+            nonlocal reached, cut_off_in
             reached = True
             self._dropped.discard(name)
             try:
@@ -92,6 +95,7 @@ class TurnState:
             except (Aborted, Unsettled) as error:
                 if writes:
                     self._cut_off.add(name)
+                    cut_off_in = session.execution.saga.uid
                 why = error.receipt.reason or "another process took it over"
                 text = f"Not done, or not known: the plan was stopped, as {why}. Do not repeat it now."
                 left_nothing = isinstance(error, Aborted) and not error.receipt.residue
@@ -100,19 +104,33 @@ class TurnState:
                 self.sagas.idle = max(self.sagas.idle, PAUSE_WITHIN)
                 raise
 
+        told = self._calls.given.copy()
         try:
-            return (yield from self.sagas.holding(run))
+            result = yield from self.sagas.holding(run)
+            if cut_off_in:
+                yield from self._refuse_if_unrecorded(cut_off_in, name, arguments)
+            return result
         except BaseException:
+            for key, _ in self._calls.given.copy().items() - told.items():
+                self._calls.given.pop(key, None)  # its result never reached the model, so a repeat must find it
             if writes and not reached:
                 self._dropped.add(name)
             raise
 
-    def refuse(self, name: str, reason: str) -> Procedure[None]:
+    def _refuse_if_unrecorded(self, uid: str, name: str, arguments: Arguments) -> Procedure[None]:
+        """A call whose lease was lost may not be in the journal, and then its saga must not commit without it."""
+        with suppress(Aborted, Unsettled, Busy, InvalidCall):
+            yield from self.sagas.exclusively(self.sagas.reload())
+            current = self.sagas.undecided
+            if current and current.saga.uid == uid and (request := unrecorded(current, name, arguments)):
+                yield from self.refuse(name, invoke.CANCELLED, request)
+
+    def refuse(self, name: str, reason: str, request: Request | None = None) -> Procedure[None]:
         """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does."""
 
         def note(session: Session) -> Procedure[None]:
             invoke.withdraw_paused(session, name, session.execution.saga.ops, reason)
-            session.execution.record(call.refused(name, reason, None), urgent=True)
+            session.execution.record(invoke.refusal(name, reason, None, request), urgent=True)
             self._dropped.discard(name)
             yield from ()
 
@@ -251,7 +269,7 @@ class TurnState:
         now, given, posts = self.runtime.store.now(), self._calls.given, dict[str, list[JournalEvent]]()
         for saga in (execution.saga for execution in self.sagas.everything):
             if told := [(op.n, said) for op in saga.ops if (said := given.get(op.key)) and said != op.heard]:
-                posts[saga.uid] = [{"e": "heard", "ops": told, "t": now}]
+                posts[saga.uid] = [{"e": "heard", "ops": told, "by": self.prefix, "t": now}]
         if interception:
             if not self.sagas.ours:
                 yield from self.sagas.leave_a_record()
