@@ -295,7 +295,13 @@ class Execution:
         journal = self.journal
         if not (self.runtime.polls_inbox and journal.seq and self.saga.can_abort):
             return False
-        return journal.inbox_size > self.saga.inbox_read or self.now() - journal.inbox_checked > INBOX_POLL
+        is_stale = self.now() - journal.inbox_checked > INBOX_POLL and not self._in_queue
+        return journal.inbox_size > self.saga.inbox_read or is_stale
+
+    @property
+    def _in_queue(self) -> bool:
+        """A burst that waits for transactions must not poll. Each renewal of the lease tells of new inbox rows."""
+        return any(tx.is_queued for tx in self.transactions.copy())
 
     def read_inbox(self) -> Procedure[None]:
         self.has_unread = False
@@ -331,7 +337,7 @@ class Execution:
             yield Pause(most, self.changed, seen, on_others)
         if (
             self.has_unread
-            or (seconds >= INBOX_POLL and self.changed.count == seen)
+            or (seconds >= INBOX_POLL and self.changed.count == seen and not self._in_queue)
             or self.journal.inbox_size > self.saga.inbox_read
         ):
             yield from self.read_inbox()
