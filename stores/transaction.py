@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import os
 import re
 import threading
 import time
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 from sqlalchemy import Connection, RootTransaction, event, exc
 
@@ -27,6 +29,19 @@ T = TypeVar("T")
 # A refusal to connect has no SQLSTATE. In another language it is taken for an outage.
 _FULL = re.compile(r"too many (clients|connections)|connection slots are reserved|no more connections allowed")
 
+_write_locks: WeakKeyDictionary[Store, ref[Transaction]] = WeakKeyDictionary()  # on SQLite: the last to take it
+
+
+def refuse_deadlock(store: Store) -> None:
+    """Raise if a write would wait for a transaction that only this thread can end, such as a task's on its loop."""
+    holder = (found := _write_locks.get(store)) and found()
+    if holder and holder._driven_by == (os.getpid(), threading.get_ident()) and not holder._closing:
+        raise StoreError(
+            f"a transactional effect has the write lock of {store.name}, and waiting for it here would keep it from"
+            " ending. On an event loop, use `async with` and `await s.acall(effect, ...)`. Inside the effect, use"
+            " `enqueue`"
+        )
+
 
 class Transaction:
     """Making one does no I/O. It may be closed from any thread, at any moment, any number of times."""
@@ -41,6 +56,7 @@ class Transaction:
         self._closing = self._committing = self._marked = False
         self._ended = threading.Event()
         self._pinged = time.monotonic()
+        self._driven_by = os.getpid(), threading.get_ident()
 
     def use(self, work: Callable[[], T]) -> T:
         """Run something that needs the connection. A close that comes meanwhile takes effect after it."""
@@ -81,6 +97,8 @@ class Transaction:
                 raise
         self._pooled = connection.connection
         self.connection, self._outer = connection, outer
+        if connection.dialect.name == "sqlite":
+            _write_locks[store] = ref(self)
         self._session.guard(self._driver)
         for name in ("begin", "commit"):
             event.listen(connection, name, self._refuse)

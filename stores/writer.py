@@ -15,6 +15,7 @@ from .errors import StoreError
 from .fenced_write import HELD_UP, Write
 from .journal import Journal
 from .store import Store
+from .transaction import refuse_deadlock
 
 T = TypeVar("T")
 
@@ -101,6 +102,8 @@ class Writer:
 
     def flush(self, journal: Journal) -> None:
         """Return once the journal is durable or fenced out."""
+        if journal.durable < journal.appended:
+            refuse_deadlock(self._store)
         with self._lock:
             inline = not (self._busy or journal in self._held_up or len(self._queue) > len(self._held_up))
             self._busy |= inline

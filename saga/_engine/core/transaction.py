@@ -38,6 +38,10 @@ class SagaTransaction(Transaction):
     def orphaned(self) -> bool:
         return not self._execution.may_record
 
+    @property
+    def is_queued(self) -> bool:
+        return self.slot is not None and not self.slot.granted
+
     def wake(self) -> None:
         self._execution.changed.fire()
 
@@ -56,7 +60,7 @@ class SagaTransaction(Transaction):
             if not wanted():
                 return False
             if execution.has_unread or execution.journal.inbox_size > execution.saga.inbox_read:
-                yield from execution.read_inbox()
+                yield from execution.flush_and_check_lease()  # which obeys a request to abort
             elif orphan := slots.orphan():
                 yield Query(orphan.close)
             elif stalled >= STALL:
