@@ -64,15 +64,15 @@ def test_a_rejected_undo_keeps_its_prerequisites_and_the_rest_goes_on(make, worl
     assert world.ledger == ["base", "left", "right", "undo right"]
 
 
-@pytest.mark.parametrize(("error", "tries"), [(Rejected("frozen"), 1), (NotSent("down"), 3)], ids=["no", "down"])
-def test_an_undo_refused_for_ever_is_flagged_and_a_retry_finishes_the_abort(make, world, error, tries):
-    a, b = world.tool("a", undo=True), world.tool("b", undo={"retry": Retry(3, 0.005)})
+@pytest.mark.parametrize("error", [Rejected("frozen"), NotSent("down", retry_after=600)], ids=["no", "down"])
+def test_an_undo_refused_for_ever_is_flagged_and_a_retry_finishes_the_abort(make, world, error):
+    a, b = world.tool("a", undo=True), world.tool("b", undo={"retry": Retry(1)})
     world.before["undo b"] = raises(error)
     coordinator = make(world.effects)
     receipt = drop(coordinator, a, b)
     assert (receipt.state, receipt.needs_attention) == ("aborting", True)
     coordinator.recover()
-    assert world.requests == ["a", "b", *["undo b"] * tries]
+    assert world.requests == ["a", "b", "undo b"]
 
     world.before.clear()
     coordinator.retry(receipt.operations[1].key, by="operator", why="repaired")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from ..._rules.state import Leg
 from ...effects.outcomes import NotSent
-from .steps import Invoke, Procedure
+from .steps import Invoke, Pause, Procedure, Signal
 
 PER_CALL = 4
 PER_FUNCTION = 32
+AT_ONCE = 256  # attempts of one blocking function with a timeout, since all of a burst may hang before any times out
 MOST = 1024  # for one function, even if it answers other calls
 _FIRST_PAUSE = 1.0  # seconds
 
@@ -34,6 +36,32 @@ class _Pile:
         return self.size >= MOST or (self.full and 0 <= now - self.last < self.pause)
 
 
+class Turns:
+    """Lets `AT_ONCE` callers in, and the others in the order in which they came."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # the collector may end a turn, from anywhere
+        self._inside: set[Signal] = set()
+        self._waiting: OrderedDict[Signal, None] = OrderedDict()
+
+    def wait(self, turn: Signal) -> Procedure[None]:
+        """However this ends, `end` must follow."""
+        with self._lock:
+            if len(self._inside) < AT_ONCE:
+                return self._inside.add(turn)
+            self._waiting[turn] = None
+        while not turn.count:
+            yield Pause(60.0, turn, 0, on_others=True)
+
+    def end(self, turn: Signal) -> None:
+        with self._lock:
+            self._waiting.pop(turn, None)
+            self._inside.discard(turn)
+            if self._waiting and len(self._inside) < AT_ONCE:
+                self._inside.add(following := self._waiting.popitem(last=False)[0])
+                following.fire()
+
+
 class Overdue:
     """The calls in this process that nobody waits for any more: by function, and by the leg that they were for."""
 
@@ -41,6 +69,11 @@ class Overdue:
         self._now = now
         self._lock = threading.Lock()
         self._piles: dict[tuple[str, ...], _Pile] = {}
+        self._turns: dict[tuple[str, str], Turns] = {}
+
+    def turns(self, leg: Leg) -> Turns:
+        name = leg.op.effect, leg.kind
+        return self._turns.get(name) or self._turns.setdefault(name, Turns())
 
     def admit(self, leg: Leg, role: str = "") -> None:
         """Raise `NotSent` if too many such calls hang already. `role` is as in `Invoke`."""

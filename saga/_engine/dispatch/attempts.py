@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import partial
 from types import NoneType
 from typing import Any, get_args
@@ -20,12 +21,30 @@ from ...effects.lost import Lost
 from ...effects.outcomes import Denied, Failure, NotSent, describe
 from ..core import stamping
 from ..core.execution import Execution
+from ..core.overdue import Turns
 from ..core.running import RunningAttempt
-from ..core.steps import Invoke, Procedure
+from ..core.steps import Invoke, Procedure, Signal, WouldBlock
 from . import call_inputs, outcomes, read_tracking
 
 
 def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None]:
+    action = contract.action(move.leg.kind)
+    if action and action.timeout and not action.function.is_async:
+        return _send_in_turn(execution, contract, move, execution.runtime.overdue.turns(move.leg))
+    return _send(execution, contract, move)
+
+
+def _send_in_turn(execution: Execution, contract: Contract, move: Move, turns: Turns) -> Procedure[None]:
+    turn = Signal()
+    try:
+        with suppress(WouldBlock):  # its caller blocks a loop, which therefore starts no other attempt meanwhile
+            yield from turns.wait(turn)
+        yield from _send(execution, contract, move)
+    finally:
+        turns.end(turn)
+
+
+def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[None]:
     leg = move.leg
     action = contract.action(leg.kind)
     intent = leg_event(leg, {"e": "sent"})
