@@ -130,7 +130,7 @@ def _unknown(saga: SagaState, leg: Leg) -> str | None:
         return "Which of the two accounts is true."
     if leg.state == "partial":
         return "Whether the rest of it will happen."
-    if leg.state in OPEN:
+    if leg.state in OPEN and (leg.in_doubt or leg.state != "running"):
         return "Whether the service finished it." if leg.accepted else "Whether it happened. It may have."
     return None
 
