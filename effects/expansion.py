@@ -53,8 +53,8 @@ def expands(value: Any) -> bool:
             kind = type(item)
             if kind is str and len(item) < LONG_TEXT:
                 total += len(item)
-            elif kind is int and item.bit_length() < LONG_TEXT:
-                total += item.bit_length() // 4 or 1
+            elif kind is int and (bits := item.bit_length()) < LONG_TEXT:
+                total += bits // 4 or 1
             elif kind is float or kind is bool or item is None:
                 total += 3
             elif id(item) in sizes:
@@ -78,7 +78,7 @@ def expands(value: Any) -> bool:
 
 
 def _written_parts(value: Any) -> Collection[Any]:
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return [*value, *value.values()]
     if isinstance(value, SimpleNamespace | UserList):
         return vars(value).values()
