@@ -1,5 +1,7 @@
 """What changes under a live saga: the code, in a deploy, or the journal, in a failover that loses its last writes."""
 
+from contextlib import nullcontext
+
 import pytest
 from sqlalchemy import delete, select
 
@@ -56,14 +58,18 @@ def test_a_key_that_is_declared_later_does_not_cover_an_earlier_attempt(make, wo
 
 
 @pytest.mark.parametrize("lost", ["its last rows", "all of it"])
-def test_a_history_that_lost_rows_under_a_live_owner_is_not_acted_on_and_blocks_no_other(make, world, caplog, lost):
+def test_a_history_that_lost_rows_under_a_live_owner_is_not_acted_on_and_blocks_no_other(
+    url, make, world, caplog, lost
+):
     tools = first, second, third, mail = [
         *(world.tool(name, undo=True) for name in ("first", "second", "third")),
         world.tool("mail"),
     ]
     coordinator = make(tools)
     store = coordinator._runtime.store
-    with coordinator.saga("torn") as s:
+    # PostgreSQL refuses a write to a saga whose row is gone, so its owner sends nothing more.
+    refused = lost == "all of it" and url.startswith("postgresql")
+    with pytest.raises(StoreError, match="lost part") if refused else nullcontext(), coordinator.saga("torn") as s:
         first()
         with store.connection() as connection:
             replicated = max(connection.scalars(select(history.c.seq))) if lost == "its last rows" else 0
@@ -79,11 +85,13 @@ def test_a_history_that_lost_rows_under_a_live_owner_is_not_acted_on_and_blocks_
         s.commit_later(60)
 
     recovered(coordinator, "whole", "committed")
-    assert world.requests == ["first", "second", "third", "mail"]
+    assert world.requests == ["first", "second", *([] if refused else ["third"]), "mail"]
     with pytest.raises(StoreError, match="lost part of the history of saga 'torn'"):
         coordinator.abort("torn")
     with store.connection() as connection:
         assert connection.execute(select(sagas.c.id, sagas.c.due).where(sagas.c.needs_attention)).all() == [
             ("torn", None)
         ]
-    assert caplog.text.count("lost part of the history") == 1
+    assert ["lost part of the history" in it.message for it in caplog.records if it.levelname == "ERROR"].count(
+        True
+    ) == 1
