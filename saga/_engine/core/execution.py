@@ -30,6 +30,7 @@ from .worker_slots import Slot
 T = TypeVar("T")
 
 INBOX_POLL = 0.25  # seconds between polls of the inbox, while waiting
+_QUEUED_PAUSE = 5.0
 _ANNOUNCE_AGAIN = 5.0
 _LEASE_MARGIN = 0.1  # of the lease: with less left, renew before sending
 
@@ -333,8 +334,8 @@ class Execution:
             yield from self.flush()
         seconds = until - self.now()
         if seconds > 0 and not self.has_unread:
-            most = min(seconds, INBOX_POLL) if self.runtime.polls_inbox else seconds
-            yield Pause(most, self.changed, seen, on_others)
+            most = _QUEUED_PAUSE if self._in_queue else INBOX_POLL
+            yield Pause(min(seconds, most) if self.runtime.polls_inbox else seconds, self.changed, seen, on_others)
         if (
             self.has_unread
             or (seconds >= INBOX_POLL and self.changed.count == seen and not self._in_queue)
