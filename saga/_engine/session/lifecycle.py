@@ -35,7 +35,7 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
         yield Query(runtime.store.prepare)
     execution = Execution.begin(runtime, id, beginning(runtime, options))
     try:
-        return (yield from settle.owning(execution, _begin(execution, named=id is not None)))
+        return (yield from _entering(execution, _begin(execution, named=id is not None)))
     except LeaseLost:
         assert id is not None
         runtime.variables.drop(execution.saga.uid)
@@ -47,7 +47,17 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
     if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
         raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
     execution = yield from acquire(runtime, id)
-    return (yield from guarded(execution, settle.owning(execution, _attend(execution, options, from_the_top))))
+    return (yield from guarded(execution, _entering(execution, _attend(execution, options, from_the_top))))
+
+
+def _entering(execution: Execution, procedure: Procedure[Session]) -> Procedure[Session]:
+    """A block that is not entered is never left, so it gives back here the slot that physical backout has taken."""
+    try:
+        return (yield from settle.owning(execution, procedure))
+    except BaseException:
+        if execution.physical:
+            execution.physical.close()
+        raise
 
 
 def _begin(execution: Execution, *, named: bool) -> Procedure[Session]:
