@@ -1,0 +1,162 @@
+"""A turn repeats nothing that its model was not told of, and passes no answer over a call that was never sent."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+from sqlalchemy import make_url
+
+from saga import Rejected
+from saga.checks import confine
+from tests.settling.cancelling import sweep
+from tests.settling.world import World, on_sqlite, raises, recovered
+
+pytestmark = on_sqlite
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path / "ledger.jsonl")
+
+
+def answered(turn):
+    """The gate's last word on a model that says that all is done."""
+    while (answer := turn.finish("All done.")).feedback:
+        pass
+    return answer
+
+
+def landed(world):
+    return [(row["name"], row["data"]) for row in world.rows("landed")]
+
+
+# Calls that were never sent.
+
+
+@pytest.mark.parametrize("asked_again", [False, True])
+def test_another_call_of_its_effect_does_not_hide_one_that_found_its_resource_locked(make, world, asked_again):
+    world.tool("seat", writes="{data}", undo=True, idempotent=True, wait=0)
+    coordinator = make(world.effects)
+    rival, turn = coordinator.turn("rival"), coordinator.turn("chat")
+    rival.invoke("seat", {"data": "A"})
+    assert [turn.invoke("seat", {"data": seat}).state for seat in "AB"] == ["failed", "confirmed"]
+    rival.abort()
+    if asked_again:
+        assert turn.invoke("seat", {"data": "A"}).state == "confirmed"
+    answer = answered(turn)
+    assert not answer.withheld
+    assert answer.statement is None if asked_again else "- seat: not sent" in answer.statement
+
+
+def test_a_call_that_was_taken_for_a_rewording_is_stated_once_the_first_is_done(make, world):
+    world.tool("credit", stageable=False, wait=0)
+    world.after["credit"] = raises(TimeoutError())
+    coordinator = make(world.effects)
+    turn = coordinator.turn("chat")
+    first = turn.invoke("credit", {"data": "Ann"})
+    assert turn.invoke("credit", {"data": "Bob"}).state == "failed"
+    coordinator.report(first.operation.key, {"id": "credit-id"})
+    answer = answered(turn)
+    assert landed(world) == [("credit", "Ann")]
+    assert answer.statement.endswith("- credit: done\n- credit: not sent")
+
+
+def test_a_plan_does_not_commit_without_a_call_that_was_lost_with_the_lease(make, world, url):
+    def lose_the_lease(call):
+        with closing(sqlite3.connect(make_url(url).database)) as database, database:
+            database.execute("UPDATE saga_sagas SET epoch = epoch + 1, held = 0")
+        return False
+
+    world.tool("book")
+    world.tool("pay", approval=lose_the_lease)
+    coordinator = make(world.effects)
+    turn = coordinator.turn("chat", "1")
+    turn.invoke("book")
+    assert turn.invoke("pay").operation is None
+    assert answered(coordinator.turn("chat", "1")).withheld
+    assert world.ledger == []
+
+
+def test_a_hold_that_an_abort_left_unconfirmed_does_not_pass_for_done(make, world):
+    world.tool("hotel", stageable=False, confirm=True)
+    turn = make(world.effects, checks=[lambda plan: False]).turn("chat")
+    assert turn.invoke("hotel").state == "confirmed"
+    assert answered(turn).withheld
+    assert "no record that this was done: hotel" in turn.finish("Booked.", claims=["hotel"]).feedback
+    assert world.ledger == ["hotel"]
+
+
+# Repeats.
+
+
+def test_a_failed_release_that_a_person_may_retry_is_not_sent_again_by_a_later_turn(make, world):
+    world.tool("book")
+    world.tool("pay")
+    world.before["pay"] = raises(Rejected("the bank is closed"), times=1)
+    coordinator = make(world.effects)
+    first, second = coordinator.turn("chat", "1"), coordinator.turn("chat", "2")
+    first.invoke("book")
+    key = first.invoke("pay").operation.key
+    assert answered(first).withheld
+    again = second.invoke("pay")
+    assert answered(second).withheld
+    coordinator.retry(key, by="operator")
+    recovered(coordinator, "turn:chat/1/0", "committed")
+    assert world.ledger == ["book", "pay"]
+    assert "Do not repeat it" in again.text
+
+
+def test_a_turn_that_is_run_again_does_not_repeat_an_earlier_call_that_it_had_heard_of(make, world):
+    world.tool("credit", stageable=False, wait=0)
+    world.after["credit"] = raises(TimeoutError(), times=1)
+    coordinator = make(world.effects)
+    turn = coordinator.turn("chat", "1")
+    key = turn.invoke("credit").operation.key
+    answered(turn)
+    coordinator.report(key, {"id": "credit-id"})
+    coordinator.commit("turn:chat/1/0")
+    for call_id in "ab":  # the first answer is lost on its way to the user
+        turn = coordinator.turn("chat", "2")
+        assert "not done again" in turn.invoke("credit", {}, call_id).text
+        assert answered(turn).text == "All done."
+    assert world.ledger == ["credit"]
+    coordinator.turn("chat", "3").invoke("credit")
+    assert world.ledger == ["credit", "credit"]
+
+
+def test_a_cancelled_call_that_is_made_again_happens_once(make, world):
+    world.tool("seat", undo=True, idempotent=True)
+    coordinator, turns = make(world.effects), {}
+
+    async def start(id):
+        turns[id] = coordinator.turn(id, "1")
+        return turns[id].ainvoke("seat", {"data": id}, "first")
+
+    async def run():
+        *cancelled, _ = await sweep(start)
+        for id in cancelled:
+            assert (await turns[id].ainvoke("seat", {"data": id}, "second")).state == "confirmed"
+
+    asyncio.run(run())
+    assert sorted(landed(world)) == [("seat", id) for id in sorted(turns)]
+
+
+# Labels.
+
+
+def test_a_secret_that_an_earlier_turn_releases_late_binds_the_turn_that_hears_it(make, world):
+    world.tool("look", read_only=True)
+    world.tool("unseal", approval=True, wait=0, labels="secret")
+    world.tool("post", open_world=True)
+    coordinator = make(world.effects, checks=[confine("secret")])
+    first, second = coordinator.turn("chat", "1"), coordinator.turn("chat", "2")
+    key = first.invoke("unseal").operation.key
+    answered(first)
+    second.invoke("look")
+    coordinator.approve(key, by="manager")
+    recovered(coordinator, "turn:chat/1/0", "committed")
+    assert "unseal-id" in second.news()
+    second.invoke("post", {"data": "unseal-id"})
+    assert answered(second).withheld
+    assert world.ledger == ["look", "unseal"]
