@@ -74,6 +74,7 @@ def _lock(stripes: list[int]) -> str:
 
 class PostgresStore(Store):
     driver_error = psycopg.Error
+    clock: ServerClock
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
         event.listen(engine, "connect", lambda connection, _: sockets.adopt(connection), insert=True)

@@ -252,7 +252,7 @@ class Transaction:
 
     def wants_ping(self) -> bool:
         """The server ends a transaction that is idle for a lease, so that a frozen process does not keep its locks."""
-        if time.monotonic() - self._pinged < self._lease / 3:
+        if not self.is_open or time.monotonic() - self._pinged < self._lease / 3:
             return False
         self._pinged = time.monotonic()
         return not self._alive.locked()

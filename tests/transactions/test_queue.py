@@ -81,6 +81,10 @@ def test_a_burst_queues_without_threads_or_connections_and_then_commits(make, sh
         tasks = [asyncio.create_task(call(coordinator, gate.add, name, backout=backout)) for name in names]
         await soon(lambda: queued(coordinator) == len(names) - slots and gate.inside == slots)
         assert threading.active_count() - threads < 80
+        waiting = [tx for it in coordinator._runtime.live.values() for tx in it.transactions if tx.is_queued]
+        for tx in waiting:
+            tx._pinged -= 3600
+        assert waiting and not any(tx.wants_ping() for tx in waiting)  # each ping takes a thread
         assert len(shop.sessions("pid <> pg_backend_pid()")) <= 36
         gate.is_open = True
         return await asyncio.gather(*tasks)
@@ -428,22 +432,27 @@ def test_a_forked_child_has_slots_of_its_own(shop, url, children):
 def test_a_full_server_is_waited_for_and_uses_no_attempt(postgres_binaries, monkeypatch):
     answers, real = [], Transaction.open
     monkeypatch.setattr(Transaction, "open", lambda self: answers.append(real(self)) or answers[-1])
-    with Cluster({"max_connections": 8, "fsync": False}) as cluster, fresh_database(cluster.url) as url:
-        with Shop(url).created() as shop, ThreadPoolExecutor(1) as pool:
-            add = shop.tool(stageable=False, retry=ONCE)
-            with Coordinator(url, shop.effects, background=False) as coordinator, ExitStack() as others:
-                with coordinator.saga("warm"):
-                    pass
-                coordinator._runtime.store.engine.pool.dispose()
-                until(lambda: len(shop.sessions("true")) == 2)
-                while len(others._exit_callbacks) < 7:
-                    with suppress(psycopg.OperationalError):
-                        others.enter_context(psycopg.connect(url))
-                job = pool.submit(run, coordinator.saga(), [(add, "a")])
-                until(lambda: answers.count(False) >= 2)
-                others.close()
-                assert job.result().state == "committed"
-            assert shop.entries == ["a"]
+    with (
+        Cluster({"max_connections": 8, "fsync": False}) as cluster,
+        fresh_database(cluster.url) as url,
+        Shop(url).created() as shop,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        add, others = shop.tool(stageable=False, retry=ONCE), []
+        with Coordinator(url, shop.effects, background=False) as coordinator, ExitStack() as closing:
+            run(coordinator.saga("warm"), [])
+            coordinator._runtime.store.engine.pool.dispose()  # only the writer's connection is left
+
+            def fill():
+                with suppress(psycopg.OperationalError):
+                    others.append(closing.enter_context(psycopg.connect(url)))
+
+            until(lambda: len(others) == 7, step=fill)
+            job = pool.submit(run, coordinator.saga(), [(add, "a")])
+            until(lambda: answers.count(False) >= 2)
+            closing.close()
+            assert job.result().state == "committed"
+        assert shop.entries == ["a"]
 
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5, True, None])
