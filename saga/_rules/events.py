@@ -363,6 +363,7 @@ class Refused(Stamp):
     effect: str
     reason: str
     branch: int | None
+    request: NotRequired[str]  # a digest of its arguments, if they were valid
 
 
 class Excused(Stamp):
@@ -378,6 +379,7 @@ class Heard(Stamp):
 
     e: Literal["heard"]
     ops: list[tuple[int, str]]  # each one's number, and its `answer_gate.standing`
+    by: NotRequired[str]  # how the ids of the sagas of the turn that heard it start
 
 
 class Gated(Stamp):
