@@ -1,34 +1,42 @@
 """A process reads the database's clock a little ahead, and not by the same amount as the next."""
 
-import time
-from contextlib import closing
-from types import SimpleNamespace
-
 import pytest
 from sqlalchemy import NullPool, create_engine
 
 from saga import Coordinator, Unresolved, effect
 from saga._views.queues import retry_of
-from saga.stores import postgres
-from saga.stores.connect import open_store
+from saga.stores.clock import Clock, Machine, ServerClock
+from saga.stores.journal import Journal
 from saga.stores.urls import parse
 from tests.calls.service import BRIEF, Later, Service, lost_reply
 
 
+class StillMachine(Machine):
+    at, step = 0.0, 0.0
+
+    def wall(self):
+        return 5000 + self.at + self.step
+
+    def steady(self):
+        return self.at
+
+
 @pytest.fixture
-def read(postgres_url, monkeypatch):
-    """Give a store one reading of a database's clock, which was taken as the reply left. Returns the store's time."""
-    clock = SimpleNamespace(at=0.0, time=time.time)
-    clock.monotonic = lambda: clock.at
-    monkeypatch.setattr(postgres, "time", clock)
+def clock():
+    return ServerClock(StillMachine())
+
+
+@pytest.fixture
+def read(clock):
+    """Give the clock one reading of a database's, which was taken as the reply left. Returns its time."""
 
     def reading(round_trip, *, offset=1000):
-        asked, clock.at = clock.at, clock.at + round_trip
-        store._set_clock(clock.at + offset, asked)
-        return store.now()
+        asked = clock.machine.at
+        clock.machine.at += round_trip
+        clock.set(clock.machine.at + offset, asked)
+        return clock.now()
 
-    with closing(open_store(postgres_url)) as store:
-        yield reading
+    return reading
 
 
 @pytest.mark.parametrize("slow", [0.2, 3])
@@ -38,9 +46,43 @@ def test_a_quick_reading_after_a_slow_one_does_not_turn_time_back(read, slow):
     assert times[-1] == pytest.approx(1000 + slow + 4.01, abs=1e-6)
 
 
-def test_a_clock_that_was_set_back_is_followed(read):
+@pytest.mark.parametrize("round_trip", [0.01, 2])
+@pytest.mark.parametrize("offset", [400, 1600])
+def test_a_step_is_followed_even_over_a_slow_link(read, round_trip, offset):
     read(0.01)
-    assert read(0.01, offset=400) == pytest.approx(400.03)
+    assert read(round_trip, offset=offset) == pytest.approx(offset + 0.01 + 2 * round_trip)
+
+
+def test_the_true_time_is_always_within_the_error(clock, read):
+    for round_trip in (5, 3, 4, 0.01, 0.2, 6, 0.01):
+        assert read(round_trip) - clock.error() - 1e-9 <= 1000 + clock.machine.at <= clock.now()
+
+
+def test_a_slow_answer_is_asked_for_again(clock):
+    delays = [5, 0.01]
+
+    def ask():
+        clock.machine.at += delays.pop(0)
+        return 1000 + clock.machine.at
+
+    clock.refresh(ask)
+    assert clock.now() == pytest.approx(1005.02)
+
+
+def test_a_step_forward_lapses_leases_only_once_their_owners_could_have_renewed():
+    clock = Clock(machine := StillMachine())
+    machine.step, found = 600, []
+    for machine.at in (1, 30, 31):
+        found.append(clock.lapsed_by(30))
+    assert found == [5001, 5030, 5631]
+
+
+def test_a_step_back_does_not_stretch_a_lease():
+    clock = Clock(machine := StillMachine())
+    journal = Journal("a", "u", 30, until=5030, clock=clock)
+    machine.at, machine.step = 20, -600
+    assert journal.lease_left(clock.now()) == 10
+    assert journal.seal(clock.now()).due == 5050
 
 
 def test_work_that_is_due_at_once_is_found_by_a_process_whose_reading_is_earlier(postgres_url, monkeypatch):
