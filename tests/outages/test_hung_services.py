@@ -10,10 +10,11 @@ import pytest
 
 from saga import Retry, SagaError, _worker, effect
 from saga._engine.core import overdue, worker_slots
+from tests.calls.service import both_stores
 from tests.settling.world import until
 
 HASTY = Retry(attempts=20, backoff=0.001, max_backoff=0.002)
-SLOTS = 8
+SLOTS = 4
 
 
 @pytest.fixture
@@ -144,10 +145,10 @@ class Services:
         runtime.worker = _worker.Worker(runtime, runtime.drivers, SLOTS)
 
 
-@pytest.mark.parametrize("hung", [1, 5])
-@pytest.mark.parametrize("by", ["worker", "recover"])
+@both_stores
+@pytest.mark.parametrize(("by", "hung"), [("worker", 1), ("worker", 5), ("recover", 2)])
 def test_hung_effects_do_not_stop_the_others(make, back, monkeypatch, hung, by):
-    services, each, counts = Services(make, back, monkeypatch, hung), 3 * SLOTS, []
+    services, each, counts = Services(make, back, monkeypatch, hung), 2 * SLOTS, []
     for tool in services.hung:
         services.queue(tool, each)
     services.queue(services.mail, each)

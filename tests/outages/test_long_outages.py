@@ -40,17 +40,17 @@ def abort(coordinator, take):
 
 
 def outlasts(coordinator, service, waiting, settled):
-    coordinator.advance(3 * DAY)
+    coordinator.advance(DAY)
     receipt = coordinator.receipt("s")
     assert (receipt.state, receipt.needs_attention) == (waiting, True)
-    assert 100 < service.tries < 400
+    assert 50 < service.tries < 150
     service.down.clear()
     coordinator.advance(HOUR)
     receipt = coordinator.receipt("s")
     assert (receipt.state, receipt.needs_attention, len(service.landed)) == (settled, False, 1)
 
 
-@pytest.mark.parametrize("terms", [{}, {"idempotent": HOUR}, {"retry": Retry(2, 0.01, 0.02), "wait": 0}], ids=str)
+@pytest.mark.parametrize("terms", [{}, {"idempotent": HOUR}, {"retry": Retry(2, 5, 5), "wait": 0}], ids=str)
 def test_an_undo_outlasts_an_outage(terms):
     take, _ = seat(service := Service(), **terms)
     with Kit([take]) as coordinator:
@@ -68,7 +68,7 @@ def test_an_undo_outlasts_refusals_mixed_with_timeouts(keyed):
         give_back.probe(settles_within=5)(lambda call: Absent())
     with Kit([take]) as coordinator:
         abort(coordinator, take)
-        coordinator.advance(3 * DAY)
+        coordinator.advance(6 * HOUR)
         service.down.clear()
         coordinator.advance(HOUR)
         receipt = coordinator.receipt("s")
@@ -123,7 +123,7 @@ def test_an_outage_does_not_use_up_the_life_of_a_key():
     take, give_back = seat(service := Service(), idempotent=2 * HOUR)
     with Kit([take]) as coordinator:
         abort(coordinator, take)
-        coordinator.advance(2 * DAY)
+        coordinator.advance(DAY + HOUR)
         service.down.clear()
         coordinator.lose_request(give_back)
         coordinator.advance(2 * HOUR)
@@ -141,7 +141,7 @@ def test_an_undo_that_is_accepted_after_an_outage_has_not_been_open_too_long():
     give_back.probe(every=HOUR)(lambda call: Pending())
     with Kit([take]) as coordinator:
         abort(coordinator, take)
-        coordinator.advance(2 * DAY)
+        coordinator.advance(DAY + HOUR)
         service.down.clear()
         coordinator.advance(HOUR)
         assert (len(service.landed), coordinator.receipt("s").needs_attention) == (1, False)

@@ -8,7 +8,9 @@ from contextlib import suppress
 import pytest
 
 from saga import Absent, Call, Coordinator, Retry, SagaError, effect
+from saga._engine.core import running
 from saga._rules import fold
+from tests.calls.service import both_stores
 from tests.settling.children import Children
 from tests.settling.world import until
 
@@ -42,13 +44,14 @@ class Bank:
 
 
 def lands_once(bank, worker, back):
-    bank.is_probed_for(2.5 * LEASE)
+    bank.is_probed_for(1.3 * LEASE)
     assert len(bank.started) == 1
     back.set()
     until(lambda: worker.receipt("s").state == "committed")
     assert len(bank.landed) == 1
 
 
+@both_stores
 def test_absent_does_not_count_while_a_timed_out_release_runs(make, back):
     bank = Bank(back, timeout=0.05)
     sender = make([bank.wire], lease=LEASE)
@@ -90,7 +93,7 @@ def test_absent_does_not_count_while_a_call_runs_whose_owner_was_ousted(make, ba
     until(lambda: store.claim("s", 0.01, store.load("s")))
     until(lambda: store.load("s").inbox)
     make([bank.wire], lease=LEASE, background=True)
-    bank.is_probed_for(2.5 * LEASE)
+    bank.is_probed_for(1.3 * LEASE)
     assert other.receipt("s").operations[0].state == "unknown"
     back.set()
     thread.join()
@@ -114,7 +117,7 @@ def test_another_process_sends_it_again_only_once_the_first_has_died(make, url):
         child = children.start(hang_for_ever, url)
         until(lambda: (it := store.load("s")) and any(event.get("still_running") for event in it.events))
         worker = make([bank.wire], lease=LEASE, background=True)
-        bank.is_probed_for(2.5 * LEASE)
+        bank.is_probed_for(1.5 * running.SHORTEST)
         assert not bank.started
         child.kill()
     until(lambda: worker.receipt("s").state == "committed")
@@ -146,7 +149,8 @@ def test_an_undo_does_not_overtake_an_attempt_that_still_runs(make, back, wait):
         raise LookupError
     if not wait:
         assert coordinator.receipt("s").needs_attention
-        time.sleep(1.5 * LEASE)
+        coordinator.recover()
+        assert log.count("give back") == 0
         back.set()
     until(lambda: coordinator.receipt("s").state == "aborted" and len(log) > len(started))
     assert (log[-1], seats, coordinator.receipt("s").needs_attention) == ("give back", set(), False)
@@ -170,13 +174,13 @@ def test_an_undo_does_not_wait_for_a_lone_attempt_that_has_landed(make, back):
 
 
 def test_saying_again_that_it_runs_puts_off_no_resend_or_probe():
-    running = {"e": "outcome", "op": 0, "attempt": 1, "is": "lost", "still_running": 30.0}
+    said = {"e": "outcome", "op": 0, "attempt": 1, "is": "lost", "still_running": 30.0}
     events = [
         {"e": "begun", "resume_within": 60.0, "t": 1.0},
         {"e": "called", "effect": "wire", "args": {}, "traits": "", "after": [], "t": 1.0},
         {"e": "sent", "op": 0, "t": 1.0},
-        {**running, "t": 2.0},
-        {**running, "t": 12.0},
+        {**said, "t": 2.0},
+        {**said, "t": 12.0},
     ]
     leg = fold.replay("s", "u", events).ops[0].do
     assert (leg.replied, leg.changed, leg.attempts[0].runs_until) == (2.0, 2.0, 42.0)

@@ -15,7 +15,8 @@ from ..._rules.transitions import NO_REPLY, SETTLED
 if TYPE_CHECKING:
     from .execution import Execution
 
-_OF_ITS_AGE = 0.25  # or one lease, if that is longer: so an attempt that hangs for a day adds under 100 events
+_OF_ITS_AGE = 0.25  # or one lease, if that is longer: so an attempt that hangs for a day adds about 100 events
+SHORTEST = 3.0  # seconds. A post takes a transaction of its own, so it can be slower than the renewal of a lease
 
 
 class RunningAttempt:
@@ -38,7 +39,7 @@ class RunningAttempt:
     def span(self) -> float:
         """For how many more seconds to take it as running. The caller journals that."""
         steady = self._steady()
-        seconds = round(max(self._execution.runtime.lease, (steady - self._began) * _OF_ITS_AGE), 3)
+        seconds = round(max(self._execution.runtime.lease, SHORTEST, (steady - self._began) * _OF_ITS_AGE), 3)
         self._renew_at, self._renew_by = self._execution.now() + seconds / 3, steady + seconds / 3
         return seconds
 
