@@ -21,12 +21,18 @@ class BranchState:
     parent: BranchState | None
     state: Literal["active", "kept", "discarded"] = "active"  # one that was kept can still be discarded
     retraced: bool = False  # it is discarded, but a replay has given its caller reason to count on it
+    cut_short: bool = False  # its block raised, and it is left for a later run to continue; not journaled
     ops: list[Op] = field(default_factory=list)
     children: list[BranchState] = field(default_factory=list)
 
     @property
     def path(self) -> str:
         return f"{self.parent.path}/{self.name}" if self.parent else self.name
+
+    @property
+    def can_end(self) -> bool:
+        """Whether this run may yet keep or discard it."""
+        return not self.cut_short and (self.parent is None or self.parent.can_end)
 
     def within(self, other: BranchState) -> bool:
         return self is other or (self.parent is not None and self.parent.within(other))

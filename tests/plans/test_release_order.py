@@ -1,10 +1,10 @@
-"""The order of a commit's releases, and the locks that it keeps meanwhile."""
+"""The order of a commit's releases, and how long locks are kept and waited for."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
-from saga import Aborted, Busy, NotSent, Rejected, Retry, Unsettled
+from saga import Aborted, Busy, Diverged, NotSent, Rejected, Retry, Unsettled
 from tests.settling.world import Dropped, on_sqlite, raises, recovered, states, until
 
 from .bank import beside
@@ -123,3 +123,22 @@ def test_past_the_point_of_no_return_a_resource_in_use_stays_locked_in_every_gro
     with coordinator.saga():
         add(), tag()
     assert (world.ledger, errors) == (["add", "tag"], [Busy])
+
+
+@pytest.mark.parametrize("holder", ["air", "air/seat"])
+def test_nobody_waits_for_a_branch_that_a_divergence_has_cut_short(make, world, holder):
+    book = world.tool("book", undo=True, writes="x", wait=3600)
+    coordinator = make([book])
+    with coordinator.saga("s") as s, suppress(Dropped), s.branch("air") as air:
+        discarded(air)
+        with air.branch("seat") if holder == "air/seat" else nullcontext():
+            book("flight")
+            s.suspend(600)
+            raise Dropped
+    with pytest.raises(Diverged), coordinator.saga("s") as s:
+        with pytest.raises(Diverged) as diverged, s.branch("air") as air, air.branch("loser"):
+            book("something new")
+        with s.branch("rail") as rail, pytest.raises(Busy, match="cut that short"):
+            beside(rail.call, book, "train").result(60)
+        raise diverged.value
+    assert world.ledger == ["book"]

@@ -27,7 +27,7 @@ def enter(outer: Session, name: str) -> Procedure[Session]:
             outer.check_open(f"the branch {name!r} was not begun")
             execution.record({"e": "branched", "name": name, "parent": outer.branch.n if outer.branch else None})
             branch = saga.branches[-1]
-        inner = outer.enter(branch)
+        inner, branch.cut_short = outer.enter(branch), False
         note_retraced(inner)
     if branch.retraced and execution.owned:
         try:
@@ -74,6 +74,7 @@ def leave(session: Session, error: BaseException | None) -> Procedure[None]:
                 yield from execution.flush()
             return
         if session.root.suspend is not None or isinstance(error, Diverged):
+            branch.cut_short = True
             return
         yield from discard(session, branch)
         if isinstance(error, Exception):
@@ -156,6 +157,8 @@ def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure
             waits = " waits for ".join(repr(branch.path) for branch in cycle)
             execution.begin_abort(f"its branches were in a deadlock: {waits}")
             raise SagaAborting
+        if awaited and not awaited.can_end:
+            raise busy("A suspension or a divergence has cut that short, so continue it with coordinator.resume(id)")
         if execution.now() >= deadline:
             raise busy("Try again once that has ended")
         if other.in_discarded_branch:
