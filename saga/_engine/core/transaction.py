@@ -25,6 +25,7 @@ class SagaTransaction(Transaction):
     """Its slot is given back when its connection is: `close` is the one thing that its maker must not forget."""
 
     taken = False  # calls that share it go one at a time
+    left_in_doubt = False  # its caller was interrupted before it knew whether the commit had happened
     slot: Slot | None = None
 
     def __init__(self, execution: Execution, *, whole_saga: bool = False) -> None:

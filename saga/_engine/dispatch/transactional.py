@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from ...stores.errors import StoreError
 from ...stores.fenced_write import InboxRow
 from ...stores.store import dumps
 from ..core.execution import INBOX_POLL, Execution, LeaseLost
-from ..core.steps import Invoke, Procedure, Query, WouldBlock
+from ..core.steps import Invoke, Procedure, Query, Spawn, WouldBlock
 from ..core.transaction import SagaTransaction
 from . import attempts, call_inputs, outcomes
 
@@ -101,11 +101,12 @@ def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]
         execution.values.update(tx.results)
         replies = zip(legs, outcomes, strict=True)
         events = [outcome_event(leg, {"attempt": len(leg.attempts)}, outcome) for leg, outcome in replies]
-        yield from _commit(execution, tx, events)
+        yield from _commit(execution, tx, events, partial(_fail, execution, legs, culprit))
     except (GeneratorExit, LeaseLost, StoreError):
         raise
     except BaseException as error:
-        _fail(execution, [leg for leg in legs if leg.state != "confirmed"], culprit, error)
+        if not tx.left_in_doubt:
+            _fail(execution, [leg for leg in legs if leg.state != "confirmed"], culprit, error)
         if not isinstance(error, Exception):
             raise
         yield Query(tx.close)
@@ -163,14 +164,35 @@ def _fail(execution: Execution, legs: list[Leg], culprit: Leg, error: BaseExcept
             attempts.reply(execution, leg, len(leg.attempts), reply, error.__cause__ or error)
 
 
-def _commit(execution: Execution, tx: SagaTransaction, events: Sequence[JournalEvent]) -> Procedure[None]:
-    """Commit with `events` as the token, and apply them. On an error that keeps the lease, nothing was committed."""
+def _commit(
+    execution: Execution, tx: SagaTransaction, events: Sequence[JournalEvent], failed: Callable[[BaseException], None]
+) -> Procedure[None]:
+    """Commit with `events` as the token, and apply them. On an error that keeps the lease, nothing was committed.
+
+    The exception is `tx.left_in_doubt`: a task in the background then finds out, and calls `failed` if need be.
+    """
     now, read, journal = execution.now(), execution.saga.inbox_read, execution.journal
     token = InboxRow(event.copy() for event in events)
     for event in token:
         event["t"] = now
     with execution.lock:
         acknowledged = journal.write_no - journal.in_doubt  # it includes the intent
+
+    def learn_later(interruption: BaseException) -> Procedure[None]:
+        try:
+            if not (yield from _was_committed(execution, tx, token, read)):
+                failed(interruption)
+        except BaseException as error:
+            if execution.owned:
+                execution.abandon(error if isinstance(error, StoreError) else None)
+            if not isinstance(error, LeaseLost | StoreError):
+                raise
+        finally:
+            with execution.lock:
+                execution.tasks -= 1
+                execution.changed.fire()
+
+    learn = partial(_learn, execution, tx, learn_later)
     trouble: BaseException
     try:
         answer = yield Query(partial(tx.commit, execution.saga.uid, journal.epoch, acknowledged, token))
@@ -181,13 +203,13 @@ def _commit(execution: Execution, tx: SagaTransaction, events: Sequence[JournalE
     else:
         if answer is None:
             execution.record({"e": "doubted"})
-            yield from _or_abandon(execution, execution.flush())  # it is refused too, and finds out why
+            yield from learn(execution.flush())  # it is refused too, and finds out why
             execution.abandon()
             return execution.check()
         if isinstance(answer, int):
-            return (yield from _or_abandon(execution, execution.take_token(answer, token)))
+            return (yield from learn(execution.take_token(answer, token)))
         trouble = _failure(answer)
-    found = yield from _or_abandon(execution, _was_committed(execution, tx, token, read))
+    found = yield from learn(_was_committed(execution, tx, token, read))
     if not (found and isinstance(trouble, Failure)):
         raise trouble
 
@@ -201,14 +223,28 @@ def _was_committed(execution: Execution, tx: SagaTransaction, token: list[Journa
     return dumps(token) in map(dumps, rows)
 
 
-def _or_abandon(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
-    """An execution that cannot learn what it has committed must stop. The next owner reads the inbox."""
+def _learn(
+    execution: Execution, tx: SagaTransaction, later: Callable[[BaseException], Procedure[None]], now: Procedure[T]
+) -> Procedure[T]:
+    """An execution that cannot learn what it has committed must stop. The next owner reads the inbox.
+
+    If only its caller is interrupted, it learns `later`, in a task that the saga waits for.
+    """
     try:
-        return (yield from procedure)
+        return (yield from now)
     except GeneratorExit:
         raise
-    except BaseException as error:
+    except Exception as error:
         execution.abandon(error if isinstance(error, StoreError) else None)
+        raise
+    except BaseException as interruption:
+        with execution.lock:
+            tx.left_in_doubt = True
+            execution.tasks += 1
+        try:
+            yield Spawn(later(interruption), elsewhere=True)
+        except Exception:
+            execution.abandon()
         raise
 
 
@@ -298,6 +334,10 @@ def seal(execution: Execution, move: Move) -> Procedure[None]:
             return
         execution.record({"e": "sealing"})
         tx = execution.physical
+
+    def failed(error: BaseException) -> None:
+        _roll_back(execution, f"its database transaction did not commit: {describe(error)}")
+
     try:
         yield from execution.flush_and_check_lease()
         if tx is None or not tx.is_open:
@@ -305,11 +345,12 @@ def seal(execution: Execution, move: Move) -> Procedure[None]:
         saga = execution.saga
         if saga.open or saga.commit_blockers or saga.disputes or saga.abort_reason:
             raise Rejected("late evidence came against the plan")
-        yield from _commit(execution, tx, [moved("committing")])
+        yield from _commit(execution, tx, [moved("committing")], failed)
     except (GeneratorExit, LeaseLost, StoreError):
         raise
     except BaseException as error:
-        _roll_back(execution, f"its database transaction did not commit: {describe(error)}")
+        if not (tx and tx.left_in_doubt):
+            failed(error)
         if not isinstance(error, Exception):
             raise
     finally:
