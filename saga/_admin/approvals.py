@@ -61,9 +61,9 @@ def wanted(access: JournalAccess, *, reveal: bool = False) -> Procedure[list[App
 
 def answer(access: JournalAccess, key: str, by: str, why: str, life: float | None) -> Procedure[None]:
     """Approve an operation for `life` seconds, or with None deny it."""
+    saga, leg = yield from loading.find(access, key)
     signed = verdicts.signature(access, by, why)
     stamping.add_reading(signed, access.store.clock)  # so that it expires on time even if the clock is set back
-    saga, leg = yield from loading.find(access, key)
     op, events = leg.op, list[JournalEvent]()
     if leg.kind != "do" or op.joined or not (op.approval.needed or leg in saga.flags):
         raise verdicts.refusal(saga, leg, "it needs no approval")

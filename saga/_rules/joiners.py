@@ -76,9 +76,10 @@ def follow(saga: SagaState, owners: Mapping[str, SagaState | None]) -> None:
         if theirs is None:
             _dispute(saga, op, "the saga whose operation it joined cannot be read here", doubted=True)
             continue
-        if theirs.closed:  # what the joiner learned of a committed owner was final
-            if theirs.state != "committed":
-                _dispute(saga, op, f"it joined an operation of saga {theirs.id!r}, and {LOST}", doubted=True)
+        if theirs.closed:  # a person has had the last word on it, so nothing is flagged
+            if theirs.state != "committed" or op.state != "confirmed":
+                op.do.reason = f"it joined an operation of saga {theirs.id!r}, and {LOST}"
+                saga.doubted.add(op.do)
             continue
         if reply := _correction(saga, op, mirror(op, theirs, op.joined)):
             fold.apply(saga, fold.outcome_event(op.do, {"via": "owner", "t": saga.updated}, reply))

@@ -1,13 +1,12 @@
 """Sagas that have lost rows of their history: finding them, seeing what is left, and closing them."""
 
 import time
-from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import delete, func, select, update
 
-from saga import Aborted, Busy, Call, Conflict, Pruned, SagaError, StoreError, Unsettled, effect
+from saga import Aborted, Busy, Call, Conflict, Pruned, SagaError, StoreError, effect
 from saga.stores.schema import history, lock_rows, sagas
 from tests.monitoring.watching import Watcher
 from tests.settling.world import recovered
@@ -160,10 +159,9 @@ def test_a_reader_aborts_and_a_joiner_does_not_commit(hall):
     hall.lose()
     hall.coordinator.abort("torn", by="me")
     assert "'torn' had locked" in recovered(hall.coordinator, "reader", "aborted").reason
-    with suppress(Aborted, Unsettled):
-        hall.coordinator.commit("joiner")
+    assert hall.coordinator.commit("joiner").state == "aborted"
     joiner = hall.coordinator.receipt("joiner")
-    assert joiner.state != "committed" and "not known" in joiner.operations[0].reason
+    assert (joiner.operations[0].text, joiner.needs_attention) == ("it is not known whether this happened", False)
     assert hall.sent == ["take 1A", "pay order-1", "take 2B"]
 
 
