@@ -47,6 +47,11 @@ class Calls:
         )
         return conversation.news(changed)
 
+    def forget_since(self, told: Mapping[str, str]) -> None:
+        """A result never reached the model, so a repeat of its call must still find the operation."""
+        for key, _ in self.given.copy().items() - told.items():
+            self.given.pop(key, None)
+
     def invoke(self, session: Session, name: str, arguments: Arguments, call_id: str | None) -> Procedure[Result]:
         execution = session.execution
         contract = execution.runtime.contracts.get(name) if isinstance(name, str) else None
@@ -139,10 +144,14 @@ class Calls:
 
 
 def unrecorded(execution: Execution, name: str, arguments: Arguments) -> Request | None:
-    """A model's call, unless the saga has admitted it."""
+    """A model's valid call, unless the saga has admitted it, or its abort has it on the receipt."""
     session, contract = Session(execution, from_the_top=False), execution.runtime.contracts[name]
-    request = requests.validate(session, contract, (), invoke.arguments_of(session, contract, arguments))
-    return None if any(op.admitted and _same(op, request) for op in execution.saga.ops) else request
+    try:
+        request = requests.validate(session, contract, (), invoke.arguments_of(session, contract, arguments))
+    except InvalidCall:
+        return None
+    recorded = (op for op in execution.saga.ops if op.admitted or execution.saga.backing_out)
+    return None if any(_same(op, request) for op in recorded) else request
 
 
 def _block(session: Session, request: Request, reason: str) -> None:

@@ -186,7 +186,8 @@ def _refuse_rewording(session: Session, earlier: Op, request: Request) -> Proced
     with execution.lock:
         if not execution.saga.decided:
             blocked = earlier.effect in execution.saga.missing.blocking
-            execution.record(refusal(earlier.effect, "it may repeat an earlier call", session.branch, request))
+            refused = refusal(earlier.effect, "it may repeat an earlier call", session.branch, request)
+            execution.record(refused, urgent=True)
             if not blocked:
                 proceed_without(session, request.contract, corrected=True)
     yield from session.execution.read_inbox()  # a report or a verdict may have settled it

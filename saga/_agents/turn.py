@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from .._engine.core.base_runtime import BaseRuntime, log
 from .._engine.core.execution import Execution
@@ -12,12 +13,11 @@ from .._engine.core.steps import Procedure, regardless
 from .._engine.session import lifecycle
 from .._engine.session.requests import Request
 from .._engine.session.state import Session
-from .._errors import Aborted, Busy, Unsettled
+from .._errors import Aborted, Unsettled
 from .._rules import answer_gate
 from .._rules.events import JournalEvent, SagaOptions
 from .._rules.state import SagaState
 from .._rules.transitions import SETTLED
-from ..effects.outcomes import InvalidCall
 from . import conversation, invoke
 from .deduplication import GIVE_UP as GIVE_UP
 from .deduplication import WITHDRAW as WITHDRAW
@@ -25,6 +25,7 @@ from .deduplication import Arguments, Calls, unrecorded
 from .invoke import Result
 from .turn_sagas import TurnSagas
 
+T = TypeVar("T")
 MAX_RETURNS = 4  # times that one turn's answer is sent back to the model
 PAUSE_WITHIN = 24 * 3600.0
 
@@ -83,16 +84,16 @@ class TurnState:
                 self._writing -= writes
 
     def _invoke(self, name: str, arguments: Arguments, call_id: str | None, writes: bool) -> Procedure[Result]:
-        reached, cut_off_in = False, ""
+        reached, cut_off_in, told = False, "", self._calls.given.copy()
 
         def run(session: Session) -> Procedure[Result]:
             nonlocal reached, cut_off_in
             reached = True
             self._dropped.discard(name)
             try:
-                procedure = self._calls.invoke(session, name, arguments, call_id)
-                return (yield from lifecycle.guarded(session.execution, procedure))
+                return (yield from _durably(session, self._calls.invoke(session, name, arguments, call_id)))
             except (Aborted, Unsettled) as error:
+                self._calls.forget_since(told)
                 if writes:
                     self._cut_off.add(name)
                     cut_off_in = session.execution.saga.uid
@@ -104,26 +105,26 @@ class TurnState:
                 self.sagas.idle = max(self.sagas.idle, PAUSE_WITHIN)
                 raise
 
-        told = self._calls.given.copy()
         try:
             result = yield from self.sagas.holding(run)
             if cut_off_in:
                 yield from self._refuse_if_unrecorded(cut_off_in, name, arguments)
             return result
         except BaseException:
-            for key, _ in self._calls.given.copy().items() - told.items():
-                self._calls.given.pop(key, None)  # its result never reached the model, so a repeat must find it
+            self._calls.forget_since(told)
             if writes and not reached:
                 self._dropped.add(name)
             raise
 
     def _refuse_if_unrecorded(self, uid: str, name: str, arguments: Arguments) -> Procedure[None]:
-        """A call whose lease was lost may not be in the journal, and then its saga must not commit without it."""
-        with suppress(Aborted, Unsettled, Busy, InvalidCall):
-            yield from self.sagas.exclusively(self.sagas.reload())
-            current = self.sagas.undecided
-            if current and current.saga.uid == uid and (request := unrecorded(current, name, arguments)):
-                yield from self.refuse(name, invoke.CANCELLED, request)
+        """A call whose lease was lost may not be in the journal, and then its turn must not commit without it."""
+        while True:
+            with suppress(Aborted, Unsettled):
+                yield from self.sagas.exclusively(self.sagas.reload())
+                for execution in self.sagas.ours:
+                    if execution.saga.uid == uid and (request := unrecorded(execution, name, arguments)):
+                        yield from self.refuse(name, invoke.CANCELLED, request)
+                return
 
     def refuse(self, name: str, reason: str, request: Request | None = None) -> Procedure[None]:
         """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does."""
@@ -135,7 +136,7 @@ class TurnState:
             yield from ()
 
         if (contract := self.runtime.contracts.get(name)) and not contract.read_only:
-            yield from self.sagas.holding(lambda session: lifecycle.guarded(session.execution, note(session)))
+            yield from self.sagas.holding(lambda session: _durably(session, note(session)))
 
     def call_ids(self, key: str) -> list[str]:
         """The call ids under which the model asked for an operation."""
@@ -276,6 +277,18 @@ class TurnState:
             posts.setdefault(self.sagas.ours[-1].saga.uid, []).append({"e": "gated", "why": interception, "t": now})
         for uid, events in posts.items():
             yield from self.runtime.post(uid, events)
+
+
+def _durably(session: Session, procedure: Procedure[T]) -> Procedure[T]:
+    """What a model is told of, such as a withdrawal, is in the journal first. The lease may be lost at any time."""
+
+    def run() -> Procedure[T]:
+        result = yield from procedure
+        if session.execution.unflushed:
+            yield from session.execution.flush()
+        return result
+
+    return lifecycle.guarded(session.execution, run())
 
 
 def claims_in(stated: list[str], ours: Sequence[SagaState], everything: Sequence[SagaState]) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import make_url
 
 from saga import Rejected
+from saga._agents import invoke
 from saga.checks import confine
 from tests.settling.cancelling import sweep
 from tests.settling.world import World, on_sqlite, raises, recovered
@@ -62,20 +63,46 @@ def test_a_call_that_was_taken_for_a_rewording_is_stated_once_the_first_is_done(
     assert answer.statement.endswith("- credit: done\n- credit: not sent")
 
 
-def test_a_plan_does_not_commit_without_a_call_that_was_lost_with_the_lease(make, world, url):
-    def lose_the_lease(call):
-        with closing(sqlite3.connect(make_url(url).database)) as database, database:
-            database.execute("UPDATE saga_sagas SET epoch = epoch + 1, held = 0")
+def lose_the_lease(url):
+    with closing(sqlite3.connect(make_url(url).database)) as database, database:
+        database.execute("UPDATE saga_sagas SET epoch = epoch + 1, held = 0")
+
+
+@pytest.mark.parametrize("aborted_meanwhile", [False, True])
+def test_a_call_that_was_lost_with_the_lease_keeps_the_answer_back(make, world, url, aborted_meanwhile):
+    def needs_approval(call):
+        lose_the_lease(url)
+        if aborted_meanwhile:
+            other.abort("turn:chat/1/0")
         return False
 
-    world.tool("book")
-    world.tool("pay", approval=lose_the_lease)
-    coordinator = make(world.effects)
+    world.tool("look", read_only=True)
+    world.tool("pay", approval=needs_approval)
+    coordinator, other = make(world.effects), make(world.effects)
     turn = coordinator.turn("chat", "1")
-    turn.invoke("book")
+    turn.invoke("look")
     assert turn.invoke("pay").operation is None
-    assert answered(coordinator.turn("chat", "1")).withheld
-    assert world.ledger == []
+    answer = answered(coordinator.turn("chat", "1"))
+    assert answer.withheld
+    assert answer.text == "This did not go through:\n- pay: not sent"
+    assert world.ledger == ["look"]
+
+
+def test_a_call_is_not_said_to_be_withdrawn_until_that_is_journaled(make, world, url, monkeypatch):
+    def withdraw(*args):
+        lose_the_lease(url)
+        real(*args)
+
+    real = invoke.withdraw
+    monkeypatch.setattr(invoke, "withdraw", withdraw)
+    world.tool("book")
+    turn = make(world.effects).turn("chat")
+    turn.invoke("book")
+    assert turn.invoke("withdraw_staged_call", {"call": "book"}).state == "unknown"
+    monkeypatch.undo()
+    assert turn.invoke("withdraw_staged_call", {"call": "book"}).state == "confirmed"
+    answered(turn)
+    assert world.requests == []
 
 
 def test_a_hold_that_an_abort_left_unconfirmed_does_not_pass_for_done(make, world):
