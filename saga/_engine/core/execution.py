@@ -107,6 +107,7 @@ class Execution:
         journal = Journal(
             stored.id, stored.uid, runtime.lease, stored.epoch, stored.seq, stored.due or 0.0, runtime.store.clock
         )
+        journal.write_no = stored.write_no
         execution = cls(runtime, saga, journal)
         execution._apply_inbox(saga.inbox_read, stored.inbox[saga.inbox_read :])
         execution.journal.inbox_checked = execution.now()
