@@ -65,6 +65,9 @@ class VirtualMachine(Machine):
 class Clock:
     """The clock of a journal on this machine: its wall clock."""
 
+    # Of `now` from the steady clock: before any step forward, and at the last look. Then when a step was last seen.
+    _offsets: tuple[float, float, float]
+
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or Machine()
         self._trust(self.machine.offset())
@@ -93,7 +96,6 @@ class Clock:
         return steady + trusted
 
     def _trust(self, offset: float) -> None:
-        # Of `now` from the steady clock: before any step forward, and at the last look. Then when a step was last seen.
         self._offsets = offset, offset, 0.0
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.simulator.catching import catching
+from tests.simulator.catching import broken
 from tests.simulator.clocks import World
 from tests.simulator.world import scratch_store, simulate
 from tests.test_simulator import assert_sound
@@ -22,6 +22,8 @@ def test_schedules_with_every_kind_of_clock_fault():
 
 def test_skew_alone_is_enough_to_catch_a_rule_that_ignores_it():
     with scratch_store() as store:
-        seeds = catching(store, "clocks", "machines-agree-on-the-time")
-        tallies = (simulate(store, seed, kind=World).tally for seed in seeds)
-        assert any(not (tally["step forward"] or tally["step back"]) for tally in tallies)
+        worlds = (World(store, seed, None, None) for seed in range(20_000))
+        seeds = (world.seed for world in worlds if world.has_server and not world.steps)
+        with broken("clocks", "machines-agree-on-the-time"):
+            seed = next(seed for seed in seeds if simulate(store, seed, kind=World).violations)
+        assert_sound(simulate(store, seed, kind=World), "clocks")

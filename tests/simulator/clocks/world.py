@@ -75,11 +75,11 @@ class World(world.World):
         self.has_server = rng.random() < 0.65
         self.jobs_only = self.has_server and rng.random() < 0.35  # each sweep is a new process on a new machine
         self.tally["journal on a server" if self.has_server else "journal on the host"] += 1
-        self._steps = [rng.choice(_STEPS) for _ in range(rng.choice((0, 1, 1, 2)))]
-        if len(self._steps) == 1 and rng.random() < 0.3:
-            self._steps.append(-min(self._steps[0], 16.0))  # it is put right
+        self.steps = [rng.choice(_STEPS) for _ in range(rng.choice((0, 1, 1, 2)))]
+        if len(self.steps) == 1 and rng.random() < 0.3:
+            self.steps.append(-min(self.steps[0], 16.0))  # it is put right
         # A step back can be seen from another machine only by the wall clocks, so then those are right.
-        self._skews = (0.0,) if any(step < 0 for step in self._steps) else (0.0, 0.05, 30.0, -30.0)
+        self._skews = (0.0,) if any(step < 0 for step in self.steps) else (0.0, 0.05, 30.0, -30.0)
         self._machines = []
 
     def machine(self):
@@ -93,8 +93,8 @@ class World(world.World):
         return self.clock.now + self.stepped
 
     def step_soon(self):
-        if self._steps:
-            self.clock.after(self.rng.choice((0.0, 0.04, 0.04, 0.1, 0.3, 4.0)), self._step, self._steps.pop(0))
+        if self.steps:
+            self.clock.after(self.rng.choice((0.0, 0.04, 0.04, 0.1, 0.3, 4.0)), self._step, self.steps.pop(0))
 
     def _step(self, seconds):
         if not self.faults.stopped:
