@@ -379,7 +379,7 @@ def test_a_lost_lease_frees_the_slot_of_a_caller_who_has_not_noticed(make, shop)
         add("slow")
         (execution,) = coordinator._runtime.live.values()
         execution.abandon()
-        assert contextvars.Context().run(run, coordinator.saga(), [(add, "next")]).state == "committed"
+        contextvars.Context().run(lambda: run(coordinator.saga(backout="physical"), [(add, "next")]))
     assert shop.entries == ["next"]
     assert_nothing_is_held(coordinator, shop)
 

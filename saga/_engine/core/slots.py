@@ -127,6 +127,8 @@ class Slots:
     def _head_fits(self, queue: list[tuple[int, str, int, Slot]]) -> bool:
         while queue and queue[0][-1].holder is None:
             heapq.heappop(queue)
+        if queue and not queue[0][-1].long and all(slot.long for slot in list(self.held)):
+            return True  # even with a limit of 1, as a physical saga may be waiting for this one's locks
         if not queue or len(self.held) >= self.limit + _RESERVE[queue[0][-1].depth]:
             return False
         return not queue[0][-1].long or sum(slot.long for slot in list(self.held)) < self.long_limit
