@@ -18,6 +18,7 @@ log = logging.getLogger("saga")
 
 _PASS_OVER = 30.0  # seconds for which a process leaves alone a saga that it cannot read
 _PASS_OVER_MOST = 1000
+_WRITE_NUMBERS = 2**30  # half of what the column holds
 _SET_ASIDE = {"needs_attention": True, "held": False, "due": None}
 
 
@@ -45,6 +46,8 @@ class Claims:
         with self._store.connection() as connection:
             self._store.check_version(connection)  # even an idle worker must notice
             parameters["lapsed_by"] = self._store.clock.lapsed_by(parameters["lease"])
+            # If a failover loses a claim, the next one has the same epoch. Their writes' numbers tell them apart.
+            parameters["first_write"] = int(self._store.now() * 1e6) % _WRITE_NUMBERS
             claimed = with_logs(self._store, connection, connection.execute(statement, parameters).all())
             for saga in (saga for saga in claimed if saga.torn):
                 log.error("%s", why_torn(self._store, saga))
@@ -67,7 +70,7 @@ class Claims:
         known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
         known &= sagas.c.uid.not_in(bindparam("skip", expanding=True))
         due = rows.where(free, sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
-        take = update(sagas).values(write_no=0).returning(*HEAD)
+        take = update(sagas).values(write_no=bindparam("first_write")).returning(*HEAD)
         take = take.values(
             epoch=sagas.c.epoch + 1,
             held=True,

@@ -19,7 +19,7 @@ sagas = Table(
     Column("state", Text, nullable=False),
     Column("needs_attention", Boolean, nullable=False),
     Column("epoch", Integer, nullable=False),  # the fencing token: each new owner raises it
-    Column("write_no", Integer, nullable=False),  # the number of that owner's latest write
+    Column("write_no", Integer, nullable=False),  # of that owner's latest write; each claim picks where to start
     Column("held", Boolean, nullable=False),
     Column("due", Double),  # while held, the end of the lease; otherwise when a worker is next needed
     Column("lease_expired", Double),  # when the last owner's lease ran out, unless it was released

@@ -51,6 +51,7 @@ _INBOX = (
     .order_by(inbox.c.seq)
 )
 _POST = inbox.insert()
+_WRITES_AHEAD = 1000  # the most that an owner writes while it posts. Any further, and it is another with the same epoch
 
 
 class Store(ABC):
@@ -305,7 +306,7 @@ class Store(ABC):
 
         With `epoch`, only under that fencing token, and only if the owner's write `write_no` has not been lost.
         """
-        owned = sagas.c.epoch == epoch, sagas.c.held, sagas.c.write_no >= write_no
+        owned = sagas.c.epoch == epoch, sagas.c.held, sagas.c.write_no.between(write_no, write_no + _WRITES_AHEAD)
         count = self._count_post if epoch is None else self._count_post.where(*owned)
         ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
         seq: int | None = connection.scalar(count, {"saga": uid, "now": self.now()}, execution_options=ours)

@@ -97,7 +97,7 @@ def test_a_lease_excludes_others_until_it_lapses_and_then_fences_its_owner(store
     for stale in (write(store, seq=2, state="committed"), write(store, events=None), write(store, held=False)):
         assert store.write([stale]) == {}
     assert store.load("a") == claimed
-    assert store.write([write(store, seq=2, epoch=2)]) == {"uid-a": 0}
+    assert store.write([write(store, seq=2, epoch=2, write_no=claimed.write_no + 1)]) == {"uid-a": 0}
 
 
 def test_a_released_saga_is_free_and_a_delayed_heartbeat_does_not_take_it_back(store):
@@ -127,6 +127,7 @@ def test_a_write_that_arrives_after_later_ones_changes_nothing(store):
     write_all(store, [journal])
     claimed = store.claim("a", 600)
     successor = Journal("a", "u", 600, claimed.epoch, claimed.seq, claimed.due)
+    successor.write_no = claimed.write_no
     successor.append({"e": "claimed"})
     write_all(store, [successor])
     assert (successor.fenced, successor.durable) == (False, 1)
@@ -158,7 +159,7 @@ def test_mail_needs_no_lease_leaves_the_lease_alone_and_is_not_missed_by_a_relea
     (claimed,) = store.claim_due(store.now() + 1, 600, 10, ())
     assert claimed.inbox == [[{"e": "late"}]]
 
-    store.write([write(store, seq=3, epoch=2, held=False, due_in=None, mail=1)])
+    store.write([write(store, seq=3, epoch=2, write_no=claimed.write_no + 1, held=False, due_in=None, mail=1)])
     assert due(store) == []
     store.post("uid-a", [{"e": "later"}])
     assert len(store.claim_due(store.now() + 1, 600, 10, ())) == 1

@@ -18,6 +18,7 @@ def test_a_former_owner_is_fenced_out_even_in_its_successors_batch(url, stale_fi
         write_all(store, [former])
         claimed = store.claim("a", 600)
         successor = Journal("a", "u", 600, claimed.epoch, claimed.seq, claimed.due)
+        successor.write_no = claimed.write_no
         former.append({"e": "stale"})
         successor.append({"e": "claimed"})
 
