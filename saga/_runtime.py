@@ -97,11 +97,11 @@ class Runtime(BaseRuntime):
                     self._beating = False
                     return
             try:
-                self._beat()
+                self._renew()
             except Exception:
                 log.exception("a heartbeat failed, and the next will try again")
 
-    def _beat(self) -> None:
+    def _renew(self) -> None:
         now = self.store.now()
         for attempt in list(self.running):
             attempt.tick(now)
@@ -113,9 +113,9 @@ class Runtime(BaseRuntime):
                     self.drivers.threads.submit_or_keep(tx.ping)
         self.drivers.threads.retry()
         if self.late and (self._delivery is None or self._delivery.done()):
-            self._delivery = self._deliver()
+            self._delivery = self._start_delivery()
 
-    def _deliver(self) -> Future[None] | None:
+    def _start_delivery(self) -> Future[None] | None:
         """With no thread to be had, this one does it: late evidence is what stops a second attempt."""
         with suppress(NoThread):
             return self.drivers.threads.submit(self._deliver_or_log)

@@ -95,7 +95,7 @@ def recover(runtime: BaseRuntime, drivers: Drivers) -> int:
     retry_transient(runtime.store.prepare)
     drivers.run(runtime.deliver_late())
     drivers.run(runtime.sweep_variables())
-    passes, by, seen = _Passes(runtime, drivers, CONCURRENCY, _RECOVER_LINGER), runtime.store.now(), set()
+    passes, by, seen = _Passes(runtime, drivers, CONCURRENCY, _RECOVER_LINGER), runtime.store.now(), set[str]()
     slots, errors = passes.slots, list[BaseException]()
 
     def ended(stored: Stored, slot: Slot, error: BaseException | None) -> None:

@@ -44,7 +44,7 @@ class Bank:
 
 
 def lands_once(bank, worker, back):
-    bank.is_probed_for(1.3 * LEASE)
+    bank.is_probed_for(1.5 * LEASE)
     assert len(bank.started) == 1
     back.set()
     until(lambda: worker.receipt("s").state == "committed")
@@ -60,6 +60,7 @@ def test_absent_does_not_count_while_a_timed_out_release_runs(make, back):
         s.commit_later(600)
     sender.recover()
     sender.close()
+    bank.probes.clear()
     lands_once(bank, make([bank.wire], lease=LEASE, background=True), back)
 
 
@@ -93,7 +94,7 @@ def test_absent_does_not_count_while_a_call_runs_whose_owner_was_ousted(make, ba
     until(lambda: store.claim("s", 0.01, store.load("s")))
     until(lambda: store.load("s").inbox)
     make([bank.wire], lease=LEASE, background=True)
-    bank.is_probed_for(1.3 * LEASE)
+    bank.is_probed_for(1.5 * LEASE)
     assert other.receipt("s").operations[0].state == "unknown"
     back.set()
     thread.join()
