@@ -113,6 +113,9 @@ class Execution:
         execution.journal.inbox_checked = execution.now()
         claimed: Claimed = {"e": "claimed", "epoch": stored.epoch}
         execution.record(claimed if stored.lease_expired is None else {**claimed, "lapsed": stored.lease_expired})
+        former = runtime.live.get(saga.uid)
+        if former and former.owned and former.journal.epoch < stored.epoch:
+            former.abandon()  # no heartbeat will reach it now, and its attempts may still be running
         runtime.live[saga.uid] = execution
         runtime.ensure_heartbeat()
         return execution

@@ -60,7 +60,7 @@ def _busy(stored: Stored, cure: str) -> Busy:
 def _holder(stored: Stored) -> str | None:
     """`caller` or `worker`. None if nobody holds the lease, or its holder has written nothing yet."""
     unattended = False
-    for event in reversed(stored.events if stored.held else ()):
+    for event in reversed(stored.events if stored.held else []):
         unattended = unattended or event["e"] == "unattended"
         if event["e"] in ("claimed", "begun"):
             return None if event.get("epoch", 1) != stored.epoch else "worker" if unattended else "caller"
