@@ -142,7 +142,7 @@ def _claim(db: sa.Connection | Session, scope: str, token: str) -> Iterator[sa.R
     # An update, not DO NOTHING: one statement locks and reads the row, so no undo or expiry can come between.
     upsert = insert.on_conflict_do_update(index_elements=_tokens.primary_key, set_={"requests": _tokens.c.requests + 1})
     # The client takes the reply as final, so the commit must wait for the disk.
-    durable = [sa.literal_column(DURABLE).label("durable")] if _dialect(db) == "postgresql" else []
+    durable = [sa.literal_column(DURABLE, sa.Text).label("durable")] if _dialect(db) == "postgresql" else []
     _begin(db)
     with db.begin_nested():
         row = db.execute(upsert.returning(_tokens, *durable)).one()

@@ -101,7 +101,7 @@ class PostgresStore(Store):
 
     def _ask_the_time(self) -> float:
         with self._translated(), self._connect() as connection:
-            return connection.execute(select(_NOW)).scalar_one()
+            return float(connection.execute(select(_NOW)).scalar_one())
 
     def write(self, writes: Sequence[Write]) -> dict[str, int]:
         """One round trip, unless another transaction holds up a write. Halving the batch then finds which."""
