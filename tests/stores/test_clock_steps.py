@@ -217,3 +217,17 @@ def test_a_step_back_does_not_prolong_an_approval(make, world, service, passed, 
     world.steps(-800)
     recover(make, [book])
     assert service.ledger == ledger
+
+
+def test_a_process_that_takes_over_from_itself_reports_its_running_attempt(make, world, service, monkeypatch):
+    book = service.effect(probe=PROBE)
+    owner = make([book], lease=600)
+    slow, caller = start_slow_call(owner, book, service)
+    monkeypatch.setattr(owner._runtime.writer, "submit", lambda journal: None)  # its lease is not renewed
+    world.passes(700)
+    until(lambda: service.lookups, step=owner.recover)
+    try:
+        until(lambda: "still_running" in str(owner._runtime.store.load("s")))
+    finally:
+        slow.finish()
+        caller.join()
