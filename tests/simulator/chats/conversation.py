@@ -96,6 +96,8 @@ class Conversation:
             self.memory, self._moves, self._forgot = self._at_start.for_a_new_turn(), list(self._script), True
         else:
             self.world.tally["turn run again from a checkpoint"] += 1
+            for tag in [it for it in self.memory.asked if it.endswith(".reworded") and self.memory.told[it] == "lost"]:
+                del self.memory.asked[tag]  # the checkpoint is from before the model thought of it
         self._launch(self.rng.choice((0.01, 0.1, 3.0, 18.0)))
 
     def _end_turn(self):
