@@ -85,19 +85,18 @@ class Calls:
     def _id_of_untold_twin(self, execution: Execution, request: Request, call_id: str | None) -> str | None:
         """A turn that is run again gets new call ids from its model, which has not been told what it did before."""
         with execution.lock:
-            call_ids = execution.saga.gate.call_ids
-            twins = [
-                id
-                for id, ops in call_ids.items()
-                for op in ops
+            twins = {
+                id: op
+                for id, ops in execution.saga.gate.call_ids.items()
+                for op in reversed(ops)
                 if op.key not in self.given and not op.void and _same(op, request)
-            ]
+            }
             if not twins or call_id in twins:
                 return None
+            id, twin = next(iter(twins.items()))
             if call_id is not None:
-                twin = next(op for op in call_ids[twins[0]] if op.key not in self.given and _same(op, request))
                 execution.record(leg_event(twin.do, {"e": "repeated", "call_id": call_id}), urgent=True)
-        return twins[0]
+        return id
 
     def _from_other_sagas(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""

@@ -152,6 +152,16 @@ def test_a_turn_that_is_run_again_does_not_repeat_an_earlier_call_that_it_had_he
     assert world.ledger == ["credit", "credit"]
 
 
+def test_a_turn_that_is_run_again_replays_the_call_that_succeeded_under_the_id_of_one_that_failed(make, world):
+    world.tool("seat", undo=True)
+    world.before["seat"] = raises(Rejected("try again"), times=1)
+    coordinator = make(world.effects)
+    first, again = coordinator.turn("chat", "1"), coordinator.turn("chat", "1")
+    assert [first.invoke("seat", {}, "a").state for _ in range(2)] == ["failed", "confirmed"]
+    assert [again.invoke("seat", {}, "b").state for _ in range(2)] == ["confirmed", "confirmed"]
+    assert world.ledger == ["seat"]
+
+
 def test_a_cancelled_call_that_is_made_again_happens_once(make, world):
     world.tool("seat", undo=True, idempotent=True)
     coordinator, turns = make(world.effects), {}
