@@ -137,12 +137,30 @@ def fill(execution: Execution, op: Op) -> Procedure[None]:
             execution.record(leg_event(op.do, event), urgent=True)
 
 
+def _take_locks_then_key(execution: Execution, op: Op) -> Procedure[Admitted]:
+    """An enqueued saga gives way in a deadlock by releasing its locks, and it could not release a key.
+
+    So it never has the key while it waits for a lock, or a lock while it waits for the key.
+    """
+    if op.business_key is None or not op.lock_requests:
+        return (yield from take_key_and_locks(execution, op, 0.0))
+    yield from execution.locks.acquire(op, 0.0)
+    try:
+        admitted = yield from take_key_and_locks(execution, op, 0.0)
+    except (Busy, Conflict):
+        yield from execution.locks.release_locks(everything=True)
+        raise
+    if "joined" in admitted:
+        yield from execution.locks.release_locks(everything=True)
+    return admitted
+
+
 def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
     """One try for an operation that has no caller. It keeps its lock rows between tries, and never aborts."""
     events: list[JournalEvent] = []
     try:
         with suppress(Busy):
-            admitted = yield from take_key_and_locks(execution, op, 0.0)
+            admitted = yield from _take_locks_then_key(execution, op)
             contract, failure = execution.runtime.contracts[op.effect], None
             if "joined" not in admitted and wants_preview(execution, contract, op):
                 failure = yield from preview(execution, contract, op, admitted)
