@@ -71,7 +71,28 @@ class Gate:
 
 
 @on_postgres
-@pytest.mark.parametrize(("backout", "slots"), [("compensate", 16), ("physical", 12)])
+def test_an_effect_that_hangs_leaves_slots_to_the_others(make, shop):
+    gate = Gate(shop)
+
+    @shop.declare(stageable=False, retry=ONCE)
+    def other(call: Call, name: str) -> None:
+        call.connection.execute(INSERT, {"name": name})
+
+    coordinator = make([gate.add, other])
+
+    async def main():
+        hung = asyncio.gather(*(call(coordinator, gate.add, f"n{n}") for n in range(20)))
+        await soon(lambda: gate.inside + queued(coordinator) == 20)
+        async with asyncio.timeout(20):
+            state = await call(coordinator, other, "other")
+        gate.is_open = True
+        return [state, *await hung]
+
+    assert asyncio.run(main()) == ["committed"] * 21
+
+
+@on_postgres
+@pytest.mark.parametrize(("backout", "slots"), [("compensate", 14), ("physical", 12)])
 def test_a_burst_queues_without_threads_or_connections_and_then_commits(make, shop, backout, slots):
     gate, names = Gate(shop, wait=0.01), [f"{n:03}" for n in range(150)]
     coordinator, threads = make(shop.effects), threading.active_count()

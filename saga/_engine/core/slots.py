@@ -5,6 +5,8 @@ that have a slot from waiting for those that need one:
 
 - A saga with physical backout keeps its slot until it is decided. Such sagas leave a quarter of the slots to others.
 - A transaction that is begun inside another goes ahead of the queue, and has a few slots in reserve.
+
+One effect leaves an eighth of the slots to the others, in case its calls hang.
 """
 
 from __future__ import annotations
@@ -41,12 +43,13 @@ class Holder(Protocol):
 class Slot:
     """One transaction's place in the queue, and then its right to a connection."""
 
-    def __init__(self, slots: Slots, holder: Holder, long: bool) -> None:
+    def __init__(self, slots: Slots, holder: Holder, effect: str | None) -> None:
         outer = _inside.get()
         self.slots, self.thread = slots, threading.get_ident()
         self.holder: Holder | None = holder  # None once it is released
         self.depth: int = min(outer.depth + 1, len(_RESERVE) - 1) if outer and outer in slots.held else 0
-        self.long = long and not self.depth
+        self.effect = effect  # None for a whole saga
+        self.long = effect is None and not self.depth
         self.granted = self.reaped = False
 
     def enter(self) -> None:
@@ -79,22 +82,23 @@ class Slots:
             raise ValueError(f"max_transactions must be a whole number above zero, not {limit!r:.80}")
         self.limit = 1 if store.engine.dialect.name == "sqlite" else limit  # a file has one write lock
         self.long_limit = max(self.limit * 3 // 4, 1)
+        self._effect_limit = self.limit - self.limit // 8
         self._start_afresh()
         forks.in_child[self] = Slots._start_afresh
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()  # the collector may close a transaction anywhere
         self.held: dict[Slot, None] = {}
-        self._queues: dict[tuple[int, bool], list[tuple[int, str, int, Slot]]] = {}  # heaps, by depth and length
+        self._queues: dict[tuple[int, str | None], list[tuple[int, str, int, Slot]]] = {}  # heaps, by depth and effect
         self._arrivals = itertools.count()
         self._by_thread = Counter[int]()
-        self._ended = Counter[bool]()
+        self._ended = Counter[str | None]()
 
-    def request(self, holder: Holder, uid: str, *, long: bool) -> Slot:
-        slot = Slot(self, holder, long)
+    def request(self, holder: Holder, uid: str, effect: str | None) -> Slot:
+        slot = Slot(self, holder, effect)
         with self._lock:
             self._by_thread[slot.thread] += 1
-            queue = self._queues.setdefault((slot.depth, slot.long), [])
+            queue = self._queues.setdefault((slot.depth, effect), [])
             heapq.heappush(queue, (-slot.depth, uid, next(self._arrivals), slot))
         self._grant(asking=slot)
         return slot
@@ -110,7 +114,7 @@ class Slots:
                 del self._by_thread[slot.thread]
             if slot in self.held:
                 del self.held[slot]
-                self._ended[slot.long] += 1
+                self._ended[slot.effect] += 1
         self._grant()
 
     def _grant(self, asking: Slot | None = None) -> None:
@@ -131,11 +135,15 @@ class Slots:
             return True  # even with a limit of 1, as a physical saga may be waiting for this one's locks
         if not queue or len(self.held) >= self.limit + _RESERVE[queue[0][-1].depth]:
             return False
-        return not queue[0][-1].long or sum(slot.long for slot in list(self.held)) < self.long_limit
+        return not self._has_its_share(queue[0][-1])
+
+    def _has_its_share(self, waiter: Slot) -> bool:
+        taken = sum(slot.effect == waiter.effect and not slot.depth for slot in list(self.held))
+        return not waiter.depth and taken >= (self.long_limit if waiter.long else self._effect_limit)
 
     def progress(self, slot: Slot) -> int:
         """A number that changes whenever a transaction ends whose slot this one could have."""
-        return self._ended[True] if slot.long and len(self.held) < self.limit else self._ended.total()
+        return self._ended[slot.effect] if self._has_its_share(slot) else self._ended.total()
 
     def shares_thread(self, slot: Slot) -> bool:
         """Whether blocking its thread would stop another that holds a slot or waits for one, as on an event loop."""

@@ -28,10 +28,11 @@ class SagaTransaction(Transaction):
     left_in_doubt = False  # its caller was interrupted before it knew whether the commit had happened
     slot: Slot | None = None
 
-    def __init__(self, execution: Execution, *, whole_saga: bool = False) -> None:
+    def __init__(self, execution: Execution, effect: str | None) -> None:
+        """With no `effect`, it is the one transaction of a saga with physical backout."""
         super().__init__(execution.runtime.store, execution.runtime.lease)
         self.results: dict[Leg, Any] = {}  # of its calls so far, which later ones may refer to
-        self._execution, self._whole_saga = execution, whole_saga
+        self._execution, self._effect = execution, effect
         self._kept_alive = execution.transactions
         self._kept_alive.append(self)
 
@@ -49,7 +50,7 @@ class SagaTransaction(Transaction):
     def queue(self, wanted: Callable[[], bool] = lambda: True) -> Procedure[bool]:
         """Wait for a slot. Returns False once it is no longer `wanted`, and raises `NotSent` if the queue is stuck."""
         execution, slots = self._execution, self._execution.runtime.slots
-        slot = self.slot = self.slot or slots.request(self, execution.saga.uid, long=self._whole_saga)
+        slot = self.slot = self.slot or slots.request(self, execution.saga.uid, self._effect)
         progress, stalled = slots.progress(slot), 0.0
         while True:
             seen = execution.changed.count

@@ -44,7 +44,7 @@ def _record_intent(execution: Execution, move: Move) -> list[Leg]:
 
 def send(execution: Execution, move: Move) -> Procedure[None]:
     """Make one call, or a group of releases, in a transaction of its own."""
-    tx = SagaTransaction(execution)
+    tx = SagaTransaction(execution, move.leg.op.effect)
     try:
         if (yield from _queue(execution, tx, move)) and (legs := _record_intent(execution, move)):
             yield from _send(execution, tx, move, legs)
@@ -250,7 +250,7 @@ def _learn(
 
 def dry_run(execution: Execution, step: Invoke, call: Call) -> Procedure[Any]:
     """Run a preview in a transaction that is rolled back."""
-    tx = SagaTransaction(execution)
+    tx = SagaTransaction(execution, step.leg.op.effect if step.leg else "")
     try:
         yield from tx.connect()
         return (yield from tx.invoke(step, call))
@@ -263,7 +263,7 @@ def reserve(execution: Execution) -> Procedure[None]:
     saga = execution.saga
     if saga.backout != "physical" or saga.decided:
         return
-    tx = execution.physical = SagaTransaction(execution, whole_saga=True)
+    tx = execution.physical = SagaTransaction(execution, None)
     try:
         yield from tx.queue(lambda: not saga.decided)
     except BaseException as error:
@@ -284,7 +284,7 @@ def send_physically(execution: Execution, move: Move) -> Procedure[None]:
             execution.check()
             if not move.stands(execution.saga):
                 return
-            tx = execution.physical = execution.physical or SagaTransaction(execution, whole_saga=True)
+            tx = execution.physical = execution.physical or SagaTransaction(execution, None)
             seen = execution.changed.count
             if not tx.taken:
                 tx.taken = True
