@@ -195,6 +195,23 @@ def test_a_cancelled_resume_leaves_the_saga_its_time_to_be_resumed(make):
     assert {coordinator.commit(id).state for id in missed} == {"committed"}
 
 
+def test_a_cancelled_repeat_does_not_abort_a_saga_that_was_left_to_workers(make):
+    hotel = Hotel()
+    coordinator = make(hotel.effects, lease=NEVER)
+
+    async def start(id):
+        await later(coordinator, hotel, id)
+        return block(coordinator, hotel, id)
+
+    def all_mailed():
+        coordinator.recover()
+        return sorted(hotel.mails) == sorted(ids)
+
+    ids = asyncio.run(sweep(start))
+    until(all_mailed)
+    assert hotel.booked == set(ids)
+
+
 def test_a_branch_whose_block_is_cancelled_is_never_kept(make):
     hotel = Hotel()
     coordinator, kept = make(hotel.effects, lease=NEVER), set()

@@ -58,6 +58,7 @@ class Execution:
     ownership = _OWNED
     failure: Exception | None = None  # why it was abandoned, if its caller is to be told
     unattended = False  # no caller waits on it, and whoever marked it so will release it
+    found_decided = False  # an earlier owner had asked for the commit or the abort
     has_unread = False
     _locks: Locks | None = None
     physical: SagaTransaction | None = None  # the saga's one transaction, with physical backout
@@ -109,6 +110,7 @@ class Execution:
         )
         journal.write_no = stored.write_no
         execution = cls(runtime, saga, journal)
+        execution.found_decided = saga.decided
         execution._apply_inbox(saga.inbox_read, stored.inbox[saga.inbox_read :])
         execution.journal.inbox_checked = execution.now()
         claimed: Claimed = {"e": "claimed", "epoch": stored.epoch}

@@ -236,7 +236,8 @@ def _conclude(execution: Execution, interrupted: bool) -> Procedure[None]:
         raise
     except BaseException:
         with suppress(Exception):  # the interruption is the error to raise
-            execution.begin_abort("its caller was interrupted")
+            if not execution.found_decided:  # one who only came to wait must not call off what another was promised
+                execution.begin_abort("its caller was interrupted")
             if execution.saga.backing_out and not interrupted:
                 yield from conclude(execution, interrupted=True)
             elif not execution.tasks:
