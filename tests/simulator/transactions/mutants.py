@@ -64,7 +64,7 @@ def _keeps_every_part(real):
 
 def _never_closes(real):
     def dry_run(execution, step, call):
-        tx = SagaTransaction(execution)
+        tx = SagaTransaction(execution, "")
         yield from tx.connect()
         return (yield from tx.invoke(step, call))
 
