@@ -9,6 +9,8 @@ from ..callers import Notes
 from ..policies import checks
 from . import model
 
+_LONGEST_POLL = 60.0  # seconds for which a worker may hold a saga that it is probing
+
 
 class Checks(checks.Checks):
     def __init__(self, world):
@@ -18,6 +20,7 @@ class Checks(checks.Checks):
         self.withdrawn = set()
         self.given_up = set()  # (chat, effect), where the model said to go on without it
         self.said_not_done = set()  # tags
+        self._owned_since = {}  # by saga and epoch
 
     def _landed(self, tag):
         return [it for it in self.ledger.values() if it.kind == "do" and it.landings and it.tag == tag]
@@ -105,6 +108,7 @@ class Checks(checks.Checks):
 
     def on_write(self, write):
         """A model may not know of a call that was cut off, so the journal is asked what else its plan holds."""
+        self._owned_since.setdefault((write.id, write.epoch), self.world.clock.now)
         if write.id not in self.wanted and '"e":"commit_requested"' in (write.events or ""):
             ops = view(self.world.store.load(write.id)).ops
             kept = (op for op in ops if op.key in self.counted_on or not (op.read_only or op.void))
@@ -120,9 +124,11 @@ class Checks(checks.Checks):
             self.require(False, "told", f"{tag} was said not to be done, and was")
         for chat in self.world.chats:
             self.require(chat.over, "progress", f"a turn of {chat.id} never ends", always=True)
+        now = self.world.clock.now
         for process in self.world.processes:
-            for execution in process.live.values():
-                self.require(False, "lease", f"{process.name} keeps {execution.saga.id}", always=True)
+            for saga in (execution.saga for execution in process.live.values()):
+                held = now - self._owned_since.get((saga.id, saga.epoch), now)
+                self.require(held < _LONGEST_POLL, "lease", f"{process.name} keeps {saga.id}", always=True)
         super().at_rest(sagas, receipts)
 
     def _not_half_a_plan(self, receipt):
