@@ -170,6 +170,12 @@ def _ready(
             advice = Advice(None if op.do in busy else watch(saga, op.do, now))
             agenda.open.append((op.do, contracts[op.effect].do.wait, advice))
     if saga.enqueued:
+        for op in saga.commit_blockers:
+            if op.joined and not op.do.waived:  # any other saga would abort, and a joiner has no release to get stuck
+                _flag(
+                    saga, op.do, "the call that it repeats was left unfinished. Finish it by hand, and waive it", agenda
+                )
+                return False
         for op in saga.awaiting_admission:
             agenda.open.append((op.do, 0.0, Advice(None if op.do in busy else watch(saga, op.do, now, "admit"))))
     if saga.joins or saga.isolation.reads:

@@ -33,3 +33,24 @@ def test_a_caller_who_runs_its_id_and_is_interrupted_does_not_abort_it(make, sho
     assert coordinator.receipt("order").state in ("committing", "committed")
     recovered(coordinator, "order", "committed")
     assert shop.entries == ["a"]
+
+
+def test_it_is_flagged_if_the_call_that_it_repeats_was_left_unfinished(make, shop):
+    @shop.declare(key="{name}", stageable=False)
+    def hold(call: Call, name: str) -> None:
+        call.connection.execute(INSERT, {"name": name})
+
+    @hold.confirm()
+    def finish(call: Call, result: None) -> None:
+        call.connection.execute(INSERT, {"name": "final"})
+
+    coordinator = make(shop.effects)
+    with pytest.raises(LookupError), coordinator.saga():
+        hold("a")
+        raise LookupError
+    with shop.engine.begin() as connection:
+        (entry,) = coordinator.saga("order").enqueue(connection, hold, "a").operations
+    assert recovered(coordinator, "order", "flagged").state == "open"
+    coordinator.waive(entry.key, by="ann", why="finished by hand")
+    recovered(coordinator, "order", "committed")
+    assert shop.entries == ["a"]

@@ -4,6 +4,7 @@ from functools import lru_cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from saga._admin import verdicts
 from saga.stores.fenced_write import HELD_UP
 from saga.stores.sessions import SqliteSession
 
@@ -91,7 +92,13 @@ class World(world.World):
             if saga.enqueued:  # its preview may have failed before any manager was asked, so the operator approves it
                 step = self.callers[saga.id].step
                 self.isolation.shown[saga.ops[0].key] = {"tag": step.tag, "resources": step.resources, "needs": None}
-        return super().give_verdicts([SimpleNamespace(flags=list(saga.flags)[:1]) for saga in sagas])
+        for saga in sagas:
+            for leg in list(saga.flags)[:1]:
+                if saga.enqueued and leg.op.joined and leg.state == "partial":  # only its owner could have finished it
+                    self.checks.waived |= {leg.op.key, leg.op.args["tag"]}
+                    yield from self.desk.drive(verdicts.judge(self.desk, leg.key, "waive", "operator", ""))
+                else:
+                    yield from super().give_verdicts([SimpleNamespace(flags=[leg])])
 
     def run(self):
         with (
