@@ -69,7 +69,7 @@ async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None)
             with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
                 current.reset(token)
 
-    work = call() if step.context is None else unfinished.InContext(step.context, call())
+    work = unfinished.Stepped(step, call()) if step.context is not None or step.late else call()
     if deadline is None:
         return await work
     try:
@@ -160,10 +160,19 @@ class Drivers:
                     return self._leave_running(step, self._continued(step, value, _deadline(step)))
                 except NoThread as failed:
                     value, error = None, failed
-            if step.late:
+            if step.late and not (error and self._outlives(step, error)):
                 self.start(step.late(value, error))
 
         future.add_done_callback(ended)
+
+    def _outlives(self, step: Invoke, error: BaseException) -> bool:
+        """Whether async code that has failed left a thread at work. If so, it is taken to end when that does."""
+        job = next((it for it in step.jobs if not it.done()), None)
+        if job:
+            ended: Future[Any] = Future()
+            self._leave_running(step, ended)
+            job.add_done_callback(lambda _: ended.set_exception(error))
+        return job is not None
 
     # Blocking.
 
@@ -196,6 +205,8 @@ class Drivers:
         except BaseException:
             self._leave_running(step, future)
             raise
+        if step.jobs and (error := future.exception()):
+            self._outlives(step, error)
         return future.result()
 
     def _pause(self, step: Pause) -> None:
@@ -242,16 +253,23 @@ class Drivers:
     async def _ainvoke(self, step: Invoke) -> Any:
         deadline = _deadline(step)
         if step.is_async:
-            value = await _await(step, step.fn, deadline)
+            value = await self._await_here(step, step.fn, deadline)
         else:
             value = await self._await_future(step, self._begin(step, deadline), deadline)
         while value is not step.awaited and unfinished.is_unfinished(step, value):
             step.awaited = value
             if unfinished.needs_a_loop(value):
-                value = await _await(step, lambda: step.awaited, deadline)
+                value = await self._await_here(step, lambda: step.awaited, deadline)
             else:
                 value = await self._await_future(step, self._continued(step, value, deadline), deadline)
         return value
+
+    async def _await_here(self, step: Invoke, start: Callable[[], Any], deadline: float | None) -> Any:
+        try:
+            return await _await(step, start, deadline)
+        except BaseException as error:
+            self._outlives(step, error)
+            raise
 
     async def _await_future(self, step: Invoke, future: Future[Any], deadline: float | None) -> Any:
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Turn:
     """Made by `coordinator.turn()`. Safe to share between threads and tasks. Each `a` method is the awaited form.
 
-    As a context manager it aborts the turn if its block raises.
+    In `with` or `async with`, it aborts the turn if its block raises.
     """
 
     def __init__(self, runtime: Runtime, state: TurnState) -> None:

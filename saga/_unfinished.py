@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
-from contextvars import Context
 from typing import Any
 
 from ._engine.core.steps import Invoke
@@ -52,14 +52,18 @@ async def to_its_end(value: Awaitable[Any] | AsyncGenerator[Any, None]) -> Any:
     return await value if isinstance(value, Awaitable) else [item async for item in value]
 
 
-class InContext:
-    """Awaits a coroutine with other context variables. A task of its own would change how it is cancelled."""
+class Stepped:
+    """Awaits a step's coroutine with its context variables, and notes the threads that it waits for.
 
-    def __init__(self, context: Context, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._context, self._coroutine = context, coroutine
+    A task of its own would change how it is cancelled.
+    """
+
+    def __init__(self, step: Invoke, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._step, self._coroutine = step, coroutine
 
     def __await__(self) -> Generator[Any, Any, Any]:
-        coroutine, run = self._coroutine, self._context.run
+        step, coroutine = self._step, self._coroutine
+        run: Any = operator.call if step.context is None else step.context.run
         resume: Any = coroutine.send
         answer: Any = None
         while True:
@@ -67,6 +71,8 @@ class InContext:
                 request = run(resume, answer)
             except StopIteration as stop:
                 return stop.value
+            if step.late and (job := _job_behind(request)):
+                step.jobs = [*(it for it in step.jobs if not it.done()), job]
             try:
                 resume, answer = coroutine.send, (yield request)
             except GeneratorExit:
@@ -74,6 +80,18 @@ class InContext:
                 raise
             except BaseException as error:
                 resume, answer = coroutine.throw, error
+
+
+def _job_behind(awaited: Any) -> Future[Any] | None:
+    """The executor's job, if this is the future of `asyncio.to_thread` or `run_in_executor`. A cancel cannot stop it.
+
+    asyncio keeps it only in the callback that passes a cancellation on.
+    """
+    for callback, _ in getattr(awaited, "_callbacks", None) or ():
+        if getattr(callback, "__module__", None) == "asyncio.futures":
+            cells = (cell.cell_contents for cell in callback.__closure__ or ())
+            return next((it for it in cells if isinstance(it, Future)), None)
+    return None
 
 
 def watched(theirs: Future[Any] | asyncio.Future[Any]) -> Future[Any]:

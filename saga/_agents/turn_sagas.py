@@ -121,7 +121,7 @@ class TurnSagas:
             try:
                 yield Pause(INBOX_POLL, self._changed, seen, on_others=True)
             except WouldBlock as cure:
-                raise Busy(f"turn {self.prefix!r} has a call in flight, and is unchanged. {cure}") from None
+                raise Busy(f"turn {self.prefix!r} has a call in flight, and is unchanged. {cure}") from cure
         try:
             return (yield from procedure)
         finally:
@@ -166,8 +166,11 @@ class TurnSagas:
     def decide(self, executions: list[Execution], abort_because: str | None) -> Procedure[None]:
         """Commit or abort these sagas. One that another process owns is left to that process."""
         for execution in executions:
-            with suppress(Aborted, Unsettled, Busy):
+            try:
                 yield from lifecycle.decide(self.runtime, execution.saga.id, abort_because)
+            except (Aborted, Unsettled, Busy) as error:
+                if isinstance(error.__cause__, WouldBlock):
+                    raise
         if executions:
             yield from self.reload()
 

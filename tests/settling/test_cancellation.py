@@ -1,7 +1,6 @@
 """A cancel at any suspension of any awaited entry reaches the caller, and leaves no lease, lock or half-done saga."""
 
 import asyncio
-import gc
 import time
 from contextlib import suppress
 
@@ -249,7 +248,8 @@ def test_a_turn_that_goes_on_after_a_cancelled_write_commits_all_or_nothing(make
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_caller_that_is_dropped_with_its_loop_does_not_keep_its_lease(make):
+@pytest.mark.parametrize("how", ["its loop is closed", "it is collected"])
+def test_a_caller_that_will_never_run_again_does_not_keep_its_lease(make, how):
     hotel = Hotel()
     coordinator = make(hotel.effects, lease=1, background=True)
     with coordinator.saga("other") as s:
@@ -259,8 +259,31 @@ def test_a_caller_that_is_dropped_with_its_loop_does_not_keep_its_lease(make):
     loop = asyncio.new_event_loop()
     task = loop.create_task(coordinator.turn("chat", "1", resume_within=0.1).ainvoke("mail", {"id": "1"}))
     loop.run_until_complete(asyncio.to_thread(until, lambda: len(lock_rows(coordinator)) == 2))
-    loop.close()
-    task.get_coro().close()
-    gc.collect()
+    (loop if how == "its loop is closed" else task.get_coro()).close()
     until(lambda: {id for id, _ in lock_rows(coordinator)} == {"other"})
     assert hotel.mails == []
+    loop.close()
+    task.get_coro().close()
+
+
+def test_a_plain_turn_on_a_loop_aborts_although_a_call_is_in_flight(make):
+    hotel, began, go_on = Hotel(), asyncio.Event(), asyncio.Event()
+
+    @effect(read_only=True)
+    async def slow() -> None:
+        began.set()
+        await go_on.wait()
+
+    coordinator, calls = make([*hotel.effects, slow], lease=NEVER), []
+
+    async def main():
+        with pytest.raises(LookupError), coordinator.turn("chat", "1") as turn:
+            await turn.ainvoke("book", {"id": "1"})
+            calls.append(asyncio.create_task(turn.ainvoke("slow")))
+            await began.wait()
+            raise LookupError
+        go_on.set()
+        await calls[0]
+
+    asyncio.run(main())
+    until(lambda: not hotel.booked)

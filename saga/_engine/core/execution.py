@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
+import weakref
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
@@ -54,6 +56,14 @@ class Ownership(Enum):
 _OWNED = Ownership.OWNED  # tested for every event, and Python 3.11 is slow to look up an enum's member
 
 
+def _current_task() -> weakref.ref[asyncio.Task[Any]] | None:
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        return None
+    return weakref.ref(task) if task else None
+
+
 class Execution:
     ownership = _OWNED
     failure: Exception | None = None  # why it was abandoned, if its caller is to be told
@@ -76,6 +86,7 @@ class Execution:
         self.variables = variables or runtime.variables.of(saga.uid)
         self.lock = journal.lock
         self.now = runtime.store.now
+        self.task = _current_task()  # its caller's, if that is on an event loop
         self.changed = Signal()
         self.busy: set[Leg] = set()
         self.values: dict[Leg, Any] = {}  # results as their tools returned them
@@ -243,6 +254,9 @@ class Execution:
 
     def tick(self, now: float) -> bool:
         """One heartbeat. Returns whether the journal must be written: it has events waiting, or its lease is ageing."""
+        task = self.task() if self.task and not self.unattended else None
+        if task and not task.done() and task.get_loop().is_closed():
+            self.collected()
         if self.journal.fenced:
             self.abandon()
         elif self.journal.wants_write(now):

@@ -51,6 +51,15 @@ class RunningAttempt:
                 return
         elif now < self._renew_at and self._steady() < self._renew_by:
             return
+        self._report()
+
+    def hold_back(self, undo: Leg) -> None:
+        """Another attempt has succeeded. If this one is at the same call, it could still land after the undo."""
+        if self._leg is undo.op.do and self._renew_at is None:
+            self._report()
+
+    def _report(self) -> None:
+        execution = self._execution
         with execution.lock:
             if execution.saga.state in SETTLED and not self._leg.is_open:
                 self.end()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Invoke:
     role: str = ""  # `probe`, `snapshot` or `preview`, unless it is the attempt itself
     context: Context | None = None  # the variables to run it with, if they are not the driver's
     awaited: Any = None  # the returned work that the driver last took up, which is finished if it gives itself
+    jobs: Sequence[Future[Any]] = ()  # what async code has handed to threads, which run on if it is cancelled
 
 
 class Signal:
@@ -107,7 +109,7 @@ def sleep(seconds: float, *, on_others: bool = False) -> Pause:
 
 
 def regardless(make: Callable[[], Procedure[None]], *harmless: type[Exception]) -> Procedure[None]:
-    """Run a procedure that is safe to repeat. If its caller is interrupted, it is run again in the background."""
+    """Run a procedure that is safe to repeat. If its caller is interrupted or must not wait, the background does."""
 
     def again() -> Procedure[None]:
         with suppress(*harmless):
@@ -115,8 +117,12 @@ def regardless(make: Callable[[], Procedure[None]], *harmless: type[Exception]) 
 
     try:
         yield from make()
-    except (GeneratorExit, Exception):
+    except GeneratorExit:
         raise
+    except Exception as error:
+        if not isinstance(error.__cause__, WouldBlock):
+            raise
+        yield Spawn(again(), elsewhere=True)
     except BaseException:
         yield Spawn(again(), elsewhere=True)
         raise

@@ -53,6 +53,9 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
             raise Denied(f"{contract.name} no longer has its {leg.kind}")
         if leg.op.uses:
             yield from lock_late_resources(execution, leg)
+        if leg.kind == "undo" and len(leg.op.do.attempts) > 1:
+            for attempt in list(execution.runtime.running):
+                attempt.hold_back(leg)
         if leg.kind == "undo" and overtakes_until(leg):
             yield from execution.read_inbox()
             if execution.now() < overtakes_until(leg):

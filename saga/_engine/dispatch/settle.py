@@ -73,7 +73,8 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
             if execution.runtime.on_event and (execution.saga.flags or execution.saga.approvals):
                 yield from announce(execution)
             yield from _release_finished_locks(execution)
-            on_others = any(it.move and it.move.kind in ("await", "watch") for *_, it in agenda.open)
+            on_others = bool(execution.busy and not execution.tasks)  # another caller's call is in flight
+            on_others |= any(it.move and it.move.kind in ("await", "watch") for *_, it in agenda.open)
             try:
                 yield from execution.pause(seen, min([until, *agenda.alarms]), on_others=on_others)
             except WouldBlock:

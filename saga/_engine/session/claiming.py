@@ -16,6 +16,7 @@ from ..core.steps import Procedure, Query, Spawn, WouldBlock, sleep
 from ..dispatch import settle
 
 _FIRST_PAUSE = 0.01
+_BRIEF = 0.25  # seconds for which even an event loop waits for a worker, whose pass is mostly shorter than that
 
 
 def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
@@ -45,10 +46,11 @@ def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
         if patience is not None and waited >= runtime.lease + patience:
             raise not_committed(receipt_of(view(stored)), "a worker's call has not returned yet")
         caller = stored.epoch if holder == "caller" else None
+        seconds = pause if waited >= runtime.lease else min(pause, runtime.lease - waited)
         try:
-            yield sleep(pause if waited >= runtime.lease else min(pause, runtime.lease - waited), on_others=True)
+            yield sleep(seconds, on_others=holder == "caller" or waited > _BRIEF)
         except WouldBlock as cure:
-            raise _busy(stored, str(cure)) from None
+            raise _busy(stored, str(cure)) from cure
         waited += max(runtime.store.now() - began, 0.0)
         pause = min(2 * pause, max(0.25, waited / 8))  # after a restart, every caller is here for most of a lease
 

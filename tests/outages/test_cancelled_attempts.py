@@ -1,0 +1,88 @@
+"""A cancellation ends the wait for an attempt, and not the thread that makes it."""
+
+import asyncio
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from saga import Absent, Call, Retry, effect
+from tests.settling.world import until
+
+QUICK = Retry(backoff=0.01, max_backoff=0.05)
+
+
+@pytest.mark.parametrize("caller", ["sync", "async"])
+@pytest.mark.parametrize("way", ["to_thread", "run_in_executor"])
+def test_the_thread_of_an_async_tool_that_timed_out_holds_back_absent(make, back, caller, way):
+    started, landed, probes = [], [], []
+
+    def client():
+        started.append(1)
+        if len(started) == 1:
+            back.wait()
+        landed.append(1)
+        return "ok"
+
+    @effect(stageable=False, timeout=0.5, retry=QUICK)
+    async def pay() -> str:
+        return await (
+            asyncio.to_thread(client)
+            if way == "to_thread"
+            else asyncio.get_running_loop().run_in_executor(None, client)
+        )
+
+    @pay.probe(settles_within=0.01, every=0.05)
+    def find(call: Call) -> str | Absent:
+        probes.append(1)
+        if len(probes) > 5:
+            back.set()
+        return "ok" if landed else Absent()
+
+    async def awaited():
+        async with coordinator.saga():
+            await pay()
+
+    coordinator = make([pay])
+    if caller == "sync":
+        with coordinator.saga() as s:
+            s.call(pay)
+    else:
+        asyncio.run(awaited())
+    assert (started, landed) == ([1], [1])
+
+
+def test_an_undo_waits_for_the_second_attempt_when_the_first_succeeds_late(make):
+    rooms, sent, first_may_land = set(), [], threading.Event()
+
+    @effect(idempotent=True, retry=QUICK)
+    def hold(call: Call) -> None:
+        sent.append(call.attempt)
+        if call.attempt == 1:
+            first_may_land.wait(30)
+        else:
+            first_may_land.set()
+            time.sleep(0.5)
+        rooms.add("1")
+
+    @hold.compensate(idempotent=True, retry=QUICK)
+    def release(call: Call) -> None:
+        rooms.clear()
+
+    coordinator = make([hold], background=True)
+
+    async def book():
+        async with coordinator.saga("s") as s:
+            await s.acall(hold)
+
+    async def main():
+        task = asyncio.create_task(book())
+        await asyncio.to_thread(until, lambda: sent)
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    until(lambda: coordinator.receipt("s").state == "aborted")
+    assert (sent, rooms) == ([1, 2], set())
