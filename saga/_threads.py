@@ -9,7 +9,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,9 @@ T = TypeVar("T")
 _Job = tuple[Future[Any], Callable[[], Any]]
 
 _IDLE_LIFE = 10.0
+_LOOP_THREADS = (
+    1024  # for `asyncio.to_thread` and name lookups. The default is so few that one hung tool takes them all
+)
 
 
 class NoThread(RuntimeError):
@@ -136,6 +139,7 @@ class Threads:
         with self._lock:
             loop = self._loop or asyncio.new_event_loop()
             if self._loop is None:
+                loop.set_default_executor(ThreadPoolExecutor(_LOOP_THREADS, "saga-loop"))
                 try:
                     start_thread("saga-loop", partial(_keep_running, loop))
                 except NoThread:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, func, select
+from sqlalchemy import Connection, bindparam, delete, func, or_, select
 
 from .schema import SETTLED, lock_rows, sagas
 from .store import Event, Store
@@ -63,6 +63,8 @@ _LEAVE_UNWATCHED = (
     .where(lock_rows.c.uid == _SAGA, select(sagas.c.uid).where(*_OWNED).exists(), ~_LISTENERS.exists())
     .returning(lock_rows.c.queue)
 )
+_IS_OVER = select(sagas.c.uid).where(sagas.c.uid == _SAGA, ~sagas.c.held, or_(*(sagas.c.state == it for it in SETTLED)))
+_CLEAR = delete(lock_rows).where(lock_rows.c.uid == _SAGA, _IS_OVER.exists()).returning(lock_rows.c.queue)
 _joins: dict[type[Store], Any] = {}
 
 
@@ -188,6 +190,11 @@ def awaited_by(store: Store, uids: Iterable[str]) -> list[LockRow]:
     """The rows of the queues where these sagas are waiting."""
     with store.connection() as connection:
         return _select(connection, _AWAITED, uids)
+
+
+def clear(store: Store, uid: str) -> None:
+    """Delete the rows of a saga that has settled and has no owner. It kept them only if it lost the record of them."""
+    store.atomically(_stripes(uid), [(_CLEAR, {"saga": uid})])
 
 
 def states(store: Store, uids: Iterable[str]) -> dict[str, str]:

@@ -213,3 +213,19 @@ def test_a_turn_does_not_repeat_the_calls_of_its_closed_saga(hall):
     with pytest.raises(SagaError, match="not known which of its calls"):
         turn()
     assert len(hall.sent) == 2
+
+
+def test_a_saga_that_lost_the_record_of_its_lock_does_not_keep_it_once_settled(make):
+    @effect(open_world=True, writes="inbox", wait=5)
+    def mail() -> None: ...
+
+    coordinator = make([mail])
+    with coordinator.saga("first") as s:
+        mail()
+        s.suspend(600)
+    with coordinator._runtime.store.transaction() as connection:
+        connection.exec_driver_sql("DELETE FROM saga_history WHERE seq > 1")
+    coordinator.abort("first")
+    with coordinator.saga() as s:
+        mail()
+    assert s.receipt.state == "committed"

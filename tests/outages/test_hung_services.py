@@ -190,3 +190,41 @@ def test_one_healthy_effect_can_have_every_slot(make, monkeypatch):
             mail()
             s.commit_later(600)
     assert coordinator.recover() == len(met) == 3 * SLOTS
+
+
+@pytest.mark.parametrize("hook", ["on_event", "checks"])
+def test_a_hook_that_hangs_does_not_stop_the_sagas_that_can_do_without_it(make, back, monkeypatch, hook):
+    monkeypatch.setattr(worker_slots, "STALLED_AFTER", 0.1)
+    mails, calls = [], []
+    mail = effect(lambda n: mails.append(n), name="mail")
+
+    def hang(it):
+        calls.append(1)
+        back.wait()
+
+    hooked, plain = make([mail], **{hook: hang}), make([mail])
+    for n in range(8 * SLOTS):
+        with (plain if n % 2 else hooked).saga() as s:
+            mail(n)
+            s.commit_later(600)
+    worker = make([mail], **{hook: hang})._runtime
+    worker.worker = _worker.Worker(worker, worker.drivers, SLOTS)
+    until(lambda: len(mails) >= 4 * SLOTS)
+    assert len(calls) <= 2 * SLOTS
+    back.set()
+    until(lambda: len(mails) == 8 * SLOTS)
+
+
+def test_threads_that_hang_under_one_async_tool_leave_some_for_the_others(make, back, no_trials):
+    async def crm() -> None:
+        await asyncio.gather(*(asyncio.to_thread(back.wait) for _ in range(40)))
+
+    async def look() -> int:
+        return await asyncio.to_thread(int)
+
+    crm, look = effect(crm, stageable=False, timeout=0.2, wait=0), effect(look, read_only=True, timeout=10)
+    with make([crm, look]).saga() as s:
+        with suppress(SagaError):
+            s.call(crm)
+        assert s.call(look).value == 0
+        s.suspend(600)

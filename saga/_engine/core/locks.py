@@ -120,6 +120,12 @@ class Locks:
                         self.granted |= requests
                 return
             row, ahead = blocked
+            if over := next(
+                (it for it in ahead if isinstance(it, LockRow) and it.state in SETTLED and not it.held), None
+            ):
+                yield Query(partial(lock_queue.clear, self.store, over.uid))
+                found = yield Query(partial(lock_queue.in_queues, self.store, list(queues)))
+                continue
             if execution.now() >= min(detect_at, deadline):
                 yield from self.find_deadlock()
                 interval = min(max(execution.now() - began, _LONGEST_PAUSE), _DETECT_EVERY)

@@ -32,23 +32,34 @@ class Slot:
         self.stalls_at = time.monotonic() + STALLED_AFTER
         self.effects: Collection[str] = (effect,) if effect else ()  # those that it is calling, or was claimed for
 
-    def admit(self, moves: list[Move], busy: Iterable[Leg], agenda: Agenda) -> list[Move]:
-        """Those of the due moves that there is room for. `busy` has the legs that are being worked on already."""
-        effects = {leg.op.effect for leg in busy if leg.op.effect}
-        wanted = {effect for move in moves if (effect := move.calls)} - effects
-        with self._slots.changed:
-            self.effects = effects
-            crowded = self._slots.crowded() if wanted else {}
-            full = {effect for effect in wanted if crowded.get(effect) == 0}
-            self.effects = effects | (wanted - full)
+    def admit(self, moves: list[Move], busy: Iterable[Leg], agenda: Agenda, check: str | None) -> list[Move]:
+        """Those of the due moves that there is room for. `busy` has the legs that are being worked on already.
+
+        A saga's checks share the worker as one effect does, under the name of the first, `check`.
+        """
+
+        def calls(move: Move) -> str | None:
+            return check if move.kind == "check" else move.calls
+
+        under_way = (leg.op.effect or (check if check in self.effects else None) for leg in busy)
+        full = self.switch(set(filter(None, under_way)), set(filter(None, map(calls, moves))))
         self.waits_for = min(full, default=None)
         if not full:
             return moves
         coming = [*agenda.starts, *(advice.move for *_, advice in agenda.open if advice.move)]
-        others = [move.at for move in coming if move.calls not in full]
+        others = [move.at for move in coming if calls(move) not in full]
         reviews = [advice.review_at for *_, advice in agenda.open if advice.review_at is not None]
         self.look_again = min([*agenda.alarms, *others, *reviews], default=math.inf)
-        return [move for move in moves if move.calls not in full]
+        return [move for move in moves if calls(move) not in full]
+
+    def switch(self, under_way: set[str], wanted: set[str]) -> set[str]:
+        """From now on it calls these. Returns those of the `wanted` that have no room, and are left out."""
+        with self._slots.changed:
+            self.effects = under_way
+            crowded = self._slots.crowded() if wanted - under_way else {}
+            full = {name for name in wanted - under_way if crowded.get(name) == 0}
+            self.effects = under_way | (wanted - full)
+        return full
 
 
 class WorkerSlots:

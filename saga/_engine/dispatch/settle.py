@@ -25,6 +25,7 @@ from .perform import perform
 T = TypeVar("T")
 log = logging.getLogger("saga")
 
+_LISTENER = "its on_event"  # it shares a worker as an effect does, under a name that none can have
 _RELEASE_LOCKS_EVERY = 0.1
 LINGER = 0.05  # seconds for which a worker waits on a move, rather than release the lease and claim it again
 
@@ -47,7 +48,9 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
             idle = spent or _draining(execution, linger)
             moves, until = ([], math.inf) if idle else _due_moves(execution, agenda, deadlines, linger)
             if execution.slot:
-                moves = execution.slot.admit(moves, execution.busy, agenda)
+                moves = execution.slot.admit(
+                    moves, execution.busy, agenda, min(execution.runtime.check_names, default=None)
+                )
             # Undos run in parallel. Other moves run one at a time, so that they can stay on the caller's thread.
             if execution.saga.backing_out:
                 tasks = [[move] for move in moves[: max(PARALLEL - execution.tasks, 0)]]
@@ -144,6 +147,8 @@ def announce(execution: Execution) -> Procedure[None]:
     count = len(saga.news)
     if listener is None or saga.announced >= count:
         return
+    if execution.slot and not execution.tasks and execution.slot.switch(set(), {_LISTENER}):
+        return  # it hangs for many sagas
     receipt = execution.receipt()
     yield from execution.flush()
     true_now = {"attention": receipt.needs_attention, "settled": receipt.state in SETTLED}

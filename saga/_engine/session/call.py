@@ -235,8 +235,8 @@ def _tell(session: Session, handle: Handle, wait_for_pending: bool) -> None:
         if op.unresolved or (state == "failed" and not op.told):
             execution.record(leg_event(op.do, {"e": "told"}), urgent=True)
         if op.do.cut and op.do.cut == str(TooLarge()) and op.do in execution.values:
-            # A read of a resource is kept, as a later write's `last_read`.
-            handle.whole = (execution.values[op.do] if op.reads else execution.values.pop(op.do),)
+            # It is kept for an undo, and a read of a resource as a later write's `last_read`.
+            handle.whole = (execution.values[op.do] if op.reads or op.undoable else execution.values.pop(op.do),)
     elif state == "pending" and not wait_for_pending:
         session.saw(op)
     elif state not in ("staged", "discarded") or op in execution.saga.awaiting_admission:
