@@ -32,6 +32,8 @@ class Calls:
     def __init__(self, sagas: TurnSagas) -> None:
         self.sagas = sagas
         self.given: dict[str, str] = {}  # by key: how each write stood when this object put it before the model
+        # Keys that it was told of only in another call's result. A call from the same response was made without that.
+        self._in_passing: set[str] = set()
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
 
     def unheard(self, executions: list[Execution]) -> Changed:
@@ -41,7 +43,9 @@ class Calls:
             if execution.saga.decided and (ops := answer_gate.unheard(execution.saga, self.given))
         ]
 
-    def give(self, changed: Changed) -> str:
+    def give(self, changed: Changed, *, in_passing: bool = False) -> str:
+        keys = (op.key for _, ops in changed for op in ops)
+        (self._in_passing.update if in_passing else self._in_passing.difference_update)(keys)
         self.given.update(
             {op.key: answer_gate.standing(execution.saga, op) for execution, ops in changed for op in ops}
         )
@@ -89,7 +93,7 @@ class Calls:
                 id: op
                 for id, ops in execution.saga.gate.call_ids.items()
                 for op in reversed(ops)
-                if op.key not in self.given and not op.void and _same(op, request)
+                if self.given.get(op.key, "open") == "open" and not op.void and _same(op, request)
             }
             if not twins or call_id in twins:
                 return None
@@ -106,7 +110,8 @@ class Calls:
             saga = execution.saga
             untold = answer_gate.unheard(saga, self.given)
             for op in (op for op in answer_gate.writes(saga) if op.effect == effect):
-                unfinished = answer_gate.has_no_final_outcome(saga, op) or (op in untold and not op.void)
+                unknown_to_it = op in untold or op.key in self._in_passing
+                unfinished = answer_gate.has_no_final_outcome(saga, op) or (unknown_to_it and not op.void)
                 named = op in saga.gate.call_ids.get(str(call_id), ()) or (call_id, op.key) in self._aliases
                 # A failure is replayed once, so that a turn that is run again can take the same course.
                 replayed = (named or not op.void) if op.key not in self.given else (named and not op.void)
@@ -117,6 +122,7 @@ class Calls:
                     done = answer_gate.standing(saga, op) in ("confirmed", "left")
                     if unfinished and execution not in ours and not done:
                         _block(session, request, "an earlier request for it is not settled")
+                    self._in_passing.discard(op.key)
                     return self._tell(execution, op)
                 heard_as_open = op in untold and self.given.get(op.key, op.heard) in ("open", None)
                 in_doubt = unfinished and (op.state in ("unknown", "running") or heard_as_open)
@@ -128,10 +134,14 @@ class Calls:
             return Result("failed", "Not sent, as the same request by someone else in this chat is not settled yet.")
         if doubtful:
             _block(session, request, "it may repeat an earlier call")
-            return invoke.not_reworded(doubtful[1], self._tell(*doubtful).text)
+            told = self._tell(*doubtful)
+            self._in_passing.add(doubtful[1].key)
+            return invoke.not_reworded(doubtful[1], told.text)
         if undone := self.unheard([execution for execution in ours if execution.saga.backing_out]):
             _block(session, request, "the plan had been aborted")
-            return Result("failed", f"Not sent, as the plan so far is not in place. {self.give(undone)}")
+            return Result(
+                "failed", f"Not sent, as the plan so far is not in place. {self.give(undone, in_passing=True)}"
+            )
         return None
 
     def _tell(self, execution: Execution, op: Op) -> Result:

@@ -138,6 +138,10 @@ class TurnState:
         if (contract := self.runtime.contracts.get(name)) and not contract.read_only:
             yield from self.sagas.holding(lambda session: _durably(session, note(session)))
 
+    def _refuse_dropped(self) -> Procedure[None]:
+        for name in sorted(self._dropped):
+            yield from self.refuse(name, invoke.CANCELLED)
+
     def call_ids(self, key: str) -> list[str]:
         """The call ids under which the model asked for an operation."""
         known = (item for execution in self.sagas.ours for item in list(execution.saga.gate.call_ids.items()))
@@ -189,6 +193,7 @@ class TurnState:
             yield from self._record(None)
 
         def pause() -> Procedure[None]:
+            yield from self._refuse_dropped()  # another object may go on with the turn
             yield from self.sagas.exclusively(note())
             yield from self.sagas.suspend_again()
 
@@ -205,8 +210,7 @@ class TurnState:
 
     def finish(self, text: str, claims: Iterable[str] | None, *, ask_again: bool = True) -> Procedure[Answer]:
         claimed = [claims] if isinstance(claims, str) else [str(claim) for claim in claims or ()]
-        for name in sorted(self._dropped):
-            yield from self.refuse(name, invoke.CANCELLED)
+        yield from self._refuse_dropped()
         answer = yield from self.sagas.exclusively(self._finish(text, claimed, ask_again))
         self._held, self._streamed = "", False
         return answer

@@ -197,3 +197,16 @@ def test_a_secret_that_an_earlier_turn_releases_late_binds_the_turn_that_hears_i
     second.invoke("post", {"data": "unseal-id"})
     assert answered(second).withheld
     assert world.ledger == ["look", "unseal"]
+
+
+def test_news_in_one_calls_result_does_not_make_the_next_call_of_that_response_a_new_one(make, world):
+    world.tool("mail", open_world=True)
+    world.tool("credit", stageable=False)
+    coordinator = make(world.effects)
+    for run in ("aborted", "again"):
+        turn = coordinator.turn("chat", "1")
+        results = [turn.invoke(name, {"data": "Ann"}, f"{name} {run}") for name in ("mail", "credit")]
+        if run == "aborted":
+            turn.abort()
+    assert "credit" in results[0].text
+    assert landed(world) == [("credit", "Ann")]

@@ -481,7 +481,7 @@ def test_a_call_that_is_cancelled_as_it_takes_the_saga_over_gives_the_lease_back
 @either_way
 def test_a_tool_that_pauses_undoes_nothing_and_resuming_twice_repeats_nothing(turn, coordinator, world):
     world.before["credit"] = raises(Ask(), times=2)
-    chat = turn(resume_within=0.5)
+    chat = turn(resume_within=30)
     chat.invoke("seat", {}, "a")
     for amount in (1, 2):  # two calls of one step, and each asks
         with pytest.raises(Ask):

@@ -232,7 +232,8 @@ def test_a_branch_whose_block_is_cancelled_is_never_kept(make):
     assert hotel.booked == kept
 
 
-def test_a_turn_that_goes_on_after_a_cancelled_write_commits_all_or_nothing(make):
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_turn_that_goes_on_after_a_cancelled_write_commits_all_or_nothing(make, paused):
     hotel = Hotel()
     coordinator, turns = make(hotel.effects, lease=NEVER), {}
 
@@ -241,7 +242,13 @@ def test_a_turn_that_goes_on_after_a_cancelled_write_commits_all_or_nothing(make
         await turn.ainvoke("book", {"id": id})
         return turn.ainvoke("mail", {"id": id})
 
-    answers = {id: turns[id].finish("Booked and mailed.") for id in asyncio.run(sweep(start))}
+    def going_on(id):
+        if not paused:
+            return turns[id]
+        turns[id].pause()
+        return coordinator.turn(id, "1")
+
+    answers = {id: going_on(id).finish("Booked and mailed.") for id in asyncio.run(sweep(start))}
     assert sorted(hotel.booked) == sorted(hotel.mails)
     assert {id for id, it in answers.items() if "Booked" in it.text} <= hotel.booked
     assert 0 < len(hotel.booked) < len(answers)
