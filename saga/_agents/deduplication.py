@@ -152,15 +152,15 @@ class Calls:
         return replace(result, text=self.give([(execution, [op])]))
 
 
-def unrecorded(execution: Execution, name: str, arguments: Arguments) -> Request | None:
-    """A model's valid call, unless the saga has admitted it, or its abort has it on the receipt."""
+def recorded(execution: Execution, name: str, arguments: Arguments) -> tuple[Request | None, list[Op]]:
+    """A model's call, if it is valid, and its operations that the saga admitted, or has on its abort's receipt."""
     session, contract = Session(execution, from_the_top=False), execution.runtime.contracts[name]
     try:
         request = requests.validate(session, contract, (), invoke.arguments_of(session, contract, arguments))
     except InvalidCall:
-        return None
-    recorded = (op for op in execution.saga.ops if op.admitted or execution.saga.backing_out)
-    return None if any(_same(op, request) for op in recorded) else request
+        return None, []
+    saga = execution.saga
+    return request, [op for op in saga.ops if (op.admitted or saga.backing_out) and _same(op, request)]
 
 
 def _block(session: Session, request: Request, reason: str) -> None:

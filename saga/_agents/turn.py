@@ -16,12 +16,13 @@ from .._engine.session.state import Session
 from .._errors import Aborted, Unsettled
 from .._rules import answer_gate
 from .._rules.events import JournalEvent, SagaOptions
+from .._rules.fold import leg_event
 from .._rules.state import SagaState
 from .._rules.transitions import SETTLED
 from . import conversation, invoke
 from .deduplication import GIVE_UP as GIVE_UP
 from .deduplication import WITHDRAW as WITHDRAW
-from .deduplication import Arguments, Calls, unrecorded
+from .deduplication import Arguments, Calls, recorded
 from .invoke import Result
 from .turn_sagas import TurnSagas
 
@@ -108,7 +109,7 @@ class TurnState:
         try:
             result = yield from self.sagas.holding(run)
             if cut_off_in:
-                yield from self._refuse_if_unrecorded(cut_off_in, name, arguments)
+                yield from self._note_cut_off(cut_off_in, name, arguments)
             return result
         except BaseException:
             self._calls.forget_since(told)
@@ -116,14 +117,21 @@ class TurnState:
                 self._dropped.add(name)
             raise
 
-    def _refuse_if_unrecorded(self, uid: str, name: str, arguments: Arguments) -> Procedure[None]:
-        """A call whose lease was lost may not be in the journal, and then its turn must not commit without it."""
+    def _note_cut_off(self, uid: str, name: str, arguments: Arguments) -> Procedure[None]:
+        """A call whose lease was lost may not be in the journal, and then its turn must not commit without it.
+
+        One that is there was told as unknown, so it must not be made again in other words.
+        """
         while True:
             with suppress(Aborted, Unsettled):
                 yield from self.sagas.exclusively(self.sagas.reload())
-                for execution in self.sagas.ours:
-                    if execution.saga.uid == uid and (request := unrecorded(execution, name, arguments)):
+                for execution in (it for it in self.sagas.ours if it.saga.uid == uid):
+                    request, ops = recorded(execution, name, arguments)
+                    if request and not ops:
                         yield from self.refuse(name, invoke.CANCELLED, request)
+                    elif ops and ops[-1].state == "confirmed" and not execution.saga.decided:
+                        left = leg_event(ops[-1].do, {"e": "left", "t": self.runtime.store.now()})
+                        yield from self.runtime.post(uid, [left])
                 return
 
     def refuse(self, name: str, reason: str, request: Request | None = None) -> Procedure[None]:

@@ -210,3 +210,20 @@ def test_news_in_one_calls_result_does_not_make_the_next_call_of_that_response_a
             turn.abort()
     assert "credit" in results[0].text
     assert landed(world) == [("credit", "Ann")]
+
+
+def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make, world, url):
+    def losing_the_lease(*args):
+        patch.undo()
+        lose_the_lease(url)
+        return real(*args)
+
+    world.tool("credit", stageable=False)
+    coordinator = make(world.effects)
+    coordinator.turn("chat", "1").invoke("credit", {"data": "Ann"})
+    turn, real = coordinator.turn("chat", "1"), invoke.arguments_of
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(invoke, "arguments_of", losing_the_lease)
+        assert turn.invoke("credit", {"data": "Ann"}, "again").state == "unknown"
+    assert "may repeat your earlier call" in turn.invoke("credit", {"data": "Anne"}).text
+    assert landed(world) == [("credit", "Ann")]

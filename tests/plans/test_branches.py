@@ -23,6 +23,7 @@ from saga import (
     Rejected,
     Unresolved,
     Unsettled,
+    effect,
 )
 from tests.settling.children import Children
 from tests.settling.world import Dropped, on_sqlite, raises, recovered, until
@@ -356,6 +357,32 @@ def test_a_branch_does_not_overwrite_what_a_rival_wrote_after_its_read(make, ban
             put("a", balance - 1)
         put("a", balance - 2)
     assert [row["data"] for row in bank.rows("landed")] == [80, 70, 69, 68]
+
+
+@on_sqlite
+def test_a_branch_with_a_stale_read_may_join_a_write_that_a_rival_made_from_a_fresh_one(make):
+    stock = {"seats": 10}
+
+    @effect(read_only=True, reads="seats")
+    def count() -> int:
+        return stock["seats"]
+
+    @effect(idempotent=True, stageable=False, writes="seats", key="set {seats}")
+    def set_to(seats: int) -> None:
+        stock["seats"] = seats
+
+    def rival():
+        with s.branch("second"):
+            set_to(8)
+            set_to(count().value + 1)
+
+    with make([count, set_to]).saga() as s, s.branch("first"):
+        stale = count().value
+        beside(rival).result(60)
+        set_to(stale - 1)
+        with pytest.raises(Conflict):
+            set_to(stale - 3)
+    assert stock == {"seats": 9}
 
 
 @on_sqlite

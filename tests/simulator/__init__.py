@@ -5,4 +5,5 @@
 
 `contracts` and `plans` draw what runs, `callers` and `process` drive it, and `faults` decides what goes wrong.
 `service` and `people` stand in for the outside world. `ledger`, `checks` and `isolation` hold the sagas to its record.
+Each package here is a further kind of schedule: see `kinds`.
 """

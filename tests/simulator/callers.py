@@ -281,6 +281,8 @@ class Caller:
                     raise
             else:
                 world.log("caller of %s gets %s: %s", self.id, tag, operation.state)
+                if operation.op.branch is not session.branch:  # it joined: the write rests on what its maker read
+                    notes.bases = [base for base in notes.bases if base[:2] != (path, tag)]
                 return self._note(path, step, operation, notes)
 
     def _note(self, path, step, operation, notes):
