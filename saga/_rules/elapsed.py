@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # then made again on the journal's clock, this many times in all. A step forward can cut only one of them short.
 WAITS = 3
 
-TIMED = frozenset(("sent", "outcome", "claimed", "released"))
+TIMED = frozenset(("sent", "outcome", "claimed", "released", "commit_requested"))
 
 
 class Moment(NamedTuple):
@@ -36,6 +36,8 @@ def needs_reading(saga: SagaState, event: JournalEvent) -> bool:
     """Whether a later decision may rest on when an owner's event happened. Its kind is one of `TIMED`."""
     if event["e"] == "claimed" or event["e"] == "released":
         return bool(saga.open or saga.approvals or saga.holds)
+    if event["e"] == "commit_requested":
+        return bool(saga.holds)
     if event["e"] == "outcome":
         leg = saga.leg_of(event)
         return bool(leg and leg.first_moment) and event["is"] not in ("done", "partial", "rejected")
@@ -58,6 +60,9 @@ def observe(saga: SagaState, event: JournalEvent) -> None:
                     _lapsed(attempt, attempt.sent, lapsed)
                 _seen_ended(attempt, now.clock)
         for op in (*saga.approvals, *saga.holds):
+            _restate(op.do, now)
+    elif event["e"] == "commit_requested":
+        for op in saga.holds:
             _restate(op.do, now)
     elif event["e"] == "approved":
         if about := saga.leg_of(event):

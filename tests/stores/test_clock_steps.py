@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 from sqlalchemy import NullPool, create_engine
 
-from saga import Retry, SagaError, Unresolved
+from saga import Aborted, Retry, SagaError, Unresolved
 from saga.stores import clock
 from saga.stores.urls import parse
 from tests.calls.service import BRIEF, LONG, ChangeOfPlan, Later, Service, Slow, lost_reply, lost_request
@@ -217,6 +217,18 @@ def test_a_step_back_does_not_prolong_an_approval(make, world, service, passed, 
     world.steps(-800)
     recover(make, [book])
     assert service.ledger == ledger
+
+
+def test_a_step_back_does_not_prolong_a_hold(make, world):
+    confirmed = []
+    hold = effect(lambda: "held", name="hold", idempotent=True)
+    hold.compensate(lambda call, result: None)
+    hold.confirm(expires_in=BOUND)(lambda call, result: confirmed.append(result))
+    with pytest.raises(Aborted, match="expiry"), make([hold], lease=1e4).saga():
+        hold()
+        world.passes(BOUND + 1)
+        world.steps(-800)
+    assert confirmed == []
 
 
 def test_a_process_that_takes_over_from_itself_reports_its_running_attempt(make, world, service, monkeypatch):
