@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 from sqlalchemy import NullPool, create_engine
 
-from saga import Aborted, Retry, SagaError, Unresolved
+from saga import Aborted, Retry, SagaError, Unresolved, effect
 from saga.stores import clock
 from saga.stores.urls import parse
 from tests.calls.service import BRIEF, LONG, ChangeOfPlan, Later, Service, Slow, lost_reply, lost_request
