@@ -31,14 +31,15 @@ def assert_sound(world, kind="plans"):
 
 def test_random_schedules_keep_the_promise_through_every_kind_of_fault(store):
     tally = Counter()
-    for seed in range(90):
+    for seed in range(140):
         world = simulate(store, seed)
         assert_sound(world)
         tally += world.tally
     endings = ["saga committed", "saga aborted", "saga left for a person", "resolve", "retry", "waive", "resumed"]
     sharing = ["abort for a deadlock", "abort for a read of what was backed out", "update of what was read", "busy"]
     branches = ["race", "branch discarded later", "branch entered again", "crash between calls", "approval"]
-    assert [name for name in (*WEIGHTS, *endings, *sharing, *branches) if not tally[name]] == []
+    cancels = ["interrupt again", "interrupt at the database"]
+    assert [name for name in (*WEIGHTS, *endings, *sharing, *branches, *cancels) if not tally[name]] == []
 
 
 @pytest.mark.parametrize("seed", [0, 2])
