@@ -41,6 +41,14 @@ def test_they_feed_each_other_and_are_tried_again_together(make, shop):
 
 
 @on_sqlite
+def test_a_caller_who_waits_for_one_of_them_retries_the_first_although_its_wait_is_over(make, shop):
+    hasty, patient = shop.tool("hasty", wait=0), shop.tool("patient", wait=5)
+    shop.after["b"] = raises(NotSent("later"), times=1)
+    run(make(shop.effects).saga(), [(hasty, "a"), (patient, "b")])
+    assert (shop.runs, shop.entries) == (["a", "b"] * 2, ["a", "b"])
+
+
+@on_sqlite
 def test_they_run_out_of_attempts_together(make, shop):
     add = shop.tool(retry=Retry(attempts=2, backoff=0.001))
     shop.after["b"] = raises(NotSent("later"))

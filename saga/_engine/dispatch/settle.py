@@ -105,7 +105,8 @@ def _due_moves(
 ) -> tuple[list[Move], float]:
     """The moves to make now, and until when it is worth waiting for another."""
     now, moves, until = execution.now(), list(agenda.starts), math.inf
-    polls: list[Move] = []  # of joined operations whose own wait is over
+    overdue: list[Move] = []  # of legs whose own wait is over
+    is_held_back = False  # it waits on a leg that has no move, perhaps until one of those is made
     for leg, wait, advice in agenda.open:
         move = advice.move
         if leg in execution.busy and execution.tasks:
@@ -118,10 +119,14 @@ def _due_moves(
                 until = min(until, move.at, advice.review_at or math.inf)
         elif linger is None and now < deadline and (leg.in_flight or leg not in execution.saga.flags):
             until = min(until, deadline, advice.review_at or math.inf)
-        elif move and move.kind == "watch":
-            polls.append(move)
-    if moves or until < math.inf:  # the loop goes on anyway, and may be waiting for what only these can find
-        moves += [poll for poll in polls if poll.at <= now]
+            is_held_back |= move is None and not leg.in_flight
+        elif move:
+            overdue.append(move)
+    if is_held_back:
+        moves += [move for move in overdue if move.at <= now]
+        until = min([until, *(move.at for move in overdue if move.at > now)])
+    elif moves or until < math.inf:  # the loop goes on anyway, and may be waiting for what only these polls can find
+        moves += [move for move in overdue if move.kind == "watch" and move.at <= now]
     return moves, until
 
 
