@@ -44,11 +44,14 @@ class Notes:
     def wanted(self):
         return {tag: step.spec for (path, tag), step in self.calls.items() if self.kept(path)}
 
-    def base(self, path, step):
-        """A write that does not commute is worked out from the last that its own line of code read."""
+    def base(self, path, step, *, made_here):
+        """A write that does not commute is worked out from the last that its own line of code read.
+
+        A call that was refused makes no write, and nor does one that joined another branch's.
+        """
         reads = [it for it in self.reads if not (_under(it[0], self.discarded) or side_by_side(path, it[0]))]
         latest = {reading.resource: (where, reading) for where, reading in reads}
-        if step.spec.writes and not step.spec.commutes:
+        if made_here and step.spec.writes and not step.spec.commutes:
             self.bases += [(path, step.tag, *latest[name]) for name in step.resources if name in latest]
 
 
@@ -260,7 +263,6 @@ class Caller:
         arguments = {"tag": tag, "resources": step.resources}
         if step.uses in notes.keys:
             arguments["needs"] = (step.by_value and notes.values.get(step.uses)) or Ref(notes.keys[step.uses])
-        notes.base(path, step)
         for tries_left in reversed(range(step.tries)):
             procedure = call.call(
                 session, world.contracts[step.spec.name], (), arguments, wait_for_pending=step.wait_for_pending
@@ -274,6 +276,7 @@ class Caller:
                 if operation and operation.args["tag"] == tag and not step.spec.read_only:
                     if isinstance(error, Unresolved) and operation.state != "discarded":
                         notes.calls[path, tag] = step
+                        notes.base(path, step, made_here=operation.op.branch is session.branch)
                     elif isinstance(error, Failure):
                         notes.calls = {key: it for key, it in notes.calls.items() if key[1] != tag}
                         world.checks.on_failure(operation.key)
@@ -281,8 +284,7 @@ class Caller:
                     raise
             else:
                 world.log("caller of %s gets %s: %s", self.id, tag, operation.state)
-                if operation.op.branch is not session.branch:  # it joined: the write rests on what its maker read
-                    notes.bases = [base for base in notes.bases if base[:2] != (path, tag)]
+                notes.base(path, step, made_here=operation.op.branch is session.branch)
                 return self._note(path, step, operation, notes)
 
     def _note(self, path, step, operation, notes):
