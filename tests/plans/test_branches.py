@@ -360,6 +360,31 @@ def test_a_branch_does_not_overwrite_what_a_rival_wrote_after_its_read(make, ban
 
 
 @on_sqlite
+def test_a_call_stops_waiting_for_a_business_key_once_its_branch_is_discarded(make):
+    @effect(idempotent=True, key="seat", wait=600)
+    def book() -> None: ...
+
+    @book.compensate
+    def cancel(call) -> None:
+        raise Rejected("not allowed")
+
+    def loser():
+        with suppress(SagaError), s.branch("loser"):
+            book()
+
+    coordinator = make([book])
+    with suppress(LookupError), coordinator.saga():
+        book()
+        raise LookupError
+    with coordinator.saga() as s:
+        waiting = beside(loser)
+        until(lambda: s.receipt.operations)
+        s.branch("loser").discard()
+        waiting.result(30)
+    assert [op.state for op in s.receipt.operations] == ["discarded"]
+
+
+@on_sqlite
 def test_a_branch_with_a_stale_read_may_join_a_write_that_a_rival_made_from_a_fresh_one(make):
     stock = {"seats": 10}
 

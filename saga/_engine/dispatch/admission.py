@@ -33,7 +33,7 @@ def take_key_and_locks(execution: Execution, op: Op, wait: float) -> Procedure[A
             yield from execution.locks.release_locks()  # a wait that is over must not look like part of a deadlock
         if joined:
             return admitted | {"joined": joined}
-    if op.lock_requests or (op.reads and saga.isolation.touches):
+    if not op.discarded and (op.lock_requests or (op.reads and saga.isolation.touches)):
         yield from execution.locks.acquire(op, wait)
         with execution.lock:
             if saga.isolation.reads and (reason := isolation.lost_update(saga, op)):

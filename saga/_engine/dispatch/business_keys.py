@@ -151,6 +151,8 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
                 yield sleep(pause, on_others=True)
             except WouldBlock as cure:
                 raise not_sent(Busy, execution.saga.id, op.effect, f"{held}. {cure}") from None
+        if op.discarded:
+            break
         pause = min(2 * pause, 0.5)
     return None
 
