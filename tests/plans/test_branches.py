@@ -21,6 +21,7 @@ from saga import (
     NoSaga,
     NotFound,
     Rejected,
+    SagaError,
     Unresolved,
     Unsettled,
     effect,

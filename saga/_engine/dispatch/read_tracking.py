@@ -98,6 +98,8 @@ def find_write_skew(execution: Execution) -> Procedure[str | None]:
     marks = {(queue, write_skew.DECIDED) for queue in reading}
     while marks:
         found = yield from locks.join(marks, also=writing)
+        if saga.backing_out:
+            return None  # it no longer matters, and once it has settled it can add no mark
         yield from locks.catch_up(found)
         with execution.lock:
             stale = {locks.queue(name): by for name, by in write_skew.stale(saga).items()}
