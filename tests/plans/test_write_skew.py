@@ -10,6 +10,7 @@ import pytest
 from sqlalchemy import event
 
 from saga import Aborted, Coordinator, Pending, Unsettled, effect
+from saga._engine.core.locks import Locks
 from tests.settling.children import Children, exit_code
 from tests.settling.world import on_sqlite, recovered, until
 
@@ -270,3 +271,29 @@ def test_what_a_saga_touches_counts_as_read_though_no_call_shows_it(make, bank):
     hold(coordinator, "ours", (get, "a"))
     run(coordinator, None, (put, "a", 0), touches="account:b")
     assert finish(coordinator, "ours", (put, "b", 0)) == "aborted"
+
+
+@on_sqlite
+def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
+    look = effect(lambda: 0, name="look", read_only=True, reads=["x", "y"])
+    add = effect(lambda: None, name="add", open_world=True, writes=["x", "y"], commutes="add")
+    coordinator, real, searches = make([look, add]), Locks.join, []
+
+    def join(locks, rows, **options):
+        if options.get("also"):
+            searches.append(rows)
+            assert len(searches) < 20
+            with locks.execution.lock:  # as when its deadline passes
+                locks.execution.begin_abort("it is too late")
+                locks.execution.plan()
+        return real(locks, rows, **options)
+
+    def rival():
+        with coordinator.saga("rival"):
+            add()
+
+    with pytest.raises(Aborted, match="too late"), coordinator.saga("reader"):
+        look()
+        beside(rival).result(60)
+        add()
+        monkeypatch.setattr(Locks, "join", join)
