@@ -283,6 +283,7 @@ def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
         if options.get("also"):
             searches.append(rows)
             assert len(searches) < 20
+        if len(searches) == 2:
             with locks.execution.lock:  # as when its deadline passes
                 locks.execution.begin_abort("it is too late")
                 locks.execution.plan()
@@ -297,3 +298,4 @@ def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
         beside(rival).result(60)
         add()
         monkeypatch.setattr(Locks, "join", join)
+    assert len(searches) == 2

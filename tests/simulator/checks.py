@@ -49,7 +49,8 @@ class Checks:
         if record.kind == "do" and spec.waits and not record.irreversible:
             self.require(record.released, "staging", f"{key} went out before the decision to commit")
         if record.irreversible:
-            self.require(state in ("open", "committing"), "order", f"{key} is irreversible, and went out while {state}")
+            began = self._state_when_sent(record)
+            self.require(began in ("open", "committing"), "order", f"{key} is irreversible, and went out while {began}")
         if needs := call.args.get("needs"):
             self.require(self.service.landed(needs.split()[-1]), "order", f"{key} was given a result that never was")
         if first and record.irreversible:
@@ -57,6 +58,9 @@ class Checks:
                 unknown = not other.released and other.landings and not other.heard
                 unknown = unknown and (record.released or self.world.callers[record.saga].follows(record, other))
                 self.require(not unknown, "order", f"{key} is irreversible, and went out while {other.key} was open")
+
+    def _state_when_sent(self, record):
+        return self.world.states.get(record.saga)
 
     def _on_undo(self, done, call, state, first):
         key = done.key

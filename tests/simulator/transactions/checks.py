@@ -27,6 +27,10 @@ class Checks(checks.Checks):
             call = replace(call, args={**call.args, "needs": None})  # `_rests_on_rows` checks it
         super().on_send(record, call)
 
+    def _state_when_sent(self, record):
+        """A row is seen when it commits, but its attempt went out when its function began."""
+        return self.service.began_while.get(record.key) or super()._state_when_sent(record)
+
     def on_conflict(self, id, connection):
         self.world.tally["enqueue of an id that exists"] += 1
         exists = connection.exec_driver_sql("SELECT 1 FROM saga_sagas WHERE id = ?", (id,)).all()

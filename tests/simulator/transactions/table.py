@@ -16,6 +16,7 @@ class Service(service.Service):
         self.attempts = []  # each run of a transactional function, by the number in its row
         self.results = {}  # what those functions have returned -> their calls
         self.commits = {}  # key -> the number of the commit that its row came with
+        self.began_while = {}  # key -> the state of its saga when its last attempt ran
         self.sealed = set()  # sagas with physical backout whose transaction has committed
         self._last_row = 0
 
@@ -27,6 +28,7 @@ class Service(service.Service):
         call.connection.exec_driver_sql(ADD_ROW, (call.key, len(self.attempts) - 1))
         if request.asks != "send":
             return
+        self.began_while[call.key] = world.states.get(call.saga_id)
         used = self.results.get(call.args.get("needs"))
         if request.kind == "do" and used and used.saga_id == call.saga_id:
             seen = call.connection.exec_driver_sql("SELECT 1 FROM app_rows WHERE key = ?", (used.key,)).all()
