@@ -283,7 +283,6 @@ def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
         if options.get("also"):
             searches.append(rows)
             assert len(searches) < 20
-        if len(searches) == 2:
             with locks.execution.lock:  # as when its deadline passes
                 locks.execution.begin_abort("it is too late")
                 locks.execution.plan()
@@ -291,6 +290,7 @@ def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
 
     def rival():
         with coordinator.saga("rival"):
+            look()
             add()
 
     with pytest.raises(Aborted, match="too late"), coordinator.saga("reader"):
@@ -298,4 +298,4 @@ def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
         beside(rival).result(60)
         add()
         monkeypatch.setattr(Locks, "join", join)
-    assert len(searches) == 2
+    assert len(searches) == 1
