@@ -283,7 +283,7 @@ def _admit(execution: Execution, op: Op) -> Procedure[None]:
     with execution.lock:
         if op.discarded:
             return
-        execution.record(admitted, urgent=op.staged)
+        execution.record(admitted, urgent=op.staged or "joined" in admitted)
         if failure:
             execution.record(failure, urgent=True)
     if op.joined:
