@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import pytest
 
-from saga import Aborted, Busy, Coordinator, Diverged, Unresolved
+from saga import Aborted, Busy, Coordinator, Diverged, SagaError, Unresolved
 from saga._engine.core.execution import Execution
 from saga._engine.core.locks import Locks
-from tests.settling.world import on_sqlite
+from tests.settling.world import on_sqlite, until
 
 from .bank import beside
 
@@ -114,3 +114,21 @@ def test_a_call_that_joined_one_which_was_then_refused_stops_the_commit(make, wo
     assert [row["data"] for row in world.rows("landed") if row["name"] == "pay"] == (
         ["x"] if again else [] if stageable else ["y"]
     )
+
+
+def test_a_call_that_joined_a_staged_one_is_in_the_journal_when_it_returns(make, world, monkeypatch):
+    add = world.tool("add", undo=True, idempotent=True, writes="x", key="the add")
+    mail = world.tool("mail", open_world=True, writes="x")
+    other, coordinator = make(world.effects), make(world.effects, lease=0.5)
+    with other.saga("owner") as s:
+        mail()
+        add()
+        s.suspend(600)
+    monkeypatch.setattr(Execution, "tick", lambda *_: False)  # it dies before its next heartbeat
+    with suppress(SagaError), coordinator.saga("joiner") as s:
+        assert add().state == "staged"
+        s._session.execution.abandon()
+    monkeypatch.undo()
+    other.abort("owner")
+    until(lambda: coordinator.recover())
+    assert (coordinator.commit("joiner").state, world.ledger) == ("aborted", [])
