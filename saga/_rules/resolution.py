@@ -225,5 +225,5 @@ def can_be_found_again(leg: Leg) -> bool:
     """Whether a success could be learned again after a crash, however long after, and even while aborting."""
     op = leg.op
     if op.read_only:
-        return not leg.accepted
+        return not (leg.accepted or op.labels)  # a caller who resumes knows the result, and does not read again
     return leg.key_life == float("inf") and not leg.accepted and not leg.irreversible and op.business_key is None

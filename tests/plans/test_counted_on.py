@@ -10,6 +10,7 @@ import pytest
 from saga import Aborted, Busy, Coordinator, Diverged, SagaError, Unresolved
 from saga._engine.core.execution import Execution
 from saga._engine.core.locks import Locks
+from saga.checks import confine
 from tests.settling.world import on_sqlite, until
 
 from .bank import beside
@@ -132,3 +133,17 @@ def test_a_call_that_joined_a_staged_one_is_in_the_journal_when_it_returns(make,
     other.abort("owner")
     until(lambda: coordinator.recover())
     assert (coordinator.commit("joiner").state, world.ledger) == ("aborted", [])
+
+
+def test_a_labelled_read_still_confines_after_a_crash(make, world, monkeypatch):
+    salary = world.tool("salary", read_only=True, labels="secret")
+    mail = world.tool("mail", open_world=True)
+    coordinator = make(world.effects, lease=0.5, checks=[confine("secret")])
+    monkeypatch.setattr(Execution, "tick", lambda *_: False)  # it dies before its next heartbeat
+    with suppress(SagaError), coordinator.saga("s") as s:
+        salary()
+        s._session.execution.abandon()
+    monkeypatch.undo()
+    with pytest.raises(SagaError, match="secret"), coordinator.resume("s"):
+        mail()
+    assert "mail" not in world.ledger

@@ -24,6 +24,7 @@ class Isolation:
         self.behind = {}  # saga -> those that were touching something before it arrived
         self.approved = {}  # key -> until when
         self.unfinished = {}  # (saga, operation number) -> the releases not done when its first intent was written
+        self.intended = {}  # likewise: when that was
         self.shown = {}  # key -> the arguments that its approver saw
 
     def _past_return(self, id):
@@ -49,7 +50,10 @@ class Isolation:
         key, id = record.key, record.saga
         if record.kind == "do" and record.spec.approval:
             until, late = self.approved.get(key), any(self.world.tally[name] for name in _DELAYS)
-            self.require(until and (late or self.world.clock.now < until + 0.1), "approval", f"{key} has no approval")
+            # A first attempt that died with its process is in doubt, and is resolved even after the approval expires.
+            began = self.intended.get((id, key.rpartition("-")[2])) if attempt > 1 else None
+            in_time = until and (late or (began or self.world.clock.now) < until + 0.1)
+            self.require(in_time, "approval", f"{key} has no approval")
             self.require(self.shown.get(key) == record.args, "approval", f"{key} is not what its approver saw")
         if record.kind == "do":
             for other, touches in self.behind[id].items():
@@ -107,7 +111,7 @@ class Isolation:
 
     def on_intent(self, id, n):
         if (id, n) not in self.unfinished:
-            self.unfinished[id, n] = self._not_done(id)
+            self.unfinished[id, n], self.intended[id, n] = self._not_done(id), self.world.clock.now
 
     def on_decision(self, id):
         for path, reading in (notes := self.checks.notes[id]).reads:
