@@ -107,3 +107,14 @@ def test_what_has_an_undo_may_be_residue_only_after_an_overdue_arrival_and_a_try
         script.service.ledger["k-undo"] = Record("k-undo", "s", WRITE, "undo", {}, False, landings=undos)
     script.service.bound_broken = overdue
     assert script.ledger.may_be_left(record, SimpleNamespace(state=state, needs_attention=flagged)) == excused
+
+
+@pytest.mark.parametrize(("intended_after", "broken"), [(1, []), (3, ["approval"])])
+def test_a_second_attempt_needs_an_approval_that_was_good_at_the_first_intent(script, intended_after, broken):
+    script.isolation.approved["u-1-0"] = script.clock.now + 2
+    script.isolation.shown["u-1-0"] = {"tag": "0", "resources": ""}
+    script.clock.now += intended_after
+    script.journal("committing", *DECISION, intent(0))
+    script.clock.now += 5
+    script.send(0, WRITE._replace(approval=True), attempt=2)
+    assert script.broken == broken
