@@ -102,6 +102,33 @@ def test_absent_does_not_count_while_a_call_runs_whose_owner_was_ousted(make, ba
     assert len(bank.landed) == 1
 
 
+def test_absent_does_not_count_if_the_first_word_of_a_running_attempt_came_during_the_probe(make):
+    sent = []
+
+    @effect(stageable=False, retry=QUICK, wait=0)
+    def wire(call: Call) -> str:
+        sent.append(call.attempt)
+        raise ConnectionError
+
+    @wire.probe(settles_within=0.2)
+    def find(call: Call) -> str | Absent:
+        if resumed:
+            running = {"e": "outcome", "op": 0, "attempt": 1, "epoch": 1, "is": "lost", "still_running": 600.0}
+            store.post(store.load("s").uid, [{**running, "t": store.now()}])
+        return Absent()
+
+    coordinator, resumed = make([wire]), False
+    store = coordinator._runtime.store
+    with coordinator.saga("s") as s:
+        with suppress(SagaError):
+            wire()
+        s.commit_later(600)
+    time.sleep(0.3)
+    resumed = True
+    coordinator.recover()
+    assert (sent, coordinator.receipt("s").operations[0].state) == ([1], "unknown")
+
+
 def hang_for_ever(url):
     bank = Bank(threading.Event(), timeout=0.05)
     with (coordinator := Coordinator(url, [bank.wire], lease=LEASE, background=False)).saga("s") as s:

@@ -237,8 +237,8 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
         outcome = named(contract, leg, call, outcome, result, "error")
     if outcome["is"] == "absent":
         outcome["settles_within"] = action.probe.settles_within
-        if execution.may_record and any(it.runs_until and it.ended is not None for it in leg.attempts):
-            yield from execution.read_inbox()  # a former owner may have said again that its attempt is running
+        if execution.may_record and any(it.open and it.epoch != execution.saga.epoch for it in leg.attempts):
+            yield from execution.read_inbox()  # a former owner may have said that its attempt is still running
     _record_outcome(execution, leg, outcome_event(leg, origin, outcome), None, result)
 
 
