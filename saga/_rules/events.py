@@ -117,6 +117,7 @@ class CallDetails(TypedDict, total=False):
     commutes: str
     business_key: str
     branch: int
+    ahead_of: Sequence[int]  # recorded reads that a run from the top had not come to when it made this write
     built_on: Sequence[int]  # other branches' writes that it may have used
     labels: Sequence[str]
     sensitive: Marks

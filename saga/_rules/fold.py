@@ -206,7 +206,7 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
     if event.get("sensitive"):
         masking.marked(saga, op, event["sensitive"])
         op.again = "again" in event
-    op.built_on = tuple(event.get("built_on", ()))
+    op.built_on, op.ahead_of = tuple(event.get("built_on", ())), tuple(event.get("ahead_of", ()))
     if op.writes or op.reads:
         order.note_access(saga, op, op.writes, op.reads)
         isolation.note_lock_requests(saga, op, op.writes)

@@ -208,7 +208,7 @@ def live_reads(saga: SagaState) -> Iterator[Read]:
 def _last_reads(saga: SagaState, op: Op, name: str) -> Iterator[Read]:
     """The reads that a write may be worked out from. A later one in a rival branch does not replace its own."""
     for read in reversed(saga.isolation.reads.get(name, ())):
-        if read.op.n < op.n and not (read.op.in_discarded_branch or read.op.void):
+        if read.op.n < op.n and not (read.op.in_discarded_branch or read.op.void or read.op.n in op.ahead_of):
             yield read
             if not rivals(read.op.branch, op.branch):
                 return

@@ -105,6 +105,7 @@ class Op:
     rolled_back = False
     branch: BranchState | None = None
     in_discarded_branch = False
+    ahead_of: tuple[int, ...] = ()  # reads with lower numbers, whose results its caller did not have yet
     built_on: tuple[int, ...] = ()  # writes of other branches, found in its resources or read by its caller
     shared_with: tuple[BranchState | None, ...] = ()  # the other scopes that joined it by its business key
     lock_requests: tuple[tuple[str, str], ...] = ()  # the resources that it must lock, each with a mode

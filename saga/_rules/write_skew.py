@@ -59,7 +59,7 @@ def stale(saga: SagaState) -> dict[str, str]:
 
     Reading again makes up for that, unless a write was made in between.
     """
-    writes = [op.n for op in _kept(saga) if op.writes]
+    writes = [op for op in _kept(saga) if op.writes]
     found = {}
     for name in _exposed(saga):
         reads = [it for it in saga.isolation.reads.get(name, ()) if not (it.op.void or it.op.in_discarded_branch)]
@@ -68,7 +68,7 @@ def stale(saga: SagaState) -> dict[str, str]:
                 continue
             later = (it.op.n for it in reads if it.op.n > missed.op.n and not rivals(it.op.branch, missed.op.branch))
             again = min(later, default=None)
-            if again is None or any(missed.op.n < n < again for n in writes):
+            if again is None or any(missed.op.n < op.n < again or again in op.ahead_of for op in writes):
                 found[name] = missed.stale
     return found
 

@@ -322,6 +322,20 @@ def test_a_write_after_a_stale_read_aborts(make, bank, read_again):
 
 
 @on_sqlite
+def test_a_later_read_that_a_run_from_the_top_has_not_come_to_does_not_excuse_a_stale_one(make, bank):
+    get, put = bank.tools()
+    coordinator = make(bank.effects)
+    with coordinator.saga("slow") as s:
+        get("a")
+        run(coordinator, "quick", (put, "a", 50))
+        get("a")
+        s.suspend(600)
+    with pytest.raises(Aborted, match="would overwrite"), coordinator.saga("slow"):
+        put("a", get("a").value + 1)
+    assert puts(bank) == [50]
+
+
+@on_sqlite
 def test_a_read_goes_stale_while_its_saga_is_suspended(make, bank):
     get, put = bank.tools()
     coordinator = make(bank.effects)

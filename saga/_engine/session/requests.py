@@ -244,6 +244,8 @@ def _order(session: Session, request: Request, staged: bool, details: CallDetail
         details["filled"] = request.filled
     if writes:
         details["writes"] = writes
+        if to_come := [op.n for ops in session.recorded.values() for op in ops if op.reads and op.read_only]:
+            details["ahead_of"] = sorted(to_come)
     if reads:
         details["reads"] = reads
     if contract.commutes:
