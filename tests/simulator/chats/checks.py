@@ -137,7 +137,8 @@ class Checks(checks.Checks):
         for n, entry in enumerate(receipt.operations):
             given_up = (chat.id, entry.effect) in self.given_up or entry.key in self.waived
             if entry.key in self.refused and entry.state == "failed" and not given_up:
-                made_up = any(it.effect == entry.effect and it.state != "failed" for it in receipt.operations[n:])
+                again = (it for it in receipt.operations[n:] if it.effect == entry.effect)
+                made_up = any(it.state != "failed" or it.key in self.waived for it in again)  # waived: by a person
                 self.require(made_up, "half a plan", f"{receipt.id} is committed, though {entry.key} failed")
 
 
