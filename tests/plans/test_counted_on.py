@@ -147,3 +147,17 @@ def test_a_labelled_read_still_confines_after_a_crash(make, world, monkeypatch):
     with pytest.raises(SagaError, match="secret"), coordinator.resume("s"):
         mail()
     assert "mail" not in world.ledger
+
+
+def test_the_label_of_a_staged_call_that_joined_a_finished_one_confines_after_a_suspension(make, world):
+    salary = world.tool("salary", labels="secret", key="the salary")
+    mail = world.tool("mail", open_world=True)
+    coordinator = make(world.effects, checks=[confine("secret")])
+    with coordinator.saga("owner"):
+        salary()
+    with coordinator.saga("s") as s:
+        assert salary().state == "confirmed"
+        s.suspend(600)
+    with pytest.raises(SagaError, match="secret"), coordinator.resume("s"):
+        mail()
+    assert world.ledger == ["salary"]

@@ -59,7 +59,8 @@ class Session:
                 if not (op.read_only or op.in_discarded_branch):
                     self.unmatched[op] = None
             else:
-                if not (op.staged or op.do.paused):
+                has_outcome = not op.staged or (op.joined and op.state != "staged")
+                if has_outcome and not op.do.paused:
                     self.saw(op)
                 if op.unresolved or op.state == "staged":
                     self.offer(op)
