@@ -155,7 +155,7 @@ def is_residue(saga: SagaState, op: Op) -> bool:
     if not saga.backs_out(op) or op.read_only or op.joined:
         return False
     if op.void:
-        return op.do.exceeds_undo
+        return op.do.exceeds_undo and op.state != "failed"  # then its probe has since found that neither landed
     # A discarded branch's call may land after the commit, which then stands however its undo fares.
     return _cannot_be_undone(op) or (op.do.state in LANDED and saga.state == "committed")
 

@@ -42,6 +42,23 @@ def test_a_keyless_call_that_landed_twice_and_was_undone_once_is_residue(undone_
     assert residue(receipt(*events, *abort)) == []
 
 
+def test_two_false_successes_that_the_probe_refutes_are_no_residue():
+    events = [
+        {"e": "called", "effect": "pay", "args": {}, "traits": "", "after": []},
+        {"e": "sent", "op": 0, "settles_within": 0.5},
+        {"e": "claimed", "epoch": 2},
+        {"e": "outcome", "op": 0, "via": "probe", "began": 4, "is": "absent"},
+        {"e": "sent", "op": 0, "settles_within": 0.5},
+        {"e": "outcome", "op": 0, "attempt": 2, "is": "claimed"},
+        {"e": "outcome", "op": 0, "attempt": 1, "epoch": 1, "is": "claimed"},
+        {"e": "outcome", "op": 0, "via": "probe", "began": 7, "is": "absent"},
+        {"e": "moved", "to": "aborting", "reason": "pay failed"},
+        {"e": "moved", "to": "aborted"},
+    ]
+    receipt = receipt_of(fold.replay("s", "u", [{**event, "t": t} for t, event in enumerate(events)]))
+    assert (receipt.operations[0].state, residue(receipt)) == ("failed", [])
+
+
 @on_sqlite
 def test_so_is_the_rest_of_a_partial_call_that_landed_after_its_undo(make, world):
     pay = world.tool("pay", undo=True)

@@ -187,7 +187,9 @@ def test_a_queue_that_moves_never_times_out_and_one_that_is_stuck_does(make, sho
         with pytest.raises(NotSent, match="max_transactions"):
             await call(coordinator, slow, "late")
         with pytest.raises(Busy, match="max_transactions"):
-            await call(coordinator, slow, "late", backout="physical")
+            await call(coordinator, slow, "late", id="refused", backout="physical")
+        async with asyncio.timeout(15):  # half of its lease
+            await soon(lambda: not coordinator._runtime.store.load("refused").held)
         gate.is_open = True
         await holder
 

@@ -7,6 +7,7 @@ import math
 from contextlib import suppress
 from typing import TypeVar
 
+from ..._errors import Busy
 from ..._receipt import Event
 from ..._rules import isolation, masking, status
 from ..._rules.planner import PARALLEL, Agenda
@@ -176,7 +177,7 @@ def _tell(listener: Function, event: Event) -> Procedure[None]:
 def owning(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
     """Run all that an owner does with a lease. However that stops short, the saga is not left held with no driver.
 
-    After an interruption it is handed to the background. After an error it is abandoned, and its lease runs out.
+    After an interruption or `Busy` it is handed to the background. After another error its lease is left to run out.
     """
     try:
         return (yield from procedure)
@@ -184,11 +185,11 @@ def owning(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
         if not execution.unattended:
             execution.collected()
         raise
-    except Exception as error:
-        if execution.owned and not execution.unattended:
-            execution.abandon(error if isinstance(error, StoreError) else None)
-        raise
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, Exception) and not isinstance(error, Busy):
+            if execution.owned and not execution.unattended:
+                execution.abandon(error if isinstance(error, StoreError) else None)
+            raise
         with execution.lock:
             if execution.unattended or not execution.may_record:
                 raise
