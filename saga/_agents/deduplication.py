@@ -160,7 +160,8 @@ def recorded(execution: Execution, name: str, arguments: Arguments) -> tuple[Req
     except InvalidCall:
         return None, []
     saga = execution.saga
-    return request, [op for op in saga.ops if (op.admitted or saga.backing_out) and _same(op, request)]
+    ops = (op for op in answer_gate.writes(saga) if op.admitted or saga.backing_out)
+    return request, [op for op in ops if _same(op, request)]
 
 
 def _block(session: Session, request: Request, reason: str) -> None:

@@ -227,3 +227,19 @@ def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make,
         assert turn.invoke("credit", {"data": "Ann"}, "again").state == "unknown"
     assert "may repeat your earlier call" in turn.invoke("credit", {"data": "Anne"}).text
     assert landed(world) == [("credit", "Ann")]
+
+
+def test_a_withdrawn_call_does_not_stand_for_its_repeat_that_was_lost_with_the_lease(make, world, url, monkeypatch):
+    def losing_the_lease(*args):
+        monkeypatch.undo()
+        lose_the_lease(url)
+        return real(*args)
+
+    world.tool("book")
+    coordinator, real = make(world.effects), invoke.arguments_of
+    turn = coordinator.turn("chat", "1")
+    turn.invoke("book")
+    turn.invoke("withdraw_staged_call", {"call": "book"})
+    monkeypatch.setattr(invoke, "arguments_of", losing_the_lease)
+    assert turn.invoke("book").operation is None
+    assert answered(coordinator.turn("chat", "1")).withheld
