@@ -15,6 +15,7 @@ from saga import Aborted, Busy, Call, Coordinator, NotSent, Retry, SagaError, St
 from saga._admin import abort
 from saga._engine.core import transaction
 from saga.stores.transaction import Transaction
+from tests.settling.cancelling import CancelAt
 from tests.settling.children import exit_code
 from tests.settling.world import until
 from tests.stores.servers import on_postgres
@@ -342,28 +343,6 @@ def test_a_caller_who_is_cancelled_in_the_queue_leaves_it(make, shop, backout, s
     assert_nothing_is_held(coordinator, shop)
 
 
-class CancelledAt:
-    """Awaits a coroutine, and cancels its task at one of its suspensions."""
-
-    def __init__(self, coroutine, step):
-        self.coroutine, self.left = coroutine, step
-
-    def __await__(self):
-        resume, answer = self.coroutine.send, None
-        while True:
-            try:
-                awaited = resume(answer)
-            except StopIteration:
-                return
-            self.left -= 1
-            if not self.left:
-                asyncio.current_task().cancel()
-            try:
-                resume, answer = self.coroutine.send, (yield awaited)
-            except BaseException as error:
-                resume, answer = self.coroutine.throw, error
-
-
 @pytest.mark.parametrize(
     ("url", "backout"),
     [("sqlite", "compensate"), ("postgres", "compensate"), ("postgres", "physical")],
@@ -380,11 +359,11 @@ def test_a_cancellation_at_any_step_leaks_nothing(make, shop, backout, is_async)
 
     async def main():
         for step in range(1, 100):
-            plan = CancelledAt(call(coordinator, add, str(step), id=str(step), backout=backout), step)
+            plan = CancelAt(call(coordinator, add, str(step), id=str(step), backout=backout), [step - 1])
             await asyncio.wait([asyncio.create_task(one(plan))])
             await soon(lambda: not coordinator._runtime.live)
             await asyncio.to_thread(assert_nothing_is_held, coordinator, shop)
-            if plan.left > 0:
+            if plan.count < step:
                 return step
 
     steps, entries = asyncio.run(main()), shop.entries
