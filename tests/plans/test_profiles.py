@@ -92,11 +92,12 @@ def lose(world, request):
     world.before[request] = raises(TimeoutError(), times=1)
 
 
-def run_unaided(coordinator, tool, *, abort):
+def run_unaided(coordinator, tool, *, abort, after_the_call=lambda: None):
     """The receipt, once the saga has settled or needs a person."""
     with suppress(Dropped), coordinator.saga() as s:
         with suppress(Unresolved, NotSent):
             tool()
+        after_the_call()
         if abort:
             raise Dropped
         s.commit_later(600)
@@ -116,10 +117,10 @@ def test_a_lost_request_needs_a_person_exactly_where_that_is_predicted(make, wor
     choices = {"idempotent": (False, True), "probe": (False, True, UNBOUNDED)}
     for n, declared in enumerate(contracts(**choices, open_world=(False, True))):
         world.tool(f"t{n}", undo=KEY, stageable=False, wait=0, retry=retry, **declared)
-        lose(world, f"t{n}")
     coordinator = make(world.effects)
     for tool in world.effects:
-        receipt = run_unaided(coordinator, tool, abort=abort)
+        world.before[tool.name] = raises(TimeoutError())  # on a slow machine, a retry is due before the call returns
+        receipt = run_unaided(coordinator, tool, abort=abort, after_the_call=world.before.clear)
         assert receipt.needs_attention == (("A3" if abort else "A1") in gaps(tool)), tool
         if not receipt.needs_attention:
             ledgers = {"failed": [], "confirmed": [tool.name], "compensated": [tool.name, f"undo {tool.name}"]}

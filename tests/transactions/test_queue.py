@@ -147,6 +147,13 @@ def test_sync_callers_and_workers_share_the_limit_on_an_engine_of_the_applicatio
     go, names = threading.Event(), list("abcdefgh")
     add, limit = shop.tool(retry=ONCE), 3 if shop.url.startswith("postgres") else 1
     shop.after = dict.fromkeys(names, lambda _: go.wait(45))
+    all_staged = threading.Barrier(len(names), timeout=45)
+
+    def stage_then_commit(name):
+        with coordinator.saga() as s:
+            s.call(add, name)
+            all_staged.wait()  # staging is a write, which on SQLite would wait for the first transaction
+
     with Coordinator(shop.engine, shop.effects, background=False, max_transactions=3) as coordinator:
         with ThreadPoolExecutor(len(names)) as pool:
             if who == "worker":
@@ -155,9 +162,7 @@ def test_sync_callers_and_workers_share_the_limit_on_an_engine_of_the_applicatio
                         coordinator.enqueue(connection, add, name)
                 jobs = [pool.submit(coordinator.recover)]
             else:
-                # On SQLite nothing else can be written while the first waits, and these sagas need no write to queue.
-                coordinator.recover()
-                jobs = [pool.submit(run, coordinator.saga(), [(add, name)]) for name in names]
+                jobs = [pool.submit(stage_then_commit, name) for name in names]
             try:
                 until(lambda: queued(coordinator) == len(names) - limit and len(shop.runs) == limit)
             finally:
