@@ -9,19 +9,19 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+from . import _executor_jobs
 from . import _unfinished as unfinished
 from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, WouldBlock
 from ._threads import NoThread, Threads
 from .effects.operation import current
 from .effects.outcomes import NotSent
 from .stores.errors import StoreError
-from .stores.transaction import Transaction
 from .stores.writer import PATIENCE, Writer, retry_transient
 
 T = TypeVar("T")
@@ -63,13 +63,14 @@ async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None)
     async def call() -> Any:
         token = current.set(None)
         try:
-            value = start()
-            return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
+            with _executor_jobs.noted_in(step.jobs) if step.late else nullcontext():
+                value = start()
+                return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
         finally:
             with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
                 current.reset(token)
 
-    work = unfinished.Stepped(step, call()) if step.context is not None or step.late else call()
+    work = call() if step.context is None else unfinished.Stepped(step.context, call())
     if deadline is None:
         return await work
     try:
@@ -167,7 +168,7 @@ class Drivers:
 
     def _outlives(self, step: Invoke, error: BaseException) -> bool:
         """Whether async code that has failed left a thread at work. If so, it is taken to end when that does."""
-        job = next((it for it in step.jobs if not it.done()), None)
+        job = next((it for it in step.jobs.copy() if not it.done()), None)
         if job:
             ended: Future[Any] = Future()
             self._leave_running(step, ended)
@@ -238,15 +239,13 @@ class Drivers:
         return future
 
     def _aquery(self, step: Query) -> asyncio.Future[Any]:
-        """Queries share a few threads. A transaction's do not wait for those, which may be waiting for its locks."""
-        in_transaction = isinstance(getattr(getattr(step.fn, "func", step.fn), "__self__", None), Transaction)
         gives_up = time.monotonic() + PATIENCE
 
         def query() -> Any:  # in an outage, the time spent waiting for a thread counts
             return retry_transient(step.fn) if time.monotonic() < gives_up else step.fn()
 
         try:
-            return asyncio.wrap_future((self.threads if in_transaction else self._queries).submit(query))
+            return asyncio.wrap_future((self.threads if step.in_transaction else self._queries).submit(query))
         except NoThread as error:
             raise StoreError(f"the journal cannot be used: {error}", True) from None
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import operator
 from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
+from contextvars import Context
 from typing import Any
 
 from ._engine.core.steps import Invoke
@@ -53,17 +53,13 @@ async def to_its_end(value: Awaitable[Any] | AsyncGenerator[Any, None]) -> Any:
 
 
 class Stepped:
-    """Awaits a step's coroutine with its context variables, and notes the threads that it waits for.
+    """Awaits a step's coroutine with its context variables. A task of its own would change how it is cancelled."""
 
-    A task of its own would change how it is cancelled.
-    """
-
-    def __init__(self, step: Invoke, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._step, self._coroutine = step, coroutine
+    def __init__(self, context: Context, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._context, self._coroutine = context, coroutine
 
     def __await__(self) -> Generator[Any, Any, Any]:
-        step, coroutine = self._step, self._coroutine
-        run: Any = operator.call if step.context is None else step.context.run
+        run, coroutine = self._context.run, self._coroutine
         resume: Any = coroutine.send
         answer: Any = None
         while True:
@@ -71,8 +67,6 @@ class Stepped:
                 request = run(resume, answer)
             except StopIteration as stop:
                 return stop.value
-            if step.late and (job := _job_behind(request)):
-                step.jobs = [*(it for it in step.jobs if not it.done()), job]
             try:
                 resume, answer = coroutine.send, (yield request)
             except GeneratorExit:
@@ -80,18 +74,6 @@ class Stepped:
                 raise
             except BaseException as error:
                 resume, answer = coroutine.throw, error
-
-
-def _job_behind(awaited: Any) -> Future[Any] | None:
-    """The executor's job, if this is the future of `asyncio.to_thread` or `run_in_executor`. A cancel cannot stop it.
-
-    asyncio keeps it only in the callback that passes a cancellation on.
-    """
-    for callback, _ in getattr(awaited, "_callbacks", None) or ():
-        if getattr(callback, "__module__", None) == "asyncio.futures":
-            cells = (cell.cell_contents for cell in callback.__closure__ or ())
-            return next((it for it in cells if isinstance(it, Future)), None)
-    return None
 
 
 def watched(theirs: Future[Any] | asyncio.Future[Any]) -> Future[Any]:

@@ -99,6 +99,20 @@ class Clock:
         self._offsets = offset, offset, 0.0
 
 
+class Deadline:
+    """When a caller's wait ends, on the journal's clock. It moves with a step of that clock, so the wait is as long."""
+
+    __slots__ = ("_at", "_clock", "_offset")
+
+    def __init__(self, clock: Clock, at: float) -> None:
+        self._clock, self._at, self._offset = clock, at, clock.now() - clock.machine.steady()
+
+    @property
+    def at(self) -> float:
+        step = self._clock.now() - self._clock.machine.steady() - self._offset
+        return self._at + step if abs(step) > _SLOW else self._at
+
+
 class ServerClock(Clock):
     """A database server's clock. Between two readings of it, time goes by on the steady clock."""
 

@@ -7,14 +7,39 @@ from contextlib import suppress
 
 import pytest
 
-from saga import Absent, Call, Retry, effect
+from saga import Absent, Call, Rejected, Retry, effect
 from tests.settling.world import until
 
 QUICK = Retry(backoff=0.01, max_backoff=0.05)
 
 
+async def in_a_task_group(client):
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(asyncio.to_thread(client))
+    return task.result()
+
+
+async def gathered(client):
+    return (await asyncio.gather(asyncio.to_thread(client), asyncio.sleep(0)))[0]
+
+
+def in_executor(client):
+    return asyncio.get_running_loop().run_in_executor(None, client)
+
+
+WAYS = {
+    "to_thread": asyncio.to_thread,
+    "run_in_executor": in_executor,
+    "gather": gathered,
+    "a task group": in_a_task_group,
+    "shield": lambda client: asyncio.shield(asyncio.to_thread(client)),
+    "a longer wait_for": lambda client: asyncio.wait_for(in_executor(client), 60),
+    "a shorter wait_for": lambda client: asyncio.wait_for(asyncio.to_thread(client), 0.3),
+}
+
+
 @pytest.mark.parametrize("caller", ["sync", "async"])
-@pytest.mark.parametrize("way", ["to_thread", "run_in_executor"])
+@pytest.mark.parametrize("way", WAYS)
 def test_the_thread_of_an_async_tool_that_timed_out_holds_back_absent(make, back, caller, way):
     started, landed, probes = [], [], []
 
@@ -27,11 +52,7 @@ def test_the_thread_of_an_async_tool_that_timed_out_holds_back_absent(make, back
 
     @effect(stageable=False, timeout=0.5, retry=QUICK)
     async def pay() -> str:
-        return await (
-            asyncio.to_thread(client)
-            if way == "to_thread"
-            else asyncio.get_running_loop().run_in_executor(None, client)
-        )
+        return await WAYS[way](client)
 
     @pay.probe(settles_within=0.01, every=0.05)
     def find(call: Call) -> str | Absent:
@@ -51,6 +72,20 @@ def test_the_thread_of_an_async_tool_that_timed_out_holds_back_absent(make, back
     else:
         asyncio.run(awaited())
     assert (started, landed) == ([1], [1])
+
+
+def test_a_refusal_stands_though_a_thread_of_the_tool_runs_on(make, back):
+    @effect(stageable=False, retry=QUICK)
+    async def pay() -> str:
+        in_executor(back.wait)
+        raise Rejected("no funds")
+
+    coordinator = make([pay], background=True)
+    with pytest.raises(Rejected, match="no funds"), coordinator.saga("s") as s:
+        s.call(pay)
+    back.set()
+    until(lambda: coordinator.receipt("s").state == "aborted" and not coordinator._runtime.running)
+    assert not coordinator.receipt("s").needs_attention
 
 
 def test_an_undo_waits_for_the_second_attempt_when_the_first_succeeds_late(make):

@@ -2,12 +2,13 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import pytest
 from sqlalchemy import NullPool, create_engine
 
-from saga import Aborted, Retry, SagaError, Unresolved, effect
+from saga import Aborted, Absent, Call, Retry, SagaError, Unresolved, effect
 from saga.stores import clock
 from saga.stores.urls import parse
 from tests.calls.service import BRIEF, LONG, ChangeOfPlan, Later, Service, Slow, lost_reply, lost_request
@@ -76,6 +77,18 @@ def service():
     return Service()
 
 
+def live(coordinator):
+    return coordinator._runtime.live.copy().values()
+
+
+def read_the_server_again(coordinator):
+    """A process asks its server for the time only every few seconds."""
+    store = coordinator._runtime.store
+    if isinstance(store.clock, clock.ServerClock):
+        asked = store.clock.machine.steady()
+        store.clock.set(store._ask_the_time(), asked)
+
+
 def leave_open(coordinator, book):
     with coordinator.saga("s") as s:
         with pytest.raises(Unresolved):
@@ -104,6 +117,56 @@ def test_a_step_forward_does_not_make_absent_count(make, world, service, prober)
     on_its_way.land()
     world.passes(20)
     assert (recover(make, [book]).state, service.ledger) == ("committed", ["book a"])
+
+
+def test_a_step_back_does_not_hold_a_caller_past_its_wait(make, world):
+    @effect(stageable=False, wait=1)
+    def book() -> None:
+        raise TimeoutError
+
+    @book.probe(every=0.05)
+    def find(call: Call) -> Absent:
+        if not world.stepped:
+            world.steps(-BOUND)
+            read_the_server_again(coordinator)
+        return Absent()
+
+    coordinator, states = make([book]), []
+
+    def call():
+        with coordinator.saga() as s:
+            with suppress(Unresolved):
+                book()
+            states.append(s.receipt.operations[0].state)
+            s.commit_later(1e6)
+
+    threading.Thread(target=call, daemon=True).start()
+    assert until(lambda: states, within=20) == ["unknown"]
+
+
+def test_a_step_forward_does_not_cut_short_the_wait_for_a_resource(make, world):
+    @effect(stageable=False, idempotent=True, writes="room", wait=BOUND)
+    def book() -> None: ...
+
+    coordinator = make([book], lease=10 * BOUND)
+    store = coordinator._runtime.store
+
+    def second():
+        with coordinator.saga("second"):
+            book()
+
+    with ThreadPoolExecutor(1) as pool:
+        with coordinator.saga("first"):
+            book()
+            waiter = pool.submit(second)
+            until(lambda: any(it.saga.id == "second" and it.locks._waiting for it in live(coordinator)))
+            time.sleep(0.3)
+            before = store.now()
+            world.steps(2 * BOUND)
+            read_the_server_again(coordinator)
+            assert store.now() > before + BOUND
+            assert not wait([waiter], 1.5).done
+        waiter.result()
 
 
 def test_a_step_forward_does_not_end_an_abort_while_the_call_can_land(make, world, service):

@@ -17,6 +17,7 @@ from ..._rules.events import Begun, Claimed, JournalEvent, Outcome
 from ..._rules.state import Leg, Op, SagaState
 from ..._rules.transitions import SETTLED
 from ...effects.outcomes import SagaError
+from ...stores.clock import Deadline
 from ...stores.errors import StoreError
 from ...stores.journal import Journal
 from ...stores.store import Stored
@@ -237,6 +238,10 @@ class Execution:
                 self.forget()
                 self.changed.fire()
 
+    def abandon_after(self, error: BaseException) -> None:
+        """Abandon it for an error that is being raised. Its other callers are told only of the journal's failure."""
+        self.abandon(error if isinstance(error, StoreError) else None)
+
     def collected(self) -> None:
         """Its driver is gone. The collector runs anywhere, so this takes no lock, and the heartbeat abandons it."""
         if self.ownership in (Ownership.OWNED, Ownership.RELEASING):
@@ -348,6 +353,9 @@ class Execution:
                         self.record(taken)
             self.journal.inbox_read = self.saga.inbox_read
 
+    def deadline(self, seconds: float, since: float | None = None) -> Deadline:
+        return Deadline(self.runtime.store.clock, (self.now() if since is None else since) + seconds)
+
     def pause(self, seen: int, until: float, *, on_others: bool = False) -> Procedure[None]:
         """Wait for a change to the saga, or for an inbox row, but not past `until`."""
         if self.unflushed:
@@ -422,10 +430,10 @@ class Execution:
                 yield from self.locks.release_locks()
                 self._give_up_lease(due, needs)
             if self.physical:
-                yield Query(self.physical.close)
+                yield Query(self.physical.close, in_transaction=True)
             yield from self.flush()
         except Exception as error:
-            self.abandon(error if isinstance(error, StoreError) else None)
+            self.abandon_after(error)
             raise
         self.forget()
         if due is None and saga.state in SETTLED and not (self.has_unread or saga.needs_attention):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -104,7 +105,8 @@ class Locks:
             return
         names = {(self.queue(name), mode): name for name, mode in requests}
         found = yield from self.join(names, waiting=True)
-        began, detect_at, pause, queue_length = execution.now(), 0.0, 0.0, 0
+        steady = self.store.clock.machine.steady
+        began, detect_at, pause, queue_length = steady(), -math.inf, 0.0, 0
         deadline, seen = began + wait, dict[Signal, int]()
         while not op.discarded:
             queues = by_queue(found)
@@ -126,13 +128,13 @@ class Locks:
                 yield Query(partial(lock_queue.clear, self.store, over.uid))
                 found = yield Query(partial(lock_queue.in_queues, self.store, list(queues)))
                 continue
-            if execution.now() >= min(detect_at, deadline):
+            if steady() >= min(detect_at, deadline):
                 yield from self.find_deadlock()
-                interval = min(max(execution.now() - began, _LONGEST_PAUSE), _DETECT_EVERY)
-                detect_at = execution.now() + interval * min(max(len(ahead) - 2, 1), _MAX_DETECT_BACKOFF)
-            if execution.now() >= deadline:
+                interval = min(max(steady() - began, _LONGEST_PAUSE), _DETECT_EVERY)
+                detect_at = steady() + interval * min(max(len(ahead) - 2, 1), _MAX_DETECT_BACKOFF)
+            if steady() >= deadline:
                 raise self._busy(op, names[row.queue, row.mode], ahead, (yield from self._if_torn(ahead[0])))
-            timeout = min(detect_at, deadline) - execution.now()
+            timeout = min(detect_at, deadline) - steady()
             predecessor = execution.runtime.live.get(ahead[-1].uid)
             try:
                 if predecessor and not predecessor.lease_lost:  # it is in this process, and signals when it unlocks

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..._rules.state import Leg
@@ -27,6 +27,7 @@ class Query:
     """Call the store. It blocks, and is safe to repeat."""
 
     fn: Callable[[], Any]
+    in_transaction: bool = False  # it must not queue behind other queries, which may be waiting for its locks
 
 
 @dataclass(slots=True)
@@ -46,7 +47,7 @@ class Invoke:
     role: str = ""  # `probe`, `snapshot` or `preview`, unless it is the attempt itself
     context: Context | None = None  # the variables to run it with, if they are not the driver's
     awaited: Any = None  # the returned work that the driver last took up, which is finished if it gives itself
-    jobs: Sequence[Future[Any]] = ()  # what async code has handed to threads, which run on if it is cancelled
+    jobs: set[Future[Any]] = field(default_factory=set)  # what async code has in threads, which no cancel stops
 
 
 class Signal:

@@ -64,7 +64,7 @@ class SagaTransaction(Transaction):
             if execution.has_unread or execution.journal.inbox_size > execution.saga.inbox_read:
                 yield from execution.flush_and_check_lease()  # which obeys a request to abort
             elif orphan := slots.orphan():
-                yield Query(orphan.close)
+                yield Query(orphan.close, in_transaction=True)
             elif stalled >= STALL:
                 raise NotSent(
                     f"it waited for one of this process's {slots.long_limit if slot.long else slots.limit} database"
@@ -85,7 +85,7 @@ class SagaTransaction(Transaction):
         """Take a slot, unless it has one, and open the transaction, unless it is open."""
         yield from self.queue()
         waited, pause = 0.0, 0.05
-        while not (yield Query(self.open)):
+        while not (yield Query(self.open, in_transaction=True)):
             if waited >= STALL:
                 raise NotSent(
                     f"the database has had no connection to spare for {STALL:g} s. Raise its max_connections, or lower"

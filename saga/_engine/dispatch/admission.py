@@ -90,14 +90,14 @@ def _dry_run_within(execution: Execution, tx: SagaTransaction, step: Invoke, cal
     rolled_back = False
     try:
         yield from tx.connect()
-        if trouble := (yield Query(tx.mark)):
+        if trouble := (yield Query(tx.mark, in_transaction=True)):
             raise NotSent(trouble)
         try:
             value = yield from tx.invoke(step, call)
         except Exception:
-            rolled_back = not (yield Query(partial(tx.end_mark, False)))
+            rolled_back = not (yield Query(partial(tx.end_mark, False), in_transaction=True))
             raise
-        rolled_back = not (yield Query(partial(tx.end_mark, False)))
+        rolled_back = not (yield Query(partial(tx.end_mark, False), in_transaction=True))
         return value
     finally:
         with execution.lock:

@@ -101,7 +101,7 @@ def take_or_join(execution: Execution, op: Op, wait: float) -> Procedure[str | N
 def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | None]:
     store, digest = execution.runtime.store, digest_of(execution.saga.scope, op.business_key)
     yield from execution.flush()  # whoever finds the key taken must find its operation too
-    deadline, pause, former = execution.now() + wait, 0.01, None
+    deadline, pause, former = execution.deadline(wait), 0.01, None
     while (holder := (yield Query(partial(store.take_key, digest, execution.saga.uid, op.key, former)))) != op.key:
         if not (stored := (yield from _load(execution, holder))):
             former = holder
@@ -142,7 +142,7 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
                 raise conflict(execution.saga, op.effect, owner)
             return owner.key
         held = f"Its business key is held by saga {saga.id!r}, which is {saga.state}"
-        if execution.now() >= deadline:
+        if execution.now() >= deadline.at:
             raise not_sent(Busy, execution.saga.id, op.effect, f"{held}. Try again once that has settled")
         with execution.locks.waiting_for(saga.uid):
             if not owner.admitted:  # it may be waiting for what this saga holds

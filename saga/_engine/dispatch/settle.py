@@ -16,6 +16,7 @@ from ..._rules.state import Leg
 from ..._rules.transitions import SETTLED
 from ...effects.outcomes import describe
 from ...effects.signatures import Function
+from ...stores.clock import Deadline
 from ...stores.errors import StoreError
 from ..core import routing
 from ..core.execution import Execution, LeaseLost
@@ -33,7 +34,7 @@ LINGER = 0.05  # seconds for which a worker waits on a move, rather than release
 
 def settle(execution: Execution, linger: float | None = None, *, discarded_only: bool = False) -> Procedure[None]:
     """Make moves until none is left to wait for. An open call is given its `wait`, or else `linger`."""
-    deadlines: dict[Leg, float] = {}
+    deadlines: dict[Leg, Deadline] = {}
     while True:
         if execution.has_unread or execution.may_have_unread:
             yield from execution.read_inbox()
@@ -65,8 +66,8 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
                 or until < math.inf
                 or (execution.saga.awaiting_admission and not (discarded_only or execution.saga.enqueued))
             )
-        if spent:
-            yield Query(spent.close)  # its locks must not be held through the undos or the releases
+        if spent:  # its locks must not be held through the undos or the releases
+            yield Query(spent.close, in_transaction=True)
             execution.physical = None
             continue
         for task in tasks:
@@ -102,7 +103,7 @@ def _draining(execution: Execution, linger: float | None) -> bool:
 
 
 def _due_moves(
-    execution: Execution, agenda: Agenda, deadlines: dict[Leg, float], linger: float | None
+    execution: Execution, agenda: Agenda, deadlines: dict[Leg, Deadline], linger: float | None
 ) -> tuple[list[Move], float]:
     """The moves to make now, and until when it is worth waiting for another."""
     now, moves, until = execution.now(), list(agenda.starts), math.inf
@@ -112,7 +113,9 @@ def _due_moves(
         move = advice.move
         if leg in execution.busy and execution.tasks:
             continue
-        deadline = deadlines.setdefault(leg, now + (wait if linger is None else linger))
+        if leg not in deadlines:
+            deadlines[leg] = execution.deadline(wait if linger is None else linger, now)
+        deadline = deadlines[leg].at
         if move and move.at <= deadline:
             if move.at <= now:
                 moves.append(move)
@@ -178,6 +181,7 @@ def owning(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
     """Run all that an owner does with a lease. However that stops short, the saga is not left held with no driver.
 
     After an interruption or `Busy` it is handed to the background. After another error its lease is left to run out.
+    Once the saga is unattended, `work` or `release` has it, and this leaves it alone.
     """
     try:
         return (yield from procedure)
@@ -188,7 +192,7 @@ def owning(execution: Execution, procedure: Procedure[T]) -> Procedure[T]:
     except BaseException as error:
         if isinstance(error, Exception) and not isinstance(error, Busy):
             if execution.owned and not execution.unattended:
-                execution.abandon(error if isinstance(error, StoreError) else None)
+                execution.abandon_after(error)
             raise
         with execution.lock:
             if execution.unattended or not execution.may_record:
@@ -217,12 +221,11 @@ def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:
         yield from execution.release_lease()
     except LeaseLost:
         log.info("saga %r: another owner took over", execution.saga.id)
-    except StoreError as error:
-        execution.abandon(error)
+    except Exception as error:
+        execution.abandon_after(error)
+        if not isinstance(error, StoreError):
+            raise
         raise type(error)(f"saga {execution.saga.id!r} waits for its next owner: {error}", error.transient) from None
-    except Exception:
-        execution.abandon()
-        raise
     except GeneratorExit:
         execution.collected()
         raise

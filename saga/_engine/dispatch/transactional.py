@@ -94,7 +94,7 @@ def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]
                 raise Denied(lack)  # it ran out in the queue
             outcomes.append((yield from _attempt(execution, tx, culprit)))
         if read_only:
-            yield Query(tx.close)
+            yield Query(tx.close, in_transaction=True)
             attempts.reply(execution, culprit, len(culprit.attempts), outcomes[0], None, tx.results[culprit])
             return
         culprit = legs[0]
@@ -109,7 +109,7 @@ def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]
             _fail(execution, [leg for leg in legs if leg.state != "confirmed"], culprit, error)
         if not isinstance(error, Exception):
             raise
-        yield Query(tx.close)
+        yield Query(tx.close, in_transaction=True)
 
 
 def _attempt(execution: Execution, tx: SagaTransaction, leg: Leg) -> Procedure[Reply]:
@@ -184,7 +184,7 @@ def _commit(
                 failed(interruption)
         except BaseException as error:
             if execution.owned:
-                execution.abandon(error if isinstance(error, StoreError) else None)
+                execution.abandon_after(error)
             if not isinstance(error, LeaseLost | StoreError):
                 raise
         finally:
@@ -195,7 +195,9 @@ def _commit(
     learn = partial(_learn, execution, tx, learn_later)
     trouble: BaseException
     try:
-        answer = yield Query(partial(tx.commit, execution.saga.uid, journal.epoch, acknowledged, token))
+        answer = yield Query(
+            partial(tx.commit, execution.saga.uid, journal.epoch, acknowledged, token), in_transaction=True
+        )
     except GeneratorExit:
         raise
     except BaseException as interruption:
@@ -215,7 +217,7 @@ def _commit(
 
 
 def _was_committed(execution: Execution, tx: SagaTransaction, token: list[JournalEvent], after: int) -> Procedure[bool]:
-    yield Query(tx.wait_closed)
+    yield Query(tx.wait_closed, in_transaction=True)
     execution.record({"e": "doubted"})
     yield from execution.flush()  # it waits for the saga's row, which a commit in flight has locked
     rows = yield Query(partial(execution.runtime.store.read_inbox, execution.saga.uid, after))
@@ -235,7 +237,7 @@ def _learn(
     except GeneratorExit:
         raise
     except Exception as error:
-        execution.abandon(error if isinstance(error, StoreError) else None)
+        execution.abandon_after(error)
         raise
     except BaseException as interruption:
         with execution.lock:
@@ -296,14 +298,14 @@ def send_physically(execution: Execution, move: Move) -> Procedure[None]:
             return _refuse(execution, move, NotSent(f"another call is using the saga's transaction. {cure}"))
     try:
         yield from tx.connect()
-        if trouble := (yield Query(tx.mark)):
+        if trouble := (yield Query(tx.mark, in_transaction=True)):
             raise _Broken(trouble)
         try:
             outcome = yield from _attempt(execution, tx, leg)
-            if trouble := (yield Query(partial(tx.end_mark, not leg.op.read_only))):
+            if trouble := (yield Query(partial(tx.end_mark, not leg.op.read_only), in_transaction=True)):
                 raise _failure(trouble)
         except Failure as failure:
-            if isinstance(failure, _Broken) or (yield Query(partial(tx.end_mark, False))):
+            if isinstance(failure, _Broken) or (yield Query(partial(tx.end_mark, False), in_transaction=True)):
                 raise _Broken(failure.reason) from failure.__cause__
             _fail(execution, [leg], leg, failure)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from ...effects.contract import Contract
 from ...effects.operation import Unresolved
 from ...effects.outcomes import Denied, NotSent, describe
 from ...effects.values import TooLarge
+from ...stores.clock import Deadline
 from ..core import routing
 from ..core.execution import Execution, SagaAborting
 from ..core.locks import Deadlock
@@ -144,8 +146,8 @@ def record_when_free(session: Session, contract: Contract, record: Callable[[], 
             with session.execution.lock:
                 return record()
         except Held as held:
-            other, deadline = held.op, deadline or session.execution.now() + contract.do.wait
-        yield from branches.wait(session, contract.name, other, deadline)
+            other, deadline = held.op, deadline or session.execution.deadline(contract.do.wait)
+        yield from branches.wait(session, contract.name, other, deadline.at)
 
 
 def run_operation(session: Session, op: Op, *, fresh: bool, wait_for_pending: bool = True) -> Procedure[Handle]:
@@ -257,7 +259,7 @@ def _admit(execution: Execution, op: Op) -> Procedure[None]:
     contract, failure = execution.runtime.contracts[op.effect], None
     try:
         if not op.staged:
-            yield from _await_earlier_calls(execution, op, execution.now() + contract.do.wait)
+            yield from _await_earlier_calls(execution, op, execution.deadline(contract.do.wait))
         admitted = yield from admission.take_key_and_locks(execution, op, contract.do.wait)
         if "joined" not in admitted and admission.wants_preview(execution, contract, op):
             previewing, telemetry = admission.preview(execution, contract, op, admitted), execution.runtime.telemetry
@@ -294,7 +296,7 @@ def refused(effect: str, reason: str, branch: BranchState | None) -> Refused:
     return {"e": "refused", "effect": effect, "reason": reason, "branch": branch.n if branch else None}
 
 
-def _await_earlier_calls(execution: Execution, op: Op, deadline: float) -> Procedure[None]:
+def _await_earlier_calls(execution: Execution, op: Op, deadline: Deadline) -> Procedure[None]:
     while not op.discarded:
         with execution.lock:
             other = order.in_the_way(execution.saga, op.after, op)
@@ -314,7 +316,7 @@ def _await_earlier_calls(execution: Execution, op: Op, deadline: float) -> Proce
 
 
 def drive_until_resolved(
-    execution: Execution, op: Op, *, wait_for_pending: bool = True, deadline: float | None = None
+    execution: Execution, op: Op, *, wait_for_pending: bool = True, deadline: Deadline | None = None
 ) -> Procedure[None]:
     """Send and resolve an operation until it is no longer open, or the caller has waited long enough."""
     leg, saga = op.do, execution.saga
@@ -337,8 +339,9 @@ def drive_until_resolved(
                 continue
             move = advice.move
             if deadline is None and (leg.attempts or move is None or move.kind != "send"):
-                deadline = now + action.wait
-            in_time = move is not None and (deadline is None or move.at <= deadline)
+                deadline = execution.deadline(action.wait, now)
+            end = deadline.at if deadline else math.inf
+            in_time = move is not None and move.at <= end
             if move and move.kind == "send" and (not in_time or len(leg.attempts) >= last_attempt):
                 if not leg.in_doubt:  # it is known to have had no effect, and its caller will not wait for more
                     execution.record(leg_event(leg, {"e": "given_up"}), urgent=True)
@@ -352,10 +355,9 @@ def drive_until_resolved(
         if move and go:
             yield from perform(execution, move)
             continue
-        assert deadline is not None
-        if now >= deadline or (not leg.in_flight and (advice.hopeless or (leg in saga.flags and not in_time))):
+        if now >= end or (not leg.in_flight and (advice.hopeless or (leg in saga.flags and not in_time))):
             return
-        until = min(move.at if move else deadline, advice.review_at or deadline, deadline)
+        until = min(move.at if move else end, advice.review_at or end, end)
         try:
             yield from execution.pause(seen, until, on_others=in_other_hands)
         except WouldBlock as cure:

@@ -25,9 +25,9 @@ def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
     Another caller is given one lease to finish. A worker is ousted as soon as it has no attempt in flight, since the
     next owner would have to take that for one with no reply.
     """
-    waited, pause, caller = 0.0, _FIRST_PAUSE, None
+    waited, pause, caller, steady = 0.0, _FIRST_PAUSE, None, runtime.store.clock.machine.steady
     while True:
-        began = runtime.store.now()
+        began = steady()
         stored = yield Query(partial(runtime.store.load, id))
         if stored is None or not stored.events:
             raise no_such_saga(runtime, id)
@@ -51,7 +51,7 @@ def acquire(runtime: BaseRuntime, id: str) -> Procedure[Execution]:
             yield sleep(seconds, on_others=holder == "caller" or waited > _BRIEF)
         except WouldBlock as cure:
             raise _busy(stored, str(cure)) from cure
-        waited += max(runtime.store.now() - began, 0.0)
+        waited += steady() - began
         pause = min(2 * pause, max(0.25, waited / 8))  # after a restart, every caller is here for most of a lease
 
 
