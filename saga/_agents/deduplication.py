@@ -119,8 +119,9 @@ class Calls:
                 if (unfinished or (replayed and of_this_turn)) and _same(op, request):
                     if call_id is not None:
                         self._aliases.add((call_id, op.key))
-                    done = answer_gate.standing(saga, op) in ("confirmed", "left")
-                    if unfinished and execution not in ours and not done:
+                    if execution not in ours and answer_gate.is_lapsed_hold(saga, op):
+                        _block(session, request, "an earlier request for it was only reserved")
+                    elif execution not in ours and unfinished and not answer_gate.is_done(saga, op):
                         _block(session, request, "an earlier request for it is not settled")
                     self._in_passing.discard(op.key)
                     return self._tell(execution, op)

@@ -17,7 +17,7 @@ from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._errors import Busy, Conflict, NotFound
 from .._receipt import reason_of
-from .._rules import missing_writes, order, status
+from .._rules import answer_gate, missing_writes, order, status
 from .._rules.branches import BranchState
 from .._rules.events import Refused
 from .._rules.fold import leg_event
@@ -224,6 +224,8 @@ def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
     state, name, reason = op.state, op.effect, op.do.reason
     if status.took_effect(saga, op) in _NO_LONGER_KNOWN:
         state, reason = "unknown", reason_of(saga, op)
+    elif answer_gate.is_lapsed_hold(saga, op):
+        state = "partial"
     if state == "confirmed":
         return _confirmed(session, handle, repeated=repeated)
     if state == "staged":

@@ -96,16 +96,20 @@ def in_question(saga: SagaState) -> bool:
 def shortfalls(saga: SagaState) -> Iterator[tuple[str, int]]:
     """Each effect that was asked for and is not in place, with the number from which a later call makes up for it."""
     for op in writes(saga):
-        if _is_lapsed_hold(saga, op) or (op.void and (saga.backing_out or not _asked_again(saga, op))):
+        if is_lapsed_hold(saga, op) or (op.void and (saga.backing_out or not _asked_again(saga, op))):
             yield op.effect, op.n
     yield from ((effect, write.since) for effect, write in saga.missing.blocking.items())
     yield from saga.missing.excused.items()
     yield from ((effect, 0) for effect in saga.missing.unsent)
 
 
-def _is_lapsed_hold(saga: SagaState, op: Op) -> bool:
+def is_lapsed_hold(saga: SagaState, op: Op) -> bool:
     """A hold that an abort could not undo is still there, but will never be confirmed."""
     return saga.backing_out and took_effect(saga, op) is TookEffect.HELD
+
+
+def is_done(saga: SagaState, op: Op) -> bool:
+    return standing(saga, op) in ("confirmed", "left") and not is_lapsed_hold(saga, op)
 
 
 def _asked_again(saga: SagaState, op: Op) -> bool:
@@ -134,7 +138,7 @@ def objection(sagas: Sequence[SagaState]) -> str | None:
         op.effect: (i, op.n)
         for i, saga in enumerate(sagas)
         for op in writes(saga)
-        if op.state == "confirmed" and not _is_lapsed_hold(saga, op)
+        if op.state == "confirmed" and not is_lapsed_hold(saga, op)
     }
     made_up = [latest.get(name, (-1, 0)) >= (i, n) for i, saga in enumerate(sagas) for name, n in shortfalls(saga)]
     return None if not made_up else "retried" if all(made_up) else "failed"
@@ -143,7 +147,6 @@ def objection(sagas: Sequence[SagaState]) -> str | None:
 def unsupported(claims: Iterable[str], sagas: Iterable[SagaState]) -> list[str]:
     """The claims, each an effect's name or an operation's key, that no confirmed call of a settled saga supports."""
     settled = (saga for saga in sagas if saga.state in SETTLED)
-    ops = ((saga, op) for saga in settled for op in saga.ops if not _is_lapsed_hold(saga, op))
-    done = [op for saga, op in ops if standing(saga, op) in ("confirmed", "left")]
+    done = [op for saga in settled for op in saga.ops if is_done(saga, op)]
     true = {name for op in done for name in (op.effect, op.key)}
     return [claim for claim in claims if claim not in true]

@@ -114,6 +114,29 @@ def test_a_hold_that_an_abort_left_unconfirmed_does_not_pass_for_done(make, worl
     assert world.ledger == ["hotel"]
 
 
+@pytest.mark.parametrize("run_again", [False, True])
+def test_a_later_turn_does_not_take_a_hold_that_was_never_confirmed_for_its_own_call(make, world, run_again):
+    world.tool("hotel", stageable=False, confirm=True)
+    coordinator = make(world.effects)
+    coordinator.turn("chat", "1").invoke("hotel")
+    for _ in range(1 + run_again):
+        turn = coordinator.turn("chat", "2")
+        again = turn.invoke("hotel")
+        assert (again.state, "only reserved, and could not be undone" in again.text) == ("partial", True)
+        assert answered(turn).withheld
+    assert world.ledger == ["hotel"]
+
+
+def test_a_model_that_hears_of_a_hold_that_was_never_confirmed_can_make_another(make, world):
+    world.tool("hotel", stageable=False, confirm=True)
+    coordinator = make(world.effects)
+    coordinator.turn("chat", "1").invoke("hotel")
+    turn = coordinator.turn("chat", "2")
+    assert [turn.invoke("hotel").state for _ in "12"] == ["partial", "confirmed"]
+    assert not answered(turn).withheld
+    assert world.ledger == ["hotel", "hotel", "confirm hotel"]
+
+
 # Repeats.
 
 

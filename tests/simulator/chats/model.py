@@ -13,6 +13,7 @@ _MEANINGS = {  # by how the words begin; anything else is open
     "done, and only partly undone": "open",
     "done, and not undone yet": "open",
     "done, and could not be undone": "left",
+    "only reserved, and could not be undone": "left",
     "done": "done",
     "not done yet": "open",
     "not done": "not done",
