@@ -8,8 +8,10 @@ import pytest
 from saga import Call
 from saga._rules import fold, planner
 from tests.simulator.callers import Notes
+from tests.simulator.chats import checks as chat_checks
 from tests.simulator.contracts import Spec, Terms, declare
 from tests.simulator.service import Record
+from tests.simulator.transactions import checks as transaction_checks
 from tests.simulator.world import World, scratch_store
 
 KEYED = Terms(float("inf"), None)
@@ -117,4 +119,22 @@ def test_a_second_attempt_needs_an_approval_that_was_good_at_the_first_intent(sc
     script.journal("committing", *DECISION, intent(0))
     script.clock.now += 5
     script.send(0, WRITE._replace(approval=True), attempt=2)
+    assert script.broken == broken
+
+
+@pytest.mark.parametrize(("began_while", "broken"), [("open", []), ("aborting", ["order"])])
+def test_an_irreversible_row_may_commit_after_an_abort_only_if_its_attempt_began_before(script, began_while, broken):
+    script.journal("aborting", intent(0), ABORT)
+    script.checks = transaction_checks.Checks(script)
+    script.service.results, script.service.began_while = {}, {"u-1-0": began_while}
+    script.send(0, WRITE._replace(undo=None, stageable=False))
+    assert script.broken == broken
+
+
+@pytest.mark.parametrize(("waived", "broken"), [({"second"}, []), (set(), ["half a plan"])])
+def test_a_turn_commits_over_a_call_that_failed_twice_only_if_a_person_waived_the_second(script, waived, broken):
+    checks = script.checks = chat_checks.Checks(script)
+    script.callers["s"].id, checks.refused, checks.waived = "chat", {"first": None}, waived
+    entries = [SimpleNamespace(key=key, effect="write", state="failed") for key in ("first", "second")]
+    checks._not_half_a_plan(SimpleNamespace(id="s", operations=entries))
     assert script.broken == broken

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from functools import partial
 
-from saga import StoreError
+from saga import SagaError, StoreError
 from saga._engine.core.base_runtime import BaseRuntime
 from saga._engine.core.execution import Execution
 from saga._engine.core.steps import Flush, Invoke, Pause, Query, Signal
@@ -36,6 +36,24 @@ class Process(BaseRuntime):
     def start(self, body):
         self.world.generators.append(body)
         Task(self.world.clock, self, body)
+
+    def side_by_side(self, bodies):
+        """Run them all to their ends, as `gather` would, and raise the first error."""
+        ended, errors = Signal(), []
+
+        def run(body):
+            try:
+                yield from body
+            except (SagaError, Interrupt) as error:
+                errors.append(error)
+            ended.fire()
+
+        for body in bodies:
+            self.start(run(body))
+        while ended.count < len(bodies):
+            yield Pause(None, ended, ended.count)
+        if errors:
+            raise errors[0]
 
     def die(self):
         self.dead = True

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from saga import SagaError
 from saga._agents.turn import GIVE_UP, WITHDRAW, TurnState
-from saga._engine.core.steps import Pause, Signal
 from saga._turn import Turn
 
 from ..process import Interrupt
@@ -188,22 +187,8 @@ class Conversation:
         return self.memory.told[ask.tag] == "undone" and not self.world.checks.stands(ask.tag)
 
     def _side_by_side(self, turn, asks):
-        ended, errors = Signal(), []
-
-        def one(ask):
-            try:
-                yield from self._insist(turn, ask)
-            except (SagaError, Interrupt) as error:
-                errors.append(error)
-            ended.fire()
-
         self.world.tally["calls side by side"] += len(asks) > 1
-        for ask in asks:
-            self.process.start(one(ask))
-        while ended.count < len(asks):
-            yield Pause(None, ended, ended.count)
-        if errors:
-            raise errors[0]
+        yield from self.process.side_by_side([self._insist(turn, ask) for ask in asks])
 
     def _insist(self, turn, ask):
         """A call that a timeout cancels may be made again in the same turn, and the model may react to its result."""

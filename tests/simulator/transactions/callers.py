@@ -4,13 +4,11 @@ from contextlib import suppress
 
 from sqlalchemy import exc
 
-from saga import Conflict, SagaError
-from saga._engine.core.steps import Pause, Signal
+from saga import Conflict
 from saga._engine.session import enqueue
 
 from .. import callers
 from ..plans import Step, Stop
-from ..process import Interrupt
 from .table import ADD_ROW
 
 
@@ -37,21 +35,7 @@ class Caller(callers.Caller):
     def _gather(self, session, path, steps, notes):
         """Make all the calls side by side, so that they have to take turns in the one transaction."""
         self.world.tally["physical calls side by side"] += len(steps) > 1
-        ended, errors = Signal(), []
-
-        def call(step):
-            try:
-                yield from self._call(session, path, step, notes)
-            except (SagaError, Interrupt) as error:
-                errors.append(error)
-            ended.fire()
-
-        for step in steps:
-            self.process.start(call(step))
-        while ended.count < len(steps):
-            yield Pause(None, ended, ended.count)
-        if errors:
-            raise errors[0]
+        yield from self.process.side_by_side([self._call(session, path, step, notes) for step in steps])
 
 
 class Enqueued(Caller):
