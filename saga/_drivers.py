@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from . import _executor_jobs
+from . import _handed_off
 from . import _unfinished as unfinished
 from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, WouldBlock
 from ._threads import NoThread, Threads
@@ -63,7 +63,7 @@ async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None)
     async def call() -> Any:
         token = current.set(None)
         try:
-            with _executor_jobs.noted_in(step.jobs) if step.late else nullcontext():
+            with _handed_off.noted_in(step.jobs) if step.late else nullcontext():
                 value = start()
                 return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
         finally:
@@ -161,18 +161,18 @@ class Drivers:
                     return self._leave_running(step, self._continued(step, value, _deadline(step)))
                 except NoThread as failed:
                     value, error = None, failed
-            if step.late and not (error and self._outlives(step, error)):
+            if step.late and not self._outlives(step, value, error):
                 self.start(step.late(value, error))
 
         future.add_done_callback(ended)
 
-    def _outlives(self, step: Invoke, error: BaseException) -> bool:
-        """Whether async code that has failed left a thread at work. If so, it is taken to end when that does."""
-        job = next((it for it in step.jobs.copy() if not it.done()), None)
+    def _outlives(self, step: Invoke, value: Any, error: BaseException | None) -> bool:
+        """Whether async code that has ended left work going on. If so, it is taken to end when that does."""
+        job = next((it for it in step.jobs.copy() if not it.done()), None) if step.jobs else None
         if job:
             ended: Future[Any] = Future()
             self._leave_running(step, ended)
-            job.add_done_callback(lambda _: ended.set_exception(error))
+            job.add_done_callback(lambda _: ended.set_exception(error) if error else ended.set_result(value))
         return job is not None
 
     # Blocking.
@@ -197,6 +197,7 @@ class Drivers:
                 self._leave_running(step, future)
                 raise RuntimeError("it returned a task of the event loop that this call blocks; use `await s.acall()`")
             value = self._wait(step, future, None if unfinished.needs_a_loop(value) else deadline)
+        self._outlives(step, value, None)
         return value
 
     def _wait(self, step: Invoke, future: Future[Any], deadline: float | None) -> Any:
@@ -207,7 +208,7 @@ class Drivers:
             self._leave_running(step, future)
             raise
         if step.jobs and (error := future.exception()):
-            self._outlives(step, error)
+            self._outlives(step, None, error)
         return future.result()
 
     def _pause(self, step: Pause) -> None:
@@ -261,13 +262,14 @@ class Drivers:
                 value = await self._await_here(step, lambda: step.awaited, deadline)
             else:
                 value = await self._await_future(step, self._continued(step, value, deadline), deadline)
+        self._outlives(step, value, None)
         return value
 
     async def _await_here(self, step: Invoke, start: Callable[[], Any], deadline: float | None) -> Any:
         try:
             return await _await(step, start, deadline)
         except BaseException as error:
-            self._outlives(step, error)
+            self._outlives(step, None, error)
             raise
 
     async def _await_future(self, step: Invoke, future: Future[Any], deadline: float | None) -> Any:

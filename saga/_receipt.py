@@ -165,8 +165,8 @@ def _cannot_be_undone(op: Op) -> bool:
 
 
 def _in_words(saga: SagaState, op: Op) -> str:
-    words = _WORDS[op.state]
-    match so_far := status.took_effect(saga, op):
+    words = "only reserved" if op.state == "confirmed" and op.is_only_reserved else _WORDS[op.state]
+    match status.took_effect(saga, op):
         case TookEffect.DOUBTED:
             return _WORDS["unknown"]
         case TookEffect.NO if op.state == "failed" and op.do.failure == "rejected" and not op.do.raw:
@@ -181,10 +181,9 @@ def _in_words(saga: SagaState, op: Op) -> str:
             return f"{words}, and its undo is not confirmed"
         case TookEffect.PARTLY_UNDONE:
             return f"{words}, and only partly undone"
-        case TookEffect.YES | TookEffect.PARTLY if op.joined:
+        case TookEffect.YES | TookEffect.PARTLY | TookEffect.HELD if op.joined:
             return f"{words}, by an earlier request"
         case TookEffect.YES | TookEffect.PARTLY | TookEffect.HELD if saga.backs_out(op):
-            words = "only reserved" if so_far is TookEffect.HELD else words
             return f"{words}, and could not be undone" if _cannot_be_undone(op) else f"{words}, and not undone yet"
         case TookEffect.HELD:
             return "reserved, but not final"

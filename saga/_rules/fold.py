@@ -266,6 +266,7 @@ def _outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
         _named(saga, leg, event)
     if event.get("via") == "owner" and (event.get("final") or leg.state == "failed"):
         saga.joins.pop(leg.op, None)
+        leg.op.owner_settled = True
 
 
 def _discarded(saga: SagaState, leg: Leg, event: Discarded) -> None:

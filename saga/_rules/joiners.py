@@ -96,7 +96,8 @@ def _correction(saga: SagaState, op: Op, reply: Reply | None) -> Reply | None:
     if "value" in reply and (is_erased(saga, op) or reply.get("cut") == ERASED):
         reply = reply | {"value": op.do.value}
     if reply["is"] == "done":
-        return None if op.state == "confirmed" and reply["value"] == op.do.value else reply
+        is_known = op.state == "confirmed" and reply["value"] == op.do.value
+        return None if is_known and not (op.is_only_reserved and reply.get("final")) else reply
     return None if reply["is"] == op.state else reply
 
 

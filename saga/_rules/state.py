@@ -122,6 +122,7 @@ class Op:
     filled: dict[str, Any] | None = None  # the arguments, once their refs are filled in
     business_key: str | None = None
     joined: str | None = None  # the key of the operation, in another saga, whose result this one shares
+    owner_settled = False  # it has heard the last from that saga
     watched = 0.0  # when this process last polled that operation; not journaled
     writes: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
@@ -163,6 +164,12 @@ class Op:
     @property
     def is_hold(self) -> bool:
         return "h" in self.traits and not self.joined
+
+    @property
+    def is_only_reserved(self) -> bool:
+        """Whether it is a hold, or has joined one, that is not known to be confirmed."""
+        is_final = self.owner_settled if self.joined else self.confirm and self.confirm.state == "confirmed"
+        return "h" in self.traits and not is_final
 
     @property
     def physical(self) -> bool:

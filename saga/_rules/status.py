@@ -40,9 +40,7 @@ def took_effect(saga: SagaState, op: Op) -> TookEffect:
         return TookEffect.PARTLY_UNDONE if op.undo.state == "partial" else TookEffect.UNDO_IN_DOUBT
     if state == "partial":
         return TookEffect.PARTLY
-    if op.is_hold and not (op.confirm and op.confirm.state == "confirmed"):
-        return TookEffect.HELD
-    return TookEffect.YES
+    return TookEffect.HELD if op.is_only_reserved else TookEffect.YES
 
 
 def waits_for_approval(saga: SagaState, op: Op, now: float) -> bool:

@@ -137,6 +137,29 @@ def test_a_model_that_hears_of_a_hold_that_was_never_confirmed_can_make_another(
     assert world.ledger == ["hotel", "hotel", "confirm hotel"]
 
 
+def test_a_hold_whose_undo_has_no_reply_is_not_called_done(make, world):
+    world.tool("hotel", confirm=True, undo={"wait": 0})
+    world.after["undo hotel"] = raises(TimeoutError())
+    turn = make(world.effects, checks=[lambda plan: False]).turn("chat")
+    turn.invoke("hotel")
+    assert "- hotel: only reserved, and its undo is not confirmed" in answered(turn).text
+
+
+@pytest.mark.parametrize("joiner_aborts", [False, True])
+def test_a_call_that_joins_a_hold_is_only_reserved_until_that_is_confirmed(make, world, joiner_aborts):
+    world.tool("hotel", confirm=True, undo=True, key="room", wait=0)
+    coordinator = make(world.effects)
+    owner, joiner = coordinator.turn("one", "1"), coordinator.turn("other", "1")
+    owner.invoke("hotel")
+    assert "This is reserved" in joiner.invoke("hotel").text
+    joiner.abort() if joiner_aborts else answered(joiner)
+    assert "- hotel: only reserved, by an earlier request" in str(coordinator.receipt("turn:other/1/0"))
+    assert not answered(owner).withheld
+    receipt = recovered(coordinator, "turn:other/1/0", "aborted" if joiner_aborts else "committed")
+    assert "- hotel: done, by an earlier request" in str(receipt)
+    assert world.ledger == ["hotel", "confirm hotel"]
+
+
 # Repeats.
 
 

@@ -27,12 +27,26 @@ def in_executor(client):
     return asyncio.get_running_loop().run_in_executor(None, client)
 
 
+async def after_a_pause(client):
+    await asyncio.sleep(0.7)
+    return await asyncio.to_thread(client)
+
+
+async def with_error_text(client):
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(client), 0.3)
+    except TimeoutError:
+        return "Error: timed out"
+
+
 WAYS = {
     "to_thread": asyncio.to_thread,
     "run_in_executor": in_executor,
     "gather": gathered,
     "a task group": in_a_task_group,
     "shield": lambda client: asyncio.shield(asyncio.to_thread(client)),
+    "a shielded task that has yet to start it": lambda client: asyncio.shield(after_a_pause(client)),
+    "a timeout that is returned as text": with_error_text,
     "a longer wait_for": lambda client: asyncio.wait_for(in_executor(client), 60),
     "a shorter wait_for": lambda client: asyncio.wait_for(asyncio.to_thread(client), 0.3),
 }
@@ -41,23 +55,23 @@ WAYS = {
 @pytest.mark.parametrize("caller", ["sync", "async"])
 @pytest.mark.parametrize("way", WAYS)
 def test_the_thread_of_an_async_tool_that_timed_out_holds_back_absent(make, back, caller, way):
-    started, landed, probes = [], [], []
+    calls, landed, probes = [], [], []
 
     def client():
-        started.append(1)
-        if len(started) == 1:
+        if len(calls) == 1:
             back.wait()
         landed.append(1)
         return "ok"
 
     @effect(stageable=False, timeout=0.5, retry=QUICK)
     async def pay() -> str:
+        calls.append(1)
         return await WAYS[way](client)
 
     @pay.probe(settles_within=0.01, every=0.05)
     def find(call: Call) -> str | Absent:
         probes.append(1)
-        if len(probes) > 5:
+        if len(probes) > 3:
             back.set()
         return "ok" if landed else Absent()
 
@@ -71,7 +85,46 @@ def test_the_thread_of_an_async_tool_that_timed_out_holds_back_absent(make, back
             s.call(pay)
     else:
         asyncio.run(awaited())
-    assert (started, landed) == ([1], [1])
+    assert (calls, landed) == ([1], [1])
+
+
+def test_a_task_that_a_tool_does_not_wait_for_holds_nothing_back(make):
+    calls, workers = [], set()
+
+    @effect(stageable=False, retry=QUICK)
+    async def pay() -> str:
+        calls.append(1)
+        if len(calls) == 1:
+            workers.add(worker := asyncio.create_task(pool()))
+            worker.add_done_callback(workers.discard)
+            await asyncio.sleep(0.05)
+            raise TimeoutError
+        return "ok"
+
+    async def pool():
+        await asyncio.gather(asyncio.Event().wait(), asyncio.Event().wait())
+
+    @pay.probe(settles_within=0.01, every=0.05)
+    def find(call: Call) -> Absent:
+        return Absent()
+
+    async def main():
+        async with make([pay]).saga() as s:
+            await pay()
+        return s.receipt.state, len(workers)
+
+    assert asyncio.run(main()) == ("committed", 1)
+
+
+def test_a_result_stands_though_a_thread_of_the_tool_runs_on(make, back):
+    @effect(stageable=False)
+    async def pay() -> str:
+        in_executor(back.wait)
+        return "paid"
+
+    with make([pay]).saga() as s:
+        assert s.call(pay).value == "paid"
+    assert s.receipt.state == "committed"
 
 
 def test_a_refusal_stands_though_a_thread_of_the_tool_runs_on(make, back):

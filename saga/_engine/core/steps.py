@@ -34,8 +34,8 @@ class Query:
 class Invoke:
     """Call the user's code, and finish any work that it returns: an awaitable, a future or a generator.
 
-    If the driver stops waiting and cannot stop the code, it sets `left_running`, and once the code ends it runs
-    the procedure `late(value, error)`.
+    If the driver stops waiting and cannot stop the code, or the code leaves work going on, it sets `left_running`.
+    Once that ends it runs the procedure `late(value, error)`.
     """
 
     fn: Callable[[], Any]
@@ -47,7 +47,7 @@ class Invoke:
     role: str = ""  # `probe`, `snapshot` or `preview`, unless it is the attempt itself
     context: Context | None = None  # the variables to run it with, if they are not the driver's
     awaited: Any = None  # the returned work that the driver last took up, which is finished if it gives itself
-    jobs: set[Future[Any]] = field(default_factory=set)  # what async code has in threads, which no cancel stops
+    jobs: set[Future[Any]] = field(default_factory=set)  # what async code has handed to threads and tasks
 
 
 class Signal:

@@ -112,22 +112,22 @@ def _attempt(execution: Execution, contract: Contract, action: Action, leg: Leg,
 
     def answered(value: Any, error: BaseException | None, still_running: bool = False) -> bool:
         nonlocal returned
-        if not still_running:
-            returned = True
-            if running:
-                running.end()
         others_open = any(it.open for n, it in enumerate(leg.attempts, 1) if n != call.attempt)
         outcome, result = outcomes.of_tool(action, value, error, call, others_open=others_open)
         if contract.read_only and outcome["is"] == NO_REPLY:
-            outcome["is"] = "not_sent"
-        elif still_running:
-            with execution.lock:
-                if returned:  # its late reply has overtaken this
-                    return True
-                outcome["still_running"] = running.span() if running else True
-                return reply(execution, leg, call.attempt, outcome, error)
+            outcome["is"], still_running = "not_sent", False
         elif contract.verify and leg.kind == "do" and outcome["is"] == "done":
             outcome["is"] = UNVERIFIED
+        with execution.lock:
+            if returned:  # by its late reply, or by a result that needed none
+                return True
+            if still_running and (error or outcome["is"] in (NO_REPLY, UNVERIFIED)):
+                so_far: Reply = outcome if error else {"is": NO_REPLY, "reason": "work that it began is still running"}
+                so_far["still_running"] = running.span() if running else True
+                return reply(execution, leg, call.attempt, so_far, error)
+            returned = True
+            if running:
+                running.end()
         return reply(execution, leg, call.attempt, named(contract, leg, call, outcome, result), error, result)
 
     def late(value: Any, error: BaseException | None) -> Procedure[None]:
@@ -147,7 +147,7 @@ def _attempt(execution: Execution, contract: Contract, action: Action, leg: Leg,
         if not isinstance(error, Exception):
             raise
     else:
-        answered(value, None)
+        answered(value, None, step.left_running)
 
 
 def bind(contract: Contract, action: Action, kind: LegKind, call: Call) -> partial[Any]:

@@ -181,10 +181,13 @@ class Conversation:
             yield from self._side_by_side(turn, [ask] if self._would_call(ask) else [])
 
     def _would_call(self, ask):
-        """It repeats anything, but what it was told has happened, and has not since been undone."""
+        """It repeats anything, but what it was told has happened, and has not since been undone.
+
+        A call that never returned is made again, as from a checkpoint: the turn's next object cannot know of it.
+        """
         if ask.spec.read_only or ask.tag not in self.memory.done:
             return True
-        return self.memory.told[ask.tag] == "undone" and not self.world.checks.stands(ask.tag)
+        return self.memory.told[ask.tag] in ("undone", "lost") and not self.world.checks.stands(ask.tag)
 
     def _side_by_side(self, turn, asks):
         self.world.tally["calls side by side"] += len(asks) > 1
