@@ -7,6 +7,7 @@ asyncio has no hook for this, and under `gather` or `shield` the work is not wha
 from __future__ import annotations
 
 import asyncio
+from _thread import start_new_thread
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -75,13 +76,19 @@ def _note_if_awaited(created: list[Any], calls: list[_Call]) -> None:
     """A task that nothing waits for, such as the worker of a pool that the call opened, is no part of the call."""
     for task in created:
         if any(_callbacks_of_asyncio(task)):
-            job: Future[None] = Future()
-            end = finalize(task, job.set_result, None)  # its loop may be closed before it is done
-            end.atexit = False
-            task.add_done_callback(end)
+            job = _end_of(task)
             for call in calls:
                 call.tasks.add(task)
                 call.add(job)
+
+
+def _end_of(task: asyncio.Task[Any]) -> Future[None]:
+    """Its loop may be closed first, and the task collected. The collector runs anywhere, so it must take no lock."""
+    job: Future[None] = Future()
+    collected = finalize(task, start_new_thread, job.set_result, (None,))
+    collected.atexit = False
+    task.add_done_callback(lambda _: job.set_result(None) if collected.detach() else None)
+    return job
 
 
 def _callbacks_of_asyncio(future: Any) -> Iterator[Any]:

@@ -1,13 +1,14 @@
 """A cancellation ends the wait for an attempt, and not the thread that makes it."""
 
 import asyncio
+import gc
 import threading
 import time
 from contextlib import suppress
 
 import pytest
 
-from saga import Absent, Call, Rejected, Retry, effect
+from saga import Absent, Call, Rejected, Retry, Unresolved, effect
 from tests.settling.world import until
 
 QUICK = Retry(backoff=0.01, max_backoff=0.05)
@@ -114,6 +115,33 @@ def test_a_task_that_a_tool_does_not_wait_for_holds_nothing_back(make):
         return s.receipt.state, len(workers)
 
     assert asyncio.run(main()) == ("committed", 1)
+
+
+def test_a_shielded_task_whose_loop_was_closed_is_no_longer_waited_for(make):
+    calls = []
+
+    @effect(stageable=False, retry=QUICK, timeout=0.2, wait=0)
+    async def pay() -> None:
+        calls.append(1)
+        if len(calls) == 1:
+            await asyncio.shield(asyncio.sleep(3600))
+
+    @pay.probe(settles_within=0.01, every=0.05)
+    def find(call: Call) -> Absent:
+        return Absent()
+
+    async def main():
+        async with coordinator.saga("s") as s:
+            with pytest.raises(Unresolved):
+                await pay()
+            s.commit_later(600)
+
+    coordinator, loop = make([pay], background=True), asyncio.new_event_loop()
+    loop.run_until_complete(main())
+    assert coordinator._runtime.running
+    loop.close()
+    until(lambda: coordinator.receipt("s").state == "committed", step=gc.collect)
+    assert calls == [1, 1]
 
 
 def test_a_result_stands_though_a_thread_of_the_tool_runs_on(make, back):
