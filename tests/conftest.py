@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     import saga
 
 _SKIP_PREFIX = "needs PostgreSQL: "
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # a full collection of all that was imported stops every thread, which can cost a test its short lease
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

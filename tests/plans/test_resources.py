@@ -521,7 +521,7 @@ def killed(url, bank, when):
 )
 def test_the_place_of_a_killed_process_is_freed_once_its_saga_is_recovered(make, url, bank, when, expected):
     get, put = bank.tools()
-    coordinator = make(bank.effects, background=True, lease=2)
+    coordinator = make(bank.effects, background=True)
     with Children() as children, coordinator.saga():
         if when == "waiting":
             put("a", 7)
