@@ -13,7 +13,7 @@ from .._engine.core.steps import Procedure, regardless
 from .._engine.session import lifecycle
 from .._engine.session.requests import Request
 from .._engine.session.state import Session
-from .._errors import Aborted, Unsettled
+from .._errors import Aborted, Busy, Unsettled
 from .._rules import answer_gate
 from .._rules.events import JournalEvent, SagaOptions
 from .._rules.fold import leg_event
@@ -206,7 +206,7 @@ class TurnState:
             yield from self.sagas.suspend_again()
 
         self.sagas.idle = timeout
-        return regardless(pause)
+        return regardless(pause, Busy)  # a caller who has taken the turn since will suspend it
 
     def linger(self, timeout: float) -> Procedure[None]:
         """Let the saga wait that long for its next call, and as usual after it."""
