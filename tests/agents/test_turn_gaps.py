@@ -2,6 +2,8 @@
 
 import asyncio
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -10,8 +12,8 @@ from sqlalchemy import make_url
 from saga import Rejected
 from saga._agents import invoke
 from saga.checks import confine
-from tests.settling.cancelling import sweep
-from tests.settling.world import World, on_sqlite, raises, recovered
+from tests.settling.cancelling import CancelAt, sweep
+from tests.settling.world import World, on_sqlite, raises, recovered, until
 
 pytestmark = on_sqlite
 
@@ -158,6 +160,25 @@ def test_a_call_that_joins_a_hold_is_only_reserved_until_that_is_confirmed(make,
     receipt = recovered(coordinator, "turn:other/1/0", "aborted" if joiner_aborts else "committed")
     assert "- hotel: done, by an earlier request" in str(receipt)
     assert world.ledger == ["hotel", "confirm hotel"]
+
+
+def test_a_cancelled_pause_is_dropped_quietly_if_another_caller_has_taken_the_turn(make, world, caplog):
+    world.tool("book", stageable=False)
+    go = threading.Event()
+    world.before["book"] = lambda call: go.wait(45) and None
+    first, second = make(world.effects, lease=0.2), make(world.effects)
+
+    async def pause():
+        await CancelAt(first.turn("chat", "1").apause(), [0])
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(second.turn("chat", "1").invoke, "book")
+        until(lambda: world.requests)
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(pause())
+        until(lambda: not first._runtime.drivers._detached)
+        go.set()
+    assert (call.result().state, caplog.messages) == ("confirmed", [])
 
 
 # Repeats.
