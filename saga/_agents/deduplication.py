@@ -126,7 +126,7 @@ class Calls:
                     self._in_passing.discard(op.key)
                     return self._tell(execution, op)
                 heard_as_open = op in untold and self.given.get(op.key, op.heard) in ("open", None)
-                in_doubt = unfinished and (op.state in ("unknown", "running") or heard_as_open)
+                in_doubt = unfinished and (answer_gate.is_in_doubt(saga, op) or heard_as_open)
                 if in_doubt and status.may_repeat(op, effect, request.writes):
                     doubtful = doubtful or (execution, op)
         theirs = ((it.saga, op) for it in self.sagas.foreign for op in answer_gate.writes(it.saga))

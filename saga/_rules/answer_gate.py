@@ -66,6 +66,13 @@ def has_no_final_outcome(saga: SagaState, op: Op) -> bool:
     return standing(saga, op) in ("open", "staged")
 
 
+def is_in_doubt(saga: SagaState, op: Op) -> bool:
+    """Whether it may or may not take effect. A confirmed call can be, by its confirm, its undo or later evidence."""
+    if op.state == "confirmed":
+        return standing(saga, op) == "open" and took_effect(saga, op) is not TookEffect.YES
+    return op.state in ("unknown", "running")
+
+
 def writes(saga: SagaState) -> Iterator[Op]:
     return (op for op in saga.ops if not (op.read_only or op.withdrawn))
 

@@ -184,6 +184,18 @@ def test_a_cancelled_pause_is_dropped_quietly_if_another_caller_has_taken_the_tu
 # Repeats.
 
 
+@pytest.mark.parametrize("leg", ["confirm", "undo"])
+def test_a_call_whose_confirm_or_undo_is_in_doubt_is_not_made_again_in_other_words(make, world, leg):
+    world.tool("hotel", stageable=False, **{leg: {"wait": 0}})
+    world.after[f"{leg} hotel"] = raises(TimeoutError())
+    coordinator = make(world.effects, checks=[lambda plan: leg == "confirm"])
+    first, second = coordinator.turn("chat", "1"), coordinator.turn("chat", "2")
+    first.invoke("hotel", {"data": "room 1"})
+    assert answered(first).withheld
+    assert "may repeat" in second.invoke("hotel", {"data": "Room one"}).text
+    assert world.ledger == ["hotel", f"{leg} hotel"]
+
+
 def test_a_failed_release_that_a_person_may_retry_is_not_sent_again_by_a_later_turn(make, world):
     world.tool("book")
     world.tool("pay")
