@@ -65,7 +65,7 @@ def invoke(
     try:
         request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
-            session, contract, partial(_find_or_create, session, request, call_id)
+            session, request, partial(_find_or_create, session, request, call_id)
         )
         if how == "reworded":
             return (yield from _refuse_rewording(session, op, request))

@@ -531,6 +531,31 @@ def test_nothing_confined_leaves_before_the_check_whoever_resumes(make, world, s
 
 
 @on_sqlite
+def test_a_predicate_is_asked_again_if_its_call_came_after_a_new_label_meanwhile(make, world):
+    salary, asked = world.tool("salary", read_only=True, reads="file", labels="secret"), []
+
+    async def after_a_secret(call):
+        asked.append(set(call.labels))
+        await read.wait()
+        return "secret" in call.labels
+
+    async def main():
+        async with coordinator.saga() as s:
+            sending = asyncio.create_task(s.acall(mail))
+            while not asked:
+                await asyncio.sleep(0.01)
+            await s.acall(salary)
+            read.set()
+            await sending
+            s.commit_later(600)
+
+    mail, read = world.tool("mail", open_world=True, writes="file", approval=after_a_secret), asyncio.Event()
+    coordinator = make(world.effects)
+    asyncio.run(main())
+    assert (asked, [it.effect for it in coordinator.approvals()]) == ([set(), {"secret"}], ["mail"])
+
+
+@on_sqlite
 def test_an_approval_lets_a_secret_out_and_a_repeat_needs_none(make, world, secret):
     mail = world.tool("mail", open_world=True, key="mail:{data}", approval=lambda call: "secret" in call.labels)
     coordinator = make(world.effects, checks=[confine()])

@@ -28,7 +28,7 @@ from ..dispatch import admission, attempts, business_keys, call_inputs, outcomes
 from ..dispatch.operation_handle import Handle, with_placeholders
 from ..dispatch.perform import perform
 from . import branches
-from .requests import Held, Request, comes_after, create, identify, invalid, name_resources, validate
+from .requests import AskAgain, Held, Request, comes_after, create, identify, invalid, name_resources, validate
 from .state import Session
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def call(
         known = identify(session, request, by_model=False)
         return (known, False) if known else (create(session, request), True)
 
-    op, fresh = yield from record_when_free(session, contract, find_or_create)
+    op, fresh = yield from record_when_free(session, request, find_or_create)
     handle = yield from result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending)
     handle._returned = True
     return handle
@@ -124,6 +124,7 @@ def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
         return True
     with execution.lock:
         inherited = labels.inherited(execution.saga, comes_after(session, request, staged=True))
+        request.labels = inherited = inherited.union(request.labels or ())
     try:
         asked = Call(
             "", with_placeholders(request.values()) if request.uses else request.values(), 0, execution.saga.id
@@ -138,16 +139,21 @@ def _needs_approval(session: Session, request: Request) -> Procedure[bool]:
         return True
 
 
-def record_when_free(session: Session, contract: Contract, record: Callable[[], T]) -> Procedure[T]:
-    """Run `record` under the lock, once no other branch blocks it."""
-    deadline = None
+def record_when_free(session: Session, request: Request, record: Callable[[], T]) -> Procedure[T]:
+    """Run `record` under the lock, once no other branch blocks it and its predicate has seen all of its labels."""
+    contract, deadline = request.contract, None
     while True:
         try:
             with session.execution.lock:
                 return record()
         except Held as held:
             other, deadline = held.op, deadline or session.execution.deadline(contract.do.wait)
-        yield from branches.wait(session, contract.name, other, deadline.at)
+        except AskAgain:
+            other = None
+        if other and deadline:
+            yield from branches.wait(session, contract.name, other, deadline.at)
+        else:
+            request.needs_approval = yield from _needs_approval(session, request)
 
 
 def run_operation(session: Session, op: Op, *, fresh: bool, wait_for_pending: bool = True) -> Procedure[Handle]:
@@ -200,7 +206,7 @@ def _read_again(session: Session, op: Op) -> Procedure[Any]:
     if not session.replaying:
         unfilled = [name for name, value in op.args.items() if op.filled and op.filled.get(name) != value]
         request = Request(contract, op.args, op.uses, unfilled, op.filled, reads=list(op.reads))
-        again = yield from record_when_free(session, contract, lambda: create(session, request, {"again": True}))
+        again = yield from record_when_free(session, request, lambda: create(session, request, {"again": True}))
         return (yield from result_or_raise(session, again, fresh=True, wait_for_pending=True)).value
     action, value, error = contract.do, None, None  # the plan is closed, so nothing more is journaled
     call = yield from call_inputs.make_call(execution, contract, op.do, {})

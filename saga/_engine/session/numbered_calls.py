@@ -53,7 +53,7 @@ def run_call(
             execution.record(numbered, urgent=op.staged or bool(known))
         return op, not known
 
-    op, fresh = yield from call.record_when_free(session, contract, find_or_create)
+    op, fresh = yield from call.record_when_free(session, request, find_or_create)
     return (yield from call.result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending))
 
 

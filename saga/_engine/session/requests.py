@@ -35,6 +35,7 @@ class Request:
     writes: list[str] | None = None
     reads: list[str] | None = None
     needs_approval: bool = False
+    labels: frozenset[str] | None = None  # those that its predicate was asked with
 
     def values(self) -> dict[str, Any]:
         return self.contract.parameters.load(self.filled or self.args, () if self.filled else self.unfilled)
@@ -52,6 +53,10 @@ class Held(Exception):
 
     def __init__(self, op: Op) -> None:
         self.op = op
+
+
+class AskAgain(Exception):
+    """A call comes after a label that its approval predicate was not shown."""
 
 
 def invalid(session: Session, effect: str, problem: object) -> InvalidCall:
@@ -163,6 +168,10 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         staged, after = _order(session, request, staged, details)
     if saga.branches:
         after = after | _in_branch(session, request, details)
+    shown = None if request.needs_approval else request.labels
+    if shown is not None and (unseen := labels.inherited(saga, after) - shown):
+        request.labels = shown | unseen
+        raise AskAgain
     if request.needs_approval and request.uses and (used := approvals.filled_at_release(saga, request.uses)):
         raise invalid(session, contract.name, approvals.unseen(used.effect))
     if (
