@@ -253,6 +253,7 @@ def _sent(saga: SagaState, leg: Leg, event: Sent) -> None:
 def _named(saga: SagaState, leg: Leg, event: Named | Outcome) -> None:
     new = [name for name in event["writes"] if name not in leg.op.writes]
     leg.op.writes += tuple(new)
+    leg.op.late_writes += tuple(new)
     order.note_access(saga, leg.op, new, ())
     isolation.note_lock_requests(saga, leg.op, new)
 

@@ -133,6 +133,7 @@ class Op:
     has_preview = False
     preview_assumed = False  # a check relied on it while a ref was not filled in, so it is compared at release
     named_late = False  # its resources were named from refs that were not filled in
+    late_writes: tuple[str, ...] = ()  # those of `writes` that were named from a ref or a result, after the call
     lost_locks = False  # it landed after it had been backed out as failed, so others may have written since
     marks: Marks | None = None  # which of its values are sensitive
     again = False  # it reads anew what an earlier operation read and did not record

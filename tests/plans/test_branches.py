@@ -690,3 +690,22 @@ def test_the_race_example_keeps_one_booking(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "race.py"
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-2:] == ["Seats held: ['rail']", "Mail sent: ['You go by rail']"]
+
+
+@on_sqlite
+def test_a_branch_that_had_ended_does_not_wait_for_one_that_the_rerun_has_yet_to_enter(make, world):
+    book = world.tool("book", undo=True, idempotent=True, writes="room", wait=20)
+    coordinator = make(world.effects)
+    with coordinator.saga("s") as s:
+        with s.branch("first"), suppress(InvalidCall):
+            book(nonsense=1)
+        with suppress(Dropped), s.branch("second"):
+            book(2)
+            s.suspend(60)
+            raise Dropped
+    with coordinator.saga("s") as s:
+        with s.branch("first"), pytest.raises(Busy, match="has yet to come to that one"):
+            book(1)
+        with s.branch("second"):
+            book(2)
+    assert (s.receipt.state, world.ledger) == ("committed", ["book"])

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 from sqlalchemy import event
 
-from saga import Aborted, Coordinator, Pending, Unsettled, effect
+from saga import Aborted, Call, Coordinator, Pending, Unsettled, effect
 from saga._engine.core.locks import Locks
 from tests.settling.children import Children, exit_code
 from tests.settling.world import on_sqlite, recovered, until
@@ -299,3 +299,32 @@ def test_the_search_ends_if_the_saga_aborts_meanwhile(make, monkeypatch):
         add()
         monkeypatch.setattr(Locks, "join", join)
     assert len(searches) == 1
+
+
+@on_sqlite
+@pytest.mark.parametrize(("theirs", "sent"), [("y", True), ("z", False)])
+def test_after_the_decision_only_a_resource_that_is_named_late_can_close_a_cycle(make, bank, theirs, sent):
+    (get, put), close, ready, noted = bank.tools(), closer(bank), [], []
+
+    @effect(wait=0)
+    def choose() -> str:
+        return Pending()
+
+    @choose.probe(every=0.01)
+    def chosen(call: Call) -> str:
+        return ready[0] if ready else Pending()
+
+    @effect(writes=("account:notes", "account:{account}"), wait=0)
+    def note(account: str) -> None:
+        noted.append(account)
+
+    coordinator = make([*bank.effects, choose, note])
+    with pytest.raises(Unsettled), coordinator.saga("ours"):
+        get("x"), close("y"), note(choose())
+    run(coordinator, None, (get, theirs), (put, "x", 0))
+    ready.append("z")
+    recovered(coordinator, "ours", "committed" if sent else "flagged")
+    assert noted == ["z"] * sent
+    if not sent:
+        coordinator.waive(coordinator.receipt("ours").operations[-1].key, by="operator", why="write skew")
+        recovered(coordinator, "ours", "committed")

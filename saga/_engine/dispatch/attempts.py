@@ -258,6 +258,6 @@ def lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:
     with execution.lock:
         if reason := isolation.lost_update(saga, op):
             raise Denied(reason)
-        may_skew = write_skew.is_possible(saga)
-    if may_skew and (reason := (yield from read_tracking.find_write_skew(execution))):
+        may_skew = op.late_writes and write_skew.is_possible(saga)
+    if may_skew and (reason := (yield from read_tracking.find_write_skew(execution, op.late_writes))):
         raise Denied(reason)

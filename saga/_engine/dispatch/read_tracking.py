@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from ..._rules import isolation, write_skew
@@ -86,15 +86,17 @@ def await_others(execution: Execution) -> Procedure[None]:
         execution.begin_abort(reason)
 
 
-def find_write_skew(execution: Execution) -> Procedure[str | None]:
+def find_write_skew(execution: Execution, late: Collection[str] = ()) -> Procedure[str | None]:
     """Mark the saga's reads as decided, and return why it must abort if that closes a cycle.
 
     It takes one round trip, unless a read has missed a write or a decided saga has read what this one writes.
+    After the decision, only the resources that were named `late` count. Others may have read the rest since, and seen
+    its writes.
     """
     saga, locks, store = execution.saga, execution.locks, execution.runtime.store
     with execution.lock:
         reading = {locks.queue(name): name for name in write_skew.read(saga)}
-        writing = {locks.queue(name): name for name in write_skew.written(saga)}
+        writing = {locks.queue(name): name for name in late or write_skew.written(saga)}
     marks = {(queue, write_skew.DECIDED) for queue in reading}
     while marks:
         found = yield from locks.join(marks, also=writing)

@@ -159,6 +159,8 @@ def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure
             raise SagaAborting
         if awaited and not awaited.can_end:
             raise busy("A suspension or a divergence has cut that short, so continue it with coordinator.resume(id)")
+        if session.branch and session.branch.state == "kept" and awaited in session.unentered:
+            raise busy("An earlier run ended this branch without the call, and this run has yet to come to that one")
         if execution.now() >= deadline:
             raise busy("Try again once that has ended")
         if other.in_discarded_branch:
