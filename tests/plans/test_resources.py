@@ -10,7 +10,7 @@ from uuid import uuid4
 import pytest
 from sqlalchemy import create_engine, event, make_url
 
-from saga import Aborted, Busy, Coordinator, InvalidCall, Pending, Rejected, Retry, Unsettled, effect
+from saga import Aborted, Busy, Coordinator, InvalidCall, Pending, Rejected, Retry, Unresolved, Unsettled, effect
 from saga.stores import lock_queue
 from saga.stores.connect import open_store
 from tests.settling.children import Children, exit_code
@@ -440,6 +440,33 @@ def test_a_deadlock_through_a_business_key(make, bank, wait):
         go_on(coordinator, "young", (pay,))
     assert old.result(60) == "committed"
     assert (bank.ledger.count("pay"), bank.ledger.count("undo pay"), puts(bank)) == (1, 0, [1, 2, 100, 1])
+
+
+@on_sqlite
+def test_a_deadlock_through_a_joined_call_that_its_owner_has_left_open(make, bank):
+    _, put = bank.tools()
+    brief, patient = (bank.tool("pay", key="order-1", undo=True, probe=True, wait=it) for it in (0, 30))
+    bank.after["pay"] = lambda call: Pending()
+    one, other = make([put, brief], background=True), make([put, patient])
+    hold(one, "old", (put, "a", 1))
+    hold(other, "young", (put, "b", 2))
+
+    def old():
+        with one.resume("old") as s:
+            with suppress(Unresolved):
+                brief()
+            put("b", 1)
+            s.commit_later(600)
+
+    bank.before["probe pay"] = lambda call: Pending()
+    waiting = beside(old)
+    until_waiting(one, "old", count=2)
+    with pytest.raises(Aborted, match="deadlock: 'young' waits for 'old' waits for 'young'"):
+        go_on(other, "young", (patient,))
+    del bank.before["probe pay"]
+    waiting.result(60)
+    recovered(one, "old", "committed")
+    assert (bank.ledger.count("pay"), puts(bank)) == (1, [1, 2, 100, 1])
 
 
 @on_sqlite

@@ -11,8 +11,9 @@ from ..._rules import approvals, labels, masking, order
 from ..._rules.branches import BranchState
 from ..._rules.events import NOT_RECORDED, Refused
 from ..._rules.fold import leg_event
+from ..._rules.isolation import AWAIT
 from ..._rules.resolution import Advice, advise, attempt_limit
-from ..._rules.state import Op
+from ..._rules.state import Op, uid_of
 from ..._rules.transitions import OPEN
 from ...effects.call import Call
 from ...effects.contract import Contract
@@ -325,6 +326,26 @@ def drive_until_resolved(
     execution: Execution, op: Op, *, wait_for_pending: bool = True, deadline: Deadline | None = None
 ) -> Procedure[None]:
     """Send and resolve an operation until it is no longer open, or the caller has waited long enough."""
+    owner = uid_of(op.joined) if op.joined and execution.saga.isolation.has_lock_rows else None
+    driving = _drive(execution, op, wait_for_pending, deadline, owner)
+    return _waiting_for_owner(execution, owner, driving) if owner else driving
+
+
+def _waiting_for_owner(execution: Execution, uid: str, driving: Procedure[None]) -> Procedure[None]:
+    """The owner of a joined operation may leave it open while it waits for a resource that this saga holds."""
+    try:
+        with execution.locks.waiting_for(uid):
+            yield from driving
+    except Deadlock as deadlock:
+        execution.begin_abort(str(deadlock))
+        raise SagaAborting from None
+    if (uid, AWAIT) in execution.locks.granted and execution.owned and not execution.saga.decided:
+        yield from execution.locks.release_locks()
+
+
+def _drive(
+    execution: Execution, op: Op, wait_for_pending: bool, deadline: Deadline | None, owner: str | None
+) -> Procedure[None]:
     leg, saga = op.do, execution.saga
     if execution.runtime.routes and not execution.runtime.serves(op.effect):
         return
@@ -364,6 +385,8 @@ def drive_until_resolved(
         if now >= end or (not leg.in_flight and (advice.hopeless or (leg in saga.flags and not in_time))):
             return
         until = min(move.at if move else end, advice.review_at or end, end)
+        if owner and not saga.decided:
+            yield from execution.locks.declare_waits([owner])
         try:
             yield from execution.pause(seen, until, on_others=in_other_hands)
         except WouldBlock as cure:
