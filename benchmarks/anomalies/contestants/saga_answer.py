@@ -2,11 +2,11 @@
 
 import time
 
-from saga import Aborted, Rejected, Unresolved, Unsettled
+from saga import Aborted, Busy, Rejected, Unresolved, Unsettled
 
 from ..api import NeedsPerson
 
-IN_RECEIPT = Aborted, Rejected, Unresolved, Unsettled
+IN_RECEIPT = Aborted, Busy, Rejected, Unresolved, Unsettled  # Busy: a rival that waits for a person holds the item
 
 
 def answer(coordinator, order):
