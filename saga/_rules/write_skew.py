@@ -42,11 +42,16 @@ def written(saga: SagaState) -> set[str]:
 
 
 def _exposed(saga: SagaState) -> set[str]:
-    """What the plan reads and does not overwrite. `isolation.lost_update` guards the rest."""
+    """What the plan reads and does not overwrite. `isolation.lost_update` guards the rest.
+
+    It does not guard a read that a rerun came to only after the write.
+    """
     if not (names := read(saga)):
         return names
-    overwritten = {name for op in _kept(saga) if op.commutes is None for name, _ in op.lock_requests}
-    return names - overwritten - saga.isolation.touches
+    exclusive = [op for op in _kept(saga) if op.commutes is None]
+    overwritten = {name for op in exclusive for name, _ in op.lock_requests}
+    unguarded = {name for op in exclusive for n in op.ahead_of for name in saga.ops[n].reads}
+    return names - (overwritten - unguarded) - saga.isolation.touches
 
 
 def is_possible(saga: SagaState) -> bool:

@@ -328,3 +328,14 @@ def test_after_the_decision_only_a_resource_that_is_named_late_can_close_a_cycle
     if not sent:
         coordinator.waive(coordinator.receipt("ours").operations[-1].key, by="operator", why="write skew")
         recovered(coordinator, "ours", "committed")
+
+
+@on_sqlite
+def test_a_write_that_a_rerun_makes_before_a_recorded_read_does_not_excuse_that_read(make, bank):
+    (get, put), add = bank.tools(), closer(bank, commutes="sums")
+    coordinator = make(bank.effects)
+    hold(coordinator, "ours", (get, "a"))
+    run(coordinator, None, (get, "a"), (add, "a"))
+    with pytest.raises(Aborted, match="write skew"):
+        run(coordinator, "ours", (put, "a", 0), (get, "a"))
+    assert bank.balance("a") == 100
