@@ -9,7 +9,7 @@ from random import Random
 import pytest
 from sqlalchemy import event
 
-from saga import Aborted, Call, Coordinator, Pending, Unsettled, effect
+from saga import Aborted, Busy, Call, Coordinator, Pending, Unsettled, effect
 from saga._engine.core.locks import Locks
 from tests.settling.children import Children, exit_code
 from tests.settling.world import on_sqlite, recovered, until
@@ -339,3 +339,16 @@ def test_a_write_that_a_rerun_makes_before_a_recorded_read_does_not_excuse_that_
     with pytest.raises(Aborted, match="write skew"):
         run(coordinator, "ours", (put, "a", 0), (get, "a"))
     assert bank.balance("a") == 100
+
+
+@on_sqlite
+def test_a_row_that_was_handed_on_is_not_taken_for_the_lock_on_what_a_saga_touches(make, bank):
+    get, put = bank.tools(wait=0)
+    coordinator = make(bank.effects)
+    hold(coordinator, "holder", (put, "a", 1))
+    hold(coordinator, "ours", (get, "b"), touches="account:a")
+    run(coordinator, None, (put, "b", 0), touches="account:a")
+    with pytest.raises(Busy, match="held by saga 'holder'"):
+        finish(coordinator, "ours", (put, "a", 2))
+    assert bank.balance("a") == 1
+    assert finish(coordinator, "holder") == "committed"

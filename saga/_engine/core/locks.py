@@ -86,7 +86,8 @@ class Locks:
         queues = by_queue((yield from self.request((name, WRITE) for name in saga.isolation.touches)))
         for name in saga.isolation.touches:
             queue = queues.get(self.queue(name), [])
-            if any(row.uid == saga.uid and not isolation.ahead_of(row, queue) for row in queue):
+            ours = (row for row in queue if row.uid == saga.uid and row.mode == WRITE)
+            if any(not isolation.ahead_of(row, queue) for row in ours):
                 self.granted.add((name, WRITE))
 
     def catch_up(self, found: list[LockRow]) -> Procedure[None]:
