@@ -709,3 +709,39 @@ def test_a_branch_that_had_ended_does_not_wait_for_one_that_the_rerun_has_yet_to
         with s.branch("second"):
             book(2)
     assert (s.receipt.state, world.ledger) == ("committed", ["book"])
+
+
+@on_sqlite
+def test_a_branch_that_ends_after_the_lease_is_lost_does_not_pass_for_kept(make, bank):
+    flight, *_ = travel(bank)
+    coordinator, counted_on = make(bank.effects), []
+    with pytest.raises(Unsettled, match="no longer owns it"), coordinator.saga("trip") as s:
+        with s.branch("air"):
+            flight()
+            s._session.execution.abandon()
+        counted_on.append("air")
+    assert counted_on == []
+
+
+@on_sqlite
+def test_a_branch_that_ends_after_its_saga_was_suspended_does_not_pass_for_kept(make, bank):
+    flight, *_ = travel(bank)
+    coordinator, booked, suspended = make(bank.effects), asyncio.Event(), asyncio.Event()
+
+    async def fly(s):
+        async with s.branch("air"):
+            await s.acall(flight)
+            booked.set()
+            await suspended.wait()
+
+    async def plan():
+        async with coordinator.saga("trip") as s:
+            flying = asyncio.create_task(fly(s))
+            await booked.wait()
+            s.suspend(60)
+        suspended.set()
+        with pytest.raises(Unsettled, match="no longer owns it"):
+            await flying
+
+    asyncio.run(plan())
+    assert (coordinator.commit("trip").state, bank.ledger) == ("committed", ["flight", "undo flight"])

@@ -66,7 +66,8 @@ def leave(session: Session, error: BaseException | None) -> Procedure[None]:
         session.leave()
         if error is not None and session.root.suspend is None:
             session.discarded(branch)
-        if error is None and branch.state == "active" and execution.owned and not execution.saga.decided:
+        if error is None and branch.state == "active" and not execution.saga.decided:
+            # This raises if the saga is no longer ours: a commit will drop the branch, so its caller must be told.
             execution.record({"e": "kept", "branch": branch.n}, urgent=True)
     try:
         if error is None or session.ended or not execution.owned:
