@@ -1,5 +1,6 @@
 """Our stand-in for outside services. Its ledger is a file, so it outlives any process that calls it."""
 
+import fcntl
 import json
 import time
 from typing import Any
@@ -94,8 +95,10 @@ class World:
         self.note("request", name, call.key, data, call.saga_id)
         if name in self.before and (reply := self.before[name](call)) is not None:
             return reply
-        if not (keeps_keys and self.has(call.key)):
-            self.note("landed", name, call.key, data, call.saga_id)
+        with self.path.open() as ledger:
+            fcntl.flock(ledger, fcntl.LOCK_EX)  # two attempts under one key may arrive together
+            if not (keeps_keys and self.has(call.key)):
+                self.note("landed", name, call.key, data, call.saga_id)
         if name in self.after and (reply := self.after[name](call)) is not None:
             return reply
         return {"id": f"{name}-id"}
