@@ -3,6 +3,7 @@
 import fcntl
 import json
 import time
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
@@ -91,12 +92,20 @@ class World:
     def has(self, key):
         return any(row["key"] == key for row in self.rows("landed"))
 
+    @contextmanager
+    def _locked(self):
+        with self.path.open() as ledger:
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(ledger, fcntl.LOCK_UN)  # closing would leave it locked by a child that was forked meanwhile
+
     def serve(self, name, call, data, keeps_keys=False):
         self.note("request", name, call.key, data, call.saga_id)
         if name in self.before and (reply := self.before[name](call)) is not None:
             return reply
-        with self.path.open() as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)  # two attempts under one key may arrive together
+        with self._locked():  # two attempts under one key may arrive together
             if not (keeps_keys and self.has(call.key)):
                 self.note("landed", name, call.key, data, call.saga_id)
         if name in self.after and (reply := self.after[name](call)) is not None:

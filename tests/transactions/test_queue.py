@@ -119,10 +119,17 @@ def test_a_burst_queues_without_threads_or_connections_and_then_commits(make, sh
 def test_the_oldest_saga_goes_first_even_with_its_second_call(make, shop):
     gate = Gate(shop)
     coordinator = make(shop.effects, max_transactions=1)
+    now = coordinator._runtime.store.now
+
+    async def later():
+        """The journal's clock stands still after a correction, and sagas that begin meanwhile are of one age."""
+        then = now()
+        await soon(lambda: now() > then + 0.001)
 
     async def main():
         tasks = []
         for n, names in enumerate(["a", "b", "c", "d"]):
+            await later()
             tasks.append(asyncio.create_task(call(coordinator, gate.add, *names)))
             await soon(lambda n=n: gate.inside and queued(coordinator) == n)
         gate.is_open = True
@@ -131,6 +138,7 @@ def test_the_oldest_saga_goes_first_even_with_its_second_call(make, shop):
 
         gate.is_open, gate.entered = False, []
         async with coordinator.saga() as oldest:
+            await later()
             tasks = [asyncio.create_task(call(coordinator, gate.add, it), context=contextvars.Context()) for it in "xy"]
             await soon(lambda: gate.inside and queued(coordinator) == 1)
             late = asyncio.create_task(oldest.acall(gate.add, "old"))
