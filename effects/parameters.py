@@ -16,6 +16,7 @@ from .call import Call
 from .expansion import LONG_TEXT, parts
 from .injection import Injected, recognise
 from .refs import Ref, StandIn, made_from
+from .schemas import misfit
 from .signatures import Function, signature
 from .values import (
     ANY,
@@ -41,6 +42,7 @@ class Parameters:
         self.shapes: dict[str, Shape] = {}
         self.defaults: dict[str, Any] = {}
         self.extra: Shape | None = None
+        self.schema: Mapping[str, Any] | None = None  # what `**arguments` must fit
         self.injected: dict[str, Injected] = {}
         self._own: dict[str, Any] = {}  # the stored form of each default that the function gets as itself
         self._call: str | None = None
@@ -103,6 +105,8 @@ class Parameters:
 
     def store(self, given: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
         """Validate arguments and return their stored form. Those in `unfilled` hold refs, and are validated later."""
+        if self.schema is not None and not unfilled and (problem := misfit(dict(given), self.schema)):
+            raise ValueError(problem)
         stored, encoder = {}, Encoder()
         for name, value in given.items():
             if value is self.defaults.get(name, _EMPTY) and not is_plain(value):

@@ -14,11 +14,12 @@ from .effects.contract import Retry
 from .effects.declare import Effect, effect
 from .effects.operation import Operation, Unresolved
 from .effects.outcomes import Absent, Denied, InvalidCall, NoSaga, NotSent, Partial, Pending, Rejected, SagaError
+from .effects.toolsets import as_effects
 from .stores.errors import StoreError
 
 __all__ = [
     "Aborted", "Absent", "Answer", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged", "Effect",
     "Event", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Plan", "Pruned",
     "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved", "Unsettled",
-    "effect",
+    "as_effects", "effect",
 ]  # fmt: skip
