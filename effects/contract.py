@@ -59,6 +59,7 @@ class Action:
 
     sensitive = False  # its result is masked in views
     recorded = True  # its result is journaled
+    envelope: Callable[[Any], Any] | None = None  # gives the model's part of its result, as in `envelopes.py`
 
     def __init__(
         self,

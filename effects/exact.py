@@ -25,7 +25,7 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from . import classes, zones
 from .refs import Ref
@@ -278,7 +278,10 @@ def _convert(kind: Any, back: Any) -> Any:
         return kind(str(back))
     if issubclass(kind, _SCALARS):
         return kind(back)
-    return TypeAdapter(kind).validate_python(back, strict=False, by_name=True, by_alias=False)
+    if dataclasses.is_dataclass(back) and isinstance(back, kind):  # a validator narrowed it, and would keep it so
+        back = {field.name: getattr(back, field.name) for field in dataclasses.fields(kind) if field.init}
+    adapter = TypeAdapter(tuple[kind], config=ConfigDict(arbitrary_types_allowed=True))
+    return adapter.validate_python((back,), strict=False, by_name=True, by_alias=False)[0]
 
 
 def fields_given(notes: Notes, path: str = "") -> Iterator[tuple[str, list[str]]]:

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from . import replies
+from . import envelopes, replies
 from .call import Call
+from .envelopes import Envelope
 from .outcomes import Absent, Denied, Failure, Partial, Pending, Unknown, describe
 from .signatures import Function
 
@@ -24,7 +25,8 @@ class Seen:
     value: Any
 
 
-def probe(read: Function, done: Function, write: Function) -> Callable[[Call], Any]:
+def probe(read: Function, done: Function, write: Function, envelope: Envelope | None = None) -> Callable[[Call], Any]:
+    """`envelope` is the read's."""
     if not done.takes(2) or done.is_async is not False:
         raise TypeError("done is a plain function of the read's result and the call: lambda order, call: order.paid")
     wanted = [it for it in read.signature.parameters.values() if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
@@ -45,12 +47,12 @@ def probe(read: Function, done: Function, write: Function) -> Callable[[Call], A
     def ask(call: Call) -> Any:
         with _about_the_read():
             value = look(call)
-        return finish(value, call) if inspect.isawaitable(value) else _judge(done, value, call)
+        return finish(value, call) if inspect.isawaitable(value) else _judge(done, value, call, envelope)
 
     async def finish(reading: Awaitable[Any], call: Call) -> Any:
         with _about_the_read():
             value = await reading
-        return _judge(done, value, call)
+        return _judge(done, value, call, envelope)
 
     async def on_the_callers_loop(call: Call) -> Any:
         return await ask(call)
@@ -71,8 +73,9 @@ def _about_the_read() -> Iterator[None]:
         raise Denied(refusal.reason) from None
 
 
-def _judge(done: Function, value: Any, call: Call) -> Any:
-    sign = None if value is False else replies.sign_in(value, call)
+def _judge(done: Function, value: Any, call: Call, envelope: Envelope | None) -> Any:
+    said = envelope(value) if envelope else value
+    sign = None if envelopes.reply_in(said) is False else replies.sign_in(said, call)
     if sign and sign.says == "failed" and not (sign.of_a_record or _MISSING.search(str(sign))):
         raise Unknown(f"the read failed: {describe(sign)}")
     verdict = done.fn(value, call)

@@ -6,6 +6,7 @@ false alarm holds up what did, so each rule says where it looks:
 - An *acknowledgement* has only ids, a status, a message, links and times. Its status is that of the request.
 - A *record*, such as an order, has more. Its status is its own, so only `queued` and a failed one count.
 - A *wrapper* holds the reply under a name, as in `{"data": ...}` or `{"payment": ...}`. A record's parts are not read.
+- Of a framework's [envelope](envelopes.py), only the model's part is read.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from . import envelopes
 from . import reply_words as words
 from .call import Call
 from .expansion import shown
@@ -46,7 +48,7 @@ class Sign(NamedTuple):
     of_a_record: bool = False  # it is only a record's status
 
     def __str__(self) -> str:
-        found = self.found if isinstance(self.found, str) else shown(self.found)
+        found = self.found if isinstance(self.found, str) else shown(envelopes.for_model(self.found))
         return f"{self.field}: {found:.500}" if self.field else f"{found:.500}"
 
 
@@ -111,7 +113,7 @@ def body_of(reply: Any) -> Any:
 
 def is_empty(reply: Any) -> bool:
     """Whether a look-up found nothing: `None`, `[]`, `{"items": [], "total": 0}` or "no results"."""
-    return _is_empty(reply, 0, _Visits())
+    return _is_empty(envelopes.reply_in(reply), 0, _Visits())
 
 
 class _Visits(dict[tuple[Any, ...], Any]):
@@ -206,6 +208,11 @@ class _Reader:
             yield from self._text(reply, name)
         elif reply is None or isinstance(reply, int | float) or depth > _DEPTH:
             return
+        elif (not depth or envelopes.is_a_frameworks(reply)) and (contents := envelopes.contents(reply)):
+            if contents.is_error:
+                yield Sign("failed", envelopes.reply_in(reply) or "it is marked as an error")
+            for piece in contents.said:
+                yield from self.signs(piece, name, depth + 1)
         elif type(reply) in (list, tuple):
             yield from self._items(reply, depth)
         else:

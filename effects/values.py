@@ -322,6 +322,16 @@ class Shape:
 ANY = Shape(Any)
 
 
+def store_with_classes(shape: Shape, value: Any) -> Any:
+    """The stored form of a value whose annotation may not say its classes, so that its notes have to."""
+    try:
+        return shape._noted(value, Encoder().encode(value), replace(_COMPARISON, unannotated=True))
+    except Unstorable:
+        raise
+    except Exception as error:
+        raise _unstorable(value, error) from None
+
+
 def store_unfilled(value: Any, encoder: Encoder) -> Any:
     """The stored form of an argument that holds refs. It cannot be validated yet, so `ANY` loads it."""
     try:

@@ -79,7 +79,8 @@ class PartEraser(Eraser):
         ops = [op for op in saga.ops if op.key in keys]
         self._keys, self._numbers, self._called = keys, {op.n for op in ops}, 0
         self._resources = {name for op in ops for name in (*op.writes, *op.reads, op.business_key)}
-        self._echoes = Redactor(*(decode(it) for op in ops for it in (*(op.filled or op.args).values(), op.do.value)))
+        values = (it for op in ops for it in (*(op.filled or op.args).values(), op.do.value, *op.do.for_model))
+        self._echoes = Redactor(*map(decode, values))
 
     def __call__(self, event: JournalEvent) -> JournalEvent:
         number = self._called if event["e"] == "called" else event.get("op")
@@ -126,8 +127,17 @@ def erased_keys(saga: SagaState) -> set[str]:
 def results(saga: SagaState) -> dict[str, Any]:
     """Each operation's stored result, by its key. Of a pruned saga, that is those that own a business key."""
     if saga.pruned is not None:
-        return {key: owner["outcome"].get("value") for key, owner in saga.pruned.items()}
-    return {op.key: op.do.value for op in saga.ops}
+        return {key: _kept_of(owner["outcome"]) for key, owner in saga.pruned.items()}
+    return {op.key: _whole(op.do.value, op.do.cut, op.do.for_model) for op in saga.ops}
+
+
+def _kept_of(outcome: Reply) -> Any:
+    return _whole(outcome.get("value"), outcome.get("cut"), (outcome["for_model"],) if "for_model" in outcome else ())
+
+
+def _whole(value: Any, cut: str | None, for_model: tuple[Any, ...]) -> Any:
+    """A result that is cut may lack what its model's part has."""
+    return [value, *for_model] if for_model and cut not in (None, ERASED) else value
 
 
 def telltales(stored: Iterable[Any]) -> set[str]:
@@ -167,11 +177,11 @@ def holders(saga: SagaState, keys: Collection[str], values: Collection[set[str]]
 def _sensitive(op: Op) -> Iterator[Any]:
     if op.marks:
         yield from (decode(value) for name, value in (op.filled or op.args).items() if name in op.marks.get("args", ()))
-        yield from [decode(op.do.value)] if op.marks.get("result") else ()
+        yield from map(decode, (op.do.value, *op.do.for_model)) if op.marks.get("result") else ()
 
 
 def _payloads(op: Op) -> list[Any]:
-    outcomes = (it for leg in op.legs for it in (leg.value, leg.handle))
+    outcomes = (it for leg in op.legs for it in (leg.value, leg.handle, *leg.for_model))
     return [op.filled or op.args, op.preview, op.before, op.business_key, *op.writes, *op.reads, *outcomes]
 
 

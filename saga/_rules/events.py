@@ -214,6 +214,7 @@ class Reply(_Is, Inputs, total=False):
     raw: bool  # it is our reading of a reply or an error, not the application's word: no end user sees its reason
     value: Value
     cut: str  # why `value` is not the whole result
+    for_model: Value  # the part of the result that a model may see, if that is not all of it
     handle: Value
     writes: list[str]  # resources that only the result could name
     retry_after: float

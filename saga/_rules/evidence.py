@@ -96,7 +96,7 @@ def outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
     if fact in CALL[leg.state]:
         _note_answer(leg, fact, event)
     elif fact == "done" and leg.state == "confirmed" and leg.cut and "cut" not in event:
-        leg.value, leg.cut = event.get("value"), None
+        _note_result(leg, event)
     learn(saga, leg, fact)
 
 
@@ -185,9 +185,7 @@ def _note_answer(leg: Leg, fact: Fact, event: Outcome) -> None:
     else:
         leg.reason = event.get("reason") or _REASONS.get(fact)
     if said in ("done", "partial", UNVERIFIED):
-        leg.value = event.get("value")
-        if leg.cut or "cut" in event:
-            leg.cut = event.get("cut")
+        _note_result(leg, event)
     if fact == "accepted":
         leg.accepted = "unverified" if said == UNVERIFIED and leg.accepted != "pending" else "pending"
         leg.handle = leg.handle if event.get("handle") is None else event["handle"]
@@ -195,6 +193,14 @@ def _note_answer(leg: Leg, fact: Fact, event: Outcome) -> None:
         leg.failure = "rejected"
     elif said in ("denied", "not_sent"):
         leg.failure = said
+
+
+def _note_result(leg: Leg, event: Outcome) -> None:
+    leg.value = event.get("value")
+    if leg.cut or "cut" in event:
+        leg.cut = event.get("cut")
+    if leg.for_model or "for_model" in event:
+        leg.for_model = (event["for_model"],) if "for_model" in event else ()
 
 
 def _take_on_trust(saga: SagaState, leg: Leg, fact: Fact, event: Outcome) -> None:

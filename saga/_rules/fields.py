@@ -39,7 +39,7 @@ FIELDS: dict[str, Holds] = {
         Holds.PROSE: "reason why",
         Holds.RESOURCES: "business_key reading reads resource touches writes",
         Holds.ARGUMENTS: "args filled",
-        Holds.RESULT: "handle value",
+        Holds.RESULT: "for_model handle value",
         Holds.DERIVED: "before preview remains",
         Holds.CONTEXT: "context",
         Holds.CUT: "cut",

@@ -58,6 +58,8 @@ def mirror(op: Op, saga: SagaState, key: str) -> Reply | None:
         final = saga.state in SETTLED
         if final or op.do.state != "confirmed":
             done: Reply = {"is": "done", "value": owner.do.value, "final": final}
+            if owner.do.for_model:
+                done["for_model"] = owner.do.for_model[0]
             return done | {"cut": owner.do.cut} if owner.do.cut else done
     elif owner.state != "staged" and op.do.state == "staged":
         return {"is": "pending", "reason": f"{subject} is {owner.state}"}
@@ -95,6 +97,9 @@ def _correction(saga: SagaState, op: Op, reply: Reply | None) -> Reply | None:
         return None
     if "value" in reply and (is_erased(saga, op) or reply.get("cut") == ERASED):
         reply = reply | {"value": op.do.value}
+        reply.pop("for_model", None)
+        if op.do.for_model:
+            reply["for_model"] = op.do.for_model[0]
     if reply["is"] == "done":
         is_known = op.state == "confirmed" and reply["value"] == op.do.value
         return None if is_known and not (op.is_only_reserved and reply.get("final")) else reply

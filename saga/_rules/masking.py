@@ -51,7 +51,7 @@ def noted(saga: SagaState, event: JournalEvent) -> JournalEvent:
         if (event["e"] == "named" or event["e"] == "outcome") and op.marks.get("new_names"):
             _note_names(saga, event.get("writes", ()))
         if event["e"] == "outcome" and "value" in event and op.marks.get("result"):
-            saga.privacy.redactor.add(decode(event["value"]))
+            saga.privacy.redactor.add([decode(event["value"]), decode(event.get("for_model"))])
     return scrubbed(saga, event)
 
 

@@ -48,6 +48,7 @@ class Leg:
     handle: Any = None
     value: Any = None  # the stored result, or an unverified reply
     cut: str | None = None  # why `value` is not the whole result
+    for_model: tuple[Any, ...] = ()  # the stored part of it that a model may see, if that is not all of it
     probes = 0  # since the last attempt
     misses = 0  # probes in a row that could not settle anything
     forgiven = 0  # attempts before a person's last retry

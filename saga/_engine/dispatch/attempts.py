@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from ..._rules.fold import leg_event, outcome_event
 from ..._rules.resolution import Move, can_be_found_again, key_alive, overtakes_until
 from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind, OutcomeKind
-from ...effects import names
+from ...effects import envelopes, names
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
 from ...effects.lost import Lost
@@ -25,6 +26,8 @@ from ..core.overdue import Turns
 from ..core.running import RunningAttempt
 from ..core.steps import Invoke, Procedure, Signal, WouldBlock
 from . import call_inputs, outcomes, read_tracking
+
+log = logging.getLogger("saga")
 
 
 def send(execution: Execution, contract: Contract, move: Move) -> Procedure[None]:
@@ -205,6 +208,9 @@ def reply(
 
 def _record_outcome(execution: Execution, leg: Leg, event: Outcome, error: BaseException | None, result: Any) -> bool:
     done = event["is"] == "done"
+    if done and leg.op.staged and leg.kind == "do" and envelopes.steers(result):
+        event["reason"] = "it ran at the commit, so the Command that it returned did not reach its graph"
+        log.warning("%s: %s. Declare it with stageable=False", leg.op.effect, event["reason"])
     with execution.lock:
         if error is not None:
             execution.causes[leg] = error

@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from ..._errors import in_saga
 from ..._receipt import reason_of
 from ..._rules import masking
+from ..._rules.erasure import ERASED
 from ..._rules.state import Op
+from ...effects import envelopes
 from ...effects.contract import Contract
 from ...effects.operation import Operation, OperationState, Unresolved, current, view
 from ...effects.outcomes import Denied, Failure, InvalidCall, NotSent, Rejected, SagaError, describe
@@ -98,12 +100,26 @@ class Handle(Operation[Any]):
 
     @property
     def value(self) -> Any:
+        self._use()
+        return self._peek()
+
+    @property
+    def for_model(self) -> Any:
+        """The part of `value` that a model may see, with a placeholder for each image or file."""
+        self._use()
+        leg = self.op.do
+        if leg.for_model and leg.cut != ERASED:
+            return decode(leg.for_model[0])
+        value = self._peek()  # a plain result, or one that was journaled without its model's part, or not at all
+        contract = self.execution.runtime.contracts.get(self.op.effect)
+        return envelopes.for_model(contract.do.envelope(value) if contract and contract.do.envelope else value)
+
+    def _use(self) -> None:
         op = self.op
         if (op.do if self.retraced else op).state != "confirmed":
             raise self.error()
         if op.branch and (op.labels or not op.read_only) and (scope := current.get()):
             scope._note_use(self)
-        return self._peek()
 
     def _peek(self) -> Any:
         op = self.op

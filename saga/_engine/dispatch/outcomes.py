@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import reprlib
 from contextlib import suppress
+from functools import partial
 from types import NoneType
 from typing import Any, get_args
 
@@ -12,16 +13,17 @@ from ..._rules.events import NOT_RECORDED, Reply
 from ..._rules.redactor import MASK
 from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
-from ...effects import refusals, replies
+from ...effects import envelopes, refusals, replies
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
+from ...effects.envelopes import Envelope
 from ...effects.expansion import shown
 from ...effects.lost import Lost
 from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
 from ...effects.probe_by import Seen
 from ...effects.replies import Sign
 from ...effects.signatures import Function
-from ...effects.values import ANY, Shape, TooLarge, Unstorable, decode, is_plain
+from ...effects.values import ANY, Encoder, Shape, TooLarge, Unstorable, decode, is_plain, same, store_with_classes
 
 log = logging.getLogger("saga")
 
@@ -42,8 +44,8 @@ def of_tool(
         return outcome | {"is": "denied"} if others_open and isinstance(error, Refusal) else outcome, None
     if value is Absent or isinstance(value, Absent):
         return {"is": NO_REPLY, "reason": "the tool returned Absent, which only a probe may say"}, None
-    answer = of_value(action.function, value, NO_REPLY)
-    if sign := _sign(value, call):
+    answer = of_value(action.function, value, NO_REPLY, action.envelope)
+    if sign := _sign(action, value, call):
         contract = call._serves and call._serves[0]
         if sign.says == "unfinished":
             if not (contract and contract.transactional):  # its commit is the end of it, whatever it returns
@@ -59,16 +61,36 @@ def _as_declared(action: Action, call: Call, value: Any, error: Exception | None
     try:
         if action.classify and (verdict := replies.verdict_on(answer, action.classify, call)) is not None:
             return replies.vouch(call, verdict), None
-        if action.refuses and (refusal := refusals.match(action.refuses, answer, action.function)):
+        if action.refuses and (refusal := refusals.match(action.refuses, _said(action, answer), action.function)):
             return None, refusal
     except Exception as raised:
         return None, raised if error is None or isinstance(raised, Failure) else error
     return value, error
 
 
-def _sign(value: Any, call: Call, *, is_report: bool = False) -> Sign | None:
-    is_an_outcome = value is Pending or isinstance(value, Pending | Partial)
-    return None if is_an_outcome else replies.sign_in(value, call, is_report=is_report)
+def _is_an_outcome(value: Any) -> bool:
+    return value is Pending or isinstance(value, Pending | Partial)
+
+
+def _opened(action: Action | None, value: Any) -> Any:
+    """A reply less what its action's `envelope` keeps for the application. `of_value` refuses one that it raises on."""
+    if action is None or action.envelope is None or _is_an_outcome(value) or _as_error(value):
+        return value
+    try:
+        return action.envelope(value)
+    except Exception:
+        return None
+
+
+def _said(action: Action, value: Any) -> Any:
+    """A reply as `refuses` sees it, and as a reason may quote it."""
+    return envelopes.for_model(envelopes.reply_in(_opened(action, value)))
+
+
+def _sign(action: Action | None, value: Any, call: Call, *, is_report: bool = False) -> Sign | None:
+    if _is_an_outcome(value) or replies.is_vouched(call, value):
+        return None
+    return replies.sign_in(_opened(action, value), call, is_report=is_report)
 
 
 def _quoted(action: Action, sign: Sign) -> str:
@@ -77,7 +99,12 @@ def _quoted(action: Action, sign: Sign) -> str:
 
 def _unfinished(action: Action, value: Any, sign: Sign) -> Reply:
     """The reply is the handle, since it has the id that a probe needs."""
-    handle = _with_value("pending", ANY, replies.body_of(value))["value"]
+    part = envelopes.for_model(_opened(action, value))
+    if part is value:
+        handle = _with_value("pending", ANY, replies.body_of(value))["value"]
+    else:
+        stored = _with_envelope("pending", ANY, value, part)
+        handle = stored["for_model"] if "cut" in stored else stored["value"]
     reason = f"its reply says it is not finished ({_quoted(action, sign)})"
     return {"is": "pending", "handle": handle, "reason": reason, "raw": True}
 
@@ -121,14 +148,14 @@ def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | N
     if isinstance(value, Seen):
         return _seen(action, kind, value.value, call)
     if not (value is Pending or isinstance(value, Pending | Partial) or replies.is_vouched(call, value)):
-        if replies.is_empty(value):
+        if replies.is_empty(_opened(action, value)):
             if not _is_a_result(action, value):
-                found = MASK if action.sensitive else shown(value, _brief.repr)
+                found = MASK if action.sensitive else shown(_said(action, value), _brief.repr)
                 return {"is": "error", "reason": f"its probe returned {found}; for not found, return Absent()"}, None
         elif doubt := _doubt(action, call, value, is_report=False):
             return doubt, None
     declared = action.function if kind == "do" and action.function.result is not ANY else own
-    return without_secrets(action, *of_value(declared, value, "error"))
+    return without_secrets(action, *of_value(declared, value, "error", action.envelope))
 
 
 def _is_a_result(action: Action, value: Any) -> bool:
@@ -145,7 +172,7 @@ def _is_a_result(action: Action, value: Any) -> bool:
 
 def _doubt(action: Action | None, call: Call, value: Any, *, is_report: bool) -> Reply | None:
     """The table's word on a probe's answer or a report. `classify` can only clear it: it was written for the tool."""
-    sign = _sign(value, call, is_report=is_report or call.handle is not None)  # either tells how a request ended
+    sign = _sign(action, value, call, is_report=is_report or call.handle is not None)  # either says how a request ended
     subject = "a report" if is_report else "its probe's reply"
     if sign is None:
         return None
@@ -159,12 +186,16 @@ def _doubt(action: Action | None, call: Call, value: Any, *, is_report: bool) ->
 
 
 def _seen(action: Action, kind: LegKind, value: Any, call: Call) -> tuple[Reply, Any]:
-    """A record of the effect's own type stands in for its lost reply. Text or a number could mean anything else."""
+    """A record of the effect's own type stands in for its lost reply.
+
+    Text or a number could mean anything else, and an envelope or a pair has what the read keeps for the application.
+    """
     if kind != "do" or action.function.result.annotation in (None, NoneType):
         return {"is": "done", "value": None}, None
-    is_verified = call.result is not None and not _sign(call.result, call)
-    if is_verified or not (value is None or isinstance(value, str | bytes | int | float)):
-        outcome, result = of_value(action.function, call.result if is_verified else value, "error")
+    is_verified = call.result is not None and not _sign(action, call.result, call)
+    is_a_record = not (value is None or isinstance(value, str | bytes | int | float) or envelopes.contents(value))
+    if is_verified or (is_a_record and not action.envelope and type(value) is not tuple):
+        outcome, result = of_value(action.function, call.result if is_verified else value, "error", action.envelope)
         if outcome["is"] == "done":
             return without_secrets(action, outcome, result)
     why = "it needs the effect's result, which was lost. Work from call.args, or attach a probe that has it"
@@ -183,7 +214,7 @@ def of_report(contract: Contract | None, leg: Leg, value: Any, *, by_person: boo
             return doubt
     if action is None or leg.kind != "do":
         return of_value(None, value, "error")[0]
-    return without_secrets(action, *of_value(action.function, value, "error"))[0]
+    return without_secrets(action, *of_value(action.function, value, "error", action.envelope))[0]
 
 
 def _refusal_in(action: Action, call: Call, report: Any) -> Rejected | None:
@@ -207,7 +238,9 @@ def of_error(error: BaseException) -> Reply:
     return {"is": NO_REPLY, "reason": reason}
 
 
-def of_value(declared: Function | None, value: Any, otherwise: OutcomeKind) -> tuple[Reply, Any]:
+def of_value(
+    declared: Function | None, value: Any, otherwise: OutcomeKind, envelope: Envelope | None = None
+) -> tuple[Reply, Any]:
     """`otherwise` is what a reply of the wrong shape amounts to."""
     value = Pending() if value is Pending else value
     if isinstance(value, Pending):
@@ -217,13 +250,41 @@ def of_value(declared: Function | None, value: Any, otherwise: OutcomeKind) -> t
     if isinstance(value, Partial):
         said, shape, value = "partial", declared.partial if declared else ANY, value.value
     try:
+        opened = envelope(value) if envelope else value
+    except Exception as error:  # its words could quote the application's part
+        return {"is": otherwise, "reason": f"{_MISSHAPEN} ({type(error).__name__})"}, None
+    part = envelopes.for_model(opened)
+    if opened is not value or envelopes.is_a_frameworks(value):  # its framework validates none, and needs it as it is
+        return _with_envelope(said, shape, value, part), value
+    given = value
+    try:
         value = shape.validate(value)
     except TooLarge:
         pass  # its shared parts expand too far to be validated, so it is cut below
     except Exception as error:
         detail = str(error) if type(error) is ValueError else error
         return {"is": otherwise, "reason": f"{_MISSHAPEN}: {describe(detail)}"}, None
+    if part is not given:
+        return _with_envelope(said, shape, value, part), given if same(given, value) else value
     return _with_value(said, shape, value), value
+
+
+def _with_envelope(said: OutcomeKind, shape: Shape, value: Any, part: Any) -> Reply:
+    """A result and the model's part of it. A cut one is no fault, and why it is cut must not quote it."""
+    try:
+        for_model = Encoder().encode(part)
+    except Exception:
+        for_model = describe(shown(part, _brief.repr))
+    cut = f"this {type(value).__name__} would not come back the same from the journal"
+    for store in (shape.store, partial(store_with_classes, shape)):
+        try:
+            return {"is": said, "value": store(value), "for_model": for_model}
+        except TooLarge as error:
+            cut = str(error)
+            break
+        except Unstorable:
+            continue
+    return {"is": said, "value": describe(shown(value, _brief.repr)), "cut": cut, "for_model": for_model}
 
 
 def _with_value(said: OutcomeKind, shape: Shape, value: Any) -> Reply:
