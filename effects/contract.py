@@ -109,6 +109,7 @@ class Contract:
     approval: Function | bool = False
     labels: tuple[str, ...] = ()
     isolated: bool = False
+    title: Name | None = None
     sensitive: tuple[str, ...] | bool = False  # the names of arguments, and `result`; or all
     undo: Action | None = None
     confirm: Action | None = None
@@ -116,6 +117,7 @@ class Contract:
     snapshot: Function | None = None
     preview: Function | None = None
     input_schema: dict[str, Any] | None = None  # for a tool whose arguments no signature describes
+    description: str = ""  # for a model, in place of the docstring
     registered: bool = field(default=False, repr=False)
 
     @cached_property
@@ -130,6 +132,14 @@ class Contract:
     @cached_property
     def writes_new(self) -> list[Name]:
         return [name for name in self.writes if name.needs_result(self.parameters.shapes)]
+
+    @cached_property
+    def subject(self) -> list[str]:
+        """The arguments that say what a call is about: those that name its resources or its key, or else the first."""
+        arguments = [*self.parameters.shapes, *(self.input_schema or {}).get("properties", ())]
+        required = (self.input_schema or {}).get("required") or arguments
+        named = [it for it in arguments if any(name.uses([it]) for name in (*self.writes, *self.key))]
+        return named or [it for it in arguments if it in required][:1]
 
     @property
     def irreversible(self) -> bool:
@@ -192,7 +202,8 @@ class Contract:
             markable = [*self.parameters.shapes, "result"]
             for unknown in () if isinstance(self.sensitive, bool) else sorted({*self.sensitive} - {*markable}):
                 problems.append(f"sensitive names {unknown!r}, which is not one of {', '.join(markable)}")
-            for option, names in (("key", self.key), ("reads", self.reads), ("writes", self.writes)):
+            titles = (self.title,) if self.title else ()
+            for option, names in (("key", self.key), ("reads", self.reads), ("writes", self.writes), ("title", titles)):
                 known = {*self.parameters.shapes, *(["result"] if option == "writes" else [])}
                 for unknown in sorted({used for name in names for used in name.fields} - known):
                     problems.append(f"{option} uses {unknown!r}, which is not one of {', '.join(sorted(known))}")

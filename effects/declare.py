@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from . import methods, names, probe_by
+from . import declared, methods, names, probe_by
 from .call import Call
 from .contract import Action, Contract, Probe, Retry, is_method
 from .durations import Duration, seconds
@@ -37,6 +37,7 @@ class ActionOptions(TypedDict, total=False):
 
 class EffectOptions(ActionOptions, total=False):
     name: str
+    title: str | Callable[..., str] | None
     read_only: bool
     open_world: bool
     stageable: bool | None
@@ -148,7 +149,8 @@ class _Probed:
             )
         parts = _function(read.fn if isinstance(read, Effect) else read), _function(done)
         try:
-            fn = probe_by.probe(*parts, self._contract.do.function)
+            envelope = read._contract.do.envelope if isinstance(read, Effect) else None
+            fn = probe_by.probe(*parts, self._contract.do.function, envelope)
         except TypeError as error:
             raise TypeError(f"effect {self._contract.name!r}: {error}") from None
         self.probe(settles_within=settles_within, every=every, give_up_after=give_up_after)(fn)
@@ -338,6 +340,7 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
             writes=names.parse(options.get("writes"), "writes"),
             reads=names.parse(options.get("reads"), "reads"),
             commutes=options.get("commutes"),
+            title=next(iter(names.parse(options.get("title"), "title")), None),
             isolated=bool(options.get("isolated")),
             approval=_approval(options.get("approval")),
             labels=names.literal(options.get("labels"), "labels"),
@@ -345,6 +348,7 @@ def effect(fn: Any = None, /, **options: Unpack[EffectOptions]) -> Any:
         )
         contract.do.recorded = options.get("record") is not False
         contract.do.sensitive = contract.is_sensitive("result") or not contract.do.recorded
+        declared.note(contract)
         return SyncEffect(contract) if function.is_async is False else AsyncEffect(contract)
 
     return declare if fn is None else declare(fn)

@@ -104,10 +104,10 @@ def _is_several(value: object) -> bool:
 
 
 def parse(spec: Any, option: str) -> tuple[Name, ...]:
-    """`option` is key, writes or reads."""
+    """`option` is key, title, writes or reads."""
     if spec is None:
         return ()
-    kind = Key if option == "key" else Name
+    kind = Key if option in ("key", "title") else Name
     parts = list(spec) if kind is Name and _is_several(spec) else [spec]
     if not all(isinstance(part, str) or callable(part) for part in parts):
         several = "" if kind is Key else ", or a list of them"

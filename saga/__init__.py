@@ -1,6 +1,7 @@
 """A saga and transaction coordinator for agent tool calls."""
 
 from ._agents.invoke import Result
+from ._agents.statement import Fact
 from ._agents.turn import Answer
 from ._coordinator import Coordinator
 from ._engine.dispatch.checks import Plan
@@ -19,7 +20,7 @@ from .stores.errors import StoreError
 
 __all__ = [
     "Aborted", "Absent", "Answer", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged", "Effect",
-    "Event", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Plan", "Pruned",
-    "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved", "Unsettled",
-    "as_effects", "effect",
+    "Event", "Fact", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Plan",
+    "Pruned", "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved",
+    "Unsettled", "as_effects", "effect",
 ]  # fmt: skip

@@ -16,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from . import _drivers
+from ._agents.turn import TurnState
 from .effects.operation import Operation, Runner, current
 from .effects.outcomes import NoSaga, no_saga
 
@@ -40,13 +41,14 @@ class Target(Protocol):
 class Block:
     """An entered block. It is the `Runner` that effects find, and passes each call to the block that the caller is in.
 
-    A turn's block has no `target`, and takes no calls.
+    A turn's block has a `turn` in place of a `target`, and takes no calls.
     """
 
-    __slots__ = ("_entered_at", "_previous", "_stream", "_token", "is_open", "name", "outer", "target")
+    __slots__ = ("_entered_at", "_previous", "_stream", "_token", "is_open", "name", "outer", "target", "turn")
 
     def __init__(self, name: str, target: Target | None, entering: FrameType) -> None:
         self.name, self.target, self.is_open = name, target, True
+        self.turn: TurnState | None = None
         self._stream = _stream_of(entering)
         self._entered_at = self._stream.f_lasti if self._stream else 0
         self.outer = next((block for block, _ in around()), None)

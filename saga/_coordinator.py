@@ -13,8 +13,9 @@ from . import _worker
 from ._admin import abort, approvals, audit, erasing, retention, verdicts
 from ._admin.approvals import APPROVAL_LIFE, Approval
 from ._admin.audit import SAMPLE, Audit
+from ._agents import conversation as chats
 from ._agents import tool_schemas
-from ._agents.conversation import part
+from ._agents.statement import Fact
 from ._agents.turn import TurnState
 from ._engine.core import routing, slots
 from ._engine.core.telemetry import Telemetry
@@ -23,11 +24,10 @@ from ._engine.dispatch.call_inputs import DEPS_PARAMETERS
 from ._engine.dispatch.checks import Plan
 from ._engine.session import lifecycle
 from ._receipt import Event, Receipt, receipt_of
-from ._rules.answer_gate import TURN
 from ._rules.events import SagaOptions
 from ._runtime import Runtime
 from ._saga import Saga
-from ._turn import Turn
+from ._turn import Turn, placed
 from .checks import confine
 from .effects import names, profiles
 from .effects.contract import Contract
@@ -160,19 +160,50 @@ class Coordinator:
         context: Mapping[str, Any] | None = None,
         resume_within: Duration = 900,
         keep_answer: bool = False,
+        atomic: bool = True,
+        render: Callable[[list[Fact]], Any] | None = None,
     ) -> Turn:
         """One turn of a chat. The same `id` again continues that turn, in any process, and repeats nothing.
 
         It is aborted if it comes to no call and no answer for `resume_within`. An answer over an open or failed write
-        is replaced by the receipt's statement; with `keep_answer` it is followed by it.
+        is replaced by the receipt's statement, or by what `render` makes of its facts; with `keep_answer` it is
+        followed by that. Without `atomic`, each write is sent at once and stands alone.
         """
+        state = self._turn_state(conversation, id, scope, actor, context, resume_within, keep_answer, atomic, render)
+        return Turn(self._open, placed(state, has_id=id is not None, any_chat=False), has_id=id is not None)
+
+    def _turn_state(
+        self,
+        conversation: str,
+        id: str | None,
+        scope: str | None = None,
+        actor: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        resume_within: Duration = 900,
+        keep_answer: bool = False,
+        atomic: bool = True,
+        render: Callable[[list[Fact]], Any] | None = None,
+    ) -> TurnState:
         options = _options(scope, actor, context, None, (), None)
-        chat = TURN + ":".join(map(part, filter(None, (scope, _id(conversation))))) + "/"
+        if not isinstance(atomic, bool):
+            raise InvalidCall(f"atomic must be True or False, not {atomic!r:.80}")
+        if not atomic:
+            options["alone"] = True
+        if not (render is None or (callable(render) and Function(render).takes(1))):
+            raise InvalidCall(f"render must be a function from a list of facts to text, not {render!r:.80}")
         name, idle = uuid4().hex if id is None else _id(id), seconds(resume_within, "resume_within", positive=True)
-        return Turn(self._open, TurnState(self._runtime, chat, name, options, idle, keep_answer))
+        chat = chats.prefix(_id(conversation), scope)
+        return TurnState(
+            self._open, chat, name, options, idle, keep_answer, None if render is None else Function(render)
+        )
+
+    def conversation(self, id: str, *, scope: str | None = None) -> list[Receipt]:
+        """The receipts of a chat's sagas, oldest first."""
+        chat = chats.prefix(_id(id), None if scope is None else _text(scope, "scope"))
+        return self._open.drivers.run(chats.receipts(self._runtime, chat))
 
     def tools(self, format: tool_schemas.Format = "openai") -> list[dict[str, Any]]:
-        """The effects as a model's tools, and the tools by which it amends its plan. `Turn.invoke` runs them all."""
+        """The effects as a model's tools, and all those by which it may amend its plan. See also `Turn.tools`."""
         return tool_schemas.tools(self._runtime.contracts, format)
 
     def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
+from ._agents.conversation import History
 from ._agents.invoke import Result
+from ._agents.nesting import SubTurn, under_way
 from ._agents.turn import TurnState
 from ._coordinator import Coordinator
+from ._drivers import Drivers
 from ._runtime import Runtime
-from ._turn import Turn
+from ._turn import in_block, placed
 from .effects.contract import Action, Contract
 from .effects.declare import Attached, Effect
 
@@ -31,8 +34,22 @@ def action_of(function: Effect[..., Any] | Attached[..., Any]) -> Action:
     return function._action
 
 
-def state_of(turn: Turn) -> TurnState:
-    return turn._state
+def turn_of_a_run(
+    coordinator: Coordinator, conversation: str, id: str, history: History | None, **options: Any
+) -> TurnState | SubTurn:
+    """An agent's run joins whatever turn is under way, since its ids are its framework's, and not its user's choice."""
+    state = coordinator._turn_state(conversation, id, **options)
+    state.sagas.history = history
+    return placed(state, has_id=True, any_chat=True)
+
+
+def drivers_of(turn: TurnState) -> Drivers:
+    return cast(Runtime, turn.runtime).drivers
+
+
+def turn_under_way() -> tuple[TurnState, str | None] | None:
+    """With the effect whose code is running, if there is one."""
+    return under_way() or ((turn, None) if (turn := in_block()) else None)
 
 
 def refusal_of(result: Result) -> str:
@@ -43,3 +60,8 @@ def refusal_of(result: Result) -> str:
 def remarks_of(result: Result) -> str:
     """What a confirmed call's `text` says besides its value."""
     return " ".join(result._remarks)
+
+
+def has_just_run(result: Result) -> bool:
+    """Whether `value` is what the tool returned for this very call."""
+    return result._ran

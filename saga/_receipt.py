@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._rules import answer_gate, isolation, masking, remains, status
 from ._rules.events import NOT_RECORDED
+from ._rules.redactor import MASK
 from ._rules.state import Op, SagaState
 from ._rules.status import TookEffect
 from ._rules.torn import LOST
@@ -45,6 +46,8 @@ class Entry:
     """The names of the branches that it is in, joined by `/`."""
     labels: frozenset[str] = field(default=frozenset(), repr=False)
     approved_by: str | None = field(default=None, repr=False)
+    title: str = field(default="", repr=False)
+    """What `effect(title=)` calls it, or else the effect's name."""
 
     @property
     def is_open(self) -> bool:
@@ -82,7 +85,7 @@ class Receipt:
     def __str__(self) -> str:
         in_chat = self.id.startswith(answer_gate.TURN)  # its reader never chose the id, and has no use for it
         lines = [_IN_CHAT[self.state] if in_chat else f"{self.id}: {self.state}. {_HEADLINES[self.state]}"]
-        lines += [f"- {op.effect}: {op.text}" for op in self.operations if not op.read_only]
+        lines += [f"- {op.title or op.effect}: {op.text}" for op in self.operations if not op.read_only]
         if self.torn and self.state == "aborted":
             lines[0] = _STOPPED if in_chat else f"{self.id}: aborted. {_STOPPED}"
         if self.needs_attention:
@@ -141,7 +144,8 @@ def reason_of(saga: SagaState, op: Op) -> str | None:
     for leg in op.legs:
         if leg.kind != "do" and leg.state not in ("staged", "confirmed"):
             parts.append(f"its {leg.kind} is {leg.state}{f': {masked(leg.reason)}' if leg.reason else ''}")
-        parts += [saga.flags.get(leg), masked(saga.disputes.get(leg)), "a person waived it" if leg.waived else None]
+        waived = "a person waived it" if leg.waived and not leg.passed_over else None
+        parts += [saga.flags.get(leg), masked(saga.disputes.get(leg)), waived]
     if status.waits_for_approval(saga, op, saga.updated):
         parts.append("it waits for approval")
     if op.do.cut and op.do.cut != NOT_RECORDED and not saga.privacy.erased:
@@ -164,13 +168,19 @@ def _cannot_be_undone(op: Op) -> bool:
     return (op.do.state in LANDED and not op.undoable) or any(leg.waived for leg in op.legs)
 
 
+def refusal_in_words(saga: SagaState, op: Op) -> str | None:
+    """The application's own reason for refusing a call. No other reason is fit for an end user."""
+    is_its_own = op.state == "failed" and op.do.failure == "rejected" and not op.do.raw
+    return _masked(saga, op.do.reason) if is_its_own else None
+
+
 def _in_words(saga: SagaState, op: Op) -> str:
     words = "only reserved" if op.state == "confirmed" and op.is_only_reserved else _WORDS[op.state]
     match status.took_effect(saga, op):
         case TookEffect.DOUBTED:
             return _WORDS["unknown"]
-        case TookEffect.NO if op.state == "failed" and op.do.failure == "rejected" and not op.do.raw:
-            return f"{words} ({_masked(saga, op.do.reason)})"
+        case TookEffect.NO if refusal := refusal_in_words(saga, op):
+            return f"{words} ({refusal})"
         case TookEffect.NOT_YET if status.waits_for_approval(saga, op, saga.updated):
             return f"{words}, as it waits for approval"
         case TookEffect.UNDONE if op.do.exceeds_undo:
@@ -206,7 +216,13 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
         branch=op.branch.path if op.branch else None,
         labels=op.labels,
         approved_by=op.approval.by,
+        title=title_of(saga, op.title) or op.effect,
     )
+
+
+def title_of(saga: SagaState, stored: str | None) -> str | None:
+    """None if there is none, or it was erased."""
+    return None if stored in (None, MASK) else str(masking.value(saga, stored))
 
 
 def reason_of_saga(saga: SagaState) -> str | None:

@@ -76,7 +76,10 @@ class Scope:
 
     def proceed_without(self, effect: Effect[..., Any] | str) -> None:
         """Let the saga commit although a model's call of this effect failed."""
-        self._amend(invoke.proceed_without, self._contract(effect))
+        misspelt = any(
+            write.effect == effect and write.meant is not None for write in self._session.execution.saga.missing.all
+        )
+        self._amend(invoke.proceed_without, effect if misspelt else self._contract(effect).name)
 
     def branch(self, name: str) -> Branch:
         """A nested scope, for `with` or `async with`. Kept if its block ends normally, else backed out alone."""

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from . import _blocks
+from ._agents import nesting, tool_schemas
 from ._agents.invoke import Result
+from ._agents.nesting import Serving, SubTurn
 from ._agents.turn import PAUSE_WITHIN, Answer, TurnState
-from ._blocks import Block
 from ._engine.core.steps import Procedure
+from ._engine.core.variables import setting
+from .effects import injection
 from .effects.durations import Duration, seconds
-from .effects.outcomes import describe
+from .effects.outcomes import InvalidCall, describe
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -24,12 +30,17 @@ class Turn:
     In `with` or `async with`, it aborts the turn if its block raises.
     """
 
-    def __init__(self, runtime: Runtime, state: TurnState) -> None:
-        self._drivers, self._state = runtime.drivers, state
-        self._block: Block | None = None
+    def __init__(self, runtime: Runtime, state: TurnState | SubTurn, *, has_id: bool = True) -> None:
+        self._drivers, self._state, self._has_id = runtime.drivers, state, has_id
+        self._block: _blocks.Block | None = None
 
     def __repr__(self) -> str:
-        return f"<turn {self._state.prefix!r}>"
+        return f"<turn {self._state.turn.prefix!r}>"
+
+    def tools(self, format: tool_schemas.Format = "openai") -> list[dict[str, Any]]:
+        """For the model's next request: the effects, and a tool that amends the plan only while it has a use."""
+        turn = self._state.turn
+        return tool_schemas.tools(turn.runtime.contracts, format, turn.controls())
 
     def news(self) -> str | None:
         """Outcomes of earlier turns that the model has not been told. Put them before it, ahead of its first call."""
@@ -40,12 +51,14 @@ class Turn:
 
     def invoke(self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None) -> Result:
         """Run a model's tool call, as `Saga.invoke` does."""
-        return self._drivers.run(self._state.invoke(name, arguments, call_id))
+        with self._serving(name):
+            return self._drivers.run(self._state.invoke(name, arguments, call_id))
 
     async def ainvoke(
         self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None
     ) -> Result:
-        return await self._drivers.arun(self._state.invoke(name, arguments, call_id))
+        with self._serving(name):
+            return await self._drivers.arun(self._state.invoke(name, arguments, call_id))
 
     def stream(self, text: str | None) -> str:
         """The part of the model's streamed text that may be shown now. After an unconfirmed write, none may.
@@ -56,10 +69,12 @@ class Turn:
 
     def finish(self, answer: str | None = "", *, claims: Iterable[str] | None = None) -> Answer:
         """The gate: commit, then judge the model's answer. `claims` names the effects that it says were done."""
-        return self._drivers.run(self._finish(answer, claims))
+        with self._supplying():
+            return self._drivers.run(self._finish(answer, claims))
 
     async def afinish(self, answer: str | None = "", *, claims: Iterable[str] | None = None) -> Answer:
-        return await self._drivers.arun(self._finish(answer, claims))
+        with self._supplying():
+            return await self._drivers.arun(self._finish(answer, claims))
 
     def pause(self, timeout: Duration = PAUSE_WITHIN) -> None:
         """The turn waits for a person. Nothing is undone, unless it is not resumed within `timeout`."""
@@ -86,6 +101,22 @@ class Turn:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self._drivers.arun(self._end(error))
 
+    @contextmanager
+    def _serving(self, effect: str) -> Iterator[None]:
+        turn, (outer, running) = self._state.turn, nesting.under_way() or (None, None)
+        if outer is turn and running and turn.sagas.is_taken:
+            raise InvalidCall(
+                f"turn {turn.prefix!r}: {effect} was not sent, as {running} is running it, and would wait for itself."
+                " In a tool, make calls through a new coordinator.turn(...), which is then a part of this one"
+            )
+        with setting(nesting.serving, Serving(weakref.ref(turn), effect)), self._supplying():
+            yield
+
+    def _supplying(self) -> AbstractContextManager[None]:
+        """A sub-agent's framework may inject parameters into the calls that it staged."""
+        turn = self._state.turn
+        return setting(injection.supplier, turn.supply) if turn.suppliers else nullcontext()
+
     def _finish(self, answer: str | None, claims: Iterable[str] | None) -> Procedure[Answer]:
         judged = yield from self._state.finish(_text(answer, "finish"), claims)
         if judged.feedback is None:
@@ -93,8 +124,9 @@ class Turn:
         return judged
 
     def _begin(self, entering: FrameType) -> Self:
-        """The block takes no calls. It is there so that a saga opened in it can tell."""
-        self._block = self._block or Block(f"the turn {self._state.prefix!r}", None, entering)
+        """The block takes no calls. It is there so that a saga or a turn opened in it can tell."""
+        self._block = self._block or _blocks.Block(f"the turn {self._state.turn.prefix!r}", None, entering)
+        self._block.turn = self._state.turn
         return self
 
     def _leave_block(self) -> None:
@@ -104,10 +136,29 @@ class Turn:
 
     def _end(self, error: BaseException | None) -> Procedure[None]:
         self._leave_block()
-        if isinstance(error, self._state.runtime.pauses):
+        if isinstance(error, self._state.turn.runtime.pauses):
             yield from self._state.pause(PAUSE_WITHIN)
         elif error is not None:
             yield from self._state.abort(f"its turn raised {describe(error)}")
+        else:
+            yield from self._state.end(has_id=self._has_id)
+
+
+def in_block() -> TurnState | None:
+    """The turn whose `with` block the caller is in."""
+    turns = (block.turn for block, certain in _blocks.around() if certain and block.is_open)
+    return next((turn for turn in turns if turn and not turn.over), None)
+
+
+def placed(state: TurnState, *, has_id: bool, any_chat: bool) -> TurnState | SubTurn:
+    """A new turn, or its part in the turn under way. In a block, ids that name another turn mean what they say."""
+    if found := nesting.under_way():
+        return nesting.join(found[0], state, in_effect=found[1] is not None)
+    if outer := in_block():
+        is_the_same = outer.sagas.chat == state.sagas.chat and (not has_id or outer.prefix == state.prefix)
+        if any_chat or (is_the_same and outer.runtime is state.runtime):
+            return nesting.join(outer, state, in_effect=False)
+    return state
 
 
 def _text(text: object, method: str) -> str:

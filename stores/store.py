@@ -258,8 +258,9 @@ class Store(ABC):
             return fill(self, connection, connection.execute(AMONG, {"uids": list(uids)}).all())
 
     def starting_with(self, prefix: str, limit: int) -> list[Stored]:
-        """Sagas by the start of their ids, which must end in `/`: all that are not at rest, and `limit` more."""
-        among, latest = (sagas.c.id >= prefix, sagas.c.id < f"{prefix[:-1]}0"), sagas.c.updated.desc()
+        """Sagas by the start of their ids, which ends in `/` or `.`: all that are not at rest, and `limit` more."""
+        beyond = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        among, latest = (sagas.c.id >= prefix, sagas.c.id < beyond), sagas.c.updated.desc()
         recent = select(sagas.c.id).where(*among, AT_REST).order_by(latest).limit(limit).correlate(None)
         chosen = select(*HEAD).where(*among, ~AT_REST | sagas.c.id.in_(recent)).order_by(AT_REST, latest)
         with self.connection() as connection:

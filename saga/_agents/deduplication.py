@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,18 +14,18 @@ from .._engine.session import requests
 from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._rules import answer_gate, status
+from .._rules.answer_gate import SENT_BACK
 from .._rules.fold import leg_event
+from .._rules.missing_writes import digest_of
 from .._rules.state import Op, SagaState
+from ..effects.operation import OperationState
 from ..effects.outcomes import InvalidCall
-from ..effects.values import comparable
-from . import conversation, invoke
+from ..effects.values import comparable, without_notes
+from . import controls, conversation, invoke, refusals
+from .arguments import Arguments, arguments_of
 from .conversation import Changed
 from .invoke import Result
 from .turn_sagas import TurnSagas
-
-WITHDRAW, GIVE_UP = "withdraw_staged_call", "proceed_without"  # the model's two tools that are not effects
-
-Arguments = Mapping[str, Any] | str | None
 
 
 class Calls:
@@ -35,6 +35,8 @@ class Calls:
         # Keys that it was told of only in another call's result. A call from the same response was made without that.
         self._in_passing: set[str] = set()
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
+        self.remembered: set[str] | None = None  # the call ids in the model's history, if an adapter knows them
+        self.from_the_start = False  # this object's user began by asking for the news
 
     def unheard(self, executions: list[Execution]) -> Changed:
         return [
@@ -56,35 +58,64 @@ class Calls:
         for key, _ in self.given.copy().items() - told.items():
             self.given.pop(key, None)
 
-    def invoke(self, session: Session, name: str, arguments: Arguments, call_id: str | None) -> Procedure[Result]:
+    def tell_changes(self, execution: Execution) -> str:
+        changed = self.unheard([execution])
+        return self.give(changed, in_passing=True) if changed else ""
+
+    def invoke(
+        self, session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[], None]
+    ) -> Procedure[Result]:
         execution = session.execution
         contract = execution.runtime.contracts.get(name) if isinstance(name, str) else None
-        if contract is None and name in (WITHDRAW, GIVE_UP):
-            return _amend(session, name, arguments, self.sagas.earlier)
+        if contract is None and name in (controls.WITHDRAW, controls.GIVE_UP):
+            return (yield from controls.run(self.sagas, session, name, arguments, self.tell_changes))
         if contract is None or contract.read_only:
             return (yield from invoke.invoke(session, name, arguments, call_id))
-        result = None
         with suppress(InvalidCall):  # `invoke` says what is wrong
-            request = requests.validate(session, contract, (), invoke.arguments_of(session, contract, arguments))
+            request = requests.validate(session, contract, (), arguments_of(session, contract, arguments))
             if contract.writes:
                 requests.name_resources(session, request)
-            result = self._from_other_sagas(session, request, call_id)
-            call_id = self._id_of_untold_twin(execution, request, call_id) or call_id
-        if result is None:
-            result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{len(execution.saga.ops)}")
-            if isinstance(result.operation, Handle):
-                result = self._heard(execution, result.operation.op, result)
-        if name in execution.saga.missing.blocking:
-            result = replace(result, text=f'{result.text} To give it up, call {GIVE_UP} with tool="{name}".')
-        return result
-
-    def _heard(self, execution: Execution, op: Op, result: Result) -> Result:
-        """Record what the model is told. That comes from the result, as the operation may have changed since."""
+            if result := self._from_other_sagas(session, request, call_id) or self._reworded_in_a_rerun(
+                session, request
+            ):
+                return replace(result, text=result.text + invoke.held_back(session))
+            call_id = self._id_of_untold_twin(execution, request, call_id) or self._unless_reused(execution, call_id)
+        count = len(execution.saga.ops)
+        result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{count}", recorded)
+        if not isinstance(result.operation, Handle):
+            return result
+        op = result.operation.op
+        is_new = op.n >= count and op.key not in self.given
+        # What the model is told comes from the result, as the operation may have changed since.
         self.given[op.key] = said = answer_gate.coarsely(result.state)
         execution.record({"e": "heard", "ops": [(op.n, said)]})
-        if result.state != "staged":
+        if result.state == "staged":
+            result = replace(result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}")')
+        return self._as_second(result, op) if is_new and not execution.saga.alone else result
+
+    def after_commit(self, result: Result) -> Result:
+        """The result of a write that stands alone, once its saga has gone as far as it can."""
+        if not isinstance(handle := result.operation, Handle) or handle.execution not in self.sagas.own[-1:]:
             return result
-        return replace(result, text=f'{result.text} To take it back, call {WITHDRAW} with call="{op.effect}#{op.n}".')
+        execution, op = handle.execution, handle.op
+        standing = answer_gate.standing(execution.saga, op)
+        if standing != self.given.get(op.key) or op.is_hold:
+            if execution.saga.backing_out and op.state != "failed":
+                return Result(_state_when(standing), self.give([(execution, [op])]), None, handle)
+            result = self._tell(execution, op, repeated=False)
+        return self._as_second(result, op)
+
+    def _as_second(self, result: Result, op: Op) -> Result:
+        earlier = (it for execution in self.sagas.ours for it in answer_gate.writes(execution.saga) if it is not op)
+        if op.void or op.joined or not any(not it.void and _same(it, op.effect, op.args) for it in earlier):
+            return result
+        remark = f"This is a second, separate call of {op.effect}: the same one was made before in this request."
+        return replace(result, text=f"{result.text}\n{remark}", _remarks=(*result._remarks, remark))
+
+    def _unless_reused(self, execution: Execution, call_id: str | None) -> str | None:
+        """A model that gives one id to different calls does not mean a replay by it."""
+        ops = execution.saga.gate.call_ids.get(str(call_id), ())
+        return None if len(set(ops)) > 1 and all(self.given.get(op.key) == "staged" for op in ops) else call_id
 
     def _id_of_untold_twin(self, execution: Execution, request: Request, call_id: str | None) -> str | None:
         """A turn that is run again gets new call ids from its model, which has not been told what it did before."""
@@ -93,7 +124,9 @@ class Calls:
                 id: op
                 for id, ops in execution.saga.gate.call_ids.items()
                 for op in reversed(ops)
-                if self.given.get(op.key, "open") == "open" and not op.void and _same(op, request)
+                if self.given.get(op.key, "open") == "open"
+                and not op.void
+                and _same(op, request.contract.name, request.args)
             }
             if not twins or call_id in twins:
                 return None
@@ -106,7 +139,7 @@ class Calls:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""
         ours = [execution for execution in self.sagas.ours if execution is not session.execution]
         effect, doubtful = request.contract.name, None
-        for execution in (*ours, *self.sagas.earlier):
+        for execution in (*ours, *self.sagas.earlier, *self.sagas.around):
             saga = execution.saga
             untold = answer_gate.unheard(saga, self.given)
             for op in (op for op in answer_gate.writes(saga) if op.effect == effect):
@@ -116,7 +149,8 @@ class Calls:
                 # A failure is replayed once, so that a turn that is run again can take the same course.
                 replayed = (named or not op.void) if op.key not in self.given else (named and not op.void)
                 of_this_turn = execution in ours or saga.gate.heard_by.get(op.n) == self.sagas.prefix
-                if (unfinished or (replayed and of_this_turn)) and _same(op, request):
+                is_known = unfinished or (of_this_turn and (replayed or self._answers_feedback(execution, op)))
+                if is_known and _same(op, effect, request.args) and not self._has_untold_twin(op, request):
                     if call_id is not None:
                         self._aliases.add((call_id, op.key))
                     if execution not in ours and answer_gate.is_lapsed_hold(saga, op):
@@ -125,83 +159,141 @@ class Calls:
                         _block(session, request, "an earlier request for it is not settled")
                     self._in_passing.discard(op.key)
                     return self._tell(execution, op)
-                heard_as_open = op in untold and self.given.get(op.key, op.heard) in ("open", None)
-                in_doubt = unfinished and (answer_gate.is_in_doubt(saga, op) or heard_as_open)
-                if in_doubt and status.may_repeat(op, effect, request.writes):
-                    doubtful = doubtful or (execution, op)
-        theirs = ((it.saga, op) for it in self.sagas.foreign for op in answer_gate.writes(it.saga))
-        if any(answer_gate.has_no_final_outcome(saga, op) and _same(op, request) for saga, op in theirs):
-            _block(session, request, "someone else's request for it is not settled")
-            return Result("failed", "Not sent, as the same request by someone else in this chat is not settled yet.")
+                if unfinished and status.may_repeat(op, effect, request.writes):
+                    heard_as_open = op in untold and self.given.get(op.key, op.heard) in ("open", None)
+                    waits = answer_gate.has_no_final_outcome(saga, op) or op in untold
+                    if (
+                        answer_gate.is_in_doubt(saga, op)
+                        or heard_as_open
+                        or (
+                            waits
+                            and (execution not in ours or self._had_feedback)
+                            and not _is_about_another(op, request)
+                        )
+                    ):
+                        doubtful = doubtful or (execution, op)
+        theirs = (
+            (it.saga, op) for it in (*self.sagas.foreign, *self.sagas.lookalikes) for op in answer_gate.writes(it.saga)
+        )
+        if any(answer_gate.has_no_final_outcome(saga, op) and _same(op, effect, request.args) for saga, op in theirs):
+            _block(session, request, "another request for it is not settled")
+            return Result("failed", "Not sent, as the same request was made before, and is not settled yet.")
         if doubtful:
-            _block(session, request, "it may repeat an earlier call")
-            told = self._tell(*doubtful)
-            self._in_passing.add(doubtful[1].key)
-            return invoke.not_reworded(doubtful[1], told.text)
-        if undone := self.unheard([execution for execution in ours if execution.saga.backing_out]):
+            _block(session, request, invoke.MAY_REPEAT)
+            return self._not_reworded(*doubtful)
+        if undone := self.unheard([it for it in ours if it.saga.backing_out and not it.saga.alone]):
             _block(session, request, "the plan had been aborted")
             return Result(
                 "failed", f"Not sent, as the plan so far is not in place. {self.give(undone, in_passing=True)}"
             )
         return None
 
-    def _tell(self, execution: Execution, op: Op) -> Result:
-        result = invoke.result_of(Session(execution, from_the_top=False), Handle(execution, op), repeated=True)
+    @property
+    def _had_feedback(self) -> bool:
+        return any(why in SENT_BACK for it in self.sagas.ours for why in it.saga.gate.interceptions)
+
+    def _answers_feedback(self, execution: Execution, op: Op) -> bool:
+        """Told to answer again, a model may repeat its calls. After a new write to the resource, it means to."""
+        ours = self.sagas.ours
+        since = ours[ours.index(execution) :] if execution in ours else ours
+        sent_back = [n for n, it in enumerate(since) if not SENT_BACK.isdisjoint(it.saga.gate.interceptions)]
+        if not (sent_back and answer_gate.is_done(execution.saga, op)):
+            return False
+        later = (it for other in since[sent_back[-1] + 1 :] for it in answer_gate.writes(other.saga))
+        return not any(op.conflicts(it) and not it.void for it in later)
+
+    def _has_untold_twin(self, op: Op, request: Request) -> bool:
+        """In a turn that is run again, each of several identical calls stands for one."""
+        writes = (it for execution in self.sagas.ours for it in answer_gate.writes(execution.saga))
+        untold = (it for it in writes if it.key not in self.given and not it.void)
+        is_told = op.key in self.given and op.key not in self._in_passing
+        return is_told and any(_same(it, request.contract.name, request.args) for it in untold)
+
+    def _reworded_in_a_rerun(self, session: Session, request: Request) -> Result | None:
+        """A model that starts the turn again does not know its earlier calls. Told of one, it may insist."""
+        effect, writes = (
+            request.contract.name,
+            [(it, op) for it in self.sagas.ours for op in answer_gate.writes(it.saga)],
+        )
+        forgotten = [(it, op) for it, op in writes if not (op.void or op.do.paused) and self._is_forgotten(it.saga, op)]
+        if any(not op.void and _same(op, effect, request.args) for _, op in writes) or self._insists(request):
+            return None
+        for execution, op in forgotten:
+            if status.may_repeat(op, effect, request.writes):
+                invoke.maybe_a_repeat(session, request)
+                return self._not_reworded(execution, op)
+        return None
+
+    def _is_forgotten(self, saga: SagaState, op: Op) -> bool:
+        if op.key in self.given:
+            return False
+        started_again = not any(it.saga.gate.paused for it in self.sagas.ours)
+        if self.remembered is None:
+            return started_again and (saga.decided or self.from_the_start)
+        remembers = any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered)
+        return not remembers or (started_again and saga.backing_out)
+
+    def _insists(self, request: Request) -> bool:
+        """Whether this very call was taken for a rewording since the turn last answered."""
+        digest = digest_of(request.args)
+        for saga in (execution.saga for execution in reversed(self.sagas.ours)):
+            if not SENT_BACK.issuperset(saga.gate.interceptions):
+                break
+            if any(it.excused == "maybe a repeat" and it.request == digest for it in saga.missing.all):
+                return True
+        return False
+
+    def _not_reworded(self, execution: Execution, op: Op) -> Result:
+        told = self._tell(execution, op, repeated=False, in_passing=True)
+        self._in_passing.add(op.key)
+        return invoke.not_reworded(execution.saga, op, told.text)
+
+    def _tell(self, execution: Execution, op: Op, *, repeated: bool = True, in_passing: bool = False) -> Result:
+        result = invoke.result_of(Session(execution, from_the_top=False), Handle(execution, op), repeated=repeated)
         self.given[op.key] = standing = answer_gate.standing(execution.saga, op)
+        if result.state == "staged":
+            return replace(result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}")')
         if result.state == op.state and standing == answer_gate.coarsely(op.state):
+            if in_passing and result.state == "confirmed":
+                return replace(result, text=f"Done. Its result: {result.text}")
             return result
-        return replace(result, text=self.give([(execution, [op])]))
+        told = self.give([(execution, [op])])
+        if result.state == "confirmed" and standing != "left":  # it is only reserved, or is being undone
+            return Result(_state_when(standing), told, None, result.operation)
+        return replace(result, text=told, _ran=False)
 
 
-def recorded(execution: Execution, name: str, arguments: Arguments) -> tuple[Request | None, list[Op]]:
-    """A model's call, if it is valid, and its operations that the saga admitted, or has on its abort's receipt."""
+def _state_when(standing: str) -> OperationState:
+    states: dict[str, OperationState] = {"void": "failed", "left": "confirmed", "partial": "partial"}
+    return states.get(standing, "pending")
+
+
+def recorded(execution: Execution, name: str, arguments: Arguments) -> list[Op] | None:
+    """A model's call's operations that the saga admitted, or has on its abort's receipt. None if it is invalid."""
     session, contract = Session(execution, from_the_top=False), execution.runtime.contracts[name]
     try:
-        request = requests.validate(session, contract, (), invoke.arguments_of(session, contract, arguments))
+        request = requests.validate(session, contract, (), arguments_of(session, contract, arguments))
     except InvalidCall:
-        return None, []
+        return None
     saga = execution.saga
     ops = (op for op in answer_gate.writes(saga) if op.admitted or saga.backing_out)
-    return request, [op for op in ops if _same(op, request)]
+    return [op for op in ops if _same(op, name, request.args)]
 
 
 def _block(session: Session, request: Request, reason: str) -> None:
     """A call that was not sent keeps the rest of its plan from being committed, as one that failed does."""
-    session.execution.record(invoke.refusal(request.contract.name, reason, None, request), urgent=True)
+    session.execution.record(refusals.of_request(session, request, reason), urgent=True)
 
 
-def _amend(session: Session, tool: str, arguments: Arguments, earlier: list[Execution]) -> Result:
-    saga, contracts = session.execution.saga, session.execution.runtime.contracts
-    field = "call" if tool == WITHDRAW else "tool"
-    try:
-        named = str(invoke.parse(session, tool, arguments).get(field, "")).strip()
-    except InvalidCall:
-        named = ""
-    with session.execution.lock:
-        if tool == GIVE_UP:
-            if named in (*saga.missing.blocking, *saga.missing.excused) and named in contracts:
-                invoke.proceed_without(session, contracts[named])
-                text = f"The plan will be committed without {named}, which is not done."
-                if any(_unsettled(execution.saga, named) for execution in earlier):
-                    text += f" This does not cancel the request for {named} of an earlier turn, which may still happen."
-                return Result("confirmed", text)
-            choices = list(saga.missing.blocking)
-        else:
-            staged = {f"{op.effect}#{op.n}": op for op in saga.deferred if op.state == "staged"}
-            meant = [
-                op for id, op in staged.items() if named in (id, op.effect) or op in saga.gate.call_ids.get(named, ())
-            ]
-            meant = meant or [op for op in saga.deferred if op.withdrawn and named == f"{op.effect}#{op.n}"]
-            if len(meant) == 1:
-                invoke.withdraw(session, meant[0].key)
-                return Result("confirmed", f"Withdrawn: that call of {meant[0].effect} will not run.")
-            choices = list(staged)
-    return Result("failed", f"Not done: {field} must be one of: {', '.join(choices) or 'there is none now'}.")
+def _is_about_another(op: Op, request: Request) -> bool:
+    """Whether a call's subject is plainly not the operation's. Prose can say the same thing in other words."""
+    pairs = ((without_notes(op.args.get(it)), without_notes(request.args.get(it))) for it in request.contract.subject)
+    return any(one != other and not (_is_prose(one) or _is_prose(other)) for one, other in pairs)
 
 
-def _unsettled(saga: SagaState, effect: str) -> bool:
-    return any(answer_gate.has_no_final_outcome(saga, op) for op in answer_gate.writes(saga) if op.effect == effect)
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and len(value.split()) > 1
 
 
-def _same(op: Op, request: Request) -> bool:
-    return op.effect == request.contract.name and comparable(op.args) == comparable(request.args)
+def _same(op: Op, effect: str, args: Mapping[str, Any]) -> bool:
+    return op.effect == effect and comparable(op.args) == comparable(args)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,22 +16,24 @@ from .._engine.session import call, requests
 from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._errors import Busy, Conflict, NotFound
-from .._receipt import reason_of
+from .._receipt import entry_of, reason_of
 from .._rules import answer_gate, missing_writes, order, status
-from .._rules.branches import BranchState
-from .._rules.events import Refused
+from .._rules.events import CallDetails
 from .._rules.fold import leg_event
-from .._rules.state import Op
+from .._rules.state import Op, SagaState
 from .._rules.status import TookEffect
 from .._rules.transitions import OPEN
-from ..effects.contract import Contract
 from ..effects.expansion import expands, shown
 from ..effects.operation import Operation, OperationState, Unresolved
 from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
 from ..effects.values import comparable
+from . import refusals
+from .arguments import Arguments, arguments_of
 
 _TEXT_LIMIT = 100_000
 CANCELLED = "the call was stopped before it was sent"
+WITHDRAWN = "it was withdrawn"
+MAY_REPEAT = "it may repeat an earlier call"
 _NO_LONGER_KNOWN = (TookEffect.DOUBTED, TookEffect.UNDO_IN_DOUBT, TookEffect.PARTLY_UNDONE)
 
 
@@ -47,59 +49,63 @@ class Result:
     """None if the call was refused before it became an operation."""
     _refusal: str | None = field(default=None, repr=False, compare=False)
     _remarks: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    _ran: bool = field(default=False, repr=False, compare=False)  # `value` is what the tool has just returned
 
     def __str__(self) -> str:
         return self.text
 
 
 def invoke(
-    session: Session, name: str, arguments: Mapping[str, Any] | str | None, call_id: str | None
+    session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[], None] | None = None
 ) -> Procedure[Result]:
+    """`recorded` is called once the call has its place in the plan."""
     execution, call_id = session.execution, None if call_id is None else str(call_id)
     contract = execution.runtime.contracts.get(name) if isinstance(name, str) else None
     if contract is None:
         known = ", ".join(sorted(execution.runtime.contracts))
-        return Result("failed", f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}.")
+        yield from _refuse(session, str(name), arguments, "there is no such tool")
+        said = f"Not done: there is no tool named {str(name)[:200]!r}. The tools are: {known}."
+        return Result("failed", said + held_back(session))
     op: Op | None = None
-    request: Request | None = None
     try:
         request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
             session, request, partial(_find_or_create, session, request, call_id)
         )
+        if recorded:
+            recorded()
         if how == "reworded":
             return (yield from _refuse_rewording(session, op, request))
-        fresh = how == "new"
+        fresh, resumed = how == "new", op.do.paused
         if not (fresh or op.read_only) and execution.owned:
             yield from execution.read_inbox()  # a report or a verdict may have changed the answer
         handle = yield from call.run_operation(session, op, fresh=fresh)
     except (InvalidCall, Conflict, Busy, Failure, Unresolved) as error:
         reason = describe(error._detail or error)
-        if not (contract.read_only or execution.saga.decided):
-            execution.record(refusal(name, reason, session.branch, request))
-            yield from execution.flush()
-        return Result("failed", f"Not done: {reason}.{_blocked(session, name)}", _refusal=f"{reason}.")
+        yield from _refuse(session, name, arguments, reason)
+        return Result(
+            "failed", f"Not done: {reason}.{'' if contract.read_only else held_back(session)}", _refusal=f"{reason}."
+        )
     except (GeneratorExit, Exception):
         raise
     except BaseException:
         with execution.lock:  # the model may yet be asked to answer, and the plan is not whole without this call
             unsent = op is None or (op.discarded and not op.withdrawn)
-            if unsent and execution.may_record and not (contract.read_only or execution.saga.decided):
-                execution.record(refusal(name, CANCELLED, session.branch, request), urgent=True)
+            is_missing = unsent and execution.may_record and not (execution.saga.decided or session.ended)
+            if is_missing and (refused := refusals.of_call(session, name, arguments, CANCELLED)):
+                execution.record(refused, urgent=True)
         raise
     with execution.lock:
-        write = execution.saga.missing.blocking.get(name)
-        if write and write.refused and not fresh and op.state in ("confirmed", "staged"):
-            proceed_without(session, contract, corrected=True)  # the call that corrects it had been made before
-    return result_of(session, handle, repeated=not fresh)
+        corrects = any(it.op is None and it.is_made_by(op) for it in execution.saga.missing.blocking)
+        if corrects and not (fresh or execution.saga.decided):  # it was replayed by its id, which records nothing
+            execution.record(leg_event(op.do, {"e": "repeated", "call_id": None}), urgent=True)
+    return result_of(session, handle, repeated=not (fresh or resumed))
 
 
-def refusal(effect: str, reason: str, branch: BranchState | None, request: Request | None) -> Refused:
-    """With the request, if it was valid, so that the gate can tell whether a later call is the same one."""
-    refused = call.refused(effect, reason, branch)
-    if request:
-        refused["request"] = missing_writes.digest_of(request.args)
-    return refused
+def _refuse(session: Session, name: str, arguments: Arguments, reason: str) -> Procedure[None]:
+    if not session.execution.saga.decided and (refused := refusals.of_call(session, name, arguments, reason)):
+        session.execution.record(refused)
+        yield from session.execution.flush()
 
 
 def _find_or_create(session: Session, request: Request, call_id: str | None) -> tuple[Op, str]:
@@ -117,7 +123,10 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
         elif doubtful := _reworded(session, request):
             return doubtful, "reworded"
         else:
-            op, how = requests.create(session, request, {"call_id": call_id}), "new"
+            details: CallDetails = {"call_id": call_id}
+            if is_write and (subject := request.contract.subject or list(request.args)[:1]):
+                details["subject"] = subject
+            op, how = requests.create(session, request, details), "new"
     if is_write:
         session.offer(op)
     return op, how
@@ -130,32 +139,16 @@ def withdraw_paused(session: Session, effect: str, ops: Iterable[Op], reason: st
             session.execution.record(leg_event(op.do, {"e": "discarded", "reason": reason, "withdrawn": True}))
 
 
-def _blocked(session: Session, name: str) -> str:
-    if name not in session.execution.saga.missing.blocking:
+def held_back(session: Session) -> str:
+    """For a model: that a failed write keeps others from being committed, if there are others."""
+    saga = session.execution.saga
+    failed = dict.fromkeys(write.effect for write in missing_writes.holding_back(saga))
+    if not failed or saga.decided or all(op.void for op in answer_gate.writes(saga)):
         return ""
-    return f" The rest of the plan will not be committed unless a call of {name} succeeds, or it is given up."
-
-
-def parse(session: Session, name: str, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
-    try:
-        parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise requests.invalid(session, name, f"its arguments are not valid JSON ({error})") from None
-    if not isinstance(parsed, Mapping | None):
-        raise requests.invalid(session, name, "its arguments must be a JSON object")
-    return parsed or {}
-
-
-def arguments_of(session: Session, contract: Contract, arguments: Mapping[str, Any] | str | None) -> Mapping[str, Any]:
-    """In strict mode a model must send every argument, so `null` is how it leaves out an optional one."""
-    given, parameters = dict(parse(session, contract.name, arguments)), contract.parameters
-    for name in parameters.defaults:
-        if name in given and given[name] is None:
-            try:
-                parameters.shapes[name].validate(None)
-            except ValueError:
-                del given[name]
-    return given
+    return (
+        f" The other changes of this request will be dropped or undone, unless the failed call of"
+        f" {' and '.join(failed)} is corrected or given up."
+    )
 
 
 def _replayed(session: Session, request: Request, call_id: str | None) -> Op | None:
@@ -181,34 +174,38 @@ def _reworded(session: Session, request: Request) -> Op | None:
 
 
 def _refuse_rewording(session: Session, earlier: Op, request: Request) -> Procedure[Result]:
-    """It may have been another call after all. So the plan can commit without it, but the user is told of that."""
-    execution, handle = session.execution, Handle(session.execution, earlier)
-    with execution.lock:
-        if not execution.saga.decided:
-            blocked = earlier.effect in execution.saga.missing.blocking
-            refused = refusal(earlier.effect, "it may repeat an earlier call", session.branch, request)
-            execution.record(refused, urgent=True)
-            if not blocked:
-                proceed_without(session, request.contract, corrected=True)
+    handle = Handle(session.execution, earlier)
+    maybe_a_repeat(session, request)
     yield from session.execution.read_inbox()  # a report or a verdict may have settled it
     if earlier.state not in OPEN:
         handle = yield from call.run_operation(session, earlier, fresh=False)
-    return not_reworded(earlier, result_of(session, handle, repeated=False).text)
+    return not_reworded(session.execution.saga, earlier, result_of(session, handle, repeated=False).text)
 
 
-def not_reworded(earlier: Op, news: str) -> Result:
-    return Result("failed", f"Not sent, as it may repeat your earlier call of {earlier.effect}. That one: {news}")
+def maybe_a_repeat(session: Session, request: Request) -> None:
+    """It may have been another call after all. So the plan can commit without it, but the user is told of that."""
+    execution = session.execution
+    with execution.lock:
+        if not execution.saga.decided:
+            execution.record(refusals.of_request(session, request, MAY_REPEAT), urgent=True)
+            execution.record({"e": "excused", "effect": request.contract.name, "corrected": True}, urgent=True)
+
+
+def not_reworded(saga: SagaState, earlier: Op, news: str) -> Result:
+    args = show(entry_of(saga, earlier).args, 500)
+    return Result(
+        "failed", f"Not sent, as it may repeat your earlier call of {earlier.effect}, with {args}. That one: {news}"
+    )
 
 
 def _confirmed(session: Session, handle: Handle, *, repeated: bool) -> Result:
     saga, op = session.execution.saga, handle.op
-    value, before, after = None, [], []
+    value, before, after, ran, text = None, [], [], False, "Done. Its result could not be kept."
     held = status.took_effect(saga, op) is TookEffect.HELD
-    try:
-        value = handle.value
-        text = show(value)
-    except SagaError:
-        text = "Done. Its result could not be kept."
+    with suppress(SagaError):
+        value, ran = handle.value, op.read_only or not (repeated or op.joined)
+    with suppress(SagaError):
+        text = show(handle.for_model)
     if repeated and not op.read_only:
         before.append(f"This repeats an earlier call{'' if held else ', which is done'}; it was not done again.")
         text = f"{before[0]} Its result: {text}"
@@ -216,7 +213,9 @@ def _confirmed(session: Session, handle: Handle, *, repeated: bool) -> Result:
         after.append("This is reserved, and becomes final when the plan is committed.")
     if op.read_only and (unseen := order.staged_on(saga, op.reads) or _any_staged(session, op)):
         after.append(f"This does not show the staged call of {unseen.effect}, which is not done yet.")
-    return Result("confirmed", "\n".join([text, *after]), value, handle, _remarks=(*before, *after))
+    if not op.read_only and (warning := held_back(session)):
+        after.append(warning.strip())
+    return Result("confirmed", "\n".join([text, *after]), value, handle, _remarks=(*before, *after), _ran=ran)
 
 
 def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
@@ -233,6 +232,7 @@ def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
         text = f"{again}Staged, not done yet: {name} will run when the plan is committed. Do not say that it is done."
         text += " It also needs a person's approval." if op.approval.needed and not op.approval.by else ""
         text += "" if op.preview is None else f" Preview: {show(handle.preview)}"
+        text += held_back(session)
     elif state in ("running", "pending"):
         text = f"Not confirmed: {name} is under way. Do not repeat it, and do not say that it is done."
     elif state == "unknown":
@@ -245,7 +245,7 @@ def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
         text = f"Only part of {name} happened, so the plan cannot be committed. Do not repeat it."
     else:
         text = f"Not done: {name} {'failed' if state == 'failed' else f'was {state}'}{f': {reason}' if reason else ''}."
-        text += _blocked(session, name)
+        text += "" if op.read_only else held_back(session)
     return Result(state, text, None, handle)
 
 
@@ -287,12 +287,12 @@ def withdraw(session: Session, key: str) -> None:
         for op in saga.ops[leg.op.n :]:
             if op.state == "staged" and (op is leg.op or gone.intersection(op.uses)):
                 gone.add(op.n)
-                event = leg_event(op.do, {"e": "discarded", "reason": "it was withdrawn", "withdrawn": True})
+                event = leg_event(op.do, {"e": "discarded", "reason": WITHDRAWN, "withdrawn": True})
                 execution.record(event, urgent=True)
 
 
-def proceed_without(session: Session, contract: Contract, *, corrected: bool = False) -> None:
+def proceed_without(session: Session, name: str) -> None:
     execution = session.execution
     with execution.lock:
-        if contract.name in execution.saga.missing.blocking and not execution.saga.decided:
-            execution.record({"e": "excused", "effect": contract.name, "corrected": corrected}, urgent=True)
+        if any(write.effect == name for write in execution.saga.missing.blocking) and not execution.saga.decided:
+            execution.record({"e": "excused", "effect": name, "corrected": False}, urgent=True)

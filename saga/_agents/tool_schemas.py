@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Literal, NamedTuple
 
 from pydantic import PydanticUserError
@@ -12,7 +12,7 @@ from pydantic import PydanticUserError
 from ..effects.contract import Contract
 from ..effects.outcomes import InvalidCall
 from ..effects.values import json_schemas
-from .turn import GIVE_UP, WITHDRAW
+from .controls import ARGUMENT, GIVE_UP, WITHDRAW
 
 Format = Literal["openai", "openai-responses", "anthropic"]
 
@@ -31,10 +31,12 @@ _FORMATS: dict[str, Callable[[Tool], dict[str, Any]]] = {
 }
 
 
-def tools(contracts: Mapping[str, Contract], format: str) -> list[dict[str, Any]]:
+def tools(contracts: Mapping[str, Contract], format: str, useful: Container[str] = ARGUMENT) -> list[dict[str, Any]]:
+    """The effects, and those of the control tools that are `useful`."""
     if not (isinstance(format, str) and format in _FORMATS):
         raise InvalidCall(f"format must be one of {', '.join(_FORMATS)}, not {format!r:.80}")
-    return [_FORMATS[format](tool) for tool in (*map(tool_of, contracts.values()), *controls(contracts))]
+    offered = (tool for tool in controls(contracts) if tool.name in useful)
+    return [_FORMATS[format](tool) for tool in (*map(tool_of, contracts.values()), *offered)]
 
 
 def tool_of(contract: Contract) -> Tool:
@@ -42,8 +44,9 @@ def tool_of(contract: Contract) -> Tool:
     name, parameters = contract.name, contract.parameters
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise InvalidCall(f"a model's tool is named by 1 to 64 of A-Z, a-z, 0-9, _ and -, so give {name!r} a name=")
+    description = contract.description or inspect.getdoc(contract.do.function.inner) or ""
     if contract.input_schema is not None:
-        return Tool(name, inspect.getdoc(contract.do.function.inner) or "", contract.input_schema)
+        return Tool(name, description, contract.input_schema)
     extra = {"**": parameters.extra} if parameters.extra else {}
     try:
         properties, definitions = json_schemas({**parameters.shapes, **extra})
@@ -59,7 +62,7 @@ def tool_of(contract: Contract) -> Tool:
         "required": [argument for argument in properties if argument not in parameters.defaults],
         "additionalProperties": True if others == {} else others,
     }
-    return Tool(name, inspect.getdoc(contract.do.function.inner) or "", schema | definitions)
+    return Tool(name, description, schema | definitions)
 
 
 def controls(contracts: Mapping[str, Contract]) -> list[Tool]:
@@ -67,18 +70,22 @@ def controls(contracts: Mapping[str, Contract]) -> list[Tool]:
     writes = [contract for contract in contracts.values() if not contract.read_only]
     offered = []
     if any(contract.waits_for_commit or contract.approval for contract in writes):
-        description = "Take back a call that was staged in this turn, so that it does not run."
-        offered.append(_control(WITHDRAW, description, "call", "The staged call, as its result named it."))
+        description = (
+            "Take back a call that is staged or waits for approval, so that it never runs. Only for a call that the"
+            " user no longer wants, or that was a mistake."
+        )
+        offered.append(_control(WITHDRAW, description, "The staged call, as its result named it."))
     if writes:
         description = (
             "Give up a tool whose call failed in this turn, and let your other changes go through without it. Use it"
             " only if the user wants them even so. Otherwise just answer, and they are dropped or undone."
         )
-        offered.append(_control(GIVE_UP, description, "tool", "The name of the tool that failed."))
+        offered.append(_control(GIVE_UP, description, "The name of the tool that failed."))
     return [tool for tool in offered if tool.name not in contracts]
 
 
-def _control(name: str, description: str, argument: str, meaning: str) -> Tool:
+def _control(name: str, description: str, meaning: str) -> Tool:
+    argument = ARGUMENT[name]
     properties = {argument: {"type": "string", "description": meaning}}
     schema = {"type": "object", "properties": properties, "required": [argument], "additionalProperties": False}
     return Tool(name, description, schema)

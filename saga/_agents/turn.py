@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 from .._engine.core.base_runtime import BaseRuntime, log
 from .._engine.core.execution import Execution
-from .._engine.core.steps import Procedure, regardless
+from .._engine.core.steps import Invoke, Procedure, WouldBlock, regardless
 from .._engine.session import lifecycle
-from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
-from .._rules import answer_gate
+from .._rules import answer_gate, refused_releases, shortfalls
 from .._rules.events import JournalEvent, SagaOptions
 from .._rules.fold import leg_event
-from .._rules.state import SagaState
+from .._rules.shortfalls import CONTRADICTS
+from .._rules.state import Op, SagaState
 from .._rules.transitions import SETTLED
-from . import conversation, invoke
-from .deduplication import GIVE_UP as GIVE_UP
-from .deduplication import WITHDRAW as WITHDRAW
-from .deduplication import Arguments, Calls, recorded
+from ..effects.call import Call
+from ..effects.injection import Injected
+from ..effects.outcomes import InvalidCall, describe
+from ..effects.signatures import Function
+from . import controls, invoke, refusals, statement
+from .arguments import Arguments
+from .controls import GIVE_UP as GIVE_UP
+from .controls import WITHDRAW as WITHDRAW
+from .deduplication import Calls, recorded
 from .invoke import Result
+from .line import Line
+from .statement import Fact, Statement
 from .turn_sagas import TurnSagas
 
 T = TypeVar("T")
 MAX_RETURNS = 4  # times that one turn's answer is sent back to the model
 PAUSE_WITHIN = 24 * 3600.0
+
+Supply = Callable[[Mapping[str, Injected]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -40,81 +50,127 @@ class Answer:
     feedback: str | None = None
     """If set, nothing is released: give this to the model, let it go on, and bring its next answer to the gate."""
     statement: str | None = None
-    """The receipt's own words, if the answer could not go without them. They are in `text`."""
+    """The receipt's own words, or `render`'s, if the answer could not go without them. They are in `text`."""
     withheld: bool = False
     """The model's words are not in `text`, since they may claim what did not happen."""
     rest: str = ""
     """What is left to show a user who has seen all that `stream` let through."""
+    facts: list[Fact] = field(default_factory=list)
+    """What the statement rests on."""
+    pending: list[Fact] = field(default_factory=list)
+    """Those of the facts that wait for approval."""
 
 
 class TurnState:
     def __init__(
-        self, runtime: BaseRuntime, chat: str, name: str, options: SagaOptions, idle: float, keep_answer: bool
+        self,
+        runtime: BaseRuntime,
+        chat: str,
+        name: str,
+        options: SagaOptions,
+        idle: float,
+        keep_answer: bool,
+        render: Function | None = None,
     ) -> None:
-        self.runtime, self.keep_answer = runtime, keep_answer
+        self.runtime, self.keep_answer, self._render = runtime, keep_answer, render
         self.sagas = TurnSagas(runtime, chat, name, options, idle)
-        self.prefix, self._calls = self.sagas.prefix, Calls(self.sagas)
+        self._calls, self._line = Calls(self.sagas), Line()
+        self.suppliers: dict[tuple[str, str], Supply] = {}  # by effect and call id: what its framework injects
+        self.over = False  # it has answered or been aborted, and has made no call since
+        self._paused = False
         self._returns = 0
         self._writing = 0  # calls in flight that may write
         self._cut_off: set[str] = set()  # writes whose saga was stopped under them, perhaps before it recorded them
-        self._dropped: set[str] = set()  # writes that were cancelled, or failed, before they reached a saga
+        self._dropped: list[tuple[str, Arguments]] = []  # writes that ended before they reached a saga
         self._held = ""
         self._streamed = False  # since the last call
         self._shown = False  # any text was let through
+
+    @property
+    def turn(self) -> TurnState:
+        """The turn that makes the calls. For a sub-agent's part in one, it is the outer one."""
+        return self
+
+    @property
+    def prefix(self) -> str:
+        return self.sagas.prefix
 
     def news(self) -> Procedure[str | None]:
         """What changed in earlier turns. It is journaled as heard only once the model has answered or paused on it."""
 
         def read() -> Procedure[str | None]:
+            self._calls.from_the_start |= not self.sagas.loaded
             yield from self.sagas.begin()
             changed = self._calls.unheard(self.sagas.earlier)
             return self._calls.give(changed) if changed else None
 
         return self.sagas.exclusively(read())
 
+    def remember(self, call_ids: Iterable[str]) -> None:
+        """The model's history has these calls. It knows nothing of the turn's others, until it is told."""
+        self._calls.remembered = {*(self._calls.remembered or ()), *call_ids}
+
+    def controls(self) -> set[str]:
+        return controls.useful(self.sagas)
+
     def invoke(self, name: str, arguments: Arguments, call_id: str | None) -> Procedure[Result]:
         contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
-        writes = bool(contract and not contract.read_only)
+        writes = not contract.read_only if contract else name not in (WITHDRAW, GIVE_UP)
+        ticket, reached, told = object(), [], self._calls.given.copy()
         with self.sagas.lock:
             self._writing += writes
-            self._streamed = False
+            self._streamed = self.over = self._paused = False
         try:
-            return (yield from self._invoke(name, arguments, None if call_id is None else str(call_id), writes))
-        finally:
-            with self.sagas.lock:
-                self._writing -= writes
-
-    def _invoke(self, name: str, arguments: Arguments, call_id: str | None, writes: bool) -> Procedure[Result]:
-        reached, cut_off_in, told = False, "", self._calls.given.copy()
-
-        def run(session: Session) -> Procedure[Result]:
-            nonlocal reached, cut_off_in
-            reached = True
-            self._dropped.discard(name)
-            try:
-                return (yield from _durably(session, self._calls.invoke(session, name, arguments, call_id)))
-            except (Aborted, Unsettled) as error:
-                self._calls.forget_since(told)
-                if writes:
-                    self._cut_off.add(name)
-                    cut_off_in = session.execution.saga.uid
-                why = error.receipt.reason or "another process took it over"
-                text = f"Not done, or not known: the plan was stopped, as {why}. Do not repeat it now."
-                left_nothing = isinstance(error, Aborted) and not error.receipt.residue
-                return Result("failed" if left_nothing else "unknown", text)
-            except self.runtime.pauses:
-                self.sagas.idle = max(self.sagas.idle, PAUSE_WITHIN)
-                raise
-
-        try:
-            result = yield from self.sagas.holding(run)
-            if cut_off_in:
-                yield from self._note_cut_off(cut_off_in, name, arguments)
-            return result
+            if writes:
+                self._line.join(ticket)
+                yield from self._wait_in_line(ticket)
+            call = partial(self._call, name, arguments, None if call_id is None else str(call_id), ticket, reached)
+            result = yield from self._in_a_saga(call, writes=writes)
+            if writes and result.operation is None and name in self._cut_off:
+                yield from self._note_cut_off(reached[0], name, arguments)
+            return self._calls.after_commit(result) if writes and not self.sagas.atomic else result
         except BaseException:
             self._calls.forget_since(told)
             if writes and not reached:
-                self._dropped.add(name)
+                self._dropped.append((str(name), arguments))
+            raise
+        finally:
+            self._line.leave(ticket)
+            with self.sagas.lock:
+                self._writing -= writes
+
+    def _wait_in_line(self, ticket: object) -> Procedure[None]:
+        try:
+            yield from self._line.wait(ticket)
+        except WouldBlock as cure:
+            raise Busy(f"turn {self.prefix!r} has a call in flight, and is unchanged. {cure}") from cure
+
+    def _in_a_saga(self, work: Callable[[Session], Procedure[T]], *, writes: bool) -> Procedure[T]:
+        return self.sagas.alone(work) if writes and not self.sagas.atomic else self.sagas.holding(work)
+
+    def _call(
+        self, name: str, arguments: Arguments, call_id: str | None, ticket: object, reached: list[str], session: Session
+    ) -> Procedure[Result]:
+        """The next write may begin once this one has its place in the plan, or if it stands alone, once it is done."""
+        saga, told = session.execution.saga, self._calls.given.copy()
+        contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
+        reached.append(saga.uid)
+        self._dropped = [it for it in self._dropped if it != (name, arguments)]
+        placed = partial(self._line.leave, ticket if self.sagas.atomic else None)
+        try:
+            return (yield from _durably(session, self._calls.invoke(session, name, arguments, call_id, placed)))
+        except (Aborted, Unsettled) as error:
+            self._calls.forget_since(told)
+            if contract and not contract.read_only:
+                self._cut_off.add(name)
+            why = error.receipt.reason or "another process took it over"
+            text = f"Not done, or not known: the plan was stopped, as {why}. Do not repeat it now."
+            left_nothing = isinstance(error, Aborted) and not error.receipt.residue
+            return Result("failed" if left_nothing else "unknown", text)
+        except self.runtime.pauses:
+            self.sagas.idle = max(self.sagas.idle, PAUSE_WITHIN)
+            if saga.alone and session.execution.may_record:  # its saga ends here, and the resumed call is a new one
+                _refuse(session, name, arguments, "it stopped to ask a person")
             raise
 
     def _note_cut_off(self, uid: str, name: str, arguments: Arguments) -> Procedure[None]:
@@ -126,48 +182,57 @@ class TurnState:
             with suppress(Aborted, Unsettled):
                 yield from self.sagas.exclusively(self.sagas.reload())
                 for execution in (it for it in self.sagas.ours if it.saga.uid == uid):
-                    request, ops = recorded(execution, name, arguments)
-                    if request and not ops:
-                        yield from self.refuse(name, invoke.CANCELLED, request)
+                    ops = recorded(execution, name, arguments)
+                    if ops == []:
+                        yield from self.refuse(name, arguments, invoke.CANCELLED)
                     elif ops and ops[-1].state == "confirmed" and not execution.saga.decided:
                         left = leg_event(ops[-1].do, {"e": "left", "t": self.runtime.store.now()})
                         yield from self.runtime.post(uid, [left])
                 return
 
-    def refuse(self, name: str, reason: str, request: Request | None = None) -> Procedure[None]:
-        """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does."""
+    def refuse(self, name: str, arguments: Arguments, reason: str, others: Collection[str] = ()) -> Procedure[None]:
+        """A write was stopped before it came here. It keeps its plan from being committed, as one that failed does.
+
+        `others` names the agent's tools that are not effects.
+        """
 
         def note(session: Session) -> Procedure[None]:
-            invoke.withdraw_paused(session, name, session.execution.saga.ops, reason)
-            session.execution.record(invoke.refusal(name, reason, None, request), urgent=True)
-            self._dropped.discard(name)
+            _refuse(session, name, arguments, reason, others)
+            self._dropped = [it for it in self._dropped if it != (name, arguments)]
             yield from ()
 
-        if (contract := self.runtime.contracts.get(name)) and not contract.read_only:
-            yield from self.sagas.holding(lambda session: _durably(session, note(session)))
+        contract = self.runtime.contracts.get(name)
+        if not (contract.read_only if contract else name in (*others, WITHDRAW, GIVE_UP)):
+            yield from self._in_a_saga(lambda session: _durably(session, note(session)), writes=True)
 
     def _refuse_dropped(self) -> Procedure[None]:
-        for name in sorted(self._dropped):
-            yield from self.refuse(name, invoke.CANCELLED)
+        for name, arguments in self._dropped.copy():
+            yield from self.refuse(name, arguments, invoke.CANCELLED)
 
     def call_ids(self, key: str) -> list[str]:
         """The call ids under which the model asked for an operation."""
         known = (item for execution in self.sagas.ours for item in list(execution.saga.gate.call_ids.items()))
         return [id for id, ops in known if any(op.key == key for op in ops)]
 
+    def supply(self, effect: str, call: Call, wanted: Mapping[str, Injected]) -> dict[str, Any] | None:
+        """What a framework injects into a call, from the run of whichever agent made it."""
+        ids = reversed(self.call_ids(call.key))
+        supply = next((self.suppliers[effect, id] for id in ids if (effect, id) in self.suppliers), None)
+        return supply(wanted) if supply else None
+
     @property
     def holding(self) -> bool:
         """Whether the gate may yet have to stop what the model says now."""
         sagas = self.sagas
-        if self._writing or self._cut_off or self._dropped or not sagas.loaded:
+        if self._writing or self._cut_off or self._dropped or sagas.amended or not sagas.loaded:
             return True
         current = sagas.undecided
         if current:
             with current.lock:
-                if answer_gate.in_question(current.saga):
+                if shortfalls.in_question(current.saga):
                     return True
         closed = [execution.saga for execution in sagas.ours if execution is not current]
-        if answer_gate.objection(closed):
+        if shortfalls.objection(closed):
             return True
         return bool(self._calls.unheard([execution for execution in sagas.everything if execution is not current]))
 
@@ -188,24 +253,47 @@ class TurnState:
         def abort() -> Procedure[None]:
             yield from self.sagas.reload()
             if execution := self.sagas.undecided:
-                yield from self.sagas.decide([execution], reason)
+                stands = execution.saga.alone and any(answer_gate.writes(execution.saga))
+                yield from self.sagas.decide([execution], None if stands else reason)
 
-        self._dropped.clear()
+        self._dropped, self.over = [], True
         return regardless(lambda: self.sagas.exclusively(abort()))
+
+    def ask_to_abort(self, reason: str) -> Procedure[None]:
+        """Abort the plan so far, though calls may be in flight. The turn goes on."""
+
+        def ask(session: Session) -> Procedure[None]:
+            if not session.execution.saga.decided:
+                session.execution.record({"e": "abort_requested", "by": "a sub-agent", "why": "", "reason": reason})
+            yield from ()
+
+        if self.sagas.atomic and self.sagas.undecided:
+            yield from self.sagas.holding(lambda session: _durably(session, ask(session)))
+
+    def end(self, *, has_id: bool) -> Procedure[None]:
+        """Its block ended with no error. A turn that has given its answer, or cannot be continued, needed the gate."""
+        current = self.sagas.undecided
+        at_stake = (current and any(answer_gate.writes(current.saga))) or (self.sagas.ours and self._held)
+        if at_stake and not (self.over or self._paused) and (self._streamed or not has_id):
+            yield from self.abort("its block ended without finish")
+            raise InvalidCall(
+                f"turn {self.prefix!r}: its block ended without finish(), so its answer was not checked, and what it"
+                " had not committed is dropped or undone. Call turn.finish(answer) in the block, or turn.pause()"
+            )
 
     def pause(self, timeout: float) -> Procedure[None]:
         """Let the saga wait for longer than it would between two calls."""
 
         def note() -> Procedure[None]:
             yield from self.sagas.reload()
-            yield from self._record(None)
+            yield from self._record(None, paused=True)
 
         def pause() -> Procedure[None]:
             yield from self._refuse_dropped()  # another object may go on with the turn
             yield from self.sagas.exclusively(note())
             yield from self.sagas.suspend_again()
 
-        self.sagas.idle = timeout
+        self.sagas.idle, self._paused = timeout, True
         return regardless(pause, Busy)  # a caller who has taken the turn since will suspend it
 
     def linger(self, timeout: float) -> Procedure[None]:
@@ -220,75 +308,121 @@ class TurnState:
         claimed = [claims] if isinstance(claims, str) else [str(claim) for claim in claims or ()]
         yield from self._refuse_dropped()
         answer = yield from self.sagas.exclusively(self._finish(text, claimed, ask_again))
-        self._held, self._streamed = "", False
+        self._held, self._streamed, self.over = "", False, answer.feedback is None
         return answer
 
     def _finish(self, text: str, claims: list[str], ask_again: bool) -> Procedure[Answer]:
         sagas, calls = self.sagas, self._calls
         yield from sagas.begin()
-        unsettled = [execution for execution in sagas.ours if execution.saga.state not in SETTLED]
+        unsettled = [execution for execution in sagas.own if execution.saga.state not in SETTLED]
         # One that was decided before the answer was sent back has had its wait.
-        to_commit = [execution for execution in unsettled if not (self._returns and execution.saga.decided)]
-        yield from sagas.decide(to_commit, None)
-        ours = [execution.saga for execution in sagas.ours]
-        changed, why = calls.unheard(sagas.everything), answer_gate.objection(ours)
-        false = answer_gate.unsupported(claims, (execution.saga for execution in sagas.everything))
-        returns = max(self._returns, sum(saga.gate.interceptions.count("unseen") for saga in ours))
-        may_return = ask_again and returns < MAX_RETURNS
-        if may_return and (changed or (false and why != "open" and not self._asked_about_claims)):
+        yield from sagas.decide([it for it in unsettled if not (self._returns and it.saga.decided)], None)
+        changed, false = calls.unheard(sagas.everything), self._unsupported(claims)
+        interceptions = [why for execution in sagas.ours for why in execution.saga.gate.interceptions]
+        may_return = ask_again and max(self._returns, interceptions.count("unseen")) < MAX_RETURNS
+        if may_return and (changed or (false and self._objection != "open" and "claim" not in interceptions)):
             self._returns += 1
             yield from self._judged("unseen" if changed else "claim", claims)
             said = calls.give(changed) if changed else f"There is no record that this was done: {', '.join(false)}."
             return Answer(feedback=f"Your answer was not shown to the user. {said}\nAnswer again, from these facts.")
+        for execution in [it for it in sagas.ours if refused_releases.dropping_the_rest(it.saga)]:
+            calls.tell_changes((yield from sagas.amend(execution, _drop_the_rest)))
+        return (yield from self._release(text, claims, false))
 
-        false += answer_gate.unsupported(sorted(self._cut_off), ours)
-        contradicted = why in ("open", "failed") or bool(false or changed)
+    def _release(self, text: str, claims: list[str], false: list[str]) -> Procedure[Answer]:
+        """The answer, the statement, or both."""
+        sagas, why = self.sagas, self._objection
+        changed = self._calls.unheard(sagas.everything)
+        ours = [execution.saga for execution in sagas.ours]
+        false += answer_gate.unsupported(sorted(self._cut_off), ours, lambda saga, op: True)
+        contradicted = why in CONTRADICTS or bool(false or changed)
         withheld = contradicted and not self.keep_answer
         # News that was given to the model would be withheld with its answer, so the statement carries it.
         untold = {execution for execution, _ in changed}
         if withheld:
             untold.update(filter(self._spoke_of, sagas.earlier))
-        earlier = [it for it in sagas.earlier if it in untold or answer_gate.is_unfinished(it.saga)]
+        untold.update(it for it in sagas.earlier if it.saga.uid in sagas.amended or answer_gate.is_unfinished(it.saga))
+        earlier = [execution for execution in sagas.earlier if execution in untold]
         gap = "\n\n" if self._held and text else ""
         rest = self._held if self._streamed else self._held + gap + text
         if not (why or contradicted or earlier):
             yield from self._judged(None, claims)
             return Answer(text, rest=rest)
-        yield from self._judged(why if why in ("open", "failed") else "claim" if false else why or "earlier", claims)
-        statement = conversation.statement(earlier, sagas.ours if why or changed else (), false)
+        yield from self._judged(why if why in CONTRADICTS else "claim" if false else why or "earlier", claims)
+        found = statement.of(earlier, sagas.ours if why or changed else (), false)
+        said = yield from self._worded(found)
+        answer = partial(Answer, statement=said, facts=found.facts, pending=found.pending)
         if withheld:
-            rest = f"\n\n{statement}" if self._shown else statement
-            return Answer(statement, statement=statement, withheld=True, rest=rest)
-        rest += f"\n\n{statement}" if rest or self._shown else statement
-        return Answer(f"{text}\n\n{statement}".lstrip(), statement=statement, rest=rest)
+            return answer(said, withheld=True, rest=f"\n\n{said}" if self._shown else said)
+        rest += f"\n\n{said}" if rest or self._shown else said
+        return answer(f"{text}\n\n{said}".strip(), rest=rest)
+
+    def _worded(self, found: Statement) -> Procedure[str]:
+        """The plan is decided by now, so the user is told even if the application's wording fails."""
+        if self._render is None:
+            return found.text
+        try:
+            said = yield Invoke(partial(self._render.fn, list(found.facts)), self._render.is_async)
+            if not isinstance(said, str):
+                raise TypeError(f"it returned {type(said).__name__}, and not text")
+        except Exception as error:
+            log.error("turn %r: render failed, so the statement is in English: %s", self.prefix, describe(error))
+            return found.text
+        return said
 
     @property
-    def _asked_about_claims(self) -> bool:
-        return any("claim" in execution.saga.gate.interceptions for execution in self.sagas.ours)
+    def _objection(self) -> str | None:
+        return shortfalls.objection([execution.saga for execution in self.sagas.ours])
+
+    def _unsupported(self, claims: Iterable[str]) -> list[str]:
+        return answer_gate.unsupported(claims, (it.saga for it in self.sagas.everything), self._is_new)
+
+    def _is_new(self, saga: SagaState, op: Op) -> bool:
+        """Whether a call is this turn's, or this turn is the first to hear that it is done."""
+        if saga.id.startswith(self.prefix) or saga.gate.heard_by.get(op.n) == self.prefix:
+            return True
+        return not op.read_only and op.heard != answer_gate.standing(saga, op)
 
     def _spoke_of(self, execution: Execution) -> bool:
         return any(op.key in self._calls.given for op in execution.saga.ops)
 
     def _judged(self, interception: str | None, claims: list[str]) -> Procedure[None]:
+        false = self._unsupported(claims)
         yield from self._record(interception)
         if interception:
             log.info("turn %r: the gate stepped in (%s)", self.prefix, interception)
         if self.runtime.telemetry:
             ours, everything = ([execution.saga for execution in it] for it in (self.sagas.ours, self.sagas.everything))
-            self.runtime.telemetry._answered(interception, claims_in(claims, ours, everything))
+            self.runtime.telemetry._answered(interception, _claims_in(claims, false, ours, everything))
 
-    def _record(self, interception: str | None) -> Procedure[None]:
+    def _record(self, interception: str | None, *, paused: bool = False) -> Procedure[None]:
         """Journal what the model has answered on, and that the gate stepped in. A clean turn writes nothing."""
-        now, given, posts = self.runtime.store.now(), self._calls.given, dict[str, list[JournalEvent]]()
-        for saga in (execution.saga for execution in self.sagas.everything):
-            if told := [(op.n, said) for op in saga.ops if (said := given.get(op.key)) and said != op.heard]:
-                posts[saga.uid] = [{"e": "heard", "ops": told, "by": self.prefix, "t": now}]
-        if interception:
-            if not self.sagas.ours:
-                yield from self.sagas.leave_a_record()
-            posts.setdefault(self.sagas.ours[-1].saga.uid, []).append({"e": "gated", "why": interception, "t": now})
-        for uid, events in posts.items():
-            yield from self.runtime.post(uid, events)
+        sagas, given = self.sagas, self._calls.given
+        if interception and not sagas.own:
+            yield from sagas.leave_a_record()
+        now, last = self.runtime.store.now(), sagas.own[-1:]
+        for execution in sagas.everything:
+            saga, events = execution.saga, list[JournalEvent]()
+            told = [(op.n, said) for op in saga.ops if (said := given.get(op.key)) and said != op.heard]
+            if (paused and execution in last) or (not paused and saga.gate.paused and execution in sagas.ours):
+                events.append({"e": "heard", "ops": told, "by": self.prefix, "paused": paused, "t": now})
+            elif told:
+                events.append({"e": "heard", "ops": told, "by": self.prefix, "t": now})
+            if interception and execution in last:
+                events.append({"e": "gated", "why": interception, "t": now})
+            if events:
+                yield from execution.runtime.post(saga.uid, events)
+
+
+def _refuse(session: Session, name: str, arguments: Arguments, reason: str, others: Collection[str] = ()) -> None:
+    invoke.withdraw_paused(session, name, session.execution.saga.ops, reason)
+    if refused := refusals.of_call(session, name, arguments, reason, others):
+        session.execution.record(refused, urgent=True)
+
+
+def _drop_the_rest(execution: Execution) -> None:
+    for event in refused_releases.dropping_the_rest(execution.saga):
+        execution.record(event)
 
 
 def _durably(session: Session, procedure: Procedure[T]) -> Procedure[T]:
@@ -303,20 +437,21 @@ def _durably(session: Session, procedure: Procedure[T]) -> Procedure[T]:
     return lifecycle.guarded(session.execution, run())
 
 
-def claims_in(stated: list[str], ours: Sequence[SagaState], everything: Sequence[SagaState]) -> list[tuple[str, str]]:
+def _claims_in(
+    stated: list[str], false: list[str], ours: Sequence[SagaState], everything: Sequence[SagaState]
+) -> list[tuple[str, str]]:
     """The source and the status of each claim that an answer makes.
 
     No prose is read, so one that states no claim is taken to imply that its turn's writes are done.
     """
     if stated:
-        false = answer_gate.unsupported(stated, everything)
         unfinished = (saga for saga in everything if answer_gate.is_unfinished(saga))
         waiting = {name for saga in unfinished for op in saga.ops if not op.void for name in (op.effect, op.key)}
         return [
             ("stated", "confirmed" if it not in false else "premature" if it in waiting else "unconfirmed")
             for it in stated
         ]
-    why = answer_gate.objection(ours)
+    why = shortfalls.objection(ours)
     if why is None and not any(op for saga in ours for op in answer_gate.writes(saga)):
         return []
     return [("implied", "premature" if why == "open" else "unconfirmed" if why == "failed" else "confirmed")]

@@ -9,29 +9,39 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from .._engine.core.base_runtime import BaseRuntime
 from .._engine.core.execution import INBOX_POLL, Execution
 from .._engine.core.loading import refuse_closed, refuse_erased, refuse_pruned
-from .._engine.core.steps import Pause, Procedure, Signal, WouldBlock
+from .._engine.core.steps import Pause, Procedure, Query, Signal, WouldBlock
+from .._engine.dispatch import settle
 from .._engine.session import lifecycle
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
-from .._rules import answer_gate, labels
+from .._rules import answer_gate, chats, labels, status
 from .._rules.events import SagaOptions
+from ..effects.outcomes import SagaError
 from . import conversation
+from .conversation import History
 
 T = TypeVar("T")
 
 
 class TurnSagas:
     def __init__(self, runtime: BaseRuntime, chat: str, name: str, options: SagaOptions, idle: float) -> None:
-        self.runtime, self.chat, self.prefix = runtime, chat, f"{chat}{conversation.part(name)}/"
+        self.runtime, self.chat, self._name = runtime, chat, conversation.part(name)
         self.options, self.idle = options | {"resume_within": idle}, idle
-        self.ours: list[Execution] = []  # this turn's sagas, as last seen
+        self.history: History | None = None  # of a chat that has no id, until it has been looked for
+        self.ours: list[Execution] = []  # this turn's sagas as last seen, with those of its sub-agents
         self.earlier: list[Execution] = []  # those of other turns, with this actor or none
+        self.around: list[Execution] = []  # for a sub-agent's own plan: all those, which the outer gate judges by
         self.foreign: list[Execution] = []  # those of other actors' turns, which this one is told nothing about
+        self.lookalikes: list[Execution] = []  # likewise, those of chats that a history with no ids could be of
+        self.amended: set[str] = set()  # the uids of closed sagas that this turn has withdrawn a call from
+        self._outer: TurnSagas | None = None
+        self._nested: list[TurnSagas] = []
         self._gaps = False  # some of the chat's sagas cannot be read
         self.loaded = False
         self.lock, self._changed = threading.Lock(), Signal()
@@ -39,30 +49,80 @@ class TurnSagas:
         self._users, self._switching = 0, False
 
     @property
+    def prefix(self) -> str:
+        return f"{self.chat}{self._name}/"
+
+    @property
+    def atomic(self) -> bool:
+        return not self.options.get("alone")
+
+    @property
     def everything(self) -> list[Execution]:
         return [*self.earlier, *self.ours]
 
     @property
+    def own(self) -> list[Execution]:
+        """Those of `ours` that are not a sub-agent's."""
+        return [it for it in self.ours if it.saga.id.removeprefix(self.prefix).isdecimal()]
+
+    @property
     def undecided(self) -> Execution | None:
-        return self.ours[-1] if self.ours and not self.ours[-1].saga.decided else None
+        return next((it for it in self.own[-1:] if not it.saga.decided), None)
+
+    @property
+    def is_nested(self) -> bool:
+        return self._outer is not None
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether the code of an effect that is running now could add no call to the plan."""
+        return self._session is None or not self.atomic
+
+    def adopt(self, inner: TurnSagas) -> None:
+        """Make a sub-agent's plan a part of this turn. It has the same name if the turn is run again."""
+        with self.lock:
+            inner.chat, inner._name, inner.history = self.chat, f"{self._name}/in{len(self._nested)}", None
+            self._nested.append(inner)
+        inherited = {name: it for name, it in self.options.items() if inner.options.get(name) is None}
+        inner.options, inner._outer = cast(SagaOptions, {**inner.options, **inherited}), self
 
     def reload(self) -> Procedure[None]:
+        if self.history:
+            yield from self._find_by(self.history)
         found, more, self._gaps = yield from conversation.load(self.runtime, self.chat, self.prefix)
-        if more:  # an old turn that is run again may not be among them
-            ours, _, _ = yield from conversation.load(self.runtime, self.prefix, self.prefix)
+        if more:  # an old turn that is run again, or a long one, may not be among them
+            ours, _, _ = yield from conversation.load(self.runtime, self.prefix, self.prefix, chats.ALL)
         else:
             ours = [execution for execution in found if execution.saga.id.startswith(self.prefix)]
-        actor = self.options.get("actor")
+        for inner in (it for it in self._nested if it.runtime is not self.runtime):  # its journal may be another
+            yield from inner.reload()
+            ours = [*(it for it in ours if not it.saga.id.startswith(inner.prefix)), *inner.ours]
         for execution in ours:
-            lifecycle.check_party(self.runtime, execution.saga, self.options)
+            if execution.saga.id.removeprefix(self.prefix).isdecimal():
+                lifecycle.check_party(self.runtime, execution.saga, self.options)
             refuse_pruned(execution.saga)
             refuse_erased(execution.saga)
             refuse_closed(execution.saga)
-        self.ours = sorted(ours, key=self._number)
+        self.ours = sorted(ours, key=self._place)
         rest = [execution for execution in found if not execution.saga.id.startswith(self.prefix)]
-        self.earlier = [execution for execution in rest if execution.saga.actor in (None, actor)]
-        self.foreign = [execution for execution in rest if execution.saga.actor not in (None, actor)]
+        same_actor = [it for it in rest if it.saga.actor in (None, self.options.get("actor"))]
+        self.earlier, self.around = ([], same_actor) if self._outer else (same_actor, [])
+        self.foreign = [execution for execution in rest if execution not in same_actor]
         self.loaded = True
+
+    def _find_by(self, history: History) -> Procedure[None]:
+        """A call id shows which chat it is. With none, it may be someone else's that opened with the same words."""
+        if history.answered:
+            found, _, _ = yield from conversation.load(
+                self.runtime, self.chat[: self.chat.rindex(".") + 1], self.prefix
+            )
+            found = [it for it in found if it.saga.actor == self.options.get("actor")]
+            known = (it for it in found if not it.saga.gate.call_ids.keys().isdisjoint(history.call_ids))
+            if len(named := {chats.prefix_of(it.saga.id) or "" for it in known}) == 1:
+                self.chat = named.pop()
+            elif named or not history.call_ids:
+                self.lookalikes = [it for it in found if not it.saga.id.startswith(self.chat)]
+        self.history = None
 
     def begin(self) -> Procedure[None]:
         """Load the sagas. If this turn is new, abort those of earlier turns that never reached the answer gate."""
@@ -71,16 +131,27 @@ class TurnSagas:
             left = [execution for execution in self.earlier if not execution.saga.decided]
             yield from self.decide(left, "the conversation went on without its answer")
 
-    def _number(self, execution: Execution) -> int:
-        return int(execution.saga.id.removeprefix(self.prefix))
+    def _place(self, execution: Execution) -> list[tuple[int, str]]:
+        """By number, and those of sub-agents last."""
+        return [(len(part), part) if part.isdecimal() else (99, part) for part in execution.saga.id.split("/")[2:]]
 
     def _enter(self) -> Procedure[Session]:
-        number = self._number(self.ours[-1]) + (self.undecided is None) if self.ours else 0
+        own, options = self.own, self.options.copy()
+        number = int(own[-1].saga.id.removeprefix(self.prefix)) + (self.undecided is None) if own else 0
+        others = [it.saga for it in (*self.foreign, *self.around, *self.everything)]
         # Results from the conversation's other sagas are still in the model's context, so their labels carry over.
-        shown = {label for execution in (*self.foreign, *self.everything) for label in labels.met(execution.saga)}
+        shown = {label for saga in others for label in labels.met(saga)}
+        if self._outer:
+            shown.update(label for it in self._outer.everything for label in labels.met(it.saga))
         if self.undecided is None:
             shown |= yield from conversation.labels_left(self.runtime, self.chat, gaps=self._gaps)
-        options = self.options | {"shown": sorted(shown)} if shown else self.options
+        if shown:
+            options["shown"] = sorted(shown)
+        if taken := [saga.numbered_from + len(saga.ops) for saga in others if saga.approvals]:
+            options["numbered_from"] = max(taken)  # a later turn can withdraw their calls by name
+        outer = self._outer
+        while outer:
+            outer.loaded, outer = False, outer._outer
         return (yield from lifecycle.enter(self.runtime, f"{self.prefix}{number}", options, from_the_top=False))
 
     def exclusively(self, procedure: Procedure[T]) -> Procedure[T]:
@@ -101,6 +172,44 @@ class TurnSagas:
             raise
         yield from self._release_hold(None)
         return result
+
+    def alone(self, work: Callable[[Session], Procedure[T]]) -> Procedure[T]:
+        """Do some work in a saga that is then committed, however the work ends."""
+
+        def run() -> Procedure[T]:
+            session = yield from self._take()
+            try:
+                result = yield from work(session)
+            except GeneratorExit:
+                session.execution.collected()
+                raise
+            except BaseException as error:
+                with suppress(SagaError):
+                    yield from _commit(session, error)
+                raise
+            yield from _commit(session, None)
+            return result
+
+        return self.exclusively(run())
+
+    def amend(self, execution: Execution, change: Callable[[Execution], None]) -> Procedure[Execution]:
+        """Change a closed saga, and take it as far as it then goes without a person. Returns it as it now is."""
+
+        def run(owned: Execution) -> Procedure[None]:
+            with owned.lock:
+                change(owned)
+            waits = status.awaiting_approval(owned.saga, owned.now())
+            yield from owned.release_lease() if waits else settle.conclude(owned)
+
+        runtime, id = execution.runtime, execution.saga.id
+        with suppress(Aborted, Unsettled, Busy):
+            owned = yield from lifecycle.acquire(runtime, id)
+            if owned.owned:
+                yield from lifecycle.guarded(owned, settle.owning(owned, run(owned)))
+        now = Execution.read_only(runtime, (yield Query(partial(runtime.store.load, id))))
+        for known in (self.ours, self.earlier):
+            known[:] = [now if it.saga.id == id else it for it in known]
+        return now
 
     def suspend_again(self) -> Procedure[None]:
         """Give the saga, if there is one, `idle` from now."""
@@ -133,21 +242,28 @@ class TurnSagas:
             self._changed.fire()
 
     def _own(self) -> Procedure[Session]:
-        others = [execution.saga for execution in self.everything if execution is not self.undecided]
-        stale = not self.undecided or any(map(answer_gate.is_unfinished, others))
+        self._session = session = yield from self._take()
+        self._users = 1
+        return session
+
+    def _take(self) -> Procedure[Session]:
+        others = [execution.saga for execution in (*self.around, *self.everything) if execution is not self.undecided]
+        is_known = self.loaded and (self.undecided or (self.ours and not self.atomic))
+        stale = not is_known or any(map(answer_gate.is_unfinished, others))
         while True:
             if stale:
                 yield from self.begin()
             stale = True
             with suppress(Aborted, Unsettled):  # it ran out of time meanwhile
                 session = yield from self._enter()
-                if not session.replaying:
-                    current = session.execution
-                    self.ours = [*(it for it in self.ours if it.saga.id != current.saga.id), current]
-                    self._session, self._users = session, 1
+                current = session.execution
+                if session.replaying:
+                    session.commit_within = 0.0  # another replica has decided it, so only release the lease
+                elif not (current.saga.alone and (current.saga.missing.all or any(answer_gate.writes(current.saga)))):
+                    known = (it for it in self.ours if it.saga.id != current.saga.id)
+                    self.ours = sorted([*known, current], key=self._place)
                     return session
-                session.commit_within = 0.0  # another replica has decided it, so only release the lease
-                yield from lifecycle.leave(session, None)
+                yield from lifecycle.leave(session, None)  # a write that stands alone was left uncommitted
 
     def _release_hold(self, error: BaseException | None) -> Procedure[None]:
         with self.lock:
@@ -167,7 +283,7 @@ class TurnSagas:
         """Commit or abort these sagas. One that another process owns is left to that process."""
         for execution in executions:
             try:
-                yield from lifecycle.decide(self.runtime, execution.saga.id, abort_because)
+                yield from lifecycle.decide(execution.runtime, execution.saga.id, abort_because)
             except (Aborted, Unsettled, Busy) as error:
                 if isinstance(error.__cause__, WouldBlock):
                     raise
@@ -179,3 +295,14 @@ class TurnSagas:
         with suppress(Aborted, Unsettled):
             yield from lifecycle.leave((yield from self._enter()), None)
         yield from self.reload()
+
+
+def _commit(session: Session, error: BaseException | None) -> Procedure[None]:
+    """Its call has had its wait, and the gate waits for a person. What a caller who is gone staged is dropped."""
+    saga = session.execution.saga
+    if error or saga.open or saga.approvals:
+        session.commit_within = lifecycle.COMMIT_WITHIN
+    unsent = any(op.state == "staged" for op in saga.deferred)
+    with suppress(Aborted, Unsettled):
+        if session.execution.owned:
+            yield from lifecycle.leave(session, error if unsent else None)

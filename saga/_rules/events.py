@@ -43,6 +43,8 @@ class SagaOptions(TypedDict, total=False):
     backout: Literal["physical"]
     enqueued: bool  # it was written in the application's own transaction
     shown: Sequence[str]  # labels that the model met in the conversation's other sagas
+    alone: bool  # it is one write of a turn, which is not all-or-nothing
+    numbered_from: int  # the number by which a model knows its first call, if another saga's calls have the lower ones
 
 
 class Begun(Stamp, SagaOptions, Checks):
@@ -123,6 +125,8 @@ class CallDetails(TypedDict, total=False):
     sensitive: Marks
     again: bool  # it repeats a read whose result was not recorded
     call_id: str | None  # present if a model made the call
+    subject: Sequence[str]  # the arguments that say what a model's write is about
+    title: str
 
 
 class Called(Stamp, CallDetails):
@@ -366,6 +370,9 @@ class Refused(Stamp):
     reason: str
     branch: int | None
     request: NotRequired[str]  # a digest of its arguments, if they were valid
+    given: NotRequired[dict[str, str]]  # a digest of each valid argument
+    meant: NotRequired[list[str]]  # present if no effect has the name: those that have one like it
+    title: NotRequired[str]
 
 
 class Excused(Stamp):
@@ -373,7 +380,13 @@ class Excused(Stamp):
 
     e: Literal["excused"]
     effect: str
-    corrected: bool  # an earlier call makes up for it
+    corrected: bool  # only the last one of the effect is meant, and an earlier call may make up for it
+
+
+class PassedOver(AboutLeg):
+    """A chat's saga goes on without a release that was refused for good."""
+
+    e: Literal["passed_over"]
 
 
 class Heard(Stamp):
@@ -382,6 +395,7 @@ class Heard(Stamp):
     e: Literal["heard"]
     ops: list[tuple[int, str]]  # each one's number, and its `answer_gate.standing`
     by: NotRequired[str]  # how the ids of the sagas of the turn that heard it start
+    paused: NotRequired[bool]  # whether that turn now waits for a person
 
 
 class Gated(Stamp):
@@ -462,7 +476,7 @@ class Pruned(Stamp):
 
 LegEvent = (
     Admitted | Discarded | Numbered | CallerNote | Sent | Outcome | GivenUp | Flagged | Named | ReadEnded | Shared
-    | Repeated | Approved | ApprovalDenied | ApprovalExpired | Ruled | Disputed | Filled
+    | Repeated | Approved | ApprovalDenied | ApprovalExpired | Ruled | Disputed | Filled | PassedOver
 )  # fmt: skip
 SagaEvent = (
     Begun | Claimed | Attended | Released | Parked | Announced | Called | Redelivered | CommitRequested | Moved

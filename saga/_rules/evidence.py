@@ -246,7 +246,7 @@ def _after_do(saga: SagaState, leg: Leg, before: LegState) -> None:
         _mark(saga.commit_blockers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
     fell_short = leg.state in ("failed", "partial")
     if fell_short and op.by_model and not (op.read_only or op.in_discarded_branch or saga.decided):
-        saga.missing.add(op.effect, MissingWrite(len(saga.ops), leg.reason or "failed", False, op.branch))
+        saga.missing.add(MissingWrite.of(op, len(saga.ops)))
     elif leg.state == "confirmed" and not op.in_discarded_branch:
         saga.missing.make_up(op)
         if op.physical and saga.state == "open":

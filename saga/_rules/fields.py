@@ -29,7 +29,7 @@ _STRUCTURE = """
     confined corrected count deadline delivery e effect enqueued epoch failed failure final gated group is isolated
     joined key_life labels lapsed leg mail name needs number op ops parent paused profile raw resume_within retry_after
     scope seen settles_within shown staged standing state still_running suspend t to trace traits until uses via
-    ahead_of branches clock closed withdrawn
+    ahead_of branches clock closed withdrawn alone meant numbered_from subject
 """
 
 FIELDS: dict[str, Holds] = {
@@ -40,10 +40,10 @@ FIELDS: dict[str, Holds] = {
         Holds.RESOURCES: "business_key reading reads resource touches writes",
         Holds.ARGUMENTS: "args filled",
         Holds.RESULT: "for_model handle value",
-        Holds.DERIVED: "before preview remains",
+        Holds.DERIVED: "before preview remains title",
         Holds.CONTEXT: "context",
         Holds.CUT: "cut",
-        Holds.DIGEST: "request",
+        Holds.DIGEST: "given request",
         Holds.MARKS: "sensitive",
         Holds.KEY_OWNERS: "owners",
     }.items()

@@ -108,6 +108,7 @@ def _begun(saga: SagaState, event: Begun) -> None:
     saga.resume_within = event["resume_within"]
     saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
     saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
+    saga.alone, saga.numbered_from = event.get("alone", False), event.get("numbered_from", 0)
     _bound_by_checks(saga, event)
     saga.isolation.touches = frozenset(event.get("touches", ()))
     saga.isolation.exclusive |= saga.isolation.touches
@@ -212,7 +213,10 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
         isolation.note_lock_requests(saga, op, op.writes)
     if op.business_key is not None:
         saga.business_keys[op.business_key] = op
+    if "title" in event:
+        op.title = event["title"]
     if "call_id" in event:
+        op.subject = tuple(event.get("subject", ()))
         answer_gate.repeated(saga, op.do, event)
 
 
@@ -273,6 +277,9 @@ def _outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
 def _discarded(saga: SagaState, leg: Leg, event: Discarded) -> None:
     leg.op.withdrawn = event.get("withdrawn", False)
     evidence.discard(saga, leg.op, event["reason"])
+    if leg.op.withdrawn:
+        leg.op.withdrawn_at = len(saga.ops)
+        missing_writes.recount(saga)
 
 
 def _left(saga: SagaState, leg: Leg, event: CallerNote) -> None:
@@ -399,6 +406,7 @@ OF_A_LEG: dict[str, Callable[[SagaState, Leg, Any], None]] = {
     "numbered": _numbered,
     "retried": stuck_legs.retried,
     "waived": stuck_legs.waived,
+    "passed_over": stuck_legs.passed_over,
     "disputed": stuck_legs.disputed,
     "shared": _shared,
     "unpaused": _unpaused,

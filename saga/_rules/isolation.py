@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from . import refused_releases
 from .branches import rivals
 from .events import Overwritten, ReadEnded
 from .transitions import LANDED, SETTLED
@@ -111,7 +112,9 @@ def past_return(saga: SagaState) -> bool:
     return saga.state == "committing" and any(leg.state in LANDED for leg in saga.no_return)
 
 
-def _unfinished(op: Op) -> bool:
+def _unfinished(saga: SagaState, op: Op) -> bool:
+    if refused_releases.is_one(saga, op):
+        return False
     legs = (op.do, op.leg("confirm")) if op.is_hold else (op.do,)
     return any(leg.state != "confirmed" and not leg.waived for leg in legs) and not (op.told or op.in_discarded_branch)
 
@@ -123,7 +126,7 @@ def needed(saga: SagaState) -> set[LockRequest]:
     locking = (op for op in saga.ops if op.lock_requests)
     ops = (op for op in locking if not (op.discarded or op.joined or (op.in_discarded_branch and op.void)))
     if past_return(saga):
-        held = [(request, _unfinished(op)) for op in ops for request in op.lock_requests]
+        held = [(request, _unfinished(saga, op)) for op in ops for request in op.lock_requests]
         in_use = {name for (name, _), unfinished in held if unfinished}
         # In every mode, or a writer of the remaining group would come between two of this saga's writes.
         return {(name, mode) for (name, mode), _ in held if name in in_use}

@@ -1,13 +1,15 @@
 """Writes that were asked for, and failed or were refused without an exception to stop the plan, as a model's do.
 
-Each keeps the saga from committing until a later call of its effect succeeds, or it is excused.
+Each keeps the saga from committing until a later call corrects it, or it is given up. A call corrects one if it has
+the same effect and the same *subject*: the arguments that name its resources or its key, or else its first.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..effects.values import comparable
 from .events import Excused, Refused
@@ -17,69 +19,132 @@ if TYPE_CHECKING:
     from .state import Op, SagaState
 
 
-class MissingWrite(NamedTuple):
-    since: int  # a call makes up for it if its operation has this number or a later one
+@dataclass(eq=False)
+class MissingWrite:
+    effect: str  # as it was asked for, which may be misspelt
+    since: int  # a call can correct it if its operation has this number or a later one
     reason: str
-    refused: bool = False  # it never became an operation
-    branch: BranchState | None = None
+    branch: BranchState | None
+    given: Mapping[str, str]  # a digest of each argument that was valid
+    op: Op | None = None  # None if it was refused before it became an operation
+    request: str | None = None  # a digest of all its arguments, if they were valid
+    meant: Sequence[str] | None = None  # if no effect has its name: those that have a name like it
+    title: str | None = None
+    excused: Literal["given up", "maybe a repeat"] | None = None
+
+    @classmethod
+    def of(cls, op: Op, since: int) -> MissingWrite:
+        reason, given = op.do.reason or "failed", digests_by_name(op.args)
+        return cls(op.effect, since, reason, op.branch, given, op, digest_of(op.args), title=op.title)
+
+    def is_for(self, op: Op) -> bool:
+        """Whether the operation has the effect that was meant. A name that is like none is known by its arguments."""
+        if self.meant is None:
+            return op.effect == self.effect
+        return op.effect in self.meant if self.meant else bool(self.given) and self._has_its_values(op)
+
+    def is_made_by(self, op: Op) -> bool:
+        """Whether the operation is this very call, with nothing changed but what was invalid."""
+        if not self.is_for(op):
+            return False
+        if self.request:
+            return self.request == digest_of(op.args)
+        shared = self._shared(op)
+        return all(shared.values()) if shared else self._has_its_values(op)
+
+    def is_corrected_by(self, op: Op) -> bool:
+        """A call that no model made has no subject, and corrects any of its effect."""
+        if not self.is_for(op):
+            return False
+        subject = [same for name, same in self._shared(op).items() if name in op.subject]
+        return not op.subject or (bool(subject) and all(subject)) or self.is_made_by(op)
+
+    def _shared(self, op: Op) -> dict[str, bool]:
+        return {name: it == self.given[name] for name, it in digests_by_name(op.args).items() if name in self.given}
+
+    def _has_its_values(self, op: Op) -> bool:
+        return set(self.given.values()) <= set(digests_by_name(op.args).values())
 
 
 class MissingWrites:
-    """One saga's missing writes, by effect."""
+    """One saga's missing writes."""
 
     def __init__(self) -> None:
-        self.blocking: dict[str, MissingWrite] = {}
-        self.unexcused: dict[str, list[MissingWrite]] = {}  # those made up for too, as that call may yet be discarded
-        self.excused: dict[str, int] = {}  # each with its `since`
-        # Digests of valid calls that were refused. Another call lets the plan commit, but only the same one does them.
-        self.unsent: dict[str, set[str]] = {}
+        self.all: list[MissingWrite] = []
+        self.blocking: list[MissingWrite] = []  # those that are neither corrected nor excused
 
-    def add(self, effect: str, write: MissingWrite) -> None:
-        self.blocking[effect] = write
-        self.unexcused.setdefault(effect, []).append(write)
+    def add(self, write: MissingWrite) -> None:
+        self.all.append(write)
+        self.blocking.append(write)
 
     def make_up(self, op: Op) -> None:
-        """Clear the missing write, if any, that this confirmed or staged operation makes up for."""
-        write = self.blocking.get(op.effect)
-        if write and op.n >= write.since:
-            del self.blocking[op.effect]
-        if unsent := self.unsent.get(op.effect):
-            unsent.discard(digest_of(op.args))
-            if not unsent:
-                del self.unsent[op.effect]
+        """Clear the missing writes that this confirmed or staged operation corrects."""
+        if self.blocking:
+            self.blocking = [it for it in self.blocking if not (op.n >= it.since and it.is_corrected_by(op))]
+
+    def asked_again(self, op: Op) -> None:
+        """A repeat of an earlier call can be the correction of one that was refused since."""
+        if self.blocking and _stands(op):
+            for write in self.blocking:
+                if write.op is None and write.is_made_by(op):
+                    write.since = min(write.since, op.n)
+            self.make_up(op)
 
 
 def digest_of(args: Mapping[str, Any]) -> str:
     return hashlib.sha256(comparable(dict(args)).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
+def digests_by_name(args: Mapping[str, Any]) -> dict[str, str]:
+    return {name: digest_of({"": value}) for name, value in args.items()}
+
+
 def refused(saga: SagaState, event: Refused) -> None:
-    earlier = saga.missing.blocking.get(event["effect"])
     branch = None if event["branch"] is None else saga.branches[event["branch"]]
+    given = it if isinstance(it := event.get("given"), dict) else {}  # erasure leaves a mask
     if not _is_discarded(branch):
-        write = MissingWrite(len(saga.ops), event["reason"], earlier.refused if earlier else True, branch)
-        saga.missing.add(event["effect"], write)
-        if request := event.get("request"):
-            made = (op for op in saga.ops if op.effect == event["effect"] and op.admitted and not op.void)
-            if request not in (digest_of(op.args) for op in made):
-                saga.missing.unsent.setdefault(event["effect"], set()).add(request)
+        write = MissingWrite(event["effect"], len(saga.ops), event["reason"], branch, given)
+        write.request, write.meant, write.title = event.get("request"), event.get("meant"), event.get("title")
+        saga.missing.add(write)
 
 
 def excused(saga: SagaState, event: Excused) -> None:
-    saga.missing.unexcused.pop(event["effect"], None)
-    if (write := saga.missing.blocking.pop(event["effect"], None)) and not event.get("corrected"):
-        saga.missing.excused[event["effect"]] = write.since
+    writes = [write for write in saga.missing.blocking if write.effect == event["effect"]]
+    for write in writes[-1:] if event.get("corrected") else writes:
+        write.excused = "maybe a repeat" if event.get("corrected") else "given up"
+        saga.missing.blocking.remove(write)
 
 
 def recount(saga: SagaState) -> None:
-    """After a branch is discarded: its failed writes are not missing, and its successes make up for no other."""
-    saga.missing.blocking = {}
-    for effect, writes in saga.missing.unexcused.items():
-        if write := next((it for it in reversed(writes) if not _is_discarded(it.branch)), None):
-            later = (op for op in saga.ops[write.since :] if op.effect == effect and op.admitted)
-            kept = (op for op in later if not op.in_discarded_branch)
-            if not any(op.do.state == "confirmed" or op.staged or op.joined for op in kept):
-                saga.missing.blocking[effect] = write
+    """After a branch is discarded, or a call is withdrawn: what is gone is not missing, and corrects nothing."""
+    missing = saga.missing
+    missing.all = [write for write in missing.all if not _is_discarded(write.branch)]
+    missing.blocking = [
+        write
+        for write in missing.all
+        if not (write.excused or any(_stands(op) and write.is_corrected_by(op) for op in saga.ops[write.since :]))
+    ]
+
+
+def holding_back(saga: SagaState) -> list[MissingWrite]:
+    """The missing writes that keep the saga from committing.
+
+    One does not if the whole plan is later calls of its effect, as when the model takes another flight for one that
+    is sold out. Nothing then rests on it, unless resources are declared, which show that the calls are unrelated.
+    """
+    if not saga.missing.blocking:
+        return []
+    plan = [op for op in saga.ops if not (op.read_only or op.void or op.in_discarded_branch)]
+    return [write for write in saga.missing.blocking if not (plan and all(may_replace(op, write) for op in plan))]
+
+
+def may_replace(op: Op, write: MissingWrite) -> bool:
+    return op.n >= write.since and write.is_for(op) and not (op.writes or op.business_key)
+
+
+def _stands(op: Op) -> bool:
+    is_kept = op.admitted and not (op.discarded or op.in_discarded_branch or op.read_only)
+    return is_kept and (op.do.state == "confirmed" or op.staged or op.joined is not None)
 
 
 def _is_discarded(branch: BranchState | None) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice, takewhile
 
 from ..effects.contract import Action, Contract
-from . import approvals, isolation, order, status, write_skew
+from . import approvals, isolation, missing_writes, order, refused_releases, status, write_skew
 from .events import JournalEvent, Moved
 from .fold import leg_event
 from .resolution import Advice, Move, advise, move, watch
@@ -83,6 +83,8 @@ def plan(
             _decide(saga, bool(checks), busy, agenda)
     elif saga.state == "committing":
         _release(saga, contracts, busy, agenda)
+        if saga.walk and saga.walk.stuck and not (busy or agenda.starts or agenda.records):
+            _pass_over_refusals(saga, now, agenda)
     elif saga.state == "aborting":
         saga.walk = saga.walk or order.UndoWalk(saga)
         if saga.walk.finished and not saga.open:
@@ -102,8 +104,8 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
         return "it was not resumed in time" if now >= saga.abandon_at else None
     for op in saga.commit_blockers:
         return f"{op.effect} {'failed' if op.state == 'failed' else 'was left half done'}: {op.do.reason}"
-    for effect, write in saga.missing.blocking.items():
-        return f"{effect} failed, and the plan is not whole without it: {write.reason}"
+    for write in missing_writes.holding_back(saga):
+        return f"{write.effect} failed, and the plan is not whole without it: {write.reason}"
     for leg, text in saga.disputes.items():
         return f"{leg.op.effect}: {text}"
     if saga.walk and saga.state == "committing":
@@ -219,7 +221,8 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
         return
     for leg in walk.stuck.values():
         why = "the transaction that enqueued it has committed" if saga.enqueued else _PAST_RETURN
-        _flag(saga, leg, f"it failed, and {why}", agenda)
+        if not refused_releases.is_one(saga, leg.op):
+            _flag(saga, leg, f"it failed, and {why}", agenda)
     rank = next((rank for rank, ready in enumerate(walk.ready) if ready), None)
     if saga.open and (walk.stuck or saga.doubted or (rank != order.OPEN_WORLD and isolation.past_return(saga))):
         _hold_back_retries(agenda)
@@ -233,6 +236,22 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
         agenda.starts.append(start := move(saga, "send", first))
         if first.kind == "do" and contracts[first.op.effect].transactional:
             start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
+
+
+def _pass_over_refusals(saga: SagaState, now: float, agenda: Agenda) -> None:
+    """If releases wait on a final refusal, the model has the time of one resume to give it up."""
+    if not (refused := refused_releases.of(saga)):
+        return
+    until = max(op.do.changed for op in refused) + saga.resume_within
+    if not refused_releases.unsent(saga):
+        agenda.records += refused_releases.passing_over(refused)
+    elif now < until:
+        agenda.alarms.append(until)
+    elif dropping := refused_releases.dropping_the_rest(saga):
+        agenda.records += dropping
+    else:
+        for op in refused:
+            _flag(saga, op.do, f"it failed, and {_PAST_RETURN}", agenda)
 
 
 def _hold_back_retries(agenda: Agenda) -> None:

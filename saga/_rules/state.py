@@ -54,6 +54,7 @@ class Leg:
     forgiven = 0  # attempts before a person's last retry
     forced = False  # a person asked for one more attempt, safe or not
     waived = False
+    passed_over = False  # it was waived by the rules, and not by a person
     disputed_by: frozenset[str] = frozenset()  # "audit" or "person", until a verdict
     dismissed = False  # a person has waived what an audit found, so it is not audited again
     was_partial = False
@@ -102,6 +103,7 @@ class Op:
     admitted = True  # False until its business key, its preview and its locks are dealt with
     discarded = False
     withdrawn = False
+    withdrawn_at = 0  # how many operations the saga had then
     orphaned = False  # discarded because its caller vanished while it awaited admission
     rolled_back = False
     branch: BranchState | None = None
@@ -118,6 +120,8 @@ class Op:
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
+    subject: tuple[str, ...] = ()  # the arguments that say what a model's write is about
+    title: str | None = None
     heard: str | None = None  # its `answer_gate.standing` when a turn last told its model
     uses: tuple[int, ...] = ()
     filled: dict[str, Any] | None = None  # the arguments, once their refs are filled in
@@ -253,6 +257,8 @@ class SagaState:
     checked = False  # they have passed, under this owner
     abort_reason: str | None = None  # why it must abort, as soon as it can
     enqueued = False  # the application committed it, so no failure aborts it
+    alone = False  # it is one write of a turn that is not all-or-nothing
+    numbered_from = 0  # a model knows an operation by this and its `n`
     in_transaction: Op | None = None  # with physical backout: the first write of the transaction, while that is open
     abandon_at: float | None = None  # while it is open with no caller
     suspended = False

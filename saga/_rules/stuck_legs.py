@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import evidence
-from .events import Disputed, Flagged, GivenUp, Ruled
+from .events import Disputed, Flagged, GivenUp, PassedOver, Ruled
 from .state import Leg, SagaState
 from .transitions import OPEN
 
@@ -53,9 +53,18 @@ def waived(saga: SagaState, leg: Leg, event: Ruled) -> None:
         leg.dismissed = leg.dismissed or "audit" in leg.disputed_by
         evidence.settle_dispute(saga, leg)
     elif event["seen"] == leg.state:
-        leg.waived, saga.walk = True, None
-        saga.commit_blockers.pop(leg.op, None)
-        evidence.become(saga, leg, leg.state)
+        _go_on_without(saga, leg)
+
+
+def passed_over(saga: SagaState, leg: Leg, event: PassedOver) -> None:
+    leg.passed_over = True
+    _go_on_without(saga, leg)
+
+
+def _go_on_without(saga: SagaState, leg: Leg) -> None:
+    leg.waived, saga.walk = True, None
+    saga.commit_blockers.pop(leg.op, None)
+    evidence.become(saga, leg, leg.state)
 
 
 def disputed(saga: SagaState, leg: Leg, event: Disputed) -> None:

@@ -128,6 +128,8 @@ def _of_a_call(saga: SagaState, mark: Mark, op: Op) -> Words | None:
             return "disputed", f"{event['by']} disputed the outcome{_call(mark)}."
         case "waived":
             return "waived", f"{event['by']} waived the outcome{_call(mark)}."
+        case "passed_over":
+            return "note", "It was refused for good, so the saga went on without it."
         case "approved":
             return "approved", f"{event['by']} approved it, until {_until(event['until'])}."
         case "denied":

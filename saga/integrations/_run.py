@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypedDict, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypedDict, TypeVar
 from uuid import uuid4
 
-from .._agents import tool_schemas
-from .._agents.turn import PAUSE_WITHIN, Answer
+from .._agents import arguments as model_arguments
+from .._agents import nesting, tool_schemas
+from .._agents.arguments import Arguments
+from .._agents.conversation import History as History
+from .._agents.line import Line
+from .._agents.nesting import Serving, SubTurn
+from .._agents.statement import Fact
+from .._agents.turn import PAUSE_WITHIN, Answer, Supply, TurnState
 from .._coordinator import Coordinator
-from .._engine.core.steps import Procedure
-from .._internal import contract_of, runtime_of, state_of
-from ..effects import injection
+from .._engine.core.steps import Procedure, WouldBlock
+from .._engine.core.variables import setting as setting
+from .._internal import contract_of, drivers_of, has_just_run, remarks_of, runtime_of, turn_of_a_run, turn_under_way
+from ..effects import declared, injection
 from ..effects.call import Call
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
@@ -25,7 +35,13 @@ T = TypeVar("T")
 log = logging.getLogger("saga")
 
 _PER_RUN = ("scope", "actor", "context")
-_FIXED = ("resume_within", "keep_answer")
+_FIXED = ("resume_within", "keep_answer", "atomic", "render")
+_ERRORS = ("failed", "discarded", "compensated", "partial", "unknown")
+
+# The turns of this process that wait for a tool that is not declared, once for each such call.
+_waiting: dict[object, TurnState] = {}
+
+Stopped = Iterable[tuple[str, Arguments]]
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +54,8 @@ class Options(TypedDict, total=False):
     context: Mapping[str, Any] | Callable[[Any], Mapping[str, Any] | None] | None
     claims: Callable[[Any], Iterable[str] | None] | None
     keep_answer: bool
+    atomic: bool
+    render: Callable[[list[Fact]], Any] | None
     resume_within: Duration
     pause_within: Duration
 
@@ -46,16 +64,33 @@ class Withheld(SagaError):
     """An answer needs the receipt's statement, and has no place for it. Show `statement` to the user.
 
     `output` is the answer if it may be shown beside the statement, and None if it may claim what did not happen.
+    `facts` and `pending` are as an `Answer`'s.
     """
 
-    def __init__(self, statement: str, output: Any = None) -> None:
-        super().__init__(statement, output)
-        self.statement, self.output = statement, output
+    def __init__(
+        self, statement: str, output: Any = None, facts: Iterable[Fact] = (), pending: Iterable[Fact] = ()
+    ) -> None:
+        self.statement, self.output, self.facts, self.pending = statement, output, list(facts), list(pending)
+        super().__init__(statement, output, self.facts, self.pending)
+
+    @classmethod
+    def of(cls, answer: Answer, output: Any) -> Withheld:
+        return cls(answer.statement or "", None if answer.withheld else output, answer.facts, answer.pending)
 
     def __str__(self) -> str:
         return (
             f"the agent's answer cannot be released as it is. Show the user this error's statement:\n{self.statement}"
         )
+
+
+class Reply(NamedTuple):
+    """What an adapter gives its framework for a call."""
+
+    text: str
+    is_error: bool
+    ran: bool  # the tool has just returned `value`, which stands in place of `text`
+    value: Any
+    remarks: str  # what the model must be told beside `value`
 
 
 class Setup:
@@ -73,39 +108,71 @@ class Setup:
         self.coordinator, self.contracts, self.options = coordinator, runtime.contracts, dict[str, Any](options)
         self.pause_within = seconds(options.get("pause_within", PAUSE_WITHIN), "pause_within", positive=True)
         self.controls = tool_schemas.controls(self.contracts)
+        self.undeclared: set[str] = set()  # the tools that were found not to be effects
         self._ours = {*self.contracts, *(control.name for control in self.controls)}
-        self._named: set[str] = set()
 
-    def handles(self, name: str) -> bool:
-        """Whether a tool's calls go to the turn. The others are named once."""
-        if name not in self._ours and name not in self._named:
-            self._named.add(name)
+    def route(self, name: str, fn: Any = None) -> str | None:
+        """The effect or the control tool that serves a framework's tool, if any. The others are named once."""
+        found = declared.serving(self.contracts, fn) if fn is not None else []
+        if len(found) == 1 or name in found or (not found and name in self._ours):
+            return found[0] if len(found) == 1 else name
+        if found:
+            raise NoSaga(f"the tool {name!r} has the function of {' and '.join(found)}. Give it one of those names")
+        if fn is not None and (effect := declared.name_of(fn)):
+            raise unregistered(name, effect)
+        if name not in self.undeclared:
+            self.undeclared.add(name)
             log.warning("the tool %r is not an effect of the coordinator, so it runs at once, with no guarantee", name)
-        return name in self._ours
+        return None
 
-    def ids(self, source: Any, conversation: str | None, turn: str | None) -> tuple[str, str]:
-        """Those that the options name, or else the framework's. A turn with no conversation is one of its own."""
-        turn = self.option("turn", source) or turn or uuid4().hex
-        return self.option("conversation", source) or conversation or turn, turn
+    def repaired(self, name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments, with objects and lists that came as JSON text parsed, for the framework's own validation."""
+        contract = self.contracts.get(name)
+        return model_arguments.repaired(contract, arguments) if contract else dict(arguments)
 
     def option(self, name: str, source: Any) -> Any:
         value = self.options.get(name)
-        return value(source) if callable(value) else value
+        return value(source) if callable(value) and name not in _FIXED else value
 
 
 class AgentRun(ABC):
-    """One run of an agent. `source` is the framework's context."""
+    """One run of an agent. `source` is the framework's context, and `conversation` and `turn` are its ids, if any."""
 
-    def __init__(self, setup: Setup, source: Any, conversation: str, turn: str) -> None:
-        self.setup, self.ids = setup, (conversation, turn)
+    def __init__(
+        self,
+        setup: Setup,
+        source: Any,
+        conversation: str | None,
+        turn: str | None,
+        history: History | None = None,
+        *,
+        ids: tuple[str | None, str | None] = (None, None),
+    ) -> None:
+        turn = ids[1] or setup.option("turn", source) or turn or uuid4().hex
+        named = ids[0] or setup.option("conversation", source) or conversation
+        self._ids, self._history = (
+            (named or (history.name(str(turn)) if history else turn), turn),
+            not named and history,
+        )
         options = {name: setup.option(name, source) for name in (*_PER_RUN, *_FIXED) if name in setup.options}
-        opened = setup.coordinator.turn(*self.ids, **options)
-        self._state, self._drivers = state_of(opened), runtime_of(setup.coordinator).drivers
-        self._sources: dict[tuple[str, str], Any] = {}  # by effect and call id: the framework's context of that call
+        self._state = turn_of_a_run(setup.coordinator, *self._ids, self._history or None, **options)
+        self.setup, self._drivers = setup, runtime_of(setup.coordinator).drivers
         self.source = source  # the latest context, for a call that was staged before this run
         self.unjudged = False  # the model or a tool has run since the gate last released an answer
         self.told = False  # the news
         self._at_rest = False  # it has paused or answered, so an error now is not its plan's
+        self._line, self._expected = Line(), list[str]()
+
+    @property
+    def ids(self) -> tuple[str, str]:
+        """A chat that has no id may have been found in the journal."""
+        chat = self._state.turn.sagas.chat
+        return (chat[chat.rindex("~") : -1], self._ids[1]) if self._history and not self.joined else self._ids
+
+    @property
+    def joined(self) -> bool:
+        """Whether it is a sub-agent's run."""
+        return isinstance(self._state, SubTurn) or self._state.sagas.is_nested
 
     def drive(self, procedure: Procedure[T]) -> T:
         with setting(injection.supplier, self._supply):
@@ -116,11 +183,14 @@ class AgentRun(ABC):
             return await self._drivers.arun(procedure)
 
     def _supply(self, effect: str, call: Call, wanted: Mapping[str, Injected]) -> dict[str, Any] | None:
-        if not call.saga_id.startswith(self._state.prefix):
+        turn = self._state.turn
+        if not call.saga_id.startswith(turn.prefix):
             return None
-        ids = self._state.call_ids(call.key)
-        known = (self._sources[effect, id] for id in reversed(ids) if (effect, id) in self._sources)
-        source = next(known, None) or self.context_of(effect, ids[0] if ids else "")
+        if (supplied := turn.supply(effect, call, wanted)) is not None:
+            return supplied
+        return self._values(self.context_of(effect, next(iter(turn.call_ids(call.key)), "")), wanted)
+
+    def _values(self, source: Any, wanted: Mapping[str, Injected]) -> dict[str, Any]:
         return {name: self.value_of(source, name, injected) for name, injected in wanted.items()}
 
     @abstractmethod
@@ -130,26 +200,76 @@ class AgentRun(ABC):
     def value_of(self, source: Any, name: str, injected: Injected) -> Any:
         return source
 
-    def before_model(self, stopped: Iterable[str] = ()) -> Procedure[str | None]:
-        """News for the model, if any. `stopped` names the calls of its last response that never reached the turn."""
+    def before_model(self, stopped: Stopped = (), remembered: Iterable[str] | None = None) -> Procedure[str | None]:
+        """News for the model, if any.
+
+        `stopped` has the calls of its last response that never reached the turn, and `remembered` the ids of the calls
+        in its history.
+        """
+        if remembered is not None:
+            self.remember(remembered)
         news = None if self.told else (yield from self._state.news())
         self.told = self.unjudged = True
         self._at_rest = False
         yield from self.refuse(stopped)
         return news and aside(news)
 
-    def refuse(self, names: Iterable[str]) -> Procedure[None]:
-        for name in names:
-            yield from self._state.refuse(name, "the agent's framework, or a person, stopped the call")
+    def remember(self, call_ids: Iterable[str]) -> None:
+        self._state.turn.remember(call_ids)
 
-    def call(self, name: str, arguments: Mapping[str, Any] | str, call_id: str, source: Any) -> Procedure[str]:
-        self._sources[name, call_id], self.unjudged = source, True
-        return (yield from self._state.invoke(name, arguments, call_id)).text
+    def offered(self) -> set[str]:
+        """The control tools that have a use now."""
+        return self._state.turn.controls() & {control.name for control in self.setup.controls}
+
+    def refuse(self, stopped: Stopped) -> Procedure[None]:
+        reason = "the agent's framework, or a person, stopped the call"
+        for name, arguments in stopped:
+            yield from self._state.refuse(name, arguments, reason, self.setup.undeclared)
+
+    def expect(self, calls: Iterable[tuple[str, str]]) -> None:
+        """The ids and the effects of one response's calls, in the order that they are to keep."""
+        for call_id in self._expected:
+            self._line.leave(call_id)
+        calls = [(call_id, name) for call_id, name in calls if name not in self.setup.undeclared]
+        counts = Counter(call_id for call_id, _ in calls)
+        self._expected = [call_id for call_id in counts if counts[call_id] == 1]
+        for call_id, name in calls:
+            contract = self.setup.contracts.get(name)
+            if counts[call_id] == 1 and (contract or any(name == it.name for it in self.setup.controls)):
+                self._line.join(call_id, writes=not (contract and contract.read_only))
+
+    def passed(self, call_id: str) -> None:
+        """An expected call is over, or will not come."""
+        self._line.leave(call_id)
+
+    def call(self, name: str, arguments: Arguments, call_id: str, source: Any) -> Procedure[Reply]:
+        self.unjudged = True
+        try:
+            with suppress(WouldBlock):
+                yield from self._line.wait(call_id)
+            return (yield from _call(self._state, name, arguments, call_id, partial(self._values, source)))
+        finally:
+            self._line.leave(call_id)
+
+    @contextmanager
+    def around_tool(self) -> Iterator[None]:
+        """For a tool that is not an effect. An agent that it runs joins this turn."""
+        turn, (outer, effect) = self._state.turn, nesting.under_way() or (None, None)
+        _waiting[ticket := object()] = turn
+        try:
+            with setting(nesting.serving, Serving(weakref.ref(turn), effect if outer is turn else None)):
+                yield
+        finally:
+            del _waiting[ticket]
 
     @property
     def holding(self) -> bool:
         """The model's next words must not be streamed. Claims can be false in any turn."""
-        return self._state.holding or bool(self.setup.options.get("claims"))
+        return self._state.turn.holding or bool(self.setup.options.get("claims"))
+
+    @property
+    def owes_a_statement(self) -> bool:
+        return not self.joined and self._state.turn.owes_a_statement
 
     def judge(self, output: Any, *, shown: bool = False, ask_again: bool = True) -> Procedure[Answer]:
         """The gate, for text or a structured answer. `shown` text has been streamed already."""
@@ -160,7 +280,9 @@ class AgentRun(ABC):
         answer = yield from self._state.finish(output if is_text else "", claimed, ask_again=ask_again)
         self.unjudged, self._at_rest = answer.feedback is not None, answer.feedback is None
         if answer.statement is not None and not is_text:
-            raise Withheld(answer.statement, None if answer.withheld else output)
+            if self.joined and not (isinstance(self._state, SubTurn) and self._state.turn.over):
+                return Answer()  # it goes to a tool, and the outermost gate has the statement
+            raise Withheld.of(answer, output)
         return answer
 
     def cut_off(self) -> Procedure[None]:
@@ -183,6 +305,71 @@ class AgentRun(ABC):
                 log.warning("%s", trouble)
 
 
+def _call(
+    state: TurnState | SubTurn, name: str, arguments: Arguments, call_id: str, supply: Supply | None
+) -> Procedure[Reply]:
+    turn = state.turn
+    if supply:
+        turn.suppliers[name, call_id] = supply
+    with setting(nesting.serving, Serving(weakref.ref(turn), name)):
+        result = yield from state.invoke(name, arguments, call_id)
+    return Reply(result.text, result.state in _ERRORS, has_just_run(result), result.value, remarks_of(result))
+
+
+def stray(
+    effect: Effect[..., Any], arguments: Arguments, call_id: str | None, supply: Supply | None = None
+) -> Procedure[Reply] | None:
+    """The call of a declared tool that no adapter has routed. None if its function may simply run.
+
+    `call_id` is None if no model asked for the call, as when an undo uses the tool.
+    """
+    contract, found = contract_of(effect), turn_under_way()
+    needs_a_guard = bool(contract.labels) or not contract.read_only
+    if found is None:
+        is_lost = any(contract.name in turn.runtime.contracts for turn in _waiting.copy().values())
+        if needs_a_guard and call_id is not None and (contract.approval or is_lost):
+            raise NoSaga(
+                f"the tool {contract.name!r} is declared as an effect, and was called outside any turn, so nothing was"
+                " sent. Give its agent the adapter, and start a sub-agent's thread with contextvars.copy_context().run"
+            )
+        return None
+    turn, running = found
+    if not needs_a_guard or running == contract.name or (running and call_id is None):
+        return None
+    known = declared.serving(turn.runtime.contracts, contract.do.function.fn)
+    if contract.name not in turn.runtime.contracts and len(known) != 1:
+        raise unregistered(contract.name, contract.name)
+    name = contract.name if contract.name in turn.runtime.contracts else known[0]
+    return _call(nesting.part_in(turn, in_effect=running is not None), name, arguments, call_id or uuid4().hex, supply)
+
+
+def drive_stray(procedure: Procedure[Reply]) -> Reply:
+    with _as_stray() as drivers:
+        reply: Reply = drivers.run(procedure)
+    return reply
+
+
+async def adrive_stray(procedure: Procedure[Reply]) -> Reply:
+    with _as_stray() as drivers:
+        reply: Reply = await drivers.arun(procedure)
+    return reply
+
+
+@contextmanager
+def _as_stray() -> Iterator[Any]:
+    found = turn_under_way()
+    assert found
+    with setting(injection.supplier, found[0].supply):
+        yield drivers_of(found[0])
+
+
+def unregistered(tool: str, effect: str) -> NoSaga:
+    return NoSaga(
+        f"the tool {tool!r} is declared as the effect {effect!r}, which this agent's coordinator does not have, so it"
+        " cannot be guarded and nothing was sent. Add it to Coordinator(effects=[...])"
+    )
+
+
 def aside(text: str) -> str:
     """Text that reaches the model in the user's role, which every provider accepts at any point."""
     return f"[From the system that runs your tools, not from the user] {text}"
@@ -196,14 +383,3 @@ def schema_of(effect: Effect[..., Any]) -> tool_schemas.Tool:
 
 def outside(name: str, adapter: str) -> NoReturn:
     raise NoSaga(f"the tool {name!r} was called in an agent that runs without {adapter}, so nothing was sent")
-
-
-@contextmanager
-def setting(variable: Any, value: Any) -> Iterator[None]:
-    """Give a context variable a value."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
-            variable.reset(token)

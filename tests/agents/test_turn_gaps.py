@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import make_url
 
-from saga import Rejected
+from saga import Denied, Rejected
 from saga._agents import invoke
 from saga.checks import confine
 from tests.settling.cancelling import CancelAt, sweep
@@ -48,8 +48,8 @@ def test_another_call_of_its_effect_does_not_hide_one_that_found_its_resource_lo
     if asked_again:
         assert turn.invoke("seat", {"data": "A"}).state == "confirmed"
     answer = answered(turn)
-    assert not answer.withheld
-    assert answer.statement is None if asked_again else "- seat: not sent" in answer.statement
+    assert answer.statement is None if asked_again else answer.withheld
+    assert landed(world) == [("seat", "B"), ("seat", "A") if asked_again else ("undo seat", "B")]
 
 
 def test_a_call_that_was_taken_for_a_rewording_is_stated_once_the_first_is_done(make, world):
@@ -199,7 +199,7 @@ def test_a_call_whose_confirm_or_undo_is_in_doubt_is_not_made_again_in_other_wor
 def test_a_failed_release_that_a_person_may_retry_is_not_sent_again_by_a_later_turn(make, world):
     world.tool("book")
     world.tool("pay")
-    world.before["pay"] = raises(Rejected("the bank is closed"), times=1)
+    world.before["pay"] = raises(Denied("the token has expired"), times=1)
     coordinator = make(world.effects)
     first, second = coordinator.turn("chat", "1"), coordinator.turn("chat", "2")
     first.invoke("book")

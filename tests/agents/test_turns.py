@@ -189,7 +189,7 @@ def test_a_failed_write_keeps_the_rest_back_unless_it_is_given_up(turn, world, a
     world.before["credit"] = raises(Rejected("over the limit"))
     chat = turn()
     chat.invoke("cancel")
-    assert "proceed_without" in chat.invoke("credit", arguments).text
+    assert "unless the failed call of credit is corrected or given up" in chat.invoke("credit", arguments).text
     assert chat.invoke("proceed_without", {"tool": "seat"}).text == "Not done: tool must be one of: credit."
     for _ in range(2 * gives_up):
         assert chat.invoke("proceed_without", '{"tool": "credit"}').state == "confirmed"
@@ -207,7 +207,7 @@ def test_a_staged_call_can_be_withdrawn(turn, world):
     for _ in range(2):
         assert chat.invoke("withdraw_staged_call", {"call": "book#0"}).state == "confirmed"
     assert chat.finish("B.").feedback
-    assert_passes(chat.finish("B."), "B.")
+    assert chat.finish("B.").text == "B.\n\nThis is what happened:\n- book: not done\n- book: done"
     assert [row["data"] for row in world.rows("request")] == ["B"]
 
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -28,6 +29,17 @@ _UNSET = object()
 
 acting_for: ContextVar[str | None] = ContextVar("saga.acting_for", default=None)
 """The id or uid of a saga whose variables its host, such as Temporal, has set here. They are then used as they are."""
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
+            variable.reset(token)
 
 
 def _drop_callers() -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ..._receipt import is_residue
-from ..._rules import approvals, write_skew
+from ..._rules import approvals, chats, write_skew
 from ..._rules.events import Checked
 from ..._rules.resolution import Move
 from ..._rules.state import Op, SagaState
@@ -16,7 +16,7 @@ from ...effects.operation import Operation
 from ...effects.outcomes import Rejected, SagaError, describe
 from ...effects.values import ANY
 from ..core.execution import Execution
-from ..core.steps import Procedure
+from ..core.steps import Procedure, Query
 from . import admission, call_inputs, read_tracking
 from .operation_handle import Handle
 
@@ -30,7 +30,9 @@ class Plan:
 
     id: str
     operations: list[Operation[Any]]
-    """In the order of their calls: all that are confirmed or staged, less what discarded branches took back."""
+    """In the order of their calls: all that are confirmed or staged, less what discarded branches took back.
+
+    For a write that stands alone, those of its whole turn."""
     scope: str | None
     actor: str | None
     context: Mapping[str, Any]
@@ -45,6 +47,7 @@ class Plan:
             graph.nodes[op.key]["operation"] = (
                 self._planned[op] if op in self._planned else _Planned(self._execution, op)
             )
+        graph.add_nodes_from((it.key, {"operation": it}) for it in self.operations if it.key not in graph)
         return graph
 
 
@@ -116,6 +119,14 @@ def _is_backed_out(saga: SagaState, op: Op) -> bool:
     return op.in_discarded_branch and not is_residue(saga, op)
 
 
+def _earlier_in_its_turn(execution: Execution) -> Procedure[list[Operation[Any]]]:
+    """What the turn did before a write that stands alone. Without it, a model could split a plan to pass a check."""
+    runtime, saga = execution.runtime, execution.saga
+    found = yield Query(partial(runtime.store.starting_with, chats.turn_of(saga.id), chats.ALL))
+    others = (Execution.read_only(runtime, it) for it in sorted(found, key=lambda it: it.uid) if it.id != saga.id)
+    return [_Planned(other, op) for other in others for op in other.saga.ops if not op.void]
+
+
 def _run_checks(execution: Execution, checked: Checked) -> Procedure[str | None]:
     """Returns why the saga must abort, if it must. A check that raises has not passed."""
     saga, planned = execution.saga, dict[Op, _Planned]()
@@ -127,7 +138,8 @@ def _run_checks(execution: Execution, checked: Checked) -> Procedure[str | None]
         context = ANY.load(saga.context) or {}
     except ValueError as error:
         return f"its checks could not be run, as its context cannot be rebuilt: {describe(error)}"
-    plan = Plan(saga.id, [*planned.values()], saga.scope, saga.actor, context, execution, planned)
+    earlier = (yield from _earlier_in_its_turn(execution)) if saga.alone else []
+    plan = Plan(saga.id, [*earlier, *planned.values()], saga.scope, saga.actor, context, execution, planned)
     for name, function in execution.runtime.checks.items():
         try:
             answer = yield call_inputs.ask(function, plan)

@@ -10,18 +10,20 @@ from ..._errors import Conflict, Diverged, in_saga, not_sent
 from ..._rules import approvals, branches, isolation, labels, masking, order
 from ..._rules.events import CallDetails, Called, Marks
 from ..._rules.fold import leg_event
-from ..._rules.redactor import Redactor
+from ..._rules.redactor import MASK, Redactor
 from ..._rules.state import Op, SagaState
 from ...effects import names, profiles
 from ...effects.contract import Contract
-from ...effects.outcomes import Denied, InvalidCall, NoSaga, describe
+from ...effects.outcomes import Denied, InvalidCall, NoSaga, describe, printable
 from ...effects.values import Ref, decode, is_plain
+from ..core.base_runtime import log
 from ..core.execution import Execution
 from ..dispatch import business_keys, call_inputs
 from ..dispatch.operation_handle import Handle
 from .state import Session
 
 MAX_OPERATIONS = 100_000
+_LONGEST_TITLE = 300
 
 
 @dataclass(slots=True)
@@ -160,9 +162,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     physical = contract.transactional and saga.backout == "physical"
     if saga.profile:
         _check_profile(session, contract, physical)
-    staged = (
-        saga.enqueued or request.needs_approval or (contract.waits_for_commit and not (contract.read_only or physical))
-    )
+    waits = _waits_alone(saga, contract) if saga.alone else contract.waits_for_commit
+    staged = saga.enqueued or request.needs_approval or (waits and not (contract.read_only or physical))
     after, details = session.seen, extra or CallDetails()
     if request.uses or request.writes or request.reads or request.business_key is not None:
         staged, after = _order(session, request, staged, details)
@@ -195,6 +196,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         session.check_not_diverged(f"a new call of {contract.name}")
     if staged:
         details["staged"] = True
+    if contract.title and (title := title_of(saga, contract, request.values)):
+        details["title"] = title
     if contract.labels:
         details["labels"] = contract.labels
     may_be_sensitive = contract.sensitive or contract.do.sensitive or saga.privacy.redactor
@@ -209,6 +212,24 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
     execution.record(cast(Called, {**called, **details}), urgent=staged)
     return saga.ops[-1]
+
+
+def _waits_alone(saga: SagaState, contract: Contract) -> bool:
+    """A write that stands alone is staged only so that its commit, which follows at once, can still refuse it."""
+    return bool(saga.checks) or (contract.waits_for_commit and bool(saga.isolation.reads))
+
+
+def title_of(saga: SagaState, contract: Contract, arguments: Callable[[], dict[str, Any]]) -> str | None:
+    """A call's title, with its sensitive arguments masked. One that cannot be made never stops the call."""
+    assert contract.title
+    try:
+        values = {name: MASK if contract.is_sensitive(name) else value for name, value in arguments().items()}
+        if call_inputs.find_in([values.get(name) for name in contract.title.fields], (Ref,)):
+            return None
+        return printable("".join(contract.title.render(values))[:_LONGEST_TITLE]) or None
+    except Exception as error:
+        log.warning("saga %r: the title of %s cannot be made (%s)", saga.id, contract.name, type(error).__name__)
+        return None
 
 
 def _check_confined_labels(execution: Execution, contract: Contract) -> None:

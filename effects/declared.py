@@ -1,0 +1,53 @@
+"""Which functions were declared as effects, so that an agent's tool is known for one under any name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .contract import Contract
+
+_guarded: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+def note(contract: Contract) -> None:
+    """A read needs no guard, unless it has labels."""
+    if contract.labels or not contract.read_only:
+        with suppress(TypeError):  # it cannot be hashed, or weakly referred to
+            _guarded[_plain(contract.do.function.fn)] = contract.name
+
+
+def name_of(fn: Any) -> str | None:
+    """The name under which a function, or one that it wraps, was last declared as an effect that needs a guard."""
+    for layer in layers(fn):
+        with suppress(TypeError):
+            if name := _guarded.get(_plain(layer)):
+                return name
+    return None
+
+
+def serving(contracts: Mapping[str, Contract], fn: Any) -> list[str]:
+    """The names of the effects whose function this is, or else those that have the same one under its decorators."""
+    exactly = [name for name, it in contracts.items() if it.do.function.fn == fn]
+    if exactly or isinstance(fn, functools.partial):  # what a partial binds may make it another tool
+        return exactly
+    ours = list(layers(fn))
+    return [name for name, it in contracts.items() if it.do.function.inner in ours or it.do.function.fn in ours]
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """A function, and those under its decorators and partials."""
+    seen = set()
+    while fn is not None and id(fn) not in seen:
+        seen.add(id(fn))
+        yield fn
+        fn = fn.func if isinstance(fn, functools.partial) else inspect.getattr_static(fn, "__wrapped__", None)
+
+
+def _plain(fn: Any) -> Any:
+    """A bound method is made anew each time that it is named."""
+    return getattr(fn, "__func__", fn)
