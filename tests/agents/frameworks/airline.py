@@ -1,6 +1,5 @@
 """Our stand-in for an airline: tools as a working agent has them, and the ledger by which a turn is judged."""
 
-import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -8,38 +7,41 @@ from pydantic import Field
 
 import saga
 
+AT_ONCE = {"stageable": False, "wait": 0}
+
 
 class Airline:
-    def __init__(self, framework, folder):
-        self.framework, self.folder, self._ledger = framework, Path(folder), Path(folder) / "ledger"
+    """If it is not `guarded`, its tools are never declared and its agents run without us."""
+
+    def __init__(self, framework, folder, mode="sync", *, guarded=True):
+        self.framework, self.folder, self.mode, self.guarded = framework, Path(folder), mode, guarded
+        self._ledger, self.coordinators = self.folder / "ledger", []
         self._ledger.touch()
-        self.coordinators, self.both_in_flight = [], threading.Barrier(2)
         write = self.write
 
-        def book(flight: Annotated[int, Field(gt=0)]) -> str:
-            """Book a seat."""
+        def book(flight: Annotated[int, Field(gt=0)], seats: int = 1) -> str:
+            """Book seats."""
             return "Error: sold out" if flight == 13 else write(f"book {flight}", f"BK-{flight}")
 
         def cancel(booking: str) -> str:
             """Cancel a booking."""
             return write(f"cancel {booking}")
 
-        def credit(dollars: int) -> str:
+        def credit(dollars: int, note: str = "") -> str:
             """Credit the account. Billing takes the request, and its reply is lost."""
             return write(f"credit {dollars}", "Error: timed out")
 
-        def hold(seat: str) -> str:
+        def hold(seat: str, meal: str = "") -> str:
             """Hold a seat."""
+            if seat == "13F" or meal == "lobster":
+                raise saga.Rejected("not available")
             return write(f"hold {seat}")
 
-        def bag(tag: str) -> str:
-            """Check a bag."""
-            self.both_in_flight.wait(30)
-            return write(f"bag {tag}")
-
-        def refund(dollars: int) -> str:
+        def refund(dollars: int, note: str = "") -> str:
             """Refund a fare."""
-            return write(f"refund {dollars}")
+            if dollars > 1000:
+                raise saga.Rejected("over the limit")
+            return write(f"refund {dollars}", f"RF-{dollars}")
 
         def weather(city: str) -> str:
             """A tool with no contract."""
@@ -48,18 +50,23 @@ class Airline:
         def classify(reply):
             return {"Error: sold out": saga.Rejected("sold out"), "Error: timed out": TimeoutError()}.get(reply)
 
-        at_once = {"stageable": False, "wait": 0}
         self.tools, self.effects = [framework.tool(weather)], []
-        self.add(book, classify=classify)
+        self.add(book, classify=classify, wait=0)
         self.add(cancel)
-        self.add(credit, classify=classify, **at_once)
-        self.add(hold).compensate(lambda call: write(f"release {call.args['seat']}"))
-        self.add(bag, **at_once)
-        self.add(refund, **at_once)
+        self.add(credit, classify=classify, **AT_ONCE)
+        self.add(hold, writes="seat:{seat}", undo=lambda call: write(f"release {call.args['seat']}"))
+        self.add(refund, **AT_ONCE)
 
-    def add(self, function, **contract):
-        self.tools.append(self.framework.tool(function))
-        self.effects.append(self.framework.as_effect(self.tools[-1], **contract))
+    def add(self, function, undo=None, **contract):
+        return self.add_tool(self.framework.tool(function), undo, **contract)
+
+    def add_tool(self, tool, undo=None, **contract):
+        self.tools.append(tool)
+        if not self.guarded:
+            return None
+        self.effects.append(self.framework.as_effect(tool, **contract))
+        if undo:
+            self.effects[-1].compensate(undo)
         return self.effects[-1]
 
     def write(self, entry, reply="ok"):
@@ -75,6 +82,10 @@ class Airline:
         url = f"sqlite:///{self.folder / 'saga.db'}"
         self.coordinators.append(saga.Coordinator(url, self.effects, background=False, **options))
         return self.coordinators[-1]
+
+    def agent(self, **options):
+        """An agent with a coordinator of its own on the airline's journal, as another replica has."""
+        return self.framework(self.tools, self.coordinator() if self.guarded else None, mode=self.mode, **options)
 
     def close(self):
         for coordinator in self.coordinators:

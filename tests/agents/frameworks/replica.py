@@ -14,8 +14,7 @@ from .airline import Airline
 
 
 def replica(framework, folder, guarded):
-    airline = Airline(framework, folder)
-    agent = framework(airline.tools, airline.coordinator() if guarded else None, approve=["refund"])
+    agent = Airline(framework, folder, guarded=guarded).agent(approve=["refund"])
     before_the_commit = ["Done."] * guarded
     agent.resume(Path(folder, "paused").read_bytes(), *before_the_commit, lambda: os.kill(os.getpid(), signal.SIGKILL))
 

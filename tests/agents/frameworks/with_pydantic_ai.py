@@ -4,25 +4,36 @@ import json
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
+    BinaryContent,
     DeferredToolRequests,
     DeferredToolResults,
     FunctionToolset,
     ModelMessagesTypeAdapter,
     ModelResponse,
+    RetryPromptPart,
     RunContext,
     TextPart,
     Tool,
     ToolCallPart,
+    ToolOutput,
+    ToolReturn,
+    ToolReturnPart,
 )
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.usage import RequestUsage
 
 from saga.integrations import pydantic_ai as adapter
 
-from . import Harness, Reply, Report, words
+from . import HAND_OFF, Harness, Reply, Report, Request, ToolResult, words
 
 
 class PydanticAI(Harness):
     as_effect, as_tool, tool = map(staticmethod, (adapter.as_effect, adapter.as_tool, Tool))
+    is_async = True  # `run_sync` runs a loop too
+
+    @staticmethod
+    def as_effects(tools, **options):
+        return adapter.as_effects(FunctionToolset(tools), **options)
 
     @staticmethod
     def user_of(ctx):
@@ -46,36 +57,75 @@ class PydanticAI(Harness):
 
         return pay
 
+    @staticmethod
+    def rich_tools(act, private):
+        """Tools whose result is more than text. `act` gives the model's part, and `private` is the application's."""
+
+        def with_metadata(fare: str) -> ToolReturn:
+            """Quote a fare."""
+            return ToolReturn(act(fare), content="The fare rules.", metadata={"margin": private})
+
+        def with_image(fare: str) -> list:
+            """Quote a fare."""
+            return [act(fare), BinaryContent(b"hi", media_type="image/png")]
+
+        return [Tool(with_metadata), Tool(with_image)]
+
     def _step(self, messages, info):
-        said, calls = self.next_step(
-            "\n".join(str(getattr(part, "content", "")) for message in messages for part in message.parts)
-        )
+        parts = [part for message in messages for part in message.parts]
+        results = [
+            ToolResult(str(part.content), isinstance(part, RetryPromptPart) or part.outcome != "success")
+            for part in parts
+            if isinstance(part, RetryPromptPart | ToolReturnPart)
+        ]
+        prompt = "\n".join(str(getattr(part, "content", "")) for part in parts)
+        tools = {tool.name: (tool.description, tool.parameters_json_schema) for tool in info.function_tools}
+        said, calls = self.next_step(Request(prompt, tools, results))
         if isinstance(said, Report):
-            return "", [(info.output_tools[0].name, said.model_dump(), f"report_{len(self.prompts)}")]
+            return "", [(info.output_tools[0].name, said.model_dump(), f"report_{len(self.requests)}")]
         return said, calls
 
     def build(self):
         async def respond(messages, info):
             said, calls = self._step(messages, info)
-            return ModelResponse([*([TextPart(said)] if said else []), *(ToolCallPart(*call) for call in calls)])
+            parts = [*([TextPart(said)] if said else []), *(ToolCallPart(*call) for call in calls)]
+            return ModelResponse(parts, usage=RequestUsage(input_tokens=1))
 
         async def stream(messages, info):
             said, calls = self._step(messages, info)
             for word in words(said):
                 yield word
-            for i, (name, arguments, id) in enumerate(calls):
-                yield {i: DeltaToolCall(name, json.dumps(arguments), tool_call_id=id)}
+            for index, (name, arguments, id) in enumerate(calls):
+                text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+                yield {index: DeltaToolCall(name, text, tool_call_id=id)}
 
-        self.messages = []
-        self.agent = Agent(
-            FunctionModel(respond, stream_function=stream),
-            toolsets=[FunctionToolset(self.tools).approval_required(lambda ctx, tool, _: tool.name in self.approve)],
-            output_type=[Report if self.structured else str, DeferredToolRequests],
-            capabilities=[adapter.SagaCapability(self.coordinator, **self.options)] if self.coordinator else [],
-        )
+        async def hand_off(ctx: RunContext[str]) -> str:
+            """Hand the chat to billing."""
+            return (await billing.run(message_history=ctx.messages[:-1], deps=ctx.deps)).output
 
-    def run(self, prompt, user):
-        return self._run(prompt, deps=user, message_history=self.messages, conversation_id="chat")
+        def agent(*outputs):
+            toolset = FunctionToolset(self.tools)
+            if self.prefix:
+                toolset = toolset.prefixed(self.prefix.removesuffix("_"))
+            if self.approve:
+                toolset = toolset.approval_required(lambda ctx, tool, _: tool.name in self.approve)
+            return Agent(
+                FunctionModel(respond, stream_function=stream),
+                name="support",
+                toolsets=[toolset],
+                output_type=[Report if self.structured else str, *outputs, DeferredToolRequests],
+                capabilities=[adapter.SagaCapability(self.coordinator, **options)] if self.coordinator else [],
+            )
+
+        self.messages, self.message_id, options = [], None, {"turn": lambda ctx: self.message_id, **self.options}
+        self.agent = billing = agent()
+        if self.hand_off:
+            self.agent = agent(ToolOutput(hand_off, name=HAND_OFF))
+
+    def run(self, prompt, user, id):
+        self.message_id = id
+        chat = self.chat if self.carry == "id" else None
+        return self._run(prompt, deps=user, message_history=self.messages, conversation_id=chat)
 
     def go_on(self, paused, approved, user):
         self.build()
@@ -83,6 +133,9 @@ class PydanticAI(Harness):
         results = DeferredToolResults(approvals=dict.fromkeys(saved["ids"], approved))
         history = ModelMessagesTypeAdapter.validate_json(saved["messages"])
         return self._run(None, deps=user, message_history=history, deferred_tool_results=results)
+
+    async def aconsult(self, request):
+        return (await self.agent.run(request)).output
 
     def _run(self, prompt, **options):
         reply = Reply()
@@ -101,12 +154,21 @@ class PydanticAI(Harness):
         else:
             result = asyncio.run(self.agent.run(prompt, **options) if self.mode == "async" else stream())
         self.messages = [*options["message_history"], *result.new_messages()]
+        if self.carry != "id":
+            stored = json.loads(self.history())
+            if self.carry == "transcript":
+                stored = [{"kind": message["kind"], "parts": message["parts"]} for message in stored]
+            self.messages = ModelMessagesTypeAdapter.validate_json(json.dumps(stored))
         if isinstance(result.output, DeferredToolRequests):
             ids = [call.tool_call_id for call in result.output.approvals]
             reply.paused = json.dumps({"ids": ids, "messages": result.all_messages_json().decode()}).encode()
         else:
             reply.output = result.output
         return reply
+
+    def _checked(self, reply):
+        """The framework does not stream what an output function returns, which is how it hands off."""
+        return reply if self.hand_off else super()._checked(reply)
 
     def history(self):
         return ModelMessagesTypeAdapter.dump_json(self.messages).decode()
