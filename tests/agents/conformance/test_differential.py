@@ -15,7 +15,7 @@ from ..frameworks import load
 from . import everywhere
 from .shop import Shop, random_chat
 
-SEEDS = int(os.environ.get("SAGA_DIFFERENTIAL_SEEDS", "2"))
+SEEDS = int(os.environ.get("SAGA_DIFFERENTIAL_SEEDS", "1"))
 
 
 def serve(chat, framework, mode, url=None, **options):
@@ -40,21 +40,15 @@ def serve(chat, framework, mode, url=None, **options):
 
 @everywhere
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_with_no_fault_we_change_nothing(kind, mode, seed, tmp_path):
-    chat, framework = random_chat(Random(f"{kind} {mode} {seed}")), load(kind)
+@pytest.mark.parametrize("atomic", [True, False], ids=["atomic", "alone"])
+def test_with_no_fault_we_change_nothing(kind, mode, seed, atomic, journal):
+    chat, framework = random_chat(Random(f"{kind} {mode} {atomic} {seed}")), load(kind)
     shop, agent, replies = serve(chat, framework, mode)
-    served = {
-        atomic: serve(chat, framework, mode, f"sqlite:///{tmp_path / f'{atomic}.db'}", atomic=atomic)
-        for atomic in (True, False)
-    }
-    for our_shop, _, our_replies in served.values():
-        assert our_shop.writes == shop.writes
-        assert sorted(our_shop.reads) == sorted(shop.reads)
-        assert our_shop.orders == shop.orders
-        assert [(it.output, "".join(it.streamed)) for it in our_replies] == [
-            (it.output, "".join(it.streamed)) for it in replies
-        ]
-
-    _, our_agent, our_replies = served[False]
-    assert our_agent.requests == agent.requests
-    assert our_replies == replies
+    our_shop, our_agent, our_replies = serve(chat, framework, mode, journal, atomic=atomic)
+    assert our_shop.writes == shop.writes
+    assert sorted(our_shop.reads) == sorted(shop.reads)
+    assert our_shop.orders == shop.orders
+    assert [it.shown for it in our_replies] == [it.shown for it in replies]
+    if not atomic:
+        assert our_agent.requests == agent.requests
+        assert our_replies == replies

@@ -51,7 +51,12 @@ def test_a_call_that_really_corrects_a_write_lets_the_plan_commit(airline, calls
 
 @everywhere
 def test_a_misspelt_read_stops_nothing(airline):
-    reply = airline.agent().ask(CANCEL, call("wether", city="Oslo"), "Cancelled.")
+    def get_fare(flight: int) -> int:
+        """Look a fare up."""
+        return 40
+
+    airline.add(get_fare, read_only=True)
+    reply = airline.agent().ask(CANCEL, call("get_fares", flight=7), "Cancelled.")
     assert (reply.output, airline.ledger) == ("Cancelled.", ["cancel BK-1"])
 
 

@@ -51,7 +51,7 @@ def test_another_replica_resumes_after_a_kill(airline, bare, kind):
     paused_alone, paused = alone.ask(*script).paused, agent.ask(*script).paused
     (bare.folder / "paused").write_bytes(paused_alone)
     (airline.folder / "paused").write_bytes(paused)
-    replicas = [sys.executable, "-m", "tests.agents.frameworks.replica", kind, bare.folder, airline.folder]
+    replicas = [sys.executable, "-m", "tests.agents.frameworks.replica", kind, bare.folder, airline.folder, airline.url]
     assert subprocess.check_output(replicas, cwd=ROOT, text=True).split() == [str(-signal.SIGKILL)] * 2
     assert airline.ledger == ["refund 90", "book 7"]
 

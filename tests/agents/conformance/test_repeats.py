@@ -46,11 +46,15 @@ def test_a_message_that_is_sent_again_repeats_nothing_in_any_words(airline, atom
 
 
 @everywhere
-def test_a_message_that_is_sent_again_after_an_error_repeats_what_was_undone_and_nothing_else(airline):
+def test_a_message_that_is_sent_again_after_an_error_may_redo_only_what_was_undone(airline):
+    def told_of_the_abort():
+        assert "undone" in agent.prompts[-1]
+        return call("hold", seat="1A")
+
     agent, calls = airline.agent(), together(call("refund", dollars=5), call("hold", seat="1A"))
     with pytest.raises(ConnectionError):
         agent.ask(calls, ConnectionError("no model"), id="message-1")
-    agent.ask(calls, "Done.", id="message-1")
+    agent.ask(calls, told_of_the_abort, "Done.", id="message-1")
     assert airline.ledger == ["refund 5", "hold 1A", "release 1A", "hold 1A"]
 
 

@@ -13,9 +13,10 @@ AT_ONCE = {"stageable": False, "wait": 0}
 class Airline:
     """If it is not `guarded`, its tools are never declared and its agents run without us."""
 
-    def __init__(self, framework, folder, mode="sync", *, guarded=True):
+    def __init__(self, framework, folder, mode="sync", *, guarded=True, url=None):
         self.framework, self.folder, self.mode, self.guarded = framework, Path(folder), mode, guarded
         self._ledger, self.coordinators = self.folder / "ledger", []
+        self.url = url or f"sqlite:///{self.folder / 'saga.db'}"
         self._ledger.touch()
         write = self.write
 
@@ -79,8 +80,7 @@ class Airline:
         return self._ledger.read_text().splitlines()
 
     def coordinator(self, **options):
-        url = f"sqlite:///{self.folder / 'saga.db'}"
-        self.coordinators.append(saga.Coordinator(url, self.effects, background=False, **options))
+        self.coordinators.append(saga.Coordinator(self.url, self.effects, background=False, **options))
         return self.coordinators[-1]
 
     def agent(self, **options):

@@ -13,16 +13,16 @@ from . import load
 from .airline import Airline
 
 
-def replica(framework, folder, guarded):
-    agent = Airline(framework, folder, guarded=guarded).agent(approve=["refund"])
-    before_the_commit = ["Done."] * guarded
+def replica(framework, folder, url):
+    agent = Airline(framework, folder, guarded=bool(url), url=url).agent(approve=["refund"])
+    before_the_commit = ["Done."] * bool(url)
     agent.resume(Path(folder, "paused").read_bytes(), *before_the_commit, lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 if __name__ == "__main__":
-    kind, bare, ours = sys.argv[1:]
-    for folder in (bare, ours):
-        process = multiprocessing.get_context("fork").Process(target=replica, args=(load(kind), folder, folder == ours))
+    kind, bare, ours, journal = sys.argv[1:]
+    for folder, url in (bare, None), (ours, journal):
+        process = multiprocessing.get_context("fork").Process(target=replica, args=(load(kind), folder, url))
         process.start()
         process.join()
         print(process.exitcode)
