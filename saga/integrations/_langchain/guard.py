@@ -1,0 +1,161 @@
+"""Puts the turn between a tool and its function, so that LangChain's own validation, callbacks and formats apply.
+
+`SagaMiddleware` does so on a copy of the tool, for one call. `as_effect` does so on the tool itself, for wherever it is
+called with no middleware.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from langchain_core.tools import BaseTool, Tool
+from langgraph.config import get_config
+from langgraph.prebuilt import ToolRuntime
+from langgraph.runtime import get_runtime
+
+from ..._internal import contract_of, turn_under_way
+from ...effects.declare import Effect
+from ...effects.signatures import signature
+from .._run import Setup, adrive_stray, drive_stray, outside, setting, stray, unregistered
+from . import calls, declare, graphs
+from .declare import Fn, functions_of, like, slots_of
+
+_MARK = "_saga_guard"
+_declared: WeakKeyDictionary[Fn, str] = WeakKeyDictionary()  # by which to know a copy that was made before its guard
+
+
+class Guard(NamedTuple):
+    effect: Effect[..., Any] | None  # the latest that the tool was declared as
+    names: tuple[str, ...]  # of all of them
+    functions: tuple[Fn | None, Fn | None]  # the tool's own
+
+
+def guard_of(tool: BaseTool) -> Guard | None:
+    return next((vars(fn)[_MARK] for fn in functions_of(tool) if _MARK in getattr(fn, "__dict__", ())), None)
+
+
+def own_functions(tool: BaseTool) -> tuple[Fn | None, Fn | None]:
+    guard = guard_of(tool)
+    return guard.functions if guard else functions_of(tool)
+
+
+def route(setup: Setup, tool: BaseTool) -> str | None:
+    """The effect or the control tool that serves it. It raises if the tool is declared and the coordinator lacks it."""
+    guard, fn = guard_of(tool), next(filter(None, own_functions(tool)), None)
+    if guard and guard.effect:
+        if known := [name for name in reversed(guard.names) if name in setup.contracts]:
+            return tool.name if tool.name in known else known[0]
+        if not (contract := contract_of(guard.effect)).read_only or contract.labels or not any(guard.functions):
+            raise unregistered(tool.name, guard.effect.name)
+    name = setup.route(tool.name, fn)
+    if name is None and inspect.isfunction(fn) and fn in _declared:
+        raise unregistered(tool.name, _declared[fn])
+    return name
+
+
+def stand_in(tool: BaseTool, send: Callable[[dict[str, Any], bool], Any]) -> BaseTool:
+    """A copy whose function is `send(arguments, is_async)`."""
+    copy, (sync, coroutine) = tool.model_copy(), functions_of(tool)
+
+    def call(fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any], is_async: bool) -> Any:
+        return send(_by_name(tool, fn, args, kwargs), is_async)
+
+    _wrap(copy, (sync or coroutine, coroutine or sync), Guard(None, (), (None, None)), call)
+    return copy
+
+
+def install(tool: BaseTool, effect: Effect[..., Any], *, has_a_function: bool = True) -> None:
+    """Guard the tool, and any copy that is made of it from now on."""
+    earlier, functions = guard_of(tool), own_functions(tool)
+    names = tuple(dict.fromkeys([*(earlier.names if earlier else ()), effect.name]))
+    if (
+        has_a_function
+        and inspect.isfunction(main := functions[0] or functions[1])
+        and not contract_of(effect).read_only
+    ):
+        _declared[main] = effect.name
+
+    def call(fn: Fn, args: tuple[Any, ...], kwargs: dict[str, Any], is_async: bool) -> Any:
+        def plain() -> Any:
+            return fn(*args, **kwargs) if has_a_function else outside(tool.name, "SagaMiddleware")
+
+        return (_astray if is_async else _stray)(_Stray(tool, effect, _by_name(tool, fn, args, kwargs)), plain)
+
+    _wrap(tool, functions, Guard(effect, names, functions if has_a_function else (None, None)), call)
+
+
+def _wrap(tool: BaseTool, functions: tuple[Fn | None, Fn | None], guard: Guard, call: Fn) -> None:
+    sync, coroutine = functions
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return call(sync, args, kwargs, False)
+
+    async def arun(*args: Any, **kwargs: Any) -> Any:
+        return await call(coroutine, args, kwargs, True)
+
+    for slot, fn, wrapper in zip(slots_of(tool), functions, (run, arun), strict=True):
+        if fn:
+            vars(wrapper)[_MARK] = guard
+            vars(tool)[slot] = like(fn, wrapper)
+
+
+def _by_name(tool: BaseTool, fn: Fn, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A `Tool`, and any tool that is invoked with a string, gets its argument by position."""
+    names = [declare.input_name(fn)] if isinstance(tool, Tool) else signature(fn).parameters
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+class _Stray:
+    """A call that no middleware has routed."""
+
+    def __init__(self, tool: BaseTool, effect: Effect[..., Any], given: dict[str, Any]) -> None:
+        span = graphs.here()
+        span = span if span and span.is_tool else None
+        self.tool, self.effect, self.given = tool, effect, given
+        self.call_id, self.raw = (span.call_id, span.inputs) if span else (None, None)
+        self.run: Any = span.caller() if span and turn_under_way() is None else None
+        self.is_the_runs_own = bool(self.run and self.call_id in self.run.expected)
+
+    def runtime(self) -> ToolRuntime[Any, Any] | None:
+        with suppress(RuntimeError, LookupError, AttributeError):  # outside a graph
+            config, runtime = get_config(), get_runtime()
+            state = config["configurable"]["__pregel_read_state"]()
+            return ToolRuntime(state, runtime.context, config, runtime.stream_writer, self.call_id, runtime.store)
+        return None
+
+    def procedure(self) -> Any:
+        contract = contract_of(self.effect)
+        context = calls.Context(self.runtime() if contract.parameters.injected else None, self.given, contract)
+        if self.is_the_runs_own and self.run and (name := route(self.run.setup, self.tool)):
+            return self.run.send(name, self.call_id, self.given, self.raw, context.runtime)
+        self.is_the_runs_own = False
+
+        def supply(wanted: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: context.value(name, injected) for name, injected in wanted.items()}
+
+        return stray(self.effect, calls.arguments_of(contract, self.given, self.raw), self.call_id, supply)
+
+    def joining(self) -> Any:
+        return self.run.around_tool() if self.run else nullcontext()
+
+    def returned(self, reply: Any) -> Any:
+        value = calls.returned(self.tool, reply, self.call_id)
+        return f"{value}\n{reply.remarks}" if reply.ran and reply.remarks and isinstance(value, str) else value
+
+
+def _stray(call: _Stray, plain: Callable[[], Any]) -> Any:
+    with call.joining(), declare.traced(call.given):
+        if (procedure := call.procedure()) is None:
+            return plain()
+        return call.returned(call.run.drive(procedure) if call.is_the_runs_own else drive_stray(procedure))
+
+
+async def _astray(call: _Stray, plain: Callable[[], Any]) -> Any:
+    with call.joining(), declare.traced(call.given), setting(declare.awaited, True):
+        if (procedure := call.procedure()) is None:
+            return await plain()
+        return call.returned(await (call.run.adrive if call.is_the_runs_own else adrive_stray)(procedure))

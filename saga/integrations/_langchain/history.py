@@ -1,0 +1,81 @@
+"""What a list of messages says about its conversation, its turn and its calls, and the messages that we add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolCall, ToolMessage
+
+from .._run import History, aside
+
+NAME = "saga"  # of the messages that carry news and feedback to the model
+_STAMP = "saga_conversation"  # in `response_metadata`, which is serialised with a message and not sent to providers
+
+Messages = Sequence[BaseMessage]
+
+
+def new_id() -> str:
+    return uuid4().hex
+
+
+def note(text: str) -> HumanMessage:
+    return HumanMessage(text, name=NAME, id=new_id())
+
+
+def is_prompt(message: BaseMessage) -> bool:
+    """A history that was kept as text has lost the names of our notes."""
+    return isinstance(message, HumanMessage) and message.name != NAME and not message.text.startswith(aside(""))
+
+
+def opening(messages: Messages) -> int:
+    """Where the last turn begins: at the last prompt, or at a system message that follows an answer."""
+    for at in reversed(range(len(messages))):
+        message, before = messages[at], messages[at - 1] if at else None
+        follows_an_answer = isinstance(before, AIMessage) and not before.tool_calls
+        if is_prompt(message) or (isinstance(message, SystemMessage) and follows_an_answer):
+            return at
+    return 0
+
+
+def turn_of(messages: Messages) -> str | None:
+    return messages[opening(messages)].id if messages else None
+
+
+def stamped(message: AIMessage, conversation: str) -> AIMessage:
+    return message.model_copy(update={"response_metadata": {**message.response_metadata, _STAMP: conversation}})
+
+
+def conversation_of(messages: Messages) -> str | None:
+    stamps = (message.response_metadata.get(_STAMP) for message in reversed(messages))
+    return next((stamp for stamp in stamps if isinstance(stamp, str)), None)
+
+
+def summary(messages: Messages) -> History:
+    first_prompt = next((str(message.text) for message in messages if is_prompt(message)), "")
+    return History(first_prompt, call_ids(messages), any(isinstance(message, AIMessage) for message in messages))
+
+
+def call_ids(messages: Messages) -> list[str]:
+    return [call["id"] for it in messages if isinstance(it, AIMessage) for call in it.tool_calls if call["id"]]
+
+
+def last_calls(messages: Messages) -> Iterator[tuple[ToolCall, ToolMessage | None]]:
+    """The calls of the turn's last response, each with its answer if it has one."""
+    answers: dict[str | None, ToolMessage] = {}
+    for message in reversed(messages):
+        if isinstance(message, ToolMessage):
+            answers[message.tool_call_id] = message
+        elif isinstance(message, AIMessage):
+            yield from ((call, answers.get(call["id"])) for call in message.tool_calls)
+            return
+
+
+def not_json(message: AIMessage) -> list[tuple[str, Any]]:
+    return [(call["name"], call["args"]) for call in message.invalid_tool_calls if call["name"]]
+
+
+def without_text(message: AIMessage) -> AIMessage:
+    blocks = [block for block in message.content if isinstance(block, dict) and block.get("type") != "text"]
+    return message.model_copy(update={"content": blocks or ""})

@@ -1,0 +1,351 @@
+"""One run of a LangChain agent, or of a graph with a gated node, as a turn."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar, cast
+
+from langchain.agents.middleware import ModelResponse
+from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphBubbleUp, ParentCommand
+from langgraph.prebuilt import ToolRuntime
+from langgraph.prebuilt.tool_node import ToolCallRequest
+
+from ..._engine.core.steps import Invoke, Procedure, Spawn
+from ..._internal import turn_under_way
+from ...effects.injection import Injected
+from ...effects.outcomes import NoSaga, SagaError
+from .._run import AgentRun, Reply, Setup, Withheld, aside, log, setting
+from . import calls, declare, graphs, guard, history, streams
+from .history import Messages
+
+T = TypeVar("T")
+
+OUR_KEYS = ("saga_run", "saga_turn")  # of the state
+_ARRIVES_WITHIN = 3.0  # seconds. A call that is later than that was answered before a pause, or by outer middleware
+_BYPASSED = (
+    "a call of %r did not pass through SagaMiddleware, so it counts as not done. Give a ToolNode wrap_tool_call= and"
+    ' awrap_tool_call=, and refuse a call with a ToolMessage whose status is "error"'
+)
+_UNANSWERED = (
+    "the graph ended before a gated node, or an agent with SagaMiddleware, had answered. The turn's plan was aborted:"
+    " its staged calls are not sent, and its others are undone. Route back to that node, or pass atomic=False"
+)
+
+
+def begin(setup: Setup, state: Mapping[str, Any], runtime: Any, config: Mapping[str, Any]) -> Run:
+    span = graphs.here()
+    outer = span.caller() if span else None
+    with outer.around_tool() if outer and turn_under_way() is None else nullcontext():
+        run = Run(setup, state, runtime, config)
+    if span:
+        if not run.joined:
+            run.take_over(span)
+        span.enrol(run, config)
+    return run
+
+
+class Run(AgentRun):
+    def __init__(self, setup: Setup, state: Mapping[str, Any], runtime: Any, config: Mapping[str, Any]) -> None:
+        messages, thread = state["messages"], config.get("configurable", {}).get("thread_id")
+        self.thread = None if thread is None else str(thread)
+        self._opening = state.get("saga_turn") or history.turn_of(messages)
+        stamp = history.conversation_of(messages)
+        super().__init__(setup, runtime, self.thread or stamp, self._opening, history.summary(messages))
+        self._stamps = self.thread is None and (bool(self._history) or self._ids[0] == stamp) and not self.joined
+        self.source = state, runtime, config
+        self.expected: dict[str | None, str] = {}  # by id, the tools that the model's last response calls
+        self.reached: set[str | None] = set()  # those of them that the turn knows of
+        self.routes: dict[str, str | None] = {}  # by the name of a tool
+        self._forgotten: set[str] = set()
+        self._accounted: str | None = None  # the id of the last response whose stopped calls the turn knows of
+        self._lock, self._order, self._arrived = threading.Lock(), list[str](), set[str]()
+
+    def take_over(self, span: graphs.Span) -> None:
+        """Go on with the turn of an agent that has handed over, or that serves the same request."""
+        around, messages = span.around(), self.source[0]["messages"]
+        for other in (*around, *span.beside()):
+            if self._continues(other, handed_over=other in around):
+                self._state, self._ids, self._history = other._state, other._ids, other._history  # noqa: SLF001
+                if other in around:
+                    self.expected, self.reached, self.routes = other.expected, other.reached, other.routes.copy()
+                break
+        for outermost in span.graphs()[-1:]:
+            if outermost.forgotten is None:
+                again = messages[history.opening(messages) :] if _is_a_prompt(outermost.inputs) else ()
+                outermost.forgotten = {*history.call_ids(again)}
+            self._forgotten = outermost.forgotten
+
+    def _continues(self, other: Run, *, handed_over: bool) -> bool:
+        ours, theirs = (run._state.turn.sagas.options for run in (self, other))  # noqa: SLF001
+        same_party = all(ours.get(name) == theirs.get(name) for name in ("scope", "actor"))
+        if other.joined or other.setup.coordinator is not self.setup.coordinator or not same_party:
+            return False
+        same_chat, same_turn = self._ids[0] in (other.ids[0], other._ids[0]), self._ids[1] == other.ids[1]
+        if not other.is_open:
+            return same_chat and same_turn
+        has_no_chat = self.thread is None and not self.setup.options.get("conversation")
+        return (same_chat or (handed_over and has_no_chat)) and (same_turn or not self.setup.options.get("turn"))
+
+    @property
+    def is_open(self) -> bool:
+        return self.unjudged and not self._state.turn.over
+
+    def check(self, tool: BaseTool) -> None:
+        contract = None if guard.guard_of(tool) else self.setup.contracts.get(guard.route(self.setup, tool) or "")
+        if contract and (contract.labels or not contract.read_only):
+            raise NoSaga(
+                f"the tool {tool.name!r} is the effect {contract.name!r}, and was called where SagaMiddleware cannot"
+                " route it, so nothing was sent. Declare it with as_effect(tool), or give its agent the middleware"
+            )
+
+    def left_behind(self, error: Exception | None) -> None:
+        if error:
+            return self._from_a_callback(self.fail(error))
+        if self.joined:
+            return None
+        self.drive(self.refuse((name, None) for id, name in self._unreached()))
+        if self._state.turn.holding:
+            self.unjudged = False
+            self._from_a_callback(self.cut_off())
+            raise SagaError(_UNANSWERED)
+        answer = self.drive(self.judge("", ask_again=False))
+        if answer.withheld:
+            raise Withheld.of(answer, None)
+
+    def _unreached(self) -> list[tuple[str | None, str]]:
+        effects = ((id, self.routes.get(name, name)) for id, name in self.expected.items() if id not in self.reached)
+        return [(id, name) for id, name in effects if name and name in self.setup.contracts]
+
+    def _from_a_callback(self, procedure: Procedure[None]) -> None:
+        """A callback cannot await, and an undo may need the event loop that it is called on."""
+
+        def elsewhere() -> Procedure[None]:
+            yield Spawn(procedure, elsewhere=True)
+
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return self.drive(procedure)
+        self.drive(elsewhere())
+
+    async def adrive(self, procedure: Procedure[T]) -> T:
+        with setting(declare.awaited, True):
+            return await super().adrive(procedure)
+
+    def context_of(self, effect: str, call_id: str) -> calls.Context:
+        state, runtime, config = self.source
+        made = ToolRuntime(_theirs(state), runtime.context, config, runtime.stream_writer, call_id, runtime.store)
+        return calls.Context(made, {}, self.setup.contracts.get(effect))
+
+    def value_of(self, source: calls.Context, name: str, injected: Injected) -> Any:
+        return source.value(name, injected)
+
+    def route(self, tool: BaseTool) -> str | None:
+        name = self.routes[tool.name] = guard.route(self.setup, tool)
+        return name
+
+    def watch(self, procedure: Procedure[T]) -> Procedure[T]:
+        try:
+            return (yield from procedure)
+        except (GeneratorExit, ParentCommand):
+            raise
+        except BaseException as error:
+            yield from self.pause() if isinstance(error, GraphBubbleUp) else self.fail(error)
+            raise
+
+    def ask(self, state: Any, model: Callable[[list[Any]], Invoke], is_async: bool) -> Procedure[ModelResponse[Any]]:
+        """Call the model until it calls a tool or the gate releases its answer. No other answer enters the state."""
+        news = yield from self.before_model(self._stopped(state["messages"]), self._remembered(state["messages"]))
+        notes = [history.note(news)] if news else []
+        while True:
+            holding = self.holding
+            hold = streams.Hold(functools.partial(bool, holding), chains=True)
+            try:
+                with setting(streams.current, hold):
+                    response: ModelResponse[Any] = yield model(notes)
+                messages, output = response.result, response.structured_response
+                at = max(i for i, message in enumerate(messages) if isinstance(message, AIMessage))
+                said, feedback = yield from self._respond(response, at, hold, holding, is_async)
+            except GeneratorExit:
+                raise
+            except BaseException:
+                yield from hold.replace(None, is_async)
+                raise
+            if feedback is None:
+                said = history.stamped(said, self.ids[0]) if self._stamps else said
+                return ModelResponse([*notes, *messages[:at], said, *messages[at + 1 :]], output)
+            notes = [*notes, history.note(aside(feedback))]
+
+    def _respond(
+        self, response: ModelResponse[Any], at: int, hold: streams.Hold, holding: bool, is_async: bool
+    ) -> Procedure[tuple[AIMessage, str | None]]:
+        """The message to keep, or else feedback for the model. Streams get what is kept, and nothing else."""
+        said, output = cast(AIMessage, response.result[at]), response.structured_response
+        answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
+        with self._lock:
+            self.expected = {call["id"]: call["name"] for call in said.tool_calls if call["id"] not in answered}
+            self.reached, self._order, self._arrived = set(), [], set()
+        if self.expected or (said.tool_calls and output is None):
+            if holding and (said.text or answered):
+                said = history.without_text(said)
+                yield from hold.replace(None if answered else said, is_async)
+            yield from hold.release(is_async)
+            if self.thread:
+                yield from self.may_pause()
+            return said, None
+        yield from self.refuse(history.not_json(said))
+        self._accounted = said.id
+        answer = yield from self.judge(str(said.text) if output is None else output, shown=not holding)
+        if answer.statement is not None and answer.feedback is None:
+            said = AIMessage(answer.text, id=said.id, name=said.name, usage_metadata=said.usage_metadata)
+        if answer.feedback is not None or (self.joined and self.holding):
+            yield from hold.replace(None, is_async)
+        elif answer.statement is None:
+            yield from hold.release(is_async)
+        elif holding:
+            yield from hold.replace(said, is_async)
+        elif answer.rest:
+            yield from hold.add(AIMessage(answer.rest, id=said.id, name=said.name), is_async)
+        return said, answer.feedback
+
+    def _remembered(self, messages: Messages) -> list[str]:
+        return [id for id in history.call_ids(messages) if id not in self._forgotten]
+
+    def _stopped(self, messages: Messages) -> list[tuple[str, Any]]:
+        """The last response's calls that were not JSON, or that validation, a person or other middleware answered."""
+        start = next((at for at in reversed(range(len(messages))) if messages[at].id == self._opening), -1)
+        last = next((it for it in reversed(messages[start + 1 :]) if isinstance(it, AIMessage)), None)
+        if last is None or (last.id and last.id == self._accounted):
+            return []
+        if not (self.told or self.expected) and self._forgotten.intersection(history.call_ids([last])):
+            return []
+        stopped, self._accounted = history.not_json(last), last.id
+        for call, answer in history.last_calls(messages):
+            if call["id"] in self.reached or (answer and calls.BY_THE_TURN in answer.response_metadata):
+                continue
+            name = self.routes.get(call["name"], call["name"])
+            if answer is None or answer.status == "error":
+                stopped.append((call["name"], call["args"]))
+            elif call["id"] in self.expected and name in self.setup.contracts:
+                log.warning(_BYPASSED, name)
+                stopped.append((call["name"], call["args"]))
+        routed = ((self.routes.get(name, name), arguments) for name, arguments in stopped)
+        return [(name, arguments) for name, arguments in routed if name and name not in self.setup.undeclared]
+
+    def conclude(self, state: Any, is_async: bool) -> Procedure[dict[str, Any] | None]:
+        """The gate for a run that a tool or a limit ended."""
+        if not self.unjudged:
+            return None
+        last, output = state["messages"][-1], state.get("structured_response")
+        yield from self.refuse(self._stopped(state["messages"]))
+        if not (meant := isinstance(last, ToolMessage)):
+            yield from self.cut_off()
+        answer = yield from self.judge(str(last.text) if output is None else output, ask_again=meant)
+        if answer.feedback is not None:
+            return {"messages": [history.note(aside(answer.feedback))], "jump_to": "model"}
+        if answer.statement is None:
+            return None
+        said = AIMessage(answer.text, id=history.new_id())
+        if not self.joined:
+            yield from streams.Hold(bool, chains=False).add(said, is_async)
+        return {"messages": [history.stamped(said, self.ids[0]) if self._stamps else said]}
+
+    def use(self, request: ToolCallRequest, handler: Callable[..., Any], is_async: bool) -> Procedure[Any]:
+        """An effect's tool is swapped for one that calls the turn, so its schema and other middleware still apply."""
+        call, tool, messages = request.tool_call, request.tool, request.state["messages"]
+        for other in () if self.routes else request.runtime.tools:
+            self.route(other)
+        name, remarks = self.route(tool) if tool else None, list[str]()
+        request = request.override(state=_theirs(request.state))
+        self.remember(self._remembered(messages))
+        self.unjudged, call_id = True, call["id"] or ""
+        pending = {it["id"]: it["name"] for it, answer in history.last_calls(messages) if answer is None}
+        timer = self._arrive(call_id, pending)
+
+        def send(given: dict[str, Any]) -> Procedure[Any]:
+            assert tool and name
+            with declare.traced(given):
+                reply = yield from self.send(name, call_id, given, arguments, request.runtime)
+            remarks[:] = [reply.remarks] if reply.ran else []
+            return calls.returned(tool, reply, call_id)
+
+        try:
+            if tool is None or name is None:
+                return (yield from self._run_undeclared(Invoke(functools.partial(handler, request), is_async), call_id))
+            arguments = self.setup.repaired(name, call["args"])
+            stand_in = guard.stand_in(tool, lambda given, awaits: (self.adrive if awaits else self.drive)(send(given)))
+            request = request.override(tool=stand_in, tool_call={**call, "args": arguments})
+            output = yield Invoke(functools.partial(handler, request), is_async)
+            return calls.with_remarks(output, "".join(remarks), call_id)
+        finally:
+            self.passed(call_id)
+            if timer:
+                timer.cancel()
+
+    def _run_undeclared(self, step: Invoke, call_id: str) -> Procedure[Any]:
+        """A model in it that has no gate may speak of this turn's writes."""
+        hold = streams.Hold(lambda: self._state.turn.holding, chains=False)
+        self.passed(call_id)
+        try:
+            with self.around_tool(), setting(streams.current, hold):
+                output = yield step
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from hold.replace(None, bool(step.is_async))
+            raise
+        is_async = bool(step.is_async)
+        yield from hold.replace(None, is_async) if self._state.turn.holding else hold.release(is_async)
+        return output
+
+    def send(self, name: str, call_id: str, given: Mapping[str, Any], raw: Any, runtime: Any) -> Procedure[Reply]:
+        """`given` is what LangChain passed to the tool's function, and `raw` what the model wrote."""
+        contract, timer = self.setup.contracts.get(name), self._arrive(call_id, self.expected)
+        arguments = calls.arguments_of(contract, given, raw)
+        self.reached.add(call_id)
+        try:
+            return (yield from self.call(name, arguments, call_id, calls.Context(runtime, given, contract)))
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _arrive(self, call_id: str, response: Mapping[str | None, str]) -> threading.Timer | None:
+        """Put a response's calls in line. The timer ends the wait for earlier ones that LangGraph never makes."""
+        with self._lock:
+            if call_id in self._arrived:
+                return None
+            if call_id not in self._order:
+                self._order = [id for id in response if id and id not in self._arrived]
+                self.expect((id, self.routes.get(response[id]) or response[id]) for id in self._order)
+            self._arrived.add(call_id)
+            ahead = self._order[: self._order.index(call_id)] if call_id in self._order else []
+            if self._arrived.issuperset(ahead):
+                return None
+
+        def give_up() -> None:
+            for id in ahead:
+                if id not in self._arrived:
+                    self.passed(id)
+
+        timer = threading.Timer(_ARRIVES_WITHIN, give_up)
+        timer.daemon = True
+        timer.start()
+        return timer
+
+
+def _theirs(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in OUR_KEYS}
+
+
+def _is_a_prompt(inputs: Any) -> bool:
+    """Whether a graph's input ends with a prompt. Any calls that follow it in the state are an earlier attempt's."""
+    given = inputs.get("messages") if isinstance(inputs, Mapping) else None
+    with suppress(ValueError, NotImplementedError, IndexError):
+        return history.is_prompt(convert_to_messages(given[-1:] if isinstance(given, list) else [given])[0])
+    return False
