@@ -45,6 +45,8 @@ class Parameters:
         self.schema: Mapping[str, Any] | None = None  # what `**arguments` must fit
         self.injected: dict[str, Injected] = {}
         self._own: dict[str, Any] = {}  # the stored form of each default that the function gets as itself
+        self._added: Callable[[Call], dict[str, Any]] | None = None
+        self._not_the_callers: Collection[str] = ()
         self._call: str | None = None
         self._positional: list[str] = []
         self._positional_only: list[str] = []
@@ -83,12 +85,40 @@ class Parameters:
     def takes_call(self) -> bool:
         return self._call is not None
 
+    def add_at_sending(self, hidden: Collection[str], added: Callable[[Call], dict[str, Any]]) -> None:
+        """Pass the function what a contract file adds. `hidden` stop being arguments, and a caller's are ignored."""
+        self._added, self._not_the_callers = added, hidden
+        self._positional = [name for name in self._positional if name not in hidden]
+        for name in hidden:
+            self.shapes.pop(name, None)
+            self.defaults.pop(name, None)
+
+    def validate(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments with their defaults, for a call that is not journaled."""
+        self._check_schema(given)
+        valid = {name: self._default(name) for name in self.defaults}
+        for name, value in given.items():
+            try:
+                is_default = value is self.defaults.get(name, _EMPTY)
+                valid[name] = value if is_default else self._shape(name).validate(value)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        if missing := [name for name in self.shapes if name not in valid]:
+            raise ValueError(f"{missing[0]} is missing")
+        return valid
+
+    def _check_schema(self, given: Mapping[str, Any]) -> None:
+        if self.schema is not None and (problem := misfit(dict(given), self.schema)):
+            raise ValueError(problem)
+
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Name every argument that was given."""
         if len(args) > len(self._positional):
             raise ValueError(f"it takes {len(self._positional)} positional arguments, not {len(args)}")
         given = dict(zip(self._positional, args, strict=False))
         for name, value in kwargs.items():
+            if name in self._not_the_callers:
+                continue
             if name in given:
                 raise ValueError(f"{name} is given twice")
             reserved = name == self._call or name in self._bound or name in self.injected
@@ -105,8 +135,8 @@ class Parameters:
 
     def store(self, given: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
         """Validate arguments and return their stored form. Those in `unfilled` hold refs, and are validated later."""
-        if self.schema is not None and not unfilled and (problem := misfit(dict(given), self.schema)):
-            raise ValueError(problem)
+        if not unfilled:
+            self._check_schema(given)
         stored, encoder = {}, Encoder()
         for name, value in given.items():
             if value is self.defaults.get(name, _EMPTY) and not is_plain(value):
@@ -187,10 +217,11 @@ class Parameters:
         return self._shape(name).load(stored)
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:
-        if not (self._positional_only or self.injected or self._is_decorated):
+        if not (self._positional_only or self.injected or self._is_decorated or self._added):
             return fn(**call.args, **{self._call: call}) if self._call else fn(**call.args)
         kwargs = {**call.args, self._call: call} if self._call else dict(call.args)
-        kwargs.update(call._injected or {})
+        added = self._added(call) if self._added else {}
+        kwargs.update(call._injected or {}, **added)
         form = {name: notes_of(it).get("passed") for name, it in (call._stored or {}).items()}
         leading = [name for name in self._order if name in kwargs]
         while leading and not (leading[-1] in self._positional_only or form.get(leading[-1]) == "by position"):
@@ -198,7 +229,7 @@ class Parameters:
         args = [kwargs.pop(name) for name in leading]
         if self._is_decorated and call._stored is not None:
             for name in self._omissible:
-                if form.get(name, "no") == "no":  # a default that cannot be stored has no note
+                if form.get(name, "no") == "no" and name not in added:  # a default that cannot be stored has no note
                     kwargs.pop(name, None)
         return fn(*args, **kwargs)
 

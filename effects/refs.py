@@ -28,6 +28,20 @@ class Ref:
         return value
 
 
+def find_in(value: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """The instances of `kinds` in a value, or in the lists, tuples and dicts that it is made of."""
+    found, stack, seen = [], [value], set()
+    while stack:
+        item = stack.pop()
+        if type(item) in (list, tuple, dict):
+            if id(item) not in seen:
+                seen.add(id(item))
+                stack += item.values() if type(item) is dict else item
+        elif type(item) not in (str, int, float) and isinstance(item, kinds):
+            found.append(item)
+    return found
+
+
 class StandIn:
     """Is in the place of a value. Ordering, searching, indexing or adding to it raises an error that names the cure."""
 

@@ -27,6 +27,7 @@ _SAYS_NO_ANSWER = re.compile(
       | server\ error | bad\ gateway | service\ unavailable | (?:http|status|code):?\ 5\d\d\b | expecting\ value""",
     re.IGNORECASE | re.VERBOSE,
 )
+_NAMES_NO_ANSWER = re.compile(rf"{_SAYS_NO_ANSWER.pattern} | \b5\d\d\b", re.IGNORECASE | re.VERBOSE)
 _QUOTES_AN_ERROR = re.compile(r"\w(?:Error|Exception|Violation)\b|://|\[SQL|\[Errno|constraint|Traceback|header value")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -78,6 +79,27 @@ def _matches(rule: Rule, answer: Any) -> bool:
         return bool(rule(answer))
     except (AttributeError, LookupError, TypeError):
         return False  # it was written for errors and got a reply, or the other way round
+
+
+def matches_pattern(pattern: str, answer: str | Exception) -> bool:
+    """For a contract file's regular expression. It covers a lost reply only if it names that kind of error itself."""
+    text, kind = shown(answer, str).lstrip(), type(answer).__name__
+    is_raised = isinstance(answer, Exception)
+    may_be_lost = _SAYS_NO_ANSWER.search(text) or (isinstance(answer, Exception) and is_in_doubt(answer))
+    if may_be_lost and not (_NAMES_NO_ANSWER.search(pattern) or _names_a_doubt(pattern, answer)):
+        return False
+    return bool(re.search(pattern, text) or (is_raised and re.search(pattern, f"{kind}: {text}")))
+
+
+def _names_a_doubt(pattern: str, answer: str | Exception) -> bool:
+    """As for a type in `refuses`, a broad class such as `ValueError` does not cover the timeout that caused it."""
+    kind = type(answer)
+    return kind.__name__ in pattern and any(_doubts(answer)) and all(issubclass(kind, it) for it in _doubts(answer))
+
+
+def is_in_doubt(error: Exception) -> bool:
+    """Whether an error can come after its request has had its effect."""
+    return isinstance(error, Unknown) or any(_doubts(error)) or any(map(_is_a_5xx, _chain(error)))
 
 
 def _doubts(error: Any) -> Iterator[type]:

@@ -13,11 +13,15 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
-from .declare import Effect, effect
+from . import refusals
+from .declare import Effect, EffectOptions, effect
+from .names import literal
 from .refusals import Refuses
+from .signatures import signature
 
 log = logging.getLogger("saga")
 
+Options: TypeAlias = Mapping[str, Any]
 Reads: TypeAlias = str | Iterable[str] | None
 Contracts: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -65,7 +69,7 @@ def as_effects(
             f"as_effects takes a list of functions or bound methods, such as [shop.get_order, shop.refund], not"
             f" {tools!r:.80}"
         )
-    return declare(sources, reads=reads, refuses=refuses, contracts=contracts, **options)
+    return _declare(sources, reads, refuses, contracts, options, can_hide=True)
 
 
 def _refuse_a_frameworks(tool: object) -> None:
@@ -95,25 +99,81 @@ def _source(tool: Any, name: str | None = None) -> Source:
 def declare(
     tools: Iterable[Source], *, reads: Reads = (), refuses: Refuses = None, contracts: Contracts = None, **options: Any
 ) -> list[Effect[..., Any]]:
-    """`as_effects`, for tools of any kind."""
-    sources = list(tools)
+    """`as_effects`, for a framework's tools."""
+    return _declare(list(tools), reads, refuses, contracts, options, can_hide=False)
+
+
+def _declare(
+    sources: list[Source], reads: Reads, refuses: Refuses, contracts: Contracts, options: Options, *, can_hide: bool
+) -> list[Effect[..., Any]]:
     names = [source.name for source in sources]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"two tools are named {twice[0]}. Rename one, or leave it out")
-    if "name" in options and len(sources) > 1:
-        raise TypeError("as_effects keeps each tool's name. To rename one, declare it with effect(tool, name=...)")
+    _check(options, len(sources))
+    read_only, refuses = _matching(reads, names), refusals.parse(refuses)
+    tables = None
     if contracts is not None:
-        raise NotImplementedError("contracts=")
-    read_only = _matching(reads, names)
-    made = []
+        from .declarative.toolset import Tables  # it is slow to import
+
+        tables = Tables(contracts, names)
+    effects: dict[str, Effect[..., Any]] = {}
     for source in sources:
-        own: dict[str, Any] = {} if refuses is None else {"refuses": refuses}
-        if source.name in read_only:
-            own["read_only"] = True
-        elif not source.options.get("read_only"):
-            own |= options
-        made.append(source.fn if isinstance(source.fn, Effect) else declare_one(source, **own))
-    return made
+        name = source.name
+        if isinstance(source.fn, Effect):
+            effects[name] = _as_it_is(source.fn, options)
+            continue
+        is_read = tables and tables.says_read_only(name)
+        if is_read is None:
+            is_read = name in read_only or bool(options.get("read_only", source.options.get("read_only")))
+        own = {**(options if options.get("read_only") == is_read or not is_read else {}), "read_only": is_read}
+        own |= {"refuses": refuses} if refuses else {}
+        own |= tables.options(name) if tables else {}
+        own["sensitive"] = _marked(source, options.get("sensitive"), tables and tables.table(name).sensitive)
+        effects[name] = declare_one(source, **own)
+    _check_marks(options.get("sensitive"), effects.values())
+    if tables:
+        tables.attach(effects, {it.name for it in sources if isinstance(it.fn, Effect)}, can_hide=can_hide)
+    return [made for name, made in effects.items() if not (tables and tables.table(name).hidden)]
+
+
+def _check(options: Options, count: int) -> None:
+    if "name" in options and count > 1:
+        raise TypeError("as_effects keeps each tool's name. To rename one, declare it with effect(tool, name=...)")
+    known = [*EffectOptions.__annotations__, "contracts"]
+    if unknown := sorted(options.keys() - {*known}):
+        close = difflib.get_close_matches(unknown[0], known, 1)
+        cure = f"Did you mean {close[0]}?" if close else f"It has {', '.join(known)}"
+        raise TypeError(f"as_effects has no option {unknown[0]!r}. {cure}")
+    if not isinstance(options.get("read_only"), bool | None):
+        raise TypeError(f"name the tools that only read with reads={options['read_only']!r:.80}")
+
+
+def _as_it_is(declared: Effect[..., Any], options: Options) -> Effect[..., Any]:
+    """An effect keeps its own contract. But an approval that is asked for every write must not be skipped."""
+    contract = declared._contract
+    if options.get("approval") and not (contract.read_only or contract.approval):
+        raise ValueError(
+            f"{declared.name} is an effect already, so approval= cannot be applied to it. Declare it with approval=, or"
+            " keep it out of this list"
+        )
+    return declared
+
+
+def _marked(source: Source, for_all: Any, in_file: Any) -> bool | list[str]:
+    """What is sensitive of one tool. Marks add up, and one for the whole set goes to the tools that have that name."""
+    given = (source.options.get("sensitive"), for_all, in_file)
+    if any(it is True for it in given):
+        return True
+    own, shared, filed = (literal(it or None, "sensitive") for it in given)
+    takes = signature(source.fn).parameters if shared else {}
+    takes_any = any(it.kind is it.VAR_KEYWORD for it in takes.values())
+    return [*own, *filed, *(name for name in shared if takes_any or name in takes or name == "result")]
+
+
+def _check_marks(for_all: Any, effects: Collection[Effect[..., Any]]) -> None:
+    for name in () if isinstance(for_all, bool) else literal(for_all, "sensitive"):
+        if not any(it._contract.is_sensitive(name) for it in effects):
+            raise ValueError(f"sensitive names {name!r}, which is not an argument of any of these tools")
 
 
 def declare_one(source: Source, /, **options: Any) -> Effect[..., Any]:

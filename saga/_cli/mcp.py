@@ -46,8 +46,8 @@ class _Formatter(logging.Formatter):
 
 @contextmanager
 def _extra() -> Iterator[None]:
-    options.need_extra("mcp", "mcp", "jmespath", "tomlkit")
-    from ..mcp._config import ConfigError
+    options.need_extra("mcp", "mcp", "tomlkit")
+    from ..effects.declarative.reading import ConfigError
 
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
@@ -146,7 +146,8 @@ def init(
 ) -> None:
     """Draft a contract file from a server's list of tools."""
     with _extra():
-        from ..mcp import _catalog, _config, _draft
+        from ..effects.declarative.reading import validate
+        from ..mcp import _catalog, _draft
         from ..mcp._format import Config
 
         output = output and output.expanduser()
@@ -154,7 +155,7 @@ def init(
             options.fail(f"{output} exists, and was left as it is. Give --output a new file", 2)
         launch = _launch(server, env or [], header or [], output)
         source = output or Path("the draft")
-        config = _config.validate(Config, {"servers": {name: launch}}, source)
+        config = validate(Config, {"servers": {name: launch}}, source)
 
         async def ask() -> str:
             async with _catalog.connected(config, source) as (upstream,):

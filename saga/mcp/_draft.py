@@ -8,10 +8,11 @@ from typing import Any
 
 import tomlkit
 
+from ..effects.declarative.tables import Contract
 from ..effects.outcomes import printable
 from . import _config
 from ._catalog import from_hints
-from ._format import META_KEY, Contract
+from ._format import META_KEY
 from ._upstream import Json
 
 _HEAD = """\

@@ -19,11 +19,11 @@ from .._coordinator import Coordinator
 from .._errors import Aborted, Unsettled
 from .._internal import runtime_of
 from .._receipt import Event
+from ..effects.declarative.reading import ConfigError
 from ..effects.outcomes import InvalidCall, SagaError, describe
 from . import _catalog, _plans, _replies
 from ._calls import Calls
 from ._catalog import HANDLE, Catalog
-from ._config import ConfigError
 from ._exchanges import Context, Exchange, Exchanges
 from ._format import Config
 from ._relay import FRESH, Relay

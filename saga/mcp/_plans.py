@@ -15,6 +15,7 @@ from .._errors import Aborted, NotFound, Pruned, Unsettled
 from .._internal import remarks_of
 from .._receipt import Receipt
 from ..effects.outcomes import InvalidCall
+from ..effects.schemas import misfit
 from . import _replies, _tools
 from ._calls import attending, client_receipt
 from ._catalog import HANDLE, Catalog
@@ -87,7 +88,7 @@ class Plans:
         return _replies.stamped(reply, id, result.state)
 
     async def control(self, name: str, arguments: Json, exchange: Exchange) -> Json:
-        if problem := _tools.misfit(arguments, TOOLS[name]["inputSchema"]):
+        if problem := misfit(arguments, TOOLS[name]["inputSchema"]):
             raise InvalidCall(problem)
         if name == "saga_begin":
             return await self._begin()

@@ -11,9 +11,10 @@ from mcp import types
 from mcp.server import Server
 from mcp.shared.exceptions import MCPError
 
+from ..effects.declarative.tool import NoReply
 from ..effects.outcomes import Failure, describe
 from ._exchanges import Context, Exchange, Exchanges
-from ._upstream import Json, NoReply, ServerError, Upstream, dump
+from ._upstream import Json, ServerError, Upstream, dump
 
 log = logging.getLogger("saga")
 

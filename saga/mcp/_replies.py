@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .._receipt import Receipt
+from ..effects.declarative.tool import offered_schema
+from ..effects.schemas import misfit
 from . import _tools
 from ._catalog import HANDLE, Entry
-from ._effects import offered_schema
 from ._format import META_KEY
 from ._upstream import Json
 
@@ -77,7 +78,7 @@ def done(entry: Entry, value: Any, note: str, *, plans: bool) -> Json:
     """The server's own reply, and after it what else the client must know."""
     reply = _tools.reply_of("Done. Its result could not be kept." if value is None else value)
     schema = entry.tool.get("outputSchema")
-    if schema and _may_be_notice(entry, plans) and _tools.misfit(reply.get("structuredContent"), schema):
+    if schema and _may_be_notice(entry, plans) and misfit(reply.get("structuredContent"), schema):
         reply["structuredContent"] = {"saga": {"state": "confirmed", "text": _tools.text_of(reply)}}
     return reply | {"content": [*reply["content"], *([_text(note)] if note else [])]}
 

@@ -7,12 +7,9 @@ import json
 import time
 from typing import Any
 
-from jsonschema.exceptions import best_match
-from jsonschema.validators import Draft202012Validator, validator_for
-from referencing import Registry
-
+from ..effects.declarative.tool import NoReply
 from ..effects.outcomes import Failure, Pending
-from ._upstream import Caller, Json, NoReply, ServerError, Upstream
+from ._upstream import Caller, Json, ServerError, Upstream
 
 _POLL_MS = 1000
 
@@ -40,16 +37,6 @@ def reply_of(value: Any) -> Json:
     if isinstance(value, str):
         return {"content": [{"type": "text", "text": value}]}
     return {"content": [{"type": "text", "text": json.dumps(value, default=str)}], "structuredContent": value}
-
-
-def misfit(value: Any, schema: Json) -> str | None:
-    """How a value breaks a server's schema. A schema that is broken, or refers elsewhere, is the server's to apply."""
-    try:
-        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        error = best_match(validator.iter_errors(value))
-    except Exception:
-        return None
-    return error and f"{'.'.join(map(str, error.absolute_path)) or 'arguments'}: {error.message[-300:]}"
 
 
 async def call(upstream: Upstream, tool: str, arguments: Json, meta: Json, caller: Caller | None) -> Json | Pending:

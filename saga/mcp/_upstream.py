@@ -17,6 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from pydantic import TypeAdapter
 
 from ..effects.call import Call
+from ..effects.declarative.tool import NoReply, ToolError
 from ..effects.outcomes import Denied, Failure, NotSent, describe
 from ..effects.retry_after import retry_after
 from ._format import Server
@@ -44,16 +45,12 @@ class Caller(Protocol):
     async def progress(self, progress: float, total: float | None, message: str | None) -> None: ...
 
 
-class ServerError(Exception):
+class ServerError(ToolError):
     """The server answered with a JSON-RPC error, or an error result."""
 
     def __init__(self, text: str, error: types.ErrorData | None = None) -> None:
         super().__init__(text)
         self.error = error
-
-
-class NoReply(Exception):
-    """A request may have reached the server, and has no answer."""
 
 
 class _TurnedAway(httpx2.RequestError):

@@ -89,7 +89,7 @@ SCOPE = {"args": {}, "key": "k", "result": {"items": [{"id": 1, "tag": "a"}, {"i
     ],
 )
 def test_a_name_that_is_not_there_is_told_from_what_is_empty(expression, value):
-    from saga.mcp._arguments import Filler
+    from saga.effects.declarative.arguments import Filler
 
     filler, table = Filler(SCOPE, {}), {"filter": {"id": f"{{{{ {expression} }}}}"}}
     if isinstance(value, str):
@@ -100,7 +100,7 @@ def test_a_name_that_is_not_there_is_told_from_what_is_empty(expression, value):
 
 
 def test_a_probe_for_a_lost_reply_needs_another_way_to_name_its_call():
-    from saga.mcp._arguments import Filler
+    from saga.effects.declarative.arguments import Filler
 
     filler = Filler(SCOPE | {"result": None}, {})
     assert filler.arguments({"id": "{{ result.id }}", "tag": "{{ key }}"}) == {"tag": "k"}

@@ -172,7 +172,7 @@ def test_the_same_contracts_load_as_effects(shop, make):
 
 @in_loop
 async def test_sensitive_values_are_masked_for_operators_and_not_for_the_client(shop):
-    from saga.mcp._config import ConfigError
+    from saga.effects.declarative.reading import ConfigError
 
     with pytest.raises(ConfigError, match="sensitive: charge has no argument notes"):
         async with gateway(shop.file(CHARGE + 'sensitive = "notes"')):

@@ -18,6 +18,7 @@ from ...effects.call import Call
 from ...effects.contract import Contract
 from ...effects.lost import Lost
 from ...effects.outcomes import Denied, describe
+from ...effects.refs import find_in as find_in
 from ...effects.signatures import Function
 from ...effects.values import ANY, MAX_DEPTH, Ref, comparable, decode
 from ..core import routing
@@ -25,20 +26,6 @@ from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
 from ..core.transaction import SagaTransaction
 from . import outcomes
-
-
-def find_in(value: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """The instances of `kinds` in a value, or in the lists, tuples and dicts that it is made of."""
-    found, stack, seen = [], [value], set()
-    while stack:
-        item = stack.pop()
-        if type(item) in (list, tuple, dict):
-            if id(item) not in seen:
-                seen.add(id(item))
-                stack += item.values() if type(item) is dict else item
-        elif type(item) not in (str, int, float) and isinstance(item, kinds):
-            found.append(item)
-    return found
 
 
 def replace_in(value: Any, kinds: tuple[type, ...], by: Callable[[Any], Any], depth: int = 0) -> Any:

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from . import _templates
-from ._templates import Lookup, Unmapped
+from . import templates
+from .templates import Lookup, Unmapped
 
 Json = dict[str, Any]
 
-_FROM_SERVER = {("result",), ("before",)}
+_FROM_A_REPLY = {("result",), ("before",)}
 _LEFT_OUT = object()
 
 
@@ -37,7 +37,7 @@ class Filler:
 
     def arguments(self, table: Json, *, sparse: bool = False) -> Json:
         """`sparse` leaves out the nulls that restore nothing, for a tool that takes none. Raises `Unmapped`."""
-        own = (it for it in _leaves(table) if _templates.reads(it) & {("result",), ("key",)})
+        own = (it for it in _leaves(table) if templates.reads(it) & {("result",), ("key",)})
         names_the_call = any(self._lookup(it).value not in (None, []) for it in own)
 
         def fill(template: Any, name: str) -> Any:
@@ -46,7 +46,7 @@ class Filler:
                 return {key: value for key, value in filled.items() if value is not _LEFT_OUT}
             if isinstance(template, list):
                 return [None if (value := fill(item, "")) is _LEFT_OUT else value for item in template]
-            found, roots = self._lookup(template), _templates.reads(template) & _FROM_SERVER
+            found, roots = self._lookup(template), templates.reads(template) & _FROM_A_REPLY
             if found.optional or not roots:
                 return _LEFT_OUT if found.value is None else found.value
             is_untouched = name in self._untouched and roots == {("before",)}
@@ -60,7 +60,7 @@ class Filler:
                 return _LEFT_OUT if sparse and is_untouched else None
             if names_the_call:
                 return _LEFT_OUT
-            raise _no_value(template, name, "it is null")  # many servers take a null filter for no filter
+            raise _no_value(template, name, "it is null")  # many tools take a null filter for no filter
 
         filled: Json = fill(table, "")
         return filled
@@ -68,7 +68,7 @@ class Filler:
     def snapshot(self, keep: Any) -> Any:
         """A null in the reply is kept. What the reply lacks is not, so that an undo can tell the two apart."""
         if not isinstance(keep, dict) or self._scope["reply"] is None:
-            return _templates.render(keep, self._scope)
+            return templates.render(keep, self._scope)
         kept = {}
         for name, template in keep.items():
             if isinstance(template, dict):
@@ -78,7 +78,7 @@ class Filler:
         return kept
 
     def _lookup(self, template: Any) -> Lookup:
-        return _templates.lookup(template, self._scope, self._fields)
+        return templates.lookup(template, self._scope, self._fields)
 
 
 def _leaves(template: Any) -> Iterator[Any]:

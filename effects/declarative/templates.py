@@ -1,6 +1,6 @@
 """Values with `{{ expressions }}` in them. An expression is JMESPath, compiled once, from the contract alone.
 
-What a caller or a server sent is only ever data to an expression, and is never read as one.
+What a caller or a tool sent is only ever data to an expression, and is never read as one.
 """
 
 from __future__ import annotations
@@ -177,13 +177,13 @@ def _search(expression: ParsedResult, scope: Mapping[str, Any], tracer: _Tracer 
 def holds(condition: str, scope: Mapping[str, Any]) -> bool:
     """Truth as JMESPath has it: all but false, null and what is empty."""
     value = _search(next(_expressions(condition)), scope)
-    return bool(value) or type(value) in (int, float)
+    return bool(value) or (isinstance(value, int | float) and value is not False)
 
 
 def render(template: Any, scope: Mapping[str, Any]) -> Any:
     """A string that is one expression gives its value, of any type. In a table, one that gives null is left out.
 
-    That is not safe for a request: see `_arguments.py`.
+    That is not safe for a request: see `arguments.py`.
     """
     if isinstance(template, dict):
         return {key: value for key, item in template.items() if (value := render(item, scope)) is not None}
@@ -194,13 +194,18 @@ def render(template: Any, scope: Mapping[str, Any]) -> Any:
     parts = _parts(template)
     if len(parts) == 1 and not isinstance(parts[0], str):
         return _search(parts[0], scope)
+    return text(template, scope)
+
+
+def text(template: str, scope: Mapping[str, Any]) -> str:
+    parts = _parts(template)
     return "".join(part if isinstance(part, str) else _text(_search(part, scope), part.expression) for part in parts)
 
 
 def _text(value: Any, source: str) -> str:
     if value is None:
         raise Unmapped(f"{source} has no value")
-    return json.dumps(value, sort_keys=True) if isinstance(value, dict | list | bool) else str(value)
+    return _identity(value) if isinstance(value, dict | list | bool) else str(value)
 
 
 def names(template: str, scope: Mapping[str, Any]) -> list[str]:
