@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self, Unpack, cast
 
+from pydantic import ValidationError
 from pydantic_ai import (
     AgentRunResult,
     AgentStreamEvent,
@@ -17,94 +20,96 @@ from pydantic_ai import (
     FinalResultEvent,
     FunctionToolset,
     ModelMessage,
-    ModelRequest,
     ModelRequestNode,
     ModelResponse,
-    PartDeltaEvent,
-    PartEndEvent,
-    PartStartEvent,
-    RetryPromptPart,
+    PendingModelResponse,
     RunContext,
     TextPart,
-    TextPartDelta,
-    Tool,
-    ToolReturnPart,
-    ToolsetTool,
+    ToolCallPart,
+    ToolDefinition,
     UserError,
     UserPromptNode,
-    UserPromptPart,
-    WrapperToolset,
 )
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.models import ModelRequestContext
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
-from pydantic_ai.toolsets.function import FunctionToolsetTool
 from pydantic_graph import End
 
-from .._agents import tool_schemas
 from .._coordinator import Coordinator
-from ..effects.declare import Effect, EffectOptions, effect
-from ._run import AgentRun, Options, Setup, Withheld, aside, outside, schema_of
+from ._pydantic import history
+from ._pydantic.calls import RoutedToolset, Routes, guard_other_agents, unquoted
+from ._pydantic.streams import HeldModel, HeldNode, Hold, ReleaseNode, events_of
+from ._pydantic.tools import as_effect, as_effects, as_tool, tool_for
+from ._run import AgentRun, History, Options, Reply, Setup, Withheld, aside
 
-__all__ = ["SagaCapability", "as_effect", "as_tool"]
+__all__ = ["SagaCapability", "as_effect", "as_effects", "as_tool"]
 
-KEY = "saga_turn"  # in the metadata of a response, its turn; in that of a request, that it is news or feedback
+guard_other_agents()
+
+_PAUSES = (ApprovalRequired, CallDeferred)
+_PAUSED = (DeferredToolRequests, PendingModelResponse)
+_opening: ContextVar[History] = ContextVar("saga.opening", default=history.UNKNOWN)
 
 
 class _Run(AgentRun):
-    live = False  # the text of the model's current response may be streamed
-    streamed = False  # that response is a stream
-    released = ""  # by the gate, and not yet streamed
+    def __init__(self, setup: Setup, ctx: RunContext[Any], node: UserPromptNode[Any, Any]) -> None:
+        known = history.history_of(ctx.messages, node.user_prompt)
+        conversation = history.conversation_of(ctx, known, has_a_turn_id=bool(setup.options.get("turn")))
+        super().__init__(setup, ctx, conversation, history.unfinished_turn(ctx.messages, node) or ctx.run_id, known)
+        self.remember(known.call_ids)
+        self.denied = history.denied_by_hand(ctx.messages, node)
+        self.hold = Hold()
+        self.response: ModelResponse | None = None  # the model's last in this run
+        self.reached: dict[str, bool] = {}  # the calls of that response that came to the turn. False: it then paused
 
     def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
         return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
-
-    def passes(self, event: AgentStreamEvent) -> bool:
-        if isinstance(event, FinalResultEvent):  # at which `run_stream` hands the answer over
-            return self.live and not self._state.owes_a_statement
-        return self.live or not _is_text(event)
-
-
-@dataclass(kw_only=True)
-class _Release(CallToolsNode[Any, Any]):
-    """One more step for a streamed run, whose events are the text that the gate has released. It calls no tool."""
-
-    end: End[Any]
-
-    @classmethod
-    def get_node_id(cls) -> str:  # type: ignore[override]
-        return CallToolsNode.get_node_id()
-
-    async def run(self, ctx: Any) -> End[Any]:
-        return self.end
 
 
 class SagaCapability(AbstractCapability[Any]):
     """Makes each turn of an agent a saga. A function given as an option receives the `RunContext`."""
 
     def __init__(self, coordinator: Coordinator, **options: Unpack[Options]) -> None:
-        self._setup = Setup(coordinator, options, (ApprovalRequired, CallDeferred))
-        self._toolset = FunctionToolset([_tool(control) for control in self._setup.controls])
+        self._setup = Setup(coordinator, options, _PAUSES)
+        self._toolset = FunctionToolset([tool_for(control) for control in self._setup.controls])
         self._run: _Run | None = None
+        self._is_streaming = False
 
     @classmethod
     def get_serialization_name(cls) -> None:
         return None
 
+    def get_ordering(self) -> CapabilityOrdering:
+        """Nearest to the model and the tools, wherever it is listed, so that no other sees what the gate stops."""
+        return CapabilityOrdering(position="innermost", wrapped_by=[AbstractCapability])
+
+    async def _get_default_run_id_for_inputs(self, get_inputs: Callable[[], Any]) -> None:
+        """The one hook that has the prompt before the conversation is named."""
+        inputs = get_inputs()
+        _opening.set(history.history_of(inputs["messages"], inputs["prompt"]))
+
+    def get_default_conversation_id(self, run_id: str) -> str:
+        """One by which the journal finds the chat even from a history that has lost its ids."""
+        opening = _opening.get()
+        _opening.set(history.UNKNOWN)
+        return opening.name(run_id)
+
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        return copy.copy(self)
+        own = copy.copy(self)
+        vars(own).pop("_routes", None)
+        return own
 
-    def get_toolset(self) -> AbstractToolset[Any]:
-        return self._toolset
-
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _Routed(toolset, self)
+    @cached_property
+    def _routes(self) -> Routes:
+        return Routes(self._setup, self._send)
 
     def _current(self, ctx: RunContext[Any]) -> _Run:
         if self._run is None:
             raise UserError("SagaCapability must be active from the start of a run, which begins with a prompt")
         self._run.source = ctx
         return self._run
+
+    # The run.
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         try:
@@ -114,182 +119,204 @@ class SagaCapability(AbstractCapability[Any]):
                 await self._run.adrive(self._run.fail(error))
             raise
         if run := self._run:
-            if isinstance(result.output, DeferredToolRequests):
+            if isinstance(result.output, _PAUSED):
                 await run.adrive(run.pause())
-            elif run.unjudged:  # `run_stream` has handed the answer over already, as no write was in question
-                await run.adrive(run.refuse(_stopped(result.all_messages(), run.ids[1])))
-                answer = await run.adrive(run.judge(result.output, ask_again=False))
-                if answer.statement is not None:
-                    raise Withheld(answer.statement, None if answer.withheld else result.output)
+            elif run.unjudged:  # another capability has ended the run
+                await self._judge_taken(run, result.output)
         return result
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, UserPromptNode):
-            turn = _unfinished_turn(ctx.messages, node) or ctx.run_id
-            self._run = _Run(self._setup, ctx, *self._setup.ids(ctx, ctx.conversation_id, turn))
+            self._run = _Run(self._setup, ctx, node)
         return node
 
-    @property
-    def has_wrap_run_event_stream(self) -> bool:
-        """True would make every run stream its model's responses."""
-        return False
-
-    async def wrap_run_event_stream(
-        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
-    ) -> AsyncIterator[AgentStreamEvent]:
+    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
         run = self._current(ctx)
-        if run.released:
-            yield PartStartEvent(index=0, part=TextPart(run.released))
-            yield PartEndEvent(index=0, part=TextPart(run.released))
-            return
-        async for event in stream:
-            run.streamed = run.streamed or isinstance(event, PartStartEvent)
-            if run.passes(event):
-                yield event
+        if isinstance(node, ReleaseNode):
+            return result
+        if isinstance(result, CallToolsNode) and run.response and run.hold.held_in(result.model_response.parts):
+            return HeldNode(result, run.hold, run)
+        if isinstance(node, CallToolsNode):
+            await self._refuse_stopped(run, node, result)
+        if not isinstance(result, End) or isinstance(result.data.output, _PAUSED):
+            return result
+        if isinstance(node, CallToolsNode):
+            return await self._gate(run, ctx, node.node if isinstance(node, HeldNode) else node, result)
+        await self._judge_taken(run, result.data.output)
+        return result
+
+    # The model.
 
     async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
         run = self._current(ctx)
-        news = await run.adrive(run.before_model(_stopped(messages, run.ids[1])))
-        run.live, run.streamed = not run.holding, False
-        return [*messages, _note(news, ctx)] if news else messages
+        denied, run.denied = run.denied, []
+        news = await run.adrive(run.before_model(self._as_effects(denied), history.call_ids(messages)))
+        return [*messages, history.note(news, ctx)] if news else messages
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Control tools are hidden only now, since the framework announces to the model a tool that appears later."""
+        run, routes, parameters = self._current(ctx), self._routes, request_context.model_request_parameters
+        hidden = {control.name for control in self._setup.controls} - run.offered()
+        tools = [
+            replace(tool, sequential=False) if tool.name in routes.put_in_order else tool
+            for tool in parameters.function_tools
+            if routes.effects.get(tool.name) not in hidden
+        ]
+        request_context.model_request_parameters = replace(parameters, function_tools=tools)
+        reads = set(filter(routes.is_a_read, routes.effects))
+        outputs = {tool.name for tool in parameters.output_tools}
+        run.hold = Hold(
+            live=not run.holding,
+            may_hand_over=not run.owes_a_statement,
+            writes=routes.effects.keys() - reads,
+            reads=reads,
+            outputs=outputs,
+            output_functions={name for name in outputs if _runs_a_function(ctx, name)},
+        )
+        self._is_streaming = request_context.streaming
+        return request_context
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        return HeldModel(model, self._run.hold) if self._run and self._is_streaming else None
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
-        run, parts = self._current(ctx), response.parts
-        if response.tool_calls and not run.live:
-            parts = [part for part in parts if not isinstance(part, TextPart)]
-        return replace(response, parts=parts, metadata={**(response.metadata or {}), KEY: run.ids[1]})
+        run = self._current(ctx)
+        response.parts = run.hold.restored(response.parts)  # in place, as the framework may keep this very object
+        if response.tool_calls and not run.hold.live:
+            response.parts = [part for part in response.parts if not isinstance(part, TextPart)]
+        run.response, run.reached = response, {}
+        stamps = _stamps(run, ctx)
+        return replace(response, metadata={**(response.metadata or {}), **stamps}) if stamps else response
 
-    async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
-        """The gate. It needs no output retry, and an answer that it stops is taken out of the history."""
-        if isinstance(node, _Release):
-            self._current(ctx).released = ""
-            return result
-        ended = isinstance(node, CallToolsNode) and isinstance(result, End)
-        if not ended or isinstance(result.data.output, DeferredToolRequests):
-            return result
-        run, output = self._current(ctx), result.data.output
-        at = max(i for i, message in enumerate(ctx.messages) if isinstance(message, ModelResponse))
+    # The tools.
+
+    def get_toolset(self) -> AbstractToolset[Any]:
+        return self._toolset
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return RoutedToolset(toolset, self._routes)
+
+    async def wrap_tool_validate(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
         try:
-            await run.adrive(run.refuse(_stopped(ctx.messages, run.ids[1])))
-            answer = await run.adrive(run.judge(output, shown=run.live and run.streamed))
+            return await handler(args)
+        except ValidationError as error:
+            if tool_def.name not in self._routes.effects or (repaired := unquoted(args, error)) is None:
+                raise
+        return await handler(repaired)
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        if tool_def.name in self._routes.effects:
+            return await handler(args)
+        with self._current(ctx).around_tool():
+            return await handler(args)
+
+    async def wrap_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any) -> Any:
+        """An output function may hand off to another agent, which then joins the turn."""
+        if not output_context.has_function:
+            return await handler(output)
+        with self._current(ctx).around_tool():
+            return await handler(output)
+
+    async def _send(self, effect: str, arguments: dict[str, Any], ctx: RunContext[Any]) -> Reply:
+        run, call_id = self._current(ctx), ctx.tool_call_id or ""
+        run.reached[call_id] = True
+        try:
+            return await run.adrive(run.call(effect, arguments, call_id, ctx))
+        except _PAUSES:
+            run.reached[call_id] = False
+            raise
+
+    async def _refuse_stopped(self, run: _Run, node: CallToolsNode[Any, Any], result: Any) -> None:
+        """Tell the turn of the calls that validation, a person or another capability answered in its place."""
+        ended = not isinstance(result, ModelRequestNode)
+        answered = dict(history.outcomes(history.last_response(run.source.messages)[1] if ended else [result.request]))
+        supplied = node.tool_call_results or {}
+        stopped = []
+        for call in node.model_response.tool_calls:
+            id = call.tool_call_id
+            if id not in answered or run.reached.get(id) or supplied.get(id) == "skip":
+                continue
+            was_deferred = id in run.reached or id in supplied  # so its result may rightly come from elsewhere
+            if not (answered[id] and was_deferred):
+                stopped.append(call)
+        await run.adrive(run.refuse(self._as_effects(stopped)))
+
+    def _as_effects(self, calls: list[ToolCallPart]) -> Iterator[tuple[str, str | Mapping[str, Any] | None]]:
+        """Those of declared tools, and of tools that do not exist."""
+        assert self._run
+        manager = self._run.source.tool_manager
+        for call in calls:
+            if effect := self._routes.effects.get(call.tool_name):
+                yield effect, call.args
+            elif not (manager and call.tool_name in (manager.tools or ())):
+                yield call.tool_name, call.args
+
+    # The gate.
+
+    async def _gate(self, run: _Run, ctx: RunContext[Any], node: CallToolsNode[Any, Any], end: End[Any]) -> Any:
+        """It needs no output retry, and an answer that it stops is taken out of the history."""
+        hold, response, final = run.hold, node.model_response, end.data
+        output_calls = {call.tool_call_id for call in response.tool_calls if call.tool_name in hold.outputs}
+        try:
+            answer = await run.adrive(run.judge(final.output, shown=hold.showed_text and not final.tool_name))
         except Withheld as withheld:
-            _unsay(ctx.messages, at, result.data.tool_call_id)
-            ctx.messages.append(_said(withheld.statement, ctx))
+            history.unsay(ctx, output_calls)
+            ctx.messages.append(_said(withheld.statement, ctx, run))
             raise
         if answer.feedback is not None:
-            _unsay(ctx.messages, at, result.data.tool_call_id)
-            return ModelRequestNode(_note(aside(answer.feedback), ctx))
+            history.unsay(ctx, output_calls)
+            return ModelRequestNode(history.note(aside(answer.feedback), ctx))
+        events: list[AgentStreamEvent] = []
         if answer.statement is not None:
-            _unsay(ctx.messages, at, result.data.tool_call_id)
-            ctx.messages.append(_said(answer.text, ctx))
-            result = End(replace(result.data, output=answer.text, tool_name=None, tool_call_id=None))
-        if run.streamed and answer.rest:
-            run.released = answer.rest
-            return _Release(_said(answer.text, ctx), end=result)
-        return result
+            history.unsay(ctx, output_calls)
+            ctx.messages.append(response := _said(answer.text, ctx, run))
+            end = End(replace(final, output=answer.text, tool_name=None, tool_call_id=None))
+            if hold.streamed and answer.rest:
+                events += events_of(TextPart(answer.rest))
+        elif not hold.held_in(response.parts):
+            return end
+        elif not (run.joined and run.holding):  # a sub-agent's answer has yet to pass the outermost gate
+            events += hold.replay(response)
+            if events:
+                events.append(FinalResultEvent(tool_name=final.tool_name, tool_call_id=final.tool_call_id))
+            events += hold.events
+        return ReleaseNode(response, events, end)
+
+    async def _judge_taken(self, run: _Run, output: Any) -> None:
+        """For an answer that can be neither changed nor asked for again, as when `run_stream` has handed it over."""
+        calls = run.response.tool_calls if run.response else []
+        await run.adrive(run.refuse(self._as_effects([it for it in calls if it.tool_call_id not in run.reached])))
+        answer = await run.adrive(run.judge(output, ask_again=False))
+        if answer.statement is not None and not run.joined:
+            raise Withheld.of(answer, output)
 
 
-@dataclass
-class _Routed(WrapperToolset[Any]):
-    """Swaps only the function of an effect's tool, so that validation, approvals and other wrappers still apply."""
-
-    capability: SagaCapability
-
-    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools, setup = await super().get_tools(ctx), self.capability._setup
-        return {name: self._swap(name, tool) if setup.handles(name) else tool for name, tool in tools.items()}
-
-    def _swap(self, name: str, tool: Any) -> Any:
-        async def send(arguments: dict[str, Any], ctx: RunContext[Any]) -> str:
-            run = self.capability._current(ctx)
-            return await run.adrive(run.call(name, arguments, ctx.tool_call_id or "", ctx))
-
-        if isinstance(tool, FunctionToolsetTool):
-            return replace(tool, call_func=send)
-        if hasattr(tool, "source_tool"):
-            return replace(tool, source_tool=self._swap(name, tool.source_tool))
-        raise UserError(f"the tool {name!r} has an effect's name and is not a function tool. Offer as_tool({name})")
+def _runs_a_function(ctx: RunContext[Any], output_tool: str) -> bool:
+    tool = ctx.tool_manager and (ctx.tool_manager.tools or {}).get(output_tool)
+    processor = getattr(tool and tool.toolset, "processors", {}).get(output_tool)
+    return getattr(processor, "_function_schema", None) is not None
 
 
-def as_effect(tool: Tool[Any], /, **options: Unpack[EffectOptions]) -> Effect[..., Any]:
-    """Declare a `Tool`'s function as an effect of the same name. A function under `@agent.tool` needs only `effect`."""
-    if not isinstance(tool, Tool):
-        raise TypeError(f"as_effect takes a Tool, not {tool!r:.80}. For a function, use effect(function, ...)")
-    return cast("Effect[..., Any]", effect(tool.function, **cast(Any, {"name": tool.name, **options})))
+def _stamps(run: _Run, ctx: RunContext[Any]) -> dict[str, str]:
+    """The ids that a later run could get neither from a response's own nor from the options."""
+    if run.joined:
+        return {}
+    ids = (history.CONVERSATION, "conversation", ctx.conversation_id), (history.TURN, "turn", ctx.run_id)
+    return {
+        key: id
+        for (key, option, own), id in zip(ids, run.ids, strict=True)
+        if id != own and not run.setup.options.get(option)
+    }
 
 
-def as_tool(effect: Effect[..., Any], /) -> Tool[Any]:
-    """A tool for an effect that was declared with `@effect`."""
-    return _tool(schema_of(effect))
-
-
-def _tool(schema: tool_schemas.Tool) -> Tool[Any]:
-    return Tool.from_schema(lambda **_: outside(schema.name, "SagaCapability"), *schema)
-
-
-def _is_text(event: object) -> bool:
-    if isinstance(event, PartStartEvent | PartEndEvent):
-        return isinstance(event.part, TextPart)
-    return isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta)
-
-
-def _note(text: str, ctx: RunContext[Any]) -> ModelRequest:
-    parts = [UserPromptPart(text)]
-    return ModelRequest(parts, run_id=ctx.run_id, conversation_id=ctx.conversation_id, metadata={KEY: None})
-
-
-def _said(text: str, ctx: RunContext[Any]) -> ModelResponse:
-    return ModelResponse([TextPart(text)], run_id=ctx.run_id, conversation_id=ctx.conversation_id)
-
-
-def _unsay(messages: list[ModelMessage], at: int, output_call: str | None) -> None:
-    """Take an answer out of the history. The calls that came with it stay, with their results."""
-    kept: list[Any] = []
-    for message in messages[at:]:
-        parts = [
-            part
-            for part in message.parts
-            if not isinstance(part, TextPart) and getattr(part, "tool_call_id", "") != output_call
-        ]
-        if any(hasattr(part, "tool_call_id") for part in parts):
-            kept.append(replace(cast(Any, message), parts=parts))
-    messages[at:] = kept
-
-
-def _last_response(messages: Sequence[ModelMessage]) -> tuple[ModelResponse | None, list[Any]]:
-    """With the parts that follow it, apart from news and feedback."""
-    after: list[Any] = []
-    for message in reversed(messages):
-        if isinstance(message, ModelResponse):
-            return message, after
-        if KEY not in (message.metadata or {}):
-            after += message.parts
-    return None, after
-
-
-def _turn_of(response: ModelResponse) -> str | None:
-    """A history that has lost its metadata still has the call's id, which is the same each time it is resumed."""
-    turn = (response.metadata or {}).get(KEY) or response.run_id
-    return turn or next((call.tool_call_id for call in response.tool_calls), None)
-
-
-def _unfinished_turn(messages: Sequence[ModelMessage], node: UserPromptNode[Any, Any]) -> str | None:
-    response, after = _last_response(messages)
-    prompted = node.user_prompt is not None or any(isinstance(part, UserPromptPart) for part in after)
-    if response and response.tool_calls and (node.deferred_tool_results is not None or not prompted):
-        return _turn_of(response)
-    return None
-
-
-def _stopped(messages: Sequence[ModelMessage], turn: str | None) -> list[str]:
-    """The model's last calls that validation, a person or another capability answered."""
-    response, after = _last_response(messages)
-    if response is None or _turn_of(response) != turn:
-        return []
-    return [
-        part.tool_name or ""
-        for part in after
-        if isinstance(part, RetryPromptPart) or (isinstance(part, ToolReturnPart) and part.outcome != "success")
-    ]
+def _said(text: str, ctx: RunContext[Any], run: _Run) -> ModelResponse:
+    ids: dict[str, Any] = {"run_id": ctx.run_id, "conversation_id": ctx.conversation_id}
+    return ModelResponse([TextPart(text)], **ids, metadata=_stamps(run, ctx) or None)

@@ -1,0 +1,1 @@
+"""The parts of the Pydantic AI adapter, one for each job."""
