@@ -6,28 +6,44 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from .contract import Contract
 
-_guarded: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+class Guarded(NamedTuple):
+    """What is remembered of an effect that needs a guard. The effect itself may be gone."""
+
+    name: str
+    approval: bool
+
+    @classmethod
+    def of(cls, contract: Contract) -> Guarded | None:
+        """A read needs no guard, unless it has labels."""
+        return cls(contract.name, bool(contract.approval)) if contract.labels or not contract.read_only else None
+
+
+_guarded: WeakKeyDictionary[Any, Guarded] = WeakKeyDictionary()
 
 
 def note(contract: Contract) -> None:
-    """A read needs no guard, unless it has labels."""
-    if contract.labels or not contract.read_only:
+    if guarded := Guarded.of(contract):
         with suppress(TypeError):  # it cannot be hashed, or weakly referred to
-            _guarded[_plain(contract.do.function.fn)] = contract.name
+            _guarded[_plain(contract.do.function.fn)] = guarded
+
+
+def find(fn: Any) -> Guarded | None:
+    """How a function, or one that it wraps, was last declared."""
+    for layer in layers(fn):
+        with suppress(TypeError):
+            if guarded := _guarded.get(_plain(layer)):
+                return guarded
+    return None
 
 
 def name_of(fn: Any) -> str | None:
-    """The name under which a function, or one that it wraps, was last declared as an effect that needs a guard."""
-    for layer in layers(fn):
-        with suppress(TypeError):
-            if name := _guarded.get(_plain(layer)):
-                return name
-    return None
+    return guarded.name if (guarded := find(fn)) else None
 
 
 def serving(contracts: Mapping[str, Contract], fn: Any) -> list[str]:

@@ -258,7 +258,7 @@ class Store(ABC):
             return fill(self, connection, connection.execute(AMONG, {"uids": list(uids)}).all())
 
     def starting_with(self, prefix: str, limit: int) -> list[Stored]:
-        """Sagas by the start of their ids, which ends in `/` or `.`: all that are not at rest, and `limit` more."""
+        """Sagas by the start of their ids, which ends in `/` or `-`: all that are not at rest, and `limit` more."""
         beyond = prefix[:-1] + chr(ord(prefix[-1]) + 1)
         among, latest = (sagas.c.id >= prefix, sagas.c.id < beyond), sagas.c.updated.desc()
         recent = select(sagas.c.id).where(*among, AT_REST).order_by(latest).limit(limit).correlate(None)

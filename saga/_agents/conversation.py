@@ -41,8 +41,19 @@ class History(NamedTuple):
     answered: bool  # the model has spoken in it
 
     def name(self, turn: str) -> str:
-        """An id for the chat. Those of all chats that open with the same words have one start, up to the `.`."""
-        return f"~{_digest(self.first_prompt)[:8]}.{_digest(turn)[:24]}"
+        """An id for the chat, in the form of a UUID. Chats that open with the same words share its first group."""
+        first, rest = _digest(self.first_prompt), _digest(turn)
+        return f"{first[:8]}-{rest[:4]}-8{rest[4:7]}-a{rest[7:10]}-{rest[10:22]}"
+
+    @staticmethod
+    def in_prefix(chat: str) -> str:
+        """The id, from how the ids of the chat's sagas start."""
+        return chat[-37:-1]
+
+    @staticmethod
+    def family_of(chat: str) -> str:
+        """How the ids of the sagas of all chats that open like this one start."""
+        return chat[:-28]
 
 
 def _digest(text: str) -> str:

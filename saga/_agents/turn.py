@@ -116,7 +116,7 @@ class TurnState:
     def invoke(self, name: str, arguments: Arguments, call_id: str | None) -> Procedure[Result]:
         contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
         writes = not contract.read_only if contract else name not in (WITHDRAW, GIVE_UP)
-        ticket, reached, told = object(), [], self._calls.given.copy()
+        ticket, reached, told = object(), list[str](), self._calls.given.copy()
         with self.sagas.lock:
             self._writing += writes
             self._streamed = self.over = self._paused = False

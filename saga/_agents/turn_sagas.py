@@ -113,9 +113,7 @@ class TurnSagas:
     def _find_by(self, history: History) -> Procedure[None]:
         """A call id shows which chat it is. With none, it may be someone else's that opened with the same words."""
         if history.answered:
-            found, _, _ = yield from conversation.load(
-                self.runtime, self.chat[: self.chat.rindex(".") + 1], self.prefix
-            )
+            found, _, _ = yield from conversation.load(self.runtime, History.family_of(self.chat), self.prefix)
             found = [it for it in found if it.saga.actor == self.options.get("actor")]
             known = (it for it in found if not it.saga.gate.call_ids.keys().isdisjoint(history.call_ids))
             if len(named := {chats.prefix_of(it.saga.id) or "" for it in known}) == 1:

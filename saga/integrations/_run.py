@@ -23,7 +23,7 @@ from .._agents.turn import PAUSE_WITHIN, Answer, Supply, TurnState
 from .._coordinator import Coordinator
 from .._engine.core.steps import Procedure, WouldBlock
 from .._engine.core.variables import setting as setting
-from .._internal import contract_of, drivers_of, has_just_run, remarks_of, runtime_of, turn_of_a_run, turn_under_way
+from .._internal import contract_of, has_just_run, remarks_of, runtime_of, turn_of_a_run
 from ..effects import declared, injection
 from ..effects.call import Call
 from ..effects.declare import Effect
@@ -36,10 +36,11 @@ log = logging.getLogger("saga")
 
 _PER_RUN = ("scope", "actor", "context")
 _FIXED = ("resume_within", "keep_answer", "atomic", "render")
+STOPPED = "the agent's framework, or a person, stopped the call"
 _ERRORS = ("failed", "discarded", "compensated", "partial", "unknown")
 
 # The turns of this process that wait for a tool that is not declared, once for each such call.
-_waiting: dict[object, TurnState] = {}
+waiting: dict[object, TurnState] = {}
 
 Stopped = Iterable[tuple[str, Arguments]]
 
@@ -167,7 +168,7 @@ class AgentRun(ABC):
     def ids(self) -> tuple[str, str]:
         """A chat that has no id may have been found in the journal."""
         chat = self._state.turn.sagas.chat
-        return (chat[chat.rindex("~") : -1], self._ids[1]) if self._history and not self.joined else self._ids
+        return (History.in_prefix(chat), self._ids[1]) if self._history and not self.joined else self._ids
 
     @property
     def joined(self) -> bool:
@@ -222,9 +223,8 @@ class AgentRun(ABC):
         return self._state.turn.controls() & {control.name for control in self.setup.controls}
 
     def refuse(self, stopped: Stopped) -> Procedure[None]:
-        reason = "the agent's framework, or a person, stopped the call"
         for name, arguments in stopped:
-            yield from self._state.refuse(name, arguments, reason, self.setup.undeclared)
+            yield from self._state.refuse(name, arguments, STOPPED, self.setup.undeclared)
 
     def expect(self, calls: Iterable[tuple[str, str]]) -> None:
         """The ids and the effects of one response's calls, in the order that they are to keep."""
@@ -247,7 +247,7 @@ class AgentRun(ABC):
         try:
             with suppress(WouldBlock):
                 yield from self._line.wait(call_id)
-            return (yield from _call(self._state, name, arguments, call_id, partial(self._values, source)))
+            return (yield from call_in(self._state, name, arguments, call_id, partial(self._values, source)))
         finally:
             self._line.leave(call_id)
 
@@ -255,12 +255,12 @@ class AgentRun(ABC):
     def around_tool(self) -> Iterator[None]:
         """For a tool that is not an effect. An agent that it runs joins this turn."""
         turn, (outer, effect) = self._state.turn, nesting.under_way() or (None, None)
-        _waiting[ticket := object()] = turn
+        waiting[ticket := object()] = turn
         try:
             with setting(nesting.serving, Serving(weakref.ref(turn), effect if outer is turn else None)):
                 yield
         finally:
-            del _waiting[ticket]
+            del waiting[ticket]
 
     @property
     def holding(self) -> bool:
@@ -305,7 +305,7 @@ class AgentRun(ABC):
                 log.warning("%s", trouble)
 
 
-def _call(
+def call_in(
     state: TurnState | SubTurn, name: str, arguments: Arguments, call_id: str, supply: Supply | None
 ) -> Procedure[Reply]:
     turn = state.turn
@@ -314,53 +314,6 @@ def _call(
     with setting(nesting.serving, Serving(weakref.ref(turn), name)):
         result = yield from state.invoke(name, arguments, call_id)
     return Reply(result.text, result.state in _ERRORS, has_just_run(result), result.value, remarks_of(result))
-
-
-def stray(
-    effect: Effect[..., Any], arguments: Arguments, call_id: str | None, supply: Supply | None = None
-) -> Procedure[Reply] | None:
-    """The call of a declared tool that no adapter has routed. None if its function may simply run.
-
-    `call_id` is None if no model asked for the call, as when an undo uses the tool.
-    """
-    contract, found = contract_of(effect), turn_under_way()
-    needs_a_guard = bool(contract.labels) or not contract.read_only
-    if found is None:
-        is_lost = any(contract.name in turn.runtime.contracts for turn in _waiting.copy().values())
-        if needs_a_guard and call_id is not None and (contract.approval or is_lost):
-            raise NoSaga(
-                f"the tool {contract.name!r} is declared as an effect, and was called outside any turn, so nothing was"
-                " sent. Give its agent the adapter, and start a sub-agent's thread with contextvars.copy_context().run"
-            )
-        return None
-    turn, running = found
-    if not needs_a_guard or running == contract.name or (running and call_id is None):
-        return None
-    known = declared.serving(turn.runtime.contracts, contract.do.function.fn)
-    if contract.name not in turn.runtime.contracts and len(known) != 1:
-        raise unregistered(contract.name, contract.name)
-    name = contract.name if contract.name in turn.runtime.contracts else known[0]
-    return _call(nesting.part_in(turn, in_effect=running is not None), name, arguments, call_id or uuid4().hex, supply)
-
-
-def drive_stray(procedure: Procedure[Reply]) -> Reply:
-    with _as_stray() as drivers:
-        reply: Reply = drivers.run(procedure)
-    return reply
-
-
-async def adrive_stray(procedure: Procedure[Reply]) -> Reply:
-    with _as_stray() as drivers:
-        reply: Reply = await drivers.arun(procedure)
-    return reply
-
-
-@contextmanager
-def _as_stray() -> Iterator[Any]:
-    found = turn_under_way()
-    assert found
-    with setting(injection.supplier, found[0].supply):
-        yield drivers_of(found[0])
 
 
 def unregistered(tool: str, effect: str) -> NoSaga:

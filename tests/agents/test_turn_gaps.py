@@ -49,7 +49,7 @@ def test_another_call_of_its_effect_does_not_hide_one_that_found_its_resource_lo
         assert turn.invoke("seat", {"data": "A"}).state == "confirmed"
     answer = answered(turn)
     assert answer.statement is None if asked_again else answer.withheld
-    assert landed(world) == [("seat", "B"), ("seat", "A") if asked_again else ("undo seat", "B")]
+    assert world.ledger == ["seat", "seat", "undo seat", "seat" if asked_again else "undo seat"]
 
 
 def test_a_call_that_was_taken_for_a_rewording_is_stated_once_the_first_is_done(make, world):
