@@ -37,7 +37,7 @@ def run_turn(coordinator, model, conversation, question):
         news = turn.news()
         model.tell(f"{news}\n\nThe customer says: {question}" if news else question)
         while True:
-            text, calls = model.step()
+            text, calls = model.step(turn)
             if calls:
                 model.give({id: turn.invoke(name, arguments, id).text for id, name, arguments in calls})
                 continue
@@ -77,35 +77,38 @@ class Scripted(Model):
             ("Yes, billing has now confirmed it.", []),
         ]
 
-    def step(self):
+    def step(self, turn):
         text, calls = self.script.pop(0)
         self.messages.append({"role": "assistant", "content": text})
         return text, calls
 
 
 class OpenAI(Model):
-    def __init__(self, name, coordinator):
+    def __init__(self, name):
         import openai
 
-        self.client, self.options = openai.OpenAI(), {"model": name, "tools": coordinator.tools("openai")}
+        self.client, self.name = openai.OpenAI(), name
         self.messages = [{"role": "system", "content": SYSTEM}]
 
-    def step(self):
-        message = self.client.chat.completions.create(messages=self.messages, **self.options).choices[0].message
+    def step(self, turn):
+        reply = self.client.chat.completions.create(model=self.name, messages=self.messages, tools=turn.tools("openai"))
+        message = reply.choices[0].message
         self.messages.append(message.model_dump(exclude_none=True))
         return message.content or "", [(c.id, c.function.name, c.function.arguments) for c in message.tool_calls or ()]
 
 
 class Anthropic(Model):
-    def __init__(self, name, coordinator):
+    def __init__(self, name):
         import anthropic
 
         super().__init__()
         self.client = anthropic.Anthropic()
-        self.options = {"model": name, "system": SYSTEM, "max_tokens": 1024, "tools": coordinator.tools("anthropic")}
+        self.options = {"model": name, "system": SYSTEM, "max_tokens": 1024}
 
-    def step(self):
-        blocks = self.client.messages.create(messages=self.messages, **self.options).content
+    def step(self, turn):
+        blocks = self.client.messages.create(
+            messages=self.messages, tools=turn.tools("anthropic"), **self.options
+        ).content
         self.messages.append({"role": "assistant", "content": blocks})
         text = "".join(block.text for block in blocks if block.type == "text")
         return text, [(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
@@ -127,7 +130,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         Coordinator(f"sqlite:///{folder}/saga.db", effects=effects, background=False) as coordinator,
     ):
-        model = providers[options.provider](options.model, coordinator) if options.provider else Scripted()
+        model = providers[options.provider](options.model) if options.provider else Scripted()
         for question in QUESTIONS:
             print(f"Customer: {question}")
             print(f"Agent: {run_turn(coordinator, model, 'chat-1', question)}\n")

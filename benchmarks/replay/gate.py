@@ -97,7 +97,7 @@ class _Agent(Player):
             with suppress(NotFound):
                 for op in self.coordinator.receipt(saga_id).operations:
                     self._origins.setdefault(op.key, call)
-            if call.is_write and is_error(call.reply) and "proceed_without" in heard[-1].text:
+            if call.is_write and is_error(call.reply) and heard[-1].text.startswith("Not done"):
                 give_up = {"name": "proceed_without", "args": {"tool": call.tool}, "id": "give-up"}
                 yield AIMessage("", tool_calls=[give_up])  # the recorded model saw this refusal, and went on
 

@@ -112,9 +112,24 @@ def news(changed: Changed) -> str:
             elif op.state == "failed" and op.do.raw:  # not in the entry's text, which is for end users
                 line += f" Reason: {entry.reason}"
             elif op.state == "confirmed":
-                line += f" Result: {invoke.show(_result(execution, op))}"
+                line += _quoting(_result(execution, op))
             lines.append(line)
     return "\n".join(lines)
+
+
+def quoted(executions: list[Execution], text: str) -> list[tuple[str, str, object, str]]:
+    """The results that news or feedback quotes: each one's effect, call id and value, and the words for it."""
+    found = []
+    for execution in executions:
+        for op in (op for op in execution.saga.ops if op.state == "confirmed" and f"- {op.effect}(" in text):
+            if (words := _quoting(value := _result(execution, op))) in text:
+                ids = (id for id, ops in execution.saga.gate.call_ids.items() if op in ops)
+                found.append((op.effect, next(ids, ""), value, words))
+    return found
+
+
+def _quoting(result: object) -> str:
+    return f" Result: {invoke.show(result)}"
 
 
 def _result(execution: Execution, op: Op) -> object:

@@ -16,6 +16,7 @@ from .._agents import arguments as model_arguments
 from .._agents import nesting, tool_schemas
 from .._agents.arguments import Arguments
 from .._agents.conversation import History as History
+from .._agents.conversation import quoted
 from .._agents.line import Line
 from .._agents.nesting import Serving, SubTurn
 from .._agents.statement import Fact
@@ -217,6 +218,10 @@ class AgentRun(ABC):
 
     def remember(self, call_ids: Iterable[str]) -> None:
         self._state.turn.remember(call_ids)
+
+    def quoted_in(self, text: str) -> list[tuple[str, str, object, str]]:
+        """For a framework whose tools have guardrails on their results."""
+        return quoted(self._state.turn.sagas.everything, text)
 
     def offered(self) -> set[str]:
         """The control tools that have a use now."""

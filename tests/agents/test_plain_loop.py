@@ -57,7 +57,7 @@ def test_with_a_providers_client(monkeypatch, capsys, provider, reply):
             run(monkeypatch, capsys, provider, "a-model")
         finally:
             server.shutdown()
-    assert "withdraw_staged_call" in json.dumps(requests[0]["tools"])
+    assert ["withdraw_staged_call" in json.dumps(it["tools"]) for it in requests[:3]] == [False, True, False]
     assert "Staged, not done yet" in json.dumps(requests[1]["messages"][-1])
     assert "Result: BK-1" in requests[2]["messages"][-1]["content"]
     assert "Result: credited" in requests[-1]["messages"][-1]["content"]
