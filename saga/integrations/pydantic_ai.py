@@ -55,7 +55,9 @@ class _Run(AgentRun):
     def __init__(self, setup: Setup, ctx: RunContext[Any], node: UserPromptNode[Any, Any]) -> None:
         known = history.history_of(ctx.messages, node.user_prompt)
         conversation = history.conversation_of(ctx, known, has_a_turn_id=bool(setup.options.get("turn")))
-        super().__init__(setup, ctx, conversation, history.unfinished_turn(ctx.messages, node) or ctx.run_id, known)
+        resumed = history.unfinished_turn(ctx.messages, node)
+        super().__init__(setup, ctx, conversation, resumed or ctx.run_id, known)
+        self._found = conversation, resumed
         self.remember(known.call_ids)
         self.denied = history.denied_by_hand(ctx.messages, node)
         self.hold = Hold()
@@ -64,6 +66,15 @@ class _Run(AgentRun):
 
     def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
         return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
+
+    def stamps(self) -> dict[str, str]:
+        """For a response: the ids that a later run could get neither from the response's own nor from the options."""
+        (conversation, turn), stamps = self.ids, {}
+        if conversation != self.source.conversation_id and (self._history or conversation == self._found[0]):
+            stamps[history.CONVERSATION] = conversation
+        if turn == self._found[1]:
+            stamps[history.TURN] = turn
+        return {} if self.joined else stamps
 
 
 class SagaCapability(AbstractCapability[Any]):
@@ -189,7 +200,7 @@ class SagaCapability(AbstractCapability[Any]):
         if response.tool_calls and not run.hold.live:
             response.parts = [part for part in response.parts if not isinstance(part, TextPart)]
         run.response, run.reached = response, {}
-        stamps = _stamps(run, ctx)
+        stamps = run.stamps()
         return replace(response, metadata={**(response.metadata or {}), **stamps}) if stamps else response
 
     # The tools.
@@ -305,18 +316,6 @@ def _runs_a_function(ctx: RunContext[Any], output_tool: str) -> bool:
     return getattr(processor, "_function_schema", None) is not None
 
 
-def _stamps(run: _Run, ctx: RunContext[Any]) -> dict[str, str]:
-    """The ids that a later run could get neither from a response's own nor from the options."""
-    if run.joined:
-        return {}
-    ids = (history.CONVERSATION, "conversation", ctx.conversation_id), (history.TURN, "turn", ctx.run_id)
-    return {
-        key: id
-        for (key, option, own), id in zip(ids, run.ids, strict=True)
-        if id != own and not run.setup.options.get(option)
-    }
-
-
 def _said(text: str, ctx: RunContext[Any], run: _Run) -> ModelResponse:
     ids: dict[str, Any] = {"run_id": ctx.run_id, "conversation_id": ctx.conversation_id}
-    return ModelResponse([TextPart(text)], **ids, metadata=_stamps(run, ctx) or None)
+    return ModelResponse([TextPart(text)], **ids, metadata=run.stamps() or None)

@@ -19,8 +19,8 @@ from pydantic_ai.toolsets.function import FunctionToolsetTool
 
 from ...effects import declared
 from ...effects.declare import Effect
-from .. import _run
-from .._run import Reply, Setup, adrive_stray, stray
+from .._run import Reply, Setup
+from .._stray import adrive_stray, stray, stray_refusal
 from .tools import StandIn
 
 Send = Callable[[str, dict[str, Any], RunContext[Any]], Awaitable[Reply]]
@@ -169,5 +169,5 @@ async def _note_invalid(manager: ToolManager[Any], validated: ValidatedToolCall[
     name = validated.call.tool_name
     if any(tools.values()) and (tool := tools.get(name, name)):
         others = [name for name, it in tools.items() if not it]
-        if noting := _run.stray_refusal(tool, validated.call.args, others):
+        if noting := stray_refusal(tool, validated.call.args, others):
             await adrive_stray(noting)
