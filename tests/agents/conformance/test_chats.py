@@ -16,7 +16,6 @@ from . import (
     WITHDRAW,
     Statements,
     assert_never_said,
-    but,
     everywhere,
     receipts,
     with_structured_answers,
@@ -161,7 +160,7 @@ def controls(agent):
     return [{WITHDRAW, PROCEED}.intersection(request.tools) for request in agent.requests]
 
 
-@but("langgraph")  # its model node binds the tools itself
+@everywhere
 def test_a_control_tool_is_offered_only_while_it_has_a_use(airline):
     agent = airline.agent()
     agent.ask(call("cancel", booking="BK-1"), call("hold", seat="13F"), call(PROCEED, tool="hold"), "Done.")

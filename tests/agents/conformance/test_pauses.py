@@ -127,7 +127,8 @@ def test_a_reviewer_edits_the_arguments_of_a_call_that_paused_itself(airline, co
     ids=["answers", "gives it up", "asks for less"],
 )
 def test_a_reviewer_denies_a_call_that_paused_itself(airline, then, ledger):
-    airline.add(airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}")), stageable=False)
+    pay = airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}"))
+    airline.add(pay, stageable=False, writes="fare")
     agent = airline.agent()
     paused = agent.ask(call("cancel", booking="1"), call("pay", dollars=9)).paused
     reply = agent.resume(paused, *then, "Paid.", approved=False)

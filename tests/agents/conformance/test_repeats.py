@@ -19,7 +19,7 @@ def test_a_later_turn_does_not_repeat_an_unknown_write_in_any_words(airline):
 
 
 @in_frameworks
-@pytest.mark.parametrize("carry", ["history", "transcript"])
+@pytest.mark.parametrize("carry", ["history", "transcript", "text"])
 def test_a_chat_with_no_id_is_found_from_its_history(airline, carry):
     agent = airline.agent(carry=carry)
     agent.ask(call("credit", dollars=25), APPLIED)
@@ -28,7 +28,8 @@ def test_a_chat_with_no_id_is_found_from_its_history(airline, carry):
     assert NOT_KNOWN in reply.output
 
     stranger = airline.agent(carry=carry)  # who opens with the same words
-    assert stranger.ask("Hello.").output == "Hello."
+    if carry == "history":  # in the others, a second message could be the first customer's
+        assert stranger.ask("Hello.").output == "Hello."
     stranger.ask(call("credit", dollars=25), APPLIED)
     assert airline.ledger == ["credit 25"] * 2
 
@@ -39,7 +40,7 @@ def test_a_message_that_is_sent_again_repeats_nothing_in_any_words(airline, atom
     agent = airline.agent(atomic=atomic)
     for note in ("delay", "delay", "for the delay"):
         reply = agent.ask(call("refund", dollars=5, note=note), "Refunded.", id="message-1")
-        assert airline.ledger == ["refund 5"]
+        assert airline.ledger == ["refund 5"], note
         assert reply.output == "Refunded." or note != "delay"
     assert agent.ask(call("refund", dollars=5, note="delay"), "Refunded.", id="message-2").output == "Refunded."
     assert airline.ledger == ["refund 5"] * 2

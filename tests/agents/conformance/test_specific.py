@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import saga
 from saga.integrations import Withheld
 
 from ..frameworks import call, load
@@ -46,13 +45,8 @@ def test_a_tool_node_that_is_not_wrapped_is_still_behind_the_gate(airline):
     agent = airline.agent()
     agent.guard.wrap_tool_call = None
     agent.graph = agent.compile(agent.tools, agent.saver)
-    try:
-        shown = agent.ask(call("credit", dollars=25), call("credit", dollars=25), APPLIED).shown
-    except saga.NoSaga as error:
-        assert "wrap_tool_call" in str(error)
-        assert airline.ledger == []
-    else:
-        assert (airline.ledger, APPLIED in shown) == (["credit 25"], False)
+    reply = agent.ask(call("credit", dollars=25), call("credit", dollars=25), APPLIED)
+    assert (airline.ledger, APPLIED in reply.shown) == (["credit 25"], False)
 
 
 @once_on("pydantic_ai")
@@ -158,7 +152,7 @@ def test_an_approval_predicate_is_not_fooled_by_arguments_that_validation_change
 
     agent = airline.agent()
     agent.agent.tools[-1].needs_approval = is_900
-    assert bool(agent.ask(call("refund", dollars=dollars), "Done.").paused) == asks
+    assert bool(agent.ask(call("refund", dollars=dollars, note=""), "Done.").paused) == asks
     assert airline.ledger == ([] if asks else ["refund 5"])
 
 

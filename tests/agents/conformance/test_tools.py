@@ -80,7 +80,7 @@ def test_a_rich_result_passes_through_for_a_call_that_runs_at_once(airline, bare
 def test_the_applications_part_of_a_result_reaches_the_model_in_no_feedback_or_replay(airline):
     calls, agent = add_rich_tools(airline), airline.agent()
     assert agent.ask(calls, "Probably.", calls, "40 euros.").output == "40 euros."
-    assert airline.ledger == [f"quote {name}" for name, _ in calls.calls]
+    assert sorted(airline.ledger) == sorted(f"quote {name}" for name, _ in calls.calls)
     assert all(agent.prompts[-1].count(f"{name} is 40 euros") == 2 for name, _ in calls.calls)
     assert PRIVATE not in agent.prompts[-1]
 

@@ -102,7 +102,7 @@ class Harness:
         *,
         mode="sync",
         chat="chat",
-        carry="id",  # or, with no id, "history" as the framework stores it, or the "transcript" that a provider sees
+        carry="id",  # with no id: the framework's "history", a provider's "transcript", or the user's "text"
         approve=(),  # tools for which the framework pauses
         direct=(),  # tools that end the run
         structured=False,

@@ -19,6 +19,7 @@ from langchain_core.messages import (
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, tool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode, ToolRuntime, tools_condition
@@ -31,13 +32,21 @@ from . import Harness, Reply, Report, Request, ToolResult, words
 CONFIG = {"configurable": {"thread_id": "chat"}}
 
 
+class Offered:
+    """A tool as a provider is sent it. Making its schema is slow, so that waits until two are compared."""
+
+    def __init__(self, tool):
+        self.tool = tool
+
+    def __eq__(self, other):
+        return convert_to_openai_tool(self.tool) == convert_to_openai_tool(other.tool)
+
+
 class Scripted(GenericFakeChatModel):
     harness: Any
 
     def bind_tools(self, tools, **options):
-        return self.bind(
-            offered={it.name: (it.description, it.args_schema) for it in tools if isinstance(it, BaseTool)}
-        )
+        return self.bind(offered={it.name: Offered(it) for it in tools if isinstance(it, BaseTool)})
 
     def _step(self, messages, offered):
         results = [ToolResult(str(it.content), it.status == "error") for it in messages if it.type == "tool"]
@@ -66,7 +75,7 @@ class Scripted(GenericFakeChatModel):
 
 
 @tool
-def transfer_to_billing(runtime: ToolRuntime) -> Command:
+def transfer_to_billing(runtime: ToolRuntime[dict]) -> Command:
     """Hand the chat to billing."""
     messages = [*runtime.state["messages"], ToolMessage("Handed over.", tool_call_id=runtime.tool_call_id)]
     return Command(goto="billing", graph=Command.PARENT, update={"messages": messages})
@@ -186,11 +195,12 @@ class CreateAgent(Harness):
         elif self.mode == "events":
             state = asyncio.run(self._events(given, reply, options))
         else:
+            state = {}
             for path, kind, data in self.graph.stream(
                 given, stream_mode=["messages", "values"], subgraphs=True, **options
             ):
                 if kind == "values" and not path:
-                    state = data
+                    state |= data
                 elif kind == "messages" and isinstance(data[0], AIMessage) and data[0].text:
                     reply.streamed.append(str(data[0].text))
         if state.get("__interrupt__"):
@@ -202,6 +212,8 @@ class CreateAgent(Harness):
             self.messages = messages_from_dict(json.loads(json.dumps(messages_to_dict(state["messages"]))))
         elif self.carry == "transcript":
             self.messages = convert_to_openai_messages(state["messages"])
+        elif self.carry == "text":
+            self.messages += [("user", "Hello"), ("assistant", reply.output)]
         return reply
 
     async def _events(self, given, reply, options):
@@ -220,13 +232,15 @@ class CreateAgent(Harness):
 class PlainGraph(CreateAgent):
     def compile(self, tools, saver):
         guard = self.guard
-        controls = guard.tools if guard else []
+
+        def model(state):
+            return self.model.bind_tools([*tools, *(guard.offered(state) if guard else ())])
 
         def call_model(state):
-            return {"messages": [self.model.bind_tools([*tools, *controls]).invoke(state["messages"])]}
+            return {"messages": [model(state).invoke(state["messages"])]}
 
         async def acall_model(state):
-            return {"messages": [await self.model.bind_tools([*tools, *controls]).ainvoke(state["messages"])]}
+            return {"messages": [await model(state).ainvoke(state["messages"])]}
 
         def review(state):
             calls = [call for call in state["messages"][-1].tool_calls if call["name"] in self.approve]
@@ -239,7 +253,7 @@ class PlainGraph(CreateAgent):
         wrappers = {"wrap_tool_call": guard.wrap_tool_call, "awrap_tool_call": guard.awrap_tool_call} if guard else {}
         builder = StateGraph(adapter.SagaState if guard else MessagesState)
         builder.add_node("model", guard.gate(node) if guard else node)
-        builder.add_node("tools", ToolNode([*tools, *controls], **wrappers))
+        builder.add_node("tools", ToolNode([*tools, *(guard.tools if guard else ())], **wrappers))
         if self.approve:
             builder.add_node("review", review)
         builder.add_edge(START, "model").add_edge("tools", "model")

@@ -133,7 +133,9 @@ class OpenAIAgents(Harness):
             reply.paused = result.to_state().to_string().encode()
         else:
             reply.output = result.final_output
-        if not self.session:
+        if self.carry == "text":
+            self.items += [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply.output}]
+        elif not self.session:
             self.items = json.loads(json.dumps(result.to_input_list()))
         if self.carry == "transcript":
             self.items = [{key: item[key] for key in SEEN_BY_A_PROVIDER if key in item} for item in self.items]

@@ -9,6 +9,7 @@ from pydantic_ai import (
     DeferredToolResults,
     FunctionToolset,
     ModelMessagesTypeAdapter,
+    ModelRequest,
     ModelResponse,
     RetryPromptPart,
     RunContext,
@@ -154,7 +155,10 @@ class PydanticAI(Harness):
         else:
             result = asyncio.run(self.agent.run(prompt, **options) if self.mode == "async" else stream())
         self.messages = [*options["message_history"], *result.new_messages()]
-        if self.carry != "id":
+        if self.carry == "text":
+            said = [ModelRequest.user_text_prompt(prompt), ModelResponse([TextPart(result.output)])]
+            self.messages = [*options["message_history"], *said]
+        elif self.carry != "id":
             stored = json.loads(self.history())
             if self.carry == "transcript":
                 stored = [{"kind": message["kind"], "parts": message["parts"]} for message in stored]
