@@ -129,7 +129,9 @@ def _read(given: object) -> tuple[object, dict[str, Any]]:
     if "\n" in os.fspath(given):
         raise ValueError("contracts takes a path, and this has several lines. For TOML text, pass tomllib.loads(text)")
     path = Path(given).expanduser()
-    return path, reading.read(path)
+    if not (data := reading.read(path)):  # it may have been cut short, and lost an approval
+        raise ConfigError(path, "it is empty. Add a [tools.NAME] table, or leave out contracts=")
+    return path, data
 
 
 def _plain(value: Any) -> Any:

@@ -23,6 +23,8 @@ from pydantic import AnyUrl, BaseModel
 from ..refs import Ref
 from ..replies import body_of
 
+_EAGER_DEPTH = 20  # an object may hold its client, and that may lead anywhere
+
 
 class _View:
     original: Any
@@ -48,7 +50,7 @@ class _Record(dict[str, Any]):
 
 
 # JMESPath knows a value's type by the name of its class.
-_VIEWS = {base: type(base.__name__, (_View, base), {}) for base in (str, int, float, list)}
+_VIEWS: dict[type, type] = {base: type(base.__name__, (_View, base), {}) for base in (str, int, float, list)}
 _VIEWS[dict] = type("dict", (_View, _Record), {})
 
 
@@ -58,7 +60,7 @@ def _made(base: type, content: Any, original: Any) -> Any:
     return made
 
 
-def view(value: Any, seen: dict[int, Any] | None = None) -> Any:
+def view(value: Any, seen: dict[int, Any] | None = None, depth: int = 0) -> Any:
     if value is None or type(value) in (str, int, float, bool) or isinstance(value, Ref | bytes | _View):
         return value
     if (leaf := _leaf(value)) is not None:
@@ -67,10 +69,11 @@ def view(value: Any, seen: dict[int, Any] | None = None) -> Any:
     if id(value) not in seen:
         if isinstance(value, list | tuple | set | frozenset) and not hasattr(value, "_fields"):
             items = seen[id(value)] = _made(list, (), value)
-            items.extend(view(item, seen) for item in value)
+            items.extend(view(item, seen, depth + 1) for item in value)
         else:
             record = seen[id(value)] = _made(dict, (), value)
-            record.update((str(_leaf(name) or name), view(item, seen)) for name, item in _fields(value))
+            fields = _fields(value) if depth < _EAGER_DEPTH or isinstance(value, Mapping) else []
+            record.update((str(_leaf(name) or name), view(item, seen, depth + 1)) for name, item in fields)
     return seen[id(value)]
 
 

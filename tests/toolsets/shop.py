@@ -28,12 +28,14 @@ class Shop:
         return self._fault("read") or self.reply({"id": order_id, "address": self.addresses[order_id]})
 
     def find_refund(self, order_id: str):
+        """Look up an order's refund."""
         self.reads.append(order_id)
         if fault := self._fault("read"):
             return fault
         return self.reply({"id": self.refunds[order_id]}) if order_id in self.refunds else None
 
     def refund(self, order_id: str, cents: int = 100):
+        """Refund an order."""
         if fault := self._fault("before"):
             return fault
         self.ledger.append(("refund", order_id, cents))
@@ -41,12 +43,14 @@ class Shop:
         return self._fault("after") or self.reply({"id": self.refunds[order_id]})
 
     def void(self, refund_id: int):
+        """Take back a refund."""
         if fault := self._fault("void"):
             return fault
         self.ledger.append(("void", refund_id))
         return "Voided"
 
     def set_address(self, order_id: str, address: str):
+        """Change an order's address."""
         self.ledger.append(("set_address", order_id, address))
         self.addresses[order_id] = address
         return "Changed"

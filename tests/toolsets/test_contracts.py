@@ -5,9 +5,11 @@ import dataclasses
 import enum
 import json
 import threading
+import tomllib
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
+from importlib import import_module
 from types import SimpleNamespace
 from uuid import UUID
 
@@ -330,3 +332,30 @@ def test_an_undo_that_needs_its_agents_run_is_refused_at_once():
 
     with pytest.raises(ValueError, match="void takes config from its agent's run"):
         as_effects([Shop().refund, void], contracts={"tools": {"refund": {"undo": {"tool": "void"}}}})
+
+
+@pytest.mark.parametrize(
+    ("adapter", "module", "maker"),
+    [
+        ("langchain", "langchain_core.tools", "tool"),
+        ("pydantic_ai", "pydantic_ai", "Tool"),
+        ("openai_agents", "agents", "function_tool"),
+    ],
+)
+def test_a_table_serves_a_frameworks_tools(start, adapter, module, maker):
+    shop = Shop(json.dumps)
+    shop.faults = [("after", LOST)]
+    tools = map(getattr(import_module(module), maker), shop.tools(awaited=["void"]))
+    contracts = tomllib.loads("[tools.refund]\n" + UNDO + PROBE)
+    effects = import_module(f"saga.integrations.{adapter}").as_effects(list(tools), reads="find_*", contracts=contracts)
+    assert aborted(start(effects), "refund", order_id="7").state == "aborted"
+    assert shop.ledger == [REFUNDED, ("void", 41)]
+
+
+def test_a_result_that_is_not_known_yet_can_be_an_argument(start):
+    shop = Shop()
+    table = '[tools.void]\nwrites = "refund:{{ args.refund_id }}"\ntitle = "Void {{ args.refund_id }}"'
+    _, _, refund, void, _ = effects = shop.effects(table)
+    with start(effects).saga():
+        void(refund("7").ref("id"))
+    assert shop.ledger == [REFUNDED, ("void", 41)]

@@ -1,5 +1,6 @@
 """The file that `as_effects` is given: where it may come from, and its mistakes."""
 
+import os
 import subprocess
 import sys
 
@@ -68,6 +69,7 @@ def test_a_mistake_names_the_file_the_line_and_the_cure(tmp_path, text, words):
     ("contracts", "words"),
     [
         ("nowhere.toml", "nowhere.toml: No such file"),
+        (os.devnull, "it is empty. Add a [tools.NAME] table"),
         (GOOD, "pass tomllib.loads(text)"),
         (["shop.toml"], "the path of a TOML file"),
         ({"tools": {"void": {"wait": "1"}}}, "contracts: tools.void.wait: write a number"),
