@@ -222,7 +222,7 @@ def entry_of(saga: SagaState, op: Op) -> Entry:
 
 def title_of(saga: SagaState, stored: str | None) -> str | None:
     """None if there is none, or it was erased."""
-    return None if stored in (None, MASK) else str(masking.value(saga, stored))
+    return None if stored in (None, MASK) else _masked(saga, stored)
 
 
 def reason_of_saga(saga: SagaState) -> str | None:

@@ -144,7 +144,7 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, capsys, conten
     ("offers", "faults", "staged", "reasons"),
     [
         ("keys", (), False, {"failed": 1}),
-        ("keys", (), True, {"unseen": 2, "open": 1}),
+        ("keys", (), True, {"unseen": 2, "failed": 1}),
         ("neither", ("lost_reply",), False, {"open": 2}),
     ],
 )

@@ -29,12 +29,12 @@ def name_of(saga: SagaState, op: Op) -> str:
 
 def useful(sagas: TurnSagas) -> set[str]:
     """Those that have something to act on. Until the journal is read, an earlier call may be waiting for approval."""
-    names = set()
+    names, current = set(), sagas.undecided
     if not sagas.loaded and any(contract.approval for contract in sagas.runtime.contracts.values()):
         names.add(WITHDRAW)
     for execution in sagas.everything:
         with execution.lock:
-            saga, is_current = execution.saga, execution is sagas.undecided
+            saga, is_current = execution.saga, execution is current
             if _withdrawable(saga, is_current=is_current):
                 names.add(WITHDRAW)
             has_a_rest = any(not op.void for op in answer_gate.writes(saga))

@@ -82,6 +82,10 @@ def invoke(
         handle = yield from call.run_operation(session, op, fresh=fresh)
     except (InvalidCall, Conflict, Busy, Failure, Unresolved) as error:
         reason = describe(error._detail or error)
+        if isinstance(error, Unresolved):  # its own words tell a program what to do next
+            reason = (
+                f"{name} was not sent, as it comes after {error.operation.effect}, which is {error.operation.state}"
+            )
         yield from _refuse(session, name, arguments, reason)
         return Result(
             "failed", f"Not done: {reason}.{'' if contract.read_only else held_back(session)}", _refusal=f"{reason}."

@@ -245,8 +245,9 @@ class TurnSagas:
         return session
 
     def _take(self) -> Procedure[Session]:
-        others = [execution.saga for execution in (*self.around, *self.everything) if execution is not self.undecided]
-        is_known = self.loaded and (self.undecided or (self.ours and not self.atomic))
+        undecided = self.undecided
+        others = [execution.saga for execution in (*self.around, *self.everything) if execution is not undecided]
+        is_known = self.loaded and (undecided or (self.ours and not self.atomic))
         stale = not is_known or any(map(answer_gate.is_unfinished, others))
         while True:
             if stale:

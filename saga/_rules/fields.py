@@ -36,11 +36,11 @@ FIELDS: dict[str, Holds] = {
     name: holds
     for holds, names in {
         Holds.STRUCTURE: _STRUCTURE,
-        Holds.PROSE: "reason why",
+        Holds.PROSE: "reason title why",
         Holds.RESOURCES: "business_key reading reads resource touches writes",
         Holds.ARGUMENTS: "args filled",
         Holds.RESULT: "for_model handle value",
-        Holds.DERIVED: "before preview remains title",
+        Holds.DERIVED: "before preview remains",
         Holds.CONTEXT: "context",
         Holds.CUT: "cut",
         Holds.DIGEST: "given request",
