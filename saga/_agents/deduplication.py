@@ -35,7 +35,7 @@ class Calls:
         # Keys that it was told of only in another call's result. A call from the same response was made without that.
         self._in_passing: set[str] = set()
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
-        self.remembered: set[str] | None = None  # the call ids in the model's history, if an adapter knows them
+        self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
         self.from_the_start = False  # this object's user began by asking for the news
 
     def unheard(self, executions: list[Execution]) -> Changed:
@@ -172,12 +172,8 @@ class Calls:
                         )
                     ):
                         doubtful = doubtful or (execution, op)
-        theirs = (
-            (it.saga, op) for it in (*self.sagas.foreign, *self.sagas.lookalikes) for op in answer_gate.writes(it.saga)
-        )
-        if any(answer_gate.has_no_final_outcome(saga, op) and _same(op, effect, request.args) for saga, op in theirs):
-            _block(session, request, "another request for it is not settled")
-            return Result("failed", "Not sent, as the same request was made before, and is not settled yet.")
+        if refused := self._from_other_parties(session, request):
+            return refused
         if doubtful:
             _block(session, request, invoke.MAY_REPEAT)
             return self._not_reworded(*doubtful)
@@ -186,6 +182,26 @@ class Calls:
             return Result(
                 "failed", f"Not sent, as the plan so far is not in place. {self.give(undone, in_passing=True)}"
             )
+        return None
+
+    def _from_other_parties(self, session: Session, request: Request) -> Result | None:
+        """The model is told nothing of another actor's call, or of one that may be another chat's."""
+        effect, said = request.contract.name, "Not sent, as it may repeat a request that was made before"
+        foreign = ((it.saga, op) for it in self.sagas.foreign for op in answer_gate.writes(it.saga))
+        alike = [
+            (it.saga, op)
+            for it in self.sagas.lookalikes
+            for op in answer_gate.writes(it.saga)
+            if status.may_repeat(op, effect, request.writes) and not _is_about_another(op, request)
+        ]
+        repeated = [*alike, *((saga, op) for saga, op in foreign if _same(op, effect, request.args))]
+        if any(answer_gate.has_no_final_outcome(saga, op) for saga, op in repeated):
+            _block(session, request, "another request for it is not settled")
+            return Result("failed", f"{said}, and is not settled yet.")
+        done_since = any(not op.void and op in answer_gate.unheard(saga, {}) for saga, op in alike)
+        if done_since and not self._insists(request):
+            invoke.maybe_a_repeat(session, request)
+            return Result("failed", f"{said}, and has since been done.")
         return None
 
     @property

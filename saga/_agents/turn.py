@@ -107,7 +107,7 @@ class TurnState:
         return self.sagas.exclusively(read())
 
     def remember(self, call_ids: Iterable[str]) -> None:
-        """The model's history has these calls. It knows nothing of the turn's others, until it is told."""
+        """The model's history has these calls since its prompt. It may repeat the turn's others in new words."""
         self._calls.remembered = {*(self._calls.remembered or ()), *call_ids}
 
     def controls(self) -> set[str]:

@@ -206,7 +206,7 @@ class AgentRun(ABC):
         """News for the model, if any.
 
         `stopped` has the calls of its last response that never reached the turn, and `remembered` the ids of the calls
-        in its history.
+        in its history since the latest prompt. A turn that has others was started again.
         """
         if remembered is not None:
             self.remember(remembered)
