@@ -84,13 +84,13 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
         for contract in self._setup.contracts.values():
             declare.send_commands_at_once(contract)
 
-    def _run(self, state: Any) -> Run:
+    def _run(self, state: Any, *, is_ending: bool = False) -> Run:
         slot, runtime, config = state.get("saga_run") if isinstance(state, dict) else None, get_runtime(), get_config()
         if not isinstance(slot, _Slot):
             raise TypeError("the graph's state, and the annotation of its model node, must extend SagaState")
         with self._lock:
             if slot.run is None:
-                slot.run = begin(self._setup, state, runtime, config)
+                slot.run = begin(self._setup, state, runtime, config, is_ending=is_ending)
         slot.run.source = state, runtime, config
         return slot.run
 
@@ -137,12 +137,12 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
 
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: _AgentState, runtime: Runtime[Any]) -> dict[str, Any] | None:
-        run = self._run(state)
+        run = self._run(state, is_ending=True)
         return run.drive(run.conclude(state, False))
 
     @hook_config(can_jump_to=["model"])
     async def aafter_agent(self, state: _AgentState, runtime: Runtime[Any]) -> dict[str, Any] | None:
-        run = self._run(state)
+        run = self._run(state, is_ending=True)
         return await run.adrive(run.conclude(state, True))
 
     def gate(self, node: F) -> F:

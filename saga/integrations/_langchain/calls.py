@@ -15,9 +15,8 @@ from ...effects.contract import Contract
 from ...effects.injection import Injected
 from ...effects.signatures import signature
 from .._run import Reply
-from .declare import TRACING, converts
-
-BY_THE_TURN = "saga_refused"  # in the `response_metadata` of an error that the turn has recorded already
+from .declare import TRACING
+from .history import BY_THE_TURN
 
 
 class Context(NamedTuple):
@@ -43,19 +42,13 @@ class Context(NamedTuple):
         raise LookupError(f"nothing here can supply {name}; take it from ToolRuntime or call.deps")
 
 
-def arguments_of(contract: Contract | None, given: Mapping[str, Any], raw: Any) -> dict[str, Any]:
-    """What LangChain has validated, less what it injected. A converter must run once, so it gets the `raw` value."""
+def arguments_of(contract: Contract | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What LangChain passed to the function, less what it injected."""
     if contract is None:
         return dict(given)
-    parameters, function = contract.parameters, contract.do.function
-    hidden = {*parameters.injected, *TRACING} - parameters.shapes.keys()
-    if contract.input_schema:
-        hidden -= contract.input_schema.get("properties", {}).keys()
-    arguments = {name: value for name, value in given.items() if name not in hidden}
-    for name, parameter in signature(function.fn).parameters.items():
-        if name in arguments and isinstance(raw, Mapping) and name in raw:
-            arguments[name] = raw[name] if converts(function.hint(parameter.annotation)) else arguments[name]
-    return arguments
+    hidden = {*contract.parameters.injected, *TRACING} - contract.parameters.shapes.keys()
+    hidden -= (contract.input_schema or {}).get("properties", {}).keys()
+    return {name: value for name, value in given.items() if name not in hidden}
 
 
 def returned(tool: BaseTool, reply: Reply, call_id: str | None) -> Any:

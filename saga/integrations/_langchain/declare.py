@@ -85,11 +85,12 @@ def source_of(tool: BaseTool, sync: Fn | None, coroutine: Fn | None) -> Source:
         return await value if inspect.isawaitable(value) else value
 
     fn = like(main, arun if not sync or Function(main).is_async else run)
-    parameters = list(_parameters(tool, main))
-    if parameters != list(signature(main).parameters.values()):
-        fn.__signature__ = signature(main).replace(parameters=parameters)  # type: ignore[attr-defined]
-    schema = tool.args_schema if isinstance(tool.args_schema, dict) and not isinstance(tool, Tool) else None
     envelope = _content if tool.response_format == "content_and_artifact" else None
+    own = signature(main)
+    returns = Any if envelope else own.return_annotation  # an artifact can be of any class
+    if (ours := own.replace(parameters=list(_parameters(tool, main)), return_annotation=returns)) != own:
+        fn.__signature__ = ours  # type: ignore[attr-defined]
+    schema = tool.args_schema if isinstance(tool.args_schema, dict) and not isinstance(tool, Tool) else None
     return Source(tool.name, fn, tool.description, schema, envelope)
 
 
@@ -147,10 +148,11 @@ def _parameters(tool: BaseTool, fn: Fn) -> Iterator[Parameter]:
             continue
         if model and field and not recognise(hint):
             marker = next(filter(recognise, [field.annotation, *field.metadata]), None)
+            none_by_default = field.default is None and parameter.default is not None
             if marker or name == "runtime":
                 parameter = parameter.replace(annotation=Annotated[Any, marker or InjectedToolArg])
-            elif _has_a_validator(model, name) or (field.default is None and parameter.default is not None):
-                parameter = parameter.replace(annotation=Any)  # the value need not be of the field's type
+            elif _converts(hint) or _has_a_validator(model, name) or none_by_default:
+                parameter = parameter.replace(annotation=Any)  # LangChain has made the value, of whatever type
             elif field.annotation != (get_args(hint)[0] if get_origin(hint) is Annotated else hint):
                 parameter = parameter.replace(annotation=field.annotation)
         yield parameter
@@ -160,10 +162,10 @@ def _has_a_validator(model: type[BaseModel], name: str) -> bool:
     return any({name, "*"} & {*it.info.fields} for it in model.__pydantic_decorators__.field_validators.values())
 
 
-def converts(hint: Any) -> bool:
+def _converts(hint: Any) -> bool:
     """Whether validating a value a second time could change it again."""
     is_validator = type(hint).__module__ == "pydantic.functional_validators"
-    return is_validator or any(map(converts, get_args(hint)))
+    return is_validator or any(map(_converts, get_args(hint)))
 
 
 def refuse_handled_errors(tool: BaseTool, contract: Contract) -> None:

@@ -32,6 +32,9 @@ class Member(Protocol):
     def check(self, tool: BaseTool) -> None:
         """Raise if a tool that a model has called is about to run unguarded."""
 
+    def notice(self, inputs: Any, outputs: Any) -> None:
+        """A node has ended in an agent that has no middleware, and that runs within this one's turn."""
+
     def left_behind(self, error: Exception | None) -> None:
         """The outermost graph has ended, or one has failed."""
 
@@ -106,7 +109,7 @@ def _has_more_to_do(graph: Span) -> bool:
     """Whether it stopped at an interrupt. A static one raises nothing, and leaves its next node triggered."""
     try:
         channels = (graph.task or {})["configurable"]["__pregel_read"].args[1]
-        triggers = [it for name, it in channels.items() if name.startswith("branch:") or name == "__pregel_tasks"]
+        triggers = [it for name, it in channels.items() if name.startswith(("branch:", "join:", "__pregel_tasks"))]
     except (AttributeError, LookupError):
         return True
     return graph.interrupted or any(trigger.is_available() for trigger in triggers)
@@ -121,7 +124,7 @@ class Tracker(BaseCallbackHandler):
         self._start(run_id, kwargs, inputs).is_node = is_node
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
-        span = self._start(run_id, kwargs, kwargs.get("inputs"))
+        span = self._start(run_id, kwargs, None)
         span.is_tool, span.call_id = True, kwargs.get("tool_call_id")
         if span.call_id and (member := span.caller()) and (tool := caller(BaseTool)):  # type: ignore[type-abstract]
             try:
@@ -136,6 +139,10 @@ class Tracker(BaseCallbackHandler):
         return span
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        span = _spans.get(run_id)
+        if span and span.is_node and span.parent and not span.parent.members:
+            for member in [it for it in span.around() if it.is_open][:1]:
+                member.notice(span.inputs, outputs)
         self._end(run_id, None)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
@@ -156,13 +163,15 @@ class Tracker(BaseCallbackHandler):
         if not members:
             return
         outer = span.graphs()
+        for graph in outer:
+            graph.live.discard(span)
+        if error is None and _has_more_to_do(span):
+            return
         if outer:
             outer[0].members += members
             outer[0].task = outer[0].task or span.config
-        for graph in outer:
-            graph.live.discard(span)
         failed = error if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp) else None
-        if failed or not (error or outer or _has_more_to_do(span)):
+        if failed or not (error or outer):
             for member in reversed(members):
                 if member.is_open:
                     member.left_behind(failed)

@@ -17,10 +17,12 @@ from langgraph.config import get_config
 from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import get_runtime
 
+from ..._engine.core.steps import Procedure
 from ..._internal import contract_of, turn_under_way
 from ...effects.declare import Effect
 from ...effects.signatures import signature
-from .._run import Setup, adrive_stray, drive_stray, outside, setting, stray, unregistered
+from .._run import Reply, Setup, outside, setting, unregistered
+from .._stray import adrive_stray, drive_stray, stray
 from . import calls, declare, graphs
 from .declare import Fn, functions_of, like, slots_of
 
@@ -116,9 +118,10 @@ class _Stray:
         span = graphs.here()
         span = span if span and span.is_tool else None
         self.tool, self.effect, self.given = tool, effect, given
-        self.call_id, self.raw = (span.call_id, span.inputs) if span else (None, None)
-        self.run: Any = span.caller() if span and turn_under_way() is None else None
-        self.is_the_runs_own = bool(self.run and self.call_id in self.run.expected)
+        self.call_id = span.call_id if span else None
+        self.run: Any = span.caller() if span else None
+        self.is_in_the_turn = turn_under_way() is not None
+        self.is_the_runs_own = bool(self.run and not self.is_in_the_turn and self.call_id in self.run.expected)
 
     def runtime(self) -> ToolRuntime[Any, Any] | None:
         with suppress(RuntimeError, LookupError, AttributeError):  # outside a graph
@@ -131,16 +134,22 @@ class _Stray:
         contract = contract_of(self.effect)
         context = calls.Context(self.runtime() if contract.parameters.injected else None, self.given, contract)
         if self.is_the_runs_own and self.run and (name := route(self.run.setup, self.tool)):
-            return self.run.send(name, self.call_id, self.given, self.raw, context.runtime)
+            return self.run.send(name, self.call_id, self.given, context.runtime)
         self.is_the_runs_own = False
 
         def supply(wanted: Mapping[str, Any]) -> dict[str, Any]:
             return {name: context.value(name, injected) for name, injected in wanted.items()}
 
-        return stray(self.effect, calls.arguments_of(contract, self.given, self.raw), self.call_id, supply)
+        call = stray(self.effect, calls.arguments_of(contract, self.given), self.call_id, supply)
+        return call and self._after_refusals(call)
+
+    def _after_refusals(self, call: Procedure[Reply]) -> Procedure[Reply]:
+        if self.run:
+            yield from self.run.refuse_noticed()
+        return (yield from call)
 
     def joining(self) -> Any:
-        return self.run.around_tool() if self.run else nullcontext()
+        return self.run.around_tool() if self.run and not self.is_in_the_turn else nullcontext()
 
     def returned(self, reply: Any) -> Any:
         value = calls.returned(self.tool, reply, self.call_id)

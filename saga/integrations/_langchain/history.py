@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolCall, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolCall,
+    ToolMessage,
+    convert_to_messages,
+)
+from langgraph.types import Command
 
 from .._run import History, aside
 
 NAME = "saga"  # of the messages that carry news and feedback to the model
 _STAMP = "saga_conversation"  # in `response_metadata`, which is serialised with a message and not sent to providers
+BY_THE_TURN = "saga_refused"  # likewise, on an error that the turn has recorded already
 
 Messages = Sequence[BaseMessage]
 
@@ -74,6 +85,43 @@ def last_calls(messages: Messages) -> Iterator[tuple[ToolCall, ToolMessage | Non
 
 def not_json(message: AIMessage) -> list[tuple[str, Any]]:
     return [(call["name"], call["args"]) for call in message.invalid_tool_calls if call["name"]]
+
+
+def was_refused(answer: ToolMessage) -> bool:
+    """By validation, a person or other middleware."""
+    return answer.status == "error" and BY_THE_TURN not in answer.response_metadata
+
+
+def stopped_by_node(inputs: Any, outputs: Any) -> list[tuple[str, Any]]:
+    """The calls that a model node found not to be JSON, or that a tool node refused."""
+    made = list(_messages_in(outputs))
+    if len(made) == 1 and isinstance(made[0], AIMessage):
+        return not_json(made[0])
+    refused = {it.tool_call_id for it in made if isinstance(it, ToolMessage) and was_refused(it)}
+    if not refused or not all(isinstance(it, ToolMessage) for it in made):
+        return []
+    asked: list[Any] = [call for call, _ in last_calls(list(_messages_in(inputs)))]
+    if not asked and isinstance(inputs, list):  # `create_agent` sends each call to a node of its own
+        asked = [call for call in inputs if isinstance(call, dict)]
+    return [(call["name"], call["args"]) for call in asked if call.get("id") in refused]
+
+
+def _messages_in(update: Any) -> Iterator[BaseMessage]:
+    if isinstance(update, BaseMessage):
+        yield update
+    elif isinstance(update, Command | dict):
+        yield from _messages_in(update.get("messages") if isinstance(update, dict) else update.update)
+    elif isinstance(update, list):
+        for item in update:
+            yield from _messages_in(item)
+
+
+def ends_with_a_prompt(inputs: Any) -> bool:
+    """Of a graph's input. Any calls that follow that prompt in the state are an earlier attempt's."""
+    given = inputs.get("messages") if isinstance(inputs, dict) else None
+    with suppress(ValueError, TypeError, NotImplementedError, IndexError):
+        return is_prompt(convert_to_messages(given[-1:] if isinstance(given, list) else [given])[0])
+    return False
 
 
 def without_text(message: AIMessage) -> AIMessage:

@@ -6,11 +6,11 @@ import asyncio
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 from langchain.agents.middleware import ModelResponse
-from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt import ToolRuntime
@@ -18,16 +18,17 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from ..._engine.core.steps import Invoke, Procedure, Spawn
 from ..._internal import turn_under_way
+from ...effects.declared import Guarded
 from ...effects.injection import Injected
 from ...effects.outcomes import NoSaga, SagaError
 from .._run import AgentRun, Reply, Setup, Withheld, aside, log, setting
 from . import calls, declare, graphs, guard, history, streams
+from .arrivals import Arrivals
 from .history import Messages
 
 T = TypeVar("T")
 
 OUR_KEYS = ("saga_run", "saga_turn")  # of the state
-_ARRIVES_WITHIN = 3.0  # seconds. A call that is later than that was answered before a pause, or by outer middleware
 _BYPASSED = (
     "a call of %r did not pass through SagaMiddleware, so it counts as not done. Give a ToolNode wrap_tool_call= and"
     ' awrap_tool_call=, and refuse a call with a ToolMessage whose status is "error"'
@@ -36,17 +37,21 @@ _UNANSWERED = (
     "the graph ended before a gated node, or an agent with SagaMiddleware, had answered. The turn's plan was aborted:"
     " its staged calls are not sent, and its others are undone. Route back to that node, or pass atomic=False"
 )
+_enrolling = threading.Lock()
 
 
-def begin(setup: Setup, state: Mapping[str, Any], runtime: Any, config: Mapping[str, Any]) -> Run:
+def begin(setup: Setup, state: Mapping[str, Any], runtime: Any, config: Mapping[str, Any], *, is_ending: bool) -> Run:
+    """`is_ending`: the agent was resumed, or cut short, just before its end, so it may have been judged already."""
     span = graphs.here()
     outer = span.caller() if span else None
     with outer.around_tool() if outer and turn_under_way() is None else nullcontext():
         run = Run(setup, state, runtime, config)
+    run.unjudged = not is_ending or any(isinstance(it, ToolMessage) for it in state["messages"][-1:])
     if span:
-        if not run.joined:
-            run.take_over(span)
-        span.enrol(run, config)
+        with _enrolling:
+            if not run.joined:
+                run.take_over(span)
+            span.enrol(run, config)
     return run
 
 
@@ -64,7 +69,10 @@ class Run(AgentRun):
         self.routes: dict[str, str | None] = {}  # by the name of a tool
         self._forgotten: set[str] = set()
         self._accounted: str | None = None  # the id of the last response whose stopped calls the turn knows of
-        self._lock, self._order, self._arrived = threading.Lock(), list[str](), set[str]()
+        self._arrivals = Arrivals(self)
+        self._noticed: list[tuple[str, Any]] = []  # calls that were stopped in sub-agents with no middleware
+        # A model that a tool runs may have no gate, and may speak of this turn's writes.
+        self._in_tools = streams.Hold(lambda: self.is_open and self._state.turn.holding, chains=False)
 
     def take_over(self, span: graphs.Span) -> None:
         """Go on with the turn of an agent that has handed over, or that serves the same request."""
@@ -77,7 +85,7 @@ class Run(AgentRun):
                 break
         for outermost in span.graphs()[-1:]:
             if outermost.forgotten is None:
-                again = messages[history.opening(messages) :] if _is_a_prompt(outermost.inputs) else ()
+                again = messages[history.opening(messages) :] if history.ends_with_a_prompt(outermost.inputs) else ()
                 outermost.forgotten = {*history.call_ids(again)}
             self._forgotten = outermost.forgotten
 
@@ -87,7 +95,7 @@ class Run(AgentRun):
         if other.joined or other.setup.coordinator is not self.setup.coordinator or not same_party:
             return False
         same_chat, same_turn = self._ids[0] in (other.ids[0], other._ids[0]), self._ids[1] == other.ids[1]
-        if not other.is_open:
+        if not (other.is_open if handed_over else other.unjudged):
             return same_chat and same_turn
         has_no_chat = self.thread is None and not self.setup.options.get("conversation")
         return (same_chat or (handed_over and has_no_chat)) and (same_turn or not self.setup.options.get("turn"))
@@ -97,19 +105,32 @@ class Run(AgentRun):
         return self.unjudged and not self._state.turn.over
 
     def check(self, tool: BaseTool) -> None:
-        contract = None if guard.guard_of(tool) else self.setup.contracts.get(guard.route(self.setup, tool) or "")
-        if contract and (contract.labels or not contract.read_only):
+        found = guard.guard_of(tool)
+        if found and not found.effect:  # a stand-in
+            return
+        contract = self.setup.contracts.get(self.route(tool) or "")
+        if contract and not found and Guarded.of(contract):
             raise NoSaga(
                 f"the tool {tool.name!r} is the effect {contract.name!r}, and was called where SagaMiddleware cannot"
                 " route it, so nothing was sent. Declare it with as_effect(tool), or give its agent the middleware"
             )
+
+    def notice(self, inputs: Any, outputs: Any) -> None:
+        self._noticed += self._routed(history.stopped_by_node(inputs, outputs))
+
+    def refuse_noticed(self) -> Procedure[None]:
+        """Before the sub-agent's next call, which may correct them."""
+        noticed, self._noticed = self._noticed, []
+        return self.refuse(noticed)
 
     def left_behind(self, error: Exception | None) -> None:
         if error:
             return self._from_a_callback(self.fail(error))
         if self.joined:
             return None
-        self.drive(self.refuse((name, None) for id, name in self._unreached()))
+        unreached = [(name, None) for id, name in self.expected.items() if id not in self.reached]
+        self._noticed += [it for it in self._routed(unreached) if it[0] in self.setup.contracts]
+        self.drive(self.refuse_noticed())
         if self._state.turn.holding:
             self.unjudged = False
             self._from_a_callback(self.cut_off())
@@ -117,10 +138,6 @@ class Run(AgentRun):
         answer = self.drive(self.judge("", ask_again=False))
         if answer.withheld:
             raise Withheld.of(answer, None)
-
-    def _unreached(self) -> list[tuple[str | None, str]]:
-        effects = ((id, self.routes.get(name, name)) for id, name in self.expected.items() if id not in self.reached)
-        return [(id, name) for id, name in effects if name and name in self.setup.contracts]
 
     def _from_a_callback(self, procedure: Procedure[None]) -> None:
         """A callback cannot await, and an undo may need the event loop that it is called on."""
@@ -161,6 +178,7 @@ class Run(AgentRun):
 
     def ask(self, state: Any, model: Callable[[list[Any]], Invoke], is_async: bool) -> Procedure[ModelResponse[Any]]:
         """Call the model until it calls a tool or the gate releases its answer. No other answer enters the state."""
+        yield from self.refuse_noticed()
         news = yield from self.before_model(self._stopped(state["messages"]), self._remembered(state["messages"]))
         notes = [history.note(news)] if news else []
         while True:
@@ -188,9 +206,8 @@ class Run(AgentRun):
         """The message to keep, or else feedback for the model. Streams get what is kept, and nothing else."""
         said, output = cast(AIMessage, response.result[at]), response.structured_response
         answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
-        with self._lock:
-            self.expected = {call["id"]: call["name"] for call in said.tool_calls if call["id"] not in answered}
-            self.reached, self._order, self._arrived = set(), [], set()
+        self.expected = {call["id"]: call["name"] for call in said.tool_calls if call["id"] not in answered}
+        self.reached, self._arrivals = set(), Arrivals(self)
         if self.expected or (said.tool_calls and output is None):
             if holding and (said.text or answered):
                 said = history.without_text(said)
@@ -202,8 +219,11 @@ class Run(AgentRun):
         yield from self.refuse(history.not_json(said))
         self._accounted = said.id
         answer = yield from self.judge(str(said.text) if output is None else output, shown=not holding)
+        yield from self._end_hold_in_tools(is_async)  # the commit may have run some
         if answer.statement is not None and answer.feedback is None:
-            said = AIMessage(answer.text, id=said.id, name=said.name, usage_metadata=said.usage_metadata)
+            said = AIMessage(
+                answer.text, id=said.id or history.new_id(), name=said.name, usage_metadata=said.usage_metadata
+            )
         if answer.feedback is not None or (self.joined and self.holding):
             yield from hold.replace(None, is_async)
         elif answer.statement is None:
@@ -227,7 +247,7 @@ class Run(AgentRun):
             return []
         stopped, self._accounted = history.not_json(last), last.id
         for call, answer in history.last_calls(messages):
-            if call["id"] in self.reached or (answer and calls.BY_THE_TURN in answer.response_metadata):
+            if call["id"] in self.reached or (answer and history.BY_THE_TURN in answer.response_metadata):
                 continue
             name = self.routes.get(call["name"], call["name"])
             if answer is None or answer.status == "error":
@@ -235,6 +255,9 @@ class Run(AgentRun):
             elif call["id"] in self.expected and name in self.setup.contracts:
                 log.warning(_BYPASSED, name)
                 stopped.append((call["name"], call["args"]))
+        return self._routed(stopped)
+
+    def _routed(self, stopped: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
         routed = ((self.routes.get(name, name), arguments) for name, arguments in stopped)
         return [(name, arguments) for name, arguments in routed if name and name not in self.setup.undeclared]
 
@@ -247,6 +270,7 @@ class Run(AgentRun):
         if not (meant := isinstance(last, ToolMessage)):
             yield from self.cut_off()
         answer = yield from self.judge(str(last.text) if output is None else output, ask_again=meant)
+        yield from self._end_hold_in_tools(is_async)
         if answer.feedback is not None:
             return {"messages": [history.note(aside(answer.feedback))], "jump_to": "model"}
         if answer.statement is None:
@@ -258,94 +282,55 @@ class Run(AgentRun):
 
     def use(self, request: ToolCallRequest, handler: Callable[..., Any], is_async: bool) -> Procedure[Any]:
         """An effect's tool is swapped for one that calls the turn, so its schema and other middleware still apply."""
-        call, tool, messages = request.tool_call, request.tool, request.state["messages"]
-        for other in () if self.routes else request.runtime.tools:
-            self.route(other)
-        name, remarks = self.route(tool) if tool else None, list[str]()
-        request = request.override(state=_theirs(request.state))
+        call, tool, messages = request.tool_call, request.tool, request.state.get("messages", ())
+        for other in request.runtime.tools:
+            if other.name not in self.routes:
+                self.route(other)
+        call_id, name, remarks = call["id"] or "", self.route(tool) if tool else None, list[str]()
+        runtime = (request := request.override(state=_theirs(request.state))).runtime
         self.remember(self._remembered(messages))
-        self.unjudged, call_id = True, call["id"] or ""
-        pending = {it["id"]: it["name"] for it, answer in history.last_calls(messages) if answer is None}
-        timer = self._arrive(call_id, pending)
+        self.unjudged = True
+        if tool and name:
 
-        def send(given: dict[str, Any]) -> Procedure[Any]:
-            assert tool and name
-            with declare.traced(given):
-                reply = yield from self.send(name, call_id, given, arguments, request.runtime)
-            remarks[:] = [reply.remarks] if reply.ran else []
-            return calls.returned(tool, reply, call_id)
+            def send(given: dict[str, Any]) -> Procedure[Any]:
+                with declare.traced(given):
+                    reply = yield from self.send(name, call_id, given, runtime)
+                remarks[:] = [reply.remarks] if reply.ran else []
+                return calls.returned(tool, reply, call_id)
 
-        try:
-            if tool is None or name is None:
-                return (yield from self._run_undeclared(Invoke(functools.partial(handler, request), is_async), call_id))
-            arguments = self.setup.repaired(name, call["args"])
             stand_in = guard.stand_in(tool, lambda given, awaits: (self.adrive if awaits else self.drive)(send(given)))
-            request = request.override(tool=stand_in, tool_call={**call, "args": arguments})
-            output = yield Invoke(functools.partial(handler, request), is_async)
-            return calls.with_remarks(output, "".join(remarks), call_id)
-        finally:
-            self.passed(call_id)
-            if timer:
-                timer.cancel()
+            request = request.override(
+                tool=stand_in, tool_call={**call, "args": self.setup.repaired(name, call["args"])}
+            )
+        pending = {it["id"]: it["name"] for it, answer in history.last_calls(messages) if answer is None}
+        with self._arrivals.arrive(call_id, self._effects(pending)), setting(streams.current, self._in_tools):
+            try:
+                with nullcontext() if name else self.around_tool():
+                    output = yield Invoke(functools.partial(handler, request), is_async)
+            except GeneratorExit:
+                raise
+            except BaseException:
+                yield from self._in_tools.replace(None, is_async)
+                raise
+        yield from self._end_hold_in_tools(is_async)
+        yield from self.refuse_noticed()
+        return calls.with_remarks(output, "".join(remarks), call_id)
 
-    def _run_undeclared(self, step: Invoke, call_id: str) -> Procedure[Any]:
-        """A model in it that has no gate may speak of this turn's writes."""
-        hold = streams.Hold(lambda: self._state.turn.holding, chains=False)
-        self.passed(call_id)
-        try:
-            with self.around_tool(), setting(streams.current, hold):
-                output = yield step
-        except GeneratorExit:
-            raise
-        except BaseException:
-            yield from hold.replace(None, bool(step.is_async))
-            raise
-        is_async = bool(step.is_async)
-        yield from hold.replace(None, is_async) if self._state.turn.holding else hold.release(is_async)
-        return output
+    def _end_hold_in_tools(self, is_async: bool) -> Procedure[None]:
+        hold = self._in_tools
+        return hold.replace(None, is_async) if self._state.turn.holding else hold.release(is_async)
 
-    def send(self, name: str, call_id: str, given: Mapping[str, Any], raw: Any, runtime: Any) -> Procedure[Reply]:
-        """`given` is what LangChain passed to the tool's function, and `raw` what the model wrote."""
-        contract, timer = self.setup.contracts.get(name), self._arrive(call_id, self.expected)
-        arguments = calls.arguments_of(contract, given, raw)
+    def _effects(self, response: Mapping[str | None, str]) -> list[tuple[str, str]]:
+        return [(id, effect) for id, name in response.items() if id and (effect := self.routes.get(name, name))]
+
+    def send(self, name: str, call_id: str, given: Mapping[str, Any], runtime: Any) -> Procedure[Reply]:
+        """`given` is what LangChain passed to the tool's function."""
+        contract = self.setup.contracts.get(name)
+        arguments, context = calls.arguments_of(contract, given), calls.Context(runtime, given, contract)
         self.reached.add(call_id)
-        try:
-            return (yield from self.call(name, arguments, call_id, calls.Context(runtime, given, contract)))
-        finally:
-            if timer:
-                timer.cancel()
-
-    def _arrive(self, call_id: str, response: Mapping[str | None, str]) -> threading.Timer | None:
-        """Put a response's calls in line. The timer ends the wait for earlier ones that LangGraph never makes."""
-        with self._lock:
-            if call_id in self._arrived:
-                return None
-            if call_id not in self._order:
-                self._order = [id for id in response if id and id not in self._arrived]
-                self.expect((id, self.routes.get(response[id]) or response[id]) for id in self._order)
-            self._arrived.add(call_id)
-            ahead = self._order[: self._order.index(call_id)] if call_id in self._order else []
-            if self._arrived.issuperset(ahead):
-                return None
-
-        def give_up() -> None:
-            for id in ahead:
-                if id not in self._arrived:
-                    self.passed(id)
-
-        timer = threading.Timer(_ARRIVES_WITHIN, give_up)
-        timer.daemon = True
-        timer.start()
-        return timer
+        with self._arrivals.arrive(call_id, self._effects(self.expected)):
+            return (yield from self.call(name, arguments, call_id, context))
 
 
 def _theirs(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key not in OUR_KEYS}
-
-
-def _is_a_prompt(inputs: Any) -> bool:
-    """Whether a graph's input ends with a prompt. Any calls that follow it in the state are an earlier attempt's."""
-    given = inputs.get("messages") if isinstance(inputs, Mapping) else None
-    with suppress(ValueError, NotImplementedError, IndexError):
-        return history.is_prompt(convert_to_messages(given[-1:] if isinstance(given, list) else [given])[0])
-    return False
