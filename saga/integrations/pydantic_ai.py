@@ -58,7 +58,7 @@ class _Run(AgentRun):
         resumed = history.unfinished_turn(ctx.messages, node)
         super().__init__(setup, ctx, conversation, resumed or ctx.run_id, known)
         self._found = conversation, resumed
-        self.remember(known.call_ids)
+        self.remember(history.calls_since_the_prompt(ctx.messages) if resumed or node.user_prompt is None else ())
         self.denied = history.denied_by_hand(ctx.messages, node)
         self.hold = Hold()
         self.response: ModelResponse | None = None  # the model's last in this run
@@ -66,6 +66,12 @@ class _Run(AgentRun):
 
     def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
         return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
+
+    def all_is_done(self) -> bool:
+        """Whether each write of the last response came to the turn, and none of the turn's is in question."""
+        calls = self.response.tool_calls if self.response else []
+        writes = (call.tool_call_id for call in calls if call.tool_name in self.hold.writes)
+        return all(map(self.reached.get, writes)) and not self.holding
 
     def stamps(self) -> dict[str, str]:
         """For a response: the ids that a later run could get neither from the response's own nor from the options."""
@@ -146,7 +152,7 @@ class SagaCapability(AbstractCapability[Any]):
         if isinstance(node, ReleaseNode):
             return result
         if isinstance(result, CallToolsNode) and run.response and run.hold.held_in(result.model_response.parts):
-            return HeldNode(result, run.hold, run)
+            return HeldNode(result, run.hold, run.all_is_done)
         if isinstance(node, CallToolsNode):
             await self._refuse_stopped(run, node, result)
         if not isinstance(result, End) or isinstance(result.data.output, _PAUSED):
@@ -161,7 +167,7 @@ class SagaCapability(AbstractCapability[Any]):
     async def process_history(self, ctx: RunContext[Any], messages: list[ModelMessage]) -> list[ModelMessage]:
         run = self._current(ctx)
         denied, run.denied = run.denied, []
-        news = await run.adrive(run.before_model(self._as_effects(denied), history.call_ids(messages)))
+        news = await run.adrive(run.before_model(self._as_effects(denied)))
         return [*messages, history.note(news, ctx)] if news else messages
 
     async def prepare_model_request(
@@ -178,6 +184,7 @@ class SagaCapability(AbstractCapability[Any]):
         request_context.model_request_parameters = replace(parameters, function_tools=tools)
         reads = set(filter(routes.is_a_read, routes.effects))
         outputs = {tool.name for tool in parameters.output_tools}
+        self._setup.undeclared |= outputs  # a slip in such a name is no write
         run.hold = Hold(
             live=not run.holding,
             may_hand_over=not run.owes_a_statement,
@@ -200,6 +207,7 @@ class SagaCapability(AbstractCapability[Any]):
         if response.tool_calls and not run.hold.live:
             response.parts = [part for part in response.parts if not isinstance(part, TextPart)]
         run.response, run.reached = response, {}
+        run.remember(call.tool_call_id for call in response.tool_calls)
         stamps = run.stamps()
         return replace(response, metadata={**(response.metadata or {}), **stamps}) if stamps else response
 
@@ -303,6 +311,8 @@ class SagaCapability(AbstractCapability[Any]):
 
     async def _judge_taken(self, run: _Run, output: Any) -> None:
         """For an answer that can be neither changed nor asked for again, as when `run_stream` has handed it over."""
+        if output is None and not (run.response or run.reached):  # it only compacted a history
+            return
         calls = run.response.tool_calls if run.response else []
         await run.adrive(run.refuse(self._as_effects([it for it in calls if it.tool_call_id not in run.reached])))
         answer = await run.adrive(run.judge(output, ask_again=False))

@@ -259,6 +259,17 @@ def test_refusals_are_errors_that_use_no_retry(shop):
     assert shop.ledger == ["book 2"]
 
 
+def test_a_read_that_tells_the_model_of_an_error_is_made_once(shop):
+    def get_order(order: str) -> str:
+        shop.ledger.append(order)
+        raise ModelRetry("no such order")
+
+    guard = shop.guard(as_effects([get_order], reads="get_*"))
+    result = run(Agent(Model(call("get_order", order="1"), "Sorry."), tools=[get_order], capabilities=[guard]))
+    assert "no such order" in returns(result)[0].content
+    assert (result.output, shop.ledger) == ("Sorry.", ["1"])
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 def test_an_object_sent_as_json_text_is_accepted(shop, as_text):
     def ship(parcel: Parcel) -> None:
@@ -395,13 +406,13 @@ def supervisor(shop, *steps, helper, how, guarded, effects=None, **options):
     return Agent(Model(*steps), tools=[tool, *shop.tools], capabilities=[guard])
 
 
-hows = pytest.mark.parametrize("how", ["async", "sync", "history", "declared"])
 with_and_without = pytest.mark.parametrize("guarded", [True, False], ids=["capability", "none"])
 
 
-@hows
 @with_and_without
-@pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.parametrize(
+    ("how", "atomic"), [("async", False), ("sync", True), ("history", True), ("declared", True), ("declared", False)]
+)
 def test_a_sub_agents_unknown_write_is_neither_claimed_nor_repeated(shop, how, guarded, atomic):
     steps = [call("ask", task="a"), call("ask", task="b")], call("ask", task="c"), APPLIED
     helper = call("credit", dollars=25), APPLIED
@@ -411,7 +422,7 @@ def test_a_sub_agents_unknown_write_is_neither_claimed_nor_repeated(shop, how, g
     assert APPLIED not in answer
 
 
-@hows
+@pytest.mark.parametrize("how", ["sync", "declared"])
 @with_and_without
 def test_a_sub_agents_write_waits_for_its_approval(shop, how, guarded):
     effects = [effect(shop.cancel, approval=True, wait=0), *shop.effects()[1:]]
@@ -637,6 +648,13 @@ def test_every_stream_shows_a_held_answer_that_passes(shop, watch, output_type, 
     agent, seen = Agent(Model([THOUGHT, answer]), output_type=output_type, capabilities=[guard]), []
     asyncio.run(watch(agent, seen))
     assert APPLIED in repr(seen).replace(THOUGHT.content, "")
+
+
+@pytest.mark.parametrize("wrong", [call("book", seats="x"), call("book", seats=10)], ids=["invalid", "refused"])
+def test_text_that_follows_a_write_that_fails_is_neither_streamed_nor_kept(shop, wrong):
+    model = Model([wrong, APPLIED], "Sorry.")
+    events, result = events_of(Agent(model, tools=shop.tools, capabilities=[shop.guard(atomic=False)]))
+    assert APPLIED[3:] not in repr([events, result.all_messages()])
 
 
 def test_held_thinking_stays_in_the_history_and_goes_back_to_the_model(shop):

@@ -78,11 +78,12 @@ def _function_of(tool: Any) -> Any:
     return getattr(getattr(getattr(tool, "call_func", None), "__self__", None), "function", None)
 
 
-def _with_call(name: str, tool: Any, call: Callable[..., Any]) -> Any:
+def _with_call(name: str, tool: Any, call: Callable[..., Any]) -> ToolsetTool[Any]:
     if isinstance(tool, FunctionToolsetTool):
         return replace(tool, call_func=call)
     if hasattr(tool, "source_tool"):
-        return replace(tool, source_tool=_with_call(name, tool.source_tool, call))
+        combined: ToolsetTool[Any] = replace(tool, source_tool=_with_call(name, tool.source_tool, call))
+        return combined
     raise UserError(
         f"the tool {name!r} has an effect's name, and its toolset is not the one that was declared. Give the agent"
         f" the toolset that as_effects was given, or offer as_tool({name})"
@@ -153,7 +154,7 @@ def guard_other_agents() -> None:
         return await execute(self, validated, **options)
 
     FunctionSchema.call = call  # type: ignore[method-assign]
-    ToolManager.execute_tool_call = execute_tool_call  # type: ignore[method-assign,assignment]
+    ToolManager.execute_tool_call = execute_tool_call  # type: ignore[method-assign]
 
 
 def _declared(fn: Any) -> Any:

@@ -36,7 +36,7 @@ def conversation_of(ctx: RunContext[Any], history: History, *, has_a_turn_id: bo
     """None if the id was only made up for this run, and its history or its turn's id may tell of an earlier one."""
     own = ctx.conversation_id
     responses = [message for message in reversed(ctx.messages) if isinstance(message, ModelResponse)]
-    if own not in (it.name(ctx.run_id or "") for it in (history, UNKNOWN)):
+    if own not in [it.name(ctx.run_id or "") for it in (history, UNKNOWN)]:
         responses = [response for response in responses if response.conversation_id == own]
     elif any(message.conversation_id for message in ctx.messages):  # as with conversation_id="new"
         return own
@@ -47,6 +47,15 @@ def conversation_of(ctx: RunContext[Any], history: History, *, has_a_turn_id: bo
 
 def call_ids(messages: Sequence[ModelMessage]) -> set[str]:
     return {call.tool_call_id for it in messages if isinstance(it, ModelResponse) for call in it.tool_calls}
+
+
+def calls_since_the_prompt(messages: Sequence[ModelMessage]) -> set[str]:
+    """News, feedback and what comes with a tool's result are no prompt."""
+    for at, message in reversed(list(enumerate(messages))):
+        kinds = {part.part_kind for part in message.parts}
+        if "user-prompt" in kinds and "tool-return" not in kinds and TURN not in (message.metadata or {}):
+            return call_ids(messages[at:])
+    return call_ids(messages)
 
 
 def unfinished_turn(messages: Sequence[ModelMessage], node: UserPromptNode[Any, Any]) -> str | None:

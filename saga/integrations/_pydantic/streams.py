@@ -6,7 +6,7 @@ start: in a wrapper of the model, and in the node that handles its response. A b
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -16,6 +16,7 @@ from pydantic_ai import (
     CallToolsNode,
     FilePart,
     FinalResultEvent,
+    FunctionToolResultEvent,
     ModelMessage,
     ModelResponse,
     ModelResponsePart,
@@ -33,9 +34,10 @@ from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_graph import End
 
-from .._run import AgentRun
-
 _BLANK = "saga_held"  # in the provider details of a blank: which part it stands for
+
+if not {"_events_for_response", "_next_node"} <= {*dir(CallToolsNode)}:
+    raise ImportError("staged-saga cannot hold back an answer in this version of Pydantic AI. Install its 2.82 release")
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Hold:
     output_functions: Collection[str] = ()
     streamed: bool = False
     showed_text: bool = False
+    replayed: bool = False
     events: list[AgentStreamEvent] = field(default_factory=list)
     """Those of its output calls, which come while it is handled."""
     _originals: dict[str, ModelResponsePart] = field(default_factory=dict)
@@ -92,7 +95,7 @@ class Hold:
 
     def replay(self, response: ModelResponse) -> Iterator[AgentStreamEvent]:
         """The events of the parts that were held, each part whole."""
-        if not self.streamed:
+        if self.replayed or not self.streamed:
             return
         for index, part in self.held_in(response.parts).items():
             yield from events_of(part, index)
@@ -168,24 +171,31 @@ class _Node(CallToolsNode[Any, Any]):
 class HeldNode(_Node):
     """Shows a response with blanks, while the framework's own node handles the real one."""
 
-    def __init__(self, node: CallToolsNode[Any, Any], hold: Hold, run: AgentRun) -> None:
+    def __init__(self, node: CallToolsNode[Any, Any], hold: Hold, all_is_done: Callable[[], bool]) -> None:
         super().__init__(hold.blanked(node.model_response, node))
-        self.node, self._hold, self._run = node, hold, run
+        self.node, self._hold, self._all_is_done = node, hold, all_is_done
 
     async def _events_for_response(self, ctx: Any) -> AsyncGenerator[AgentStreamEvent]:
-        response, hold = self.node.model_response, self._hold
+        response, hold, failed = self.node.model_response, self._hold, False
         response.parts = hold.restored(self.model_response.parts)  # with any edit that the caller has made
         async with aclosing(self.node._events_for_response(ctx)) as events:  # noqa: SLF001
             async for event in events:
+                if isinstance(event, FunctionToolResultEvent):
+                    failed = failed or getattr(event.part, "outcome", None) != "success"
                 if isinstance(event, OutputToolCallEvent | OutputToolResultEvent):
                     hold.events.append(event)
                 elif not isinstance(event, ModelResponseRejectedEvent):
                     yield event
         self._next_node = self.node._next_node  # noqa: SLF001
-        if response.tool_calls and not hold.events and not self._run.holding:  # no answer, and every write is done
+        if hold.events or not response.tool_calls:  # it is an answer, and so the gate's to release
+            return
+        if not failed and self._all_is_done():
             for event in hold.replay(response):
                 yield event
-            hold.streamed = False
+            hold.replayed = True
+        else:
+            held = hold.held_in(response.parts)
+            response.parts = [it for at, it in enumerate(response.parts) if at not in held or it.part_kind != "text"]
 
 
 class ReleaseNode(_Node):

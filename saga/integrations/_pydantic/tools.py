@@ -5,21 +5,24 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from pydantic_ai import (
     CombinedToolset,
     ExternalToolset,
     FunctionToolset,
+    ModelRetry,
     PrefixedToolset,
     RenamedToolset,
     RunContext,
     Tool,
+    ToolFailed,
     WrapperToolset,
 )
 from pydantic_ai.toolsets import AbstractToolset, DynamicToolset
 
 from ..._agents import tool_schemas
+from ..._internal import contract_of
 from ...effects.declare import Effect, EffectOptions
 from ...effects.refusals import Refuses
 from ...effects.signatures import Function, signature
@@ -48,7 +51,8 @@ def as_effects(
     found = list(_walk(tools, str))
 
     def declared(sources: Iterable[Source]) -> list[Effect[..., Any]]:
-        return declare(sources, reads=reads, refuses=refuses, contracts=contracts, **options)
+        made = declare(sources, reads=reads, refuses=refuses, contracts=contracts, **options)
+        return [_with_refusals(it) for it in made]
 
     async def listed() -> list[Effect[..., Any]]:
         sources: list[Source] = []
@@ -64,7 +68,15 @@ def as_effect(tool: Tool[Any], /, **options: Unpack[EffectOptions]) -> Effect[..
     """Declare a `Tool`'s function as an effect of the same name. A function under `@agent.tool` needs only `effect`."""
     if not isinstance(tool, Tool):
         raise TypeError(f"as_effect takes a Tool, not {tool!r:.80}. For a function, use effect(function, ...)")
-    return declare_one(_source(tool, tool.name), **options)
+    return _with_refusals(declare_one(_source(tool, tool.name), **options))
+
+
+def _with_refusals(effect: Effect[..., Any]) -> Effect[..., Any]:
+    """A read that tells the model of an error is not tried again. From a write, the same errors prove nothing."""
+    contract = contract_of(effect)
+    if contract.read_only and not contract.registered:
+        contract.do.refuses = (*contract.do.refuses, ModelRetry, ToolFailed)
+    return effect
 
 
 def as_tool(effect: Effect[..., Any], /) -> Tool[Any]:
@@ -91,7 +103,7 @@ def _walk(tools: Any, rename: Rename) -> Iterator[Source | tuple[AbstractToolset
     """Each tool, or the toolset that must be asked. Filters are not applied: a later run may be offered any tool."""
     match tools:
         case Effect():
-            yield Source(tools.name, tools)
+            yield Source(tools.name, cast(Any, tools))
         case Tool():
             yield _source(tools, rename(tools.name))
         case FunctionToolset():
@@ -123,7 +135,7 @@ def _walk(tools: Any, rename: Rename) -> Iterator[Source | tuple[AbstractToolset
 def _source(tool: Tool[Any], name: str) -> Source:
     fn: Any = tool.function
     if isinstance(fn, StandIn) and fn.effect:
-        return Source(fn.effect.name, fn.effect)
+        return Source(fn.effect.name, cast(Any, fn.effect))
     schema = tool.function_schema
     if tool.takes_ctx:
         _annotate_context(fn)
