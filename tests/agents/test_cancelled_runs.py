@@ -35,7 +35,7 @@ def cancelling_at(point, steps, real):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cancelled_run_is_all_or_nothing_and_keeps_no_lease(kind, tmp_path, monkeypatch):
-    airline, real = Airline(load(kind), tmp_path), Drivers.arun
+    airline, real = Airline(load(kind)).open(tmp_path), Drivers.arun
     coordinator = airline.coordinator(lease=600)
 
     def settled():
@@ -48,7 +48,7 @@ def test_a_cancelled_run_is_all_or_nothing_and_keeps_no_lease(kind, tmp_path, mo
         agent = airline.framework(airline.tools, coordinator, mode="async", conversation=f"chat {point}")
         before, whole = len(airline.ledger), [f"hold {point}A", f"cancel {point}"]
         try:
-            agent.ask(call("hold", seat=f"{point}A"), call("cancel", booking=str(point)), "Done.", "Done.")
+            agent.ask(call("hold", seat=f"{point}A"), call("cancel", booking=str(point)), "Done.")
         except asyncio.CancelledError:
             until(settled)
             assert airline.ledger[before:] in ([], [f"hold {point}A", f"release {point}A"], whole)

@@ -1,4 +1,6 @@
+import gc
 from contextlib import closing
+from functools import cache
 
 import pytest
 
@@ -7,6 +9,14 @@ from saga.testing._stage import Scratch
 
 from ..frameworks import load
 from ..frameworks.airline import Airline
+
+
+@cache
+def airline_for(kind, *, guarded):
+    airline = Airline(load(kind), guarded=guarded)
+    gc.collect()
+    gc.freeze()  # or every full collection would walk all that the framework imported
+    return airline
 
 
 @pytest.fixture(scope="package")
@@ -26,7 +36,7 @@ def journal(scratch, monkeypatch):
 
 @pytest.fixture
 def airline(kind, mode, tmp_path, journal):
-    with closing(Airline(load(kind), tmp_path, mode, url=journal)) as airline:
+    with closing(airline_for(kind, guarded=True).open(tmp_path, mode, journal)) as airline:
         yield airline
 
 
@@ -34,4 +44,4 @@ def airline(kind, mode, tmp_path, journal):
 def bare(kind, mode, tmp_path):
     """The same airline, whose agents run without us."""
     (tmp_path / "bare").mkdir()
-    return Airline(load(kind), tmp_path / "bare", mode, guarded=False)
+    return airline_for(kind, guarded=False).open(tmp_path / "bare", mode)

@@ -122,17 +122,18 @@ def test_a_reviewer_edits_the_arguments_of_a_call_that_paused_itself(airline, co
     [
         ([], []),
         ([call("proceed_without", tool="pay")], ["cancel 1"]),
-        ([call("pay", dollars=4)], ["pay 4", "cancel 1"]),
+        ([call("pay", dollars=9)], ["pay 9", "cancel 1"]),
+        ([call("pay", dollars=4)], ["pay 4"]),
     ],
-    ids=["answers", "gives it up", "asks for less"],
+    ids=["answers", "gives it up", "asks again", "asks for another sum"],
 )
 def test_a_reviewer_denies_a_call_that_paused_itself(airline, then, ledger):
     pay = airline.framework.asking_first(lambda dollars: airline.write(f"pay {dollars}"))
-    airline.add(pay, stageable=False, writes="fare")
+    airline.add(pay, stageable=False)
     agent = airline.agent()
     paused = agent.ask(call("cancel", booking="1"), call("pay", dollars=9)).paused
     reply = agent.resume(paused, *then, "Paid.", approved=False)
     if reply.paused:
         reply = agent.resume(reply.paused, "Paid.")
     assert airline.ledger == ledger
-    assert (reply.output == "Paid.") == ("pay 4" in ledger)
+    assert (reply.output == "Paid.") == ("pay 9" in ledger)

@@ -25,7 +25,8 @@ def test_a_chat_with_no_id_is_found_from_its_history(airline, carry):
     agent.ask(call("credit", dollars=25), APPLIED)
     reply = agent.ask(call("credit", dollars=25, note="again"), APPLIED)
     assert airline.ledger == ["credit 25"]
-    assert NOT_KNOWN in reply.output
+    assert "applied it" not in reply.shown
+    assert NOT_KNOWN in reply.output or carry == "text"  # text may be another customer's, so it earns no news
 
     stranger = airline.agent(carry=carry)  # who opens with the same words
     if carry == "history":  # in the others, a second message could be the first customer's

@@ -118,6 +118,28 @@ def test_a_sub_agent_of_a_chat_that_is_not_atomic_is_behind_the_gate_too(airline
     assert_never_said("applied it", agent, reply)
 
 
+@in_frameworks
+def test_a_chat_with_no_id_does_not_repeat_its_sub_agents_unknown_credit(airline):
+    agent = airline.agent(sub_agent="guarded", carry="transcript")
+    for note in ("", "again"):
+        reply = agent.ask(delegate(call("credit", dollars=25, note=note), "Credited."), APPLIED)
+        assert airline.ledger == ["credit 25"]
+        assert "applied it" not in reply.shown
+
+
+@in_frameworks
+def test_agents_that_run_in_a_turns_block_share_its_plan(airline):
+    coordinator = airline.coordinator()
+    first, second = (airline.framework(airline.tools, coordinator, mode=airline.mode, inner=True) for _ in range(2))
+    with coordinator.turn("chat", "message-1") as turn:
+        shown = first.ask(call("cancel", booking="BK-1"), "Cancelled.").streamed
+        shown += second.ask(call("book", flight=7), "Booked.").streamed
+        assert (airline.ledger, shown) == ([], [])
+        assert "BK-7" in turn.finish("Probably.").feedback
+        assert turn.finish("It is BK-7.").text == "It is BK-7."
+    assert airline.ledger == ["cancel BK-1", "book 7"]
+
+
 @everywhere
 def test_a_hand_off_keeps_the_first_agents_writes(airline):
     def before_the_gate():

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -50,6 +51,13 @@ class Calls:
     calls: list
     text: str = ""
     tasks: dict = field(default_factory=dict)  # the sub-agent's script for each request that these calls make of it
+
+
+@dataclass
+class Reading:
+    """A step that is a function of the `Request`."""
+
+    respond: Callable
 
 
 def call(name, saying="", **arguments):
@@ -119,7 +127,7 @@ class Harness:
         if sub_agent:
             its_coordinator = coordinator if sub_agent == "guarded" else None
             self.sub_agent = type(self)(tools, its_coordinator, mode=mode, chat=chat, inner=True, **options)
-            self.tools.append(self.sub_agent.as_sub_agent())
+            self.tools.append(self.sub_agent.as_sub_agent(sub_agent))
         self.build()
 
     @property
@@ -137,7 +145,7 @@ class Harness:
         step = script[0]
         if len(script) > 1 or isinstance(step, Calls):
             del script[0]
-        step = step() if callable(step) else step
+        step = step.respond(request) if isinstance(step, Reading) else step() if callable(step) else step
         if isinstance(step, BaseException):
             raise step
         if not isinstance(step, Calls):
@@ -156,11 +164,11 @@ class Harness:
         return self._checked(self.go_on(paused, approved, user))
 
     def _checked(self, reply):
-        if self.mode == "stream" and isinstance(reply.output, str) and not self.direct:
+        if self.mode == "stream" and isinstance(reply.output, str) and not (self.direct or self.inner):
             assert "".join(reply.streamed).endswith(reply.output), f"the stream does not end with the answer: {reply}"
         return reply
 
-    def as_sub_agent(self):
+    def as_sub_agent(self, how):
         """A tool that asks this agent. As such tools often do, it reports an outage instead of raising."""
 
         def billing(request: str) -> str:

@@ -13,12 +13,8 @@ AT_ONCE = {"stageable": False, "wait": 0}
 class Airline:
     """If it is not `guarded`, its tools are never declared and its agents run without us."""
 
-    def __init__(self, framework, folder, mode="sync", *, guarded=True, url=None):
-        self.framework, self.folder, self.mode, self.guarded = framework, Path(folder), mode, guarded
-        self._ledger, self.coordinators = self.folder / "ledger", []
-        self.url = url or f"sqlite:///{self.folder / 'saga.db'}"
-        self._ledger.touch()
-        write = self.write
+    def __init__(self, framework, *, guarded=True):
+        self.framework, self.guarded, write = framework, guarded, self.write
 
         def book(flight: Annotated[int, Field(gt=0)], seats: int = 1) -> str:
             """Book seats."""
@@ -57,6 +53,15 @@ class Airline:
         self.add(credit, classify=classify, **AT_ONCE)
         self.add(hold, writes="seat:{seat}", undo=lambda call: write(f"release {call.args['seat']}"))
         self.add(refund, **AT_ONCE)
+        self._usual = self.tools, self.effects
+
+    def open(self, folder, mode="sync", url=None):
+        """Start with an empty ledger and the usual tools, which take longer to make than to use."""
+        self.folder, self.mode, self.coordinators = Path(folder), mode, []
+        self.tools, self.effects = map(list, self._usual)
+        self.url, self._ledger = url or f"sqlite:///{self.folder / 'saga.db'}", self.folder / "ledger"
+        self._ledger.touch()
+        return self
 
     def add(self, function, undo=None, **contract):
         return self.add_tool(self.framework.tool(function), undo, **contract)

@@ -14,7 +14,7 @@ from .airline import Airline
 
 
 def replica(framework, folder, url):
-    agent = Airline(framework, folder, guarded=bool(url), url=url).agent(approve=["refund"])
+    agent = Airline(framework, guarded=bool(url)).open(folder, url=url).agent(approve=["refund"])
     before_the_commit = ["Done."] * bool(url)
     agent.resume(Path(folder, "paused").read_bytes(), *before_the_commit, lambda: os.kill(os.getpid(), signal.SIGKILL))
 

@@ -100,10 +100,10 @@ class OpenAIAgents(Harness):
             (state.approve if approved else state.reject)(item)
         return self._run(state)
 
-    def as_sub_agent(self):
+    def as_sub_agent(self, how):
         """With no adapter of its own, it is the SDK's agent as a tool."""
-        if self.coordinator:
-            return super().as_sub_agent()
+        if how == "guarded":
+            return super().as_sub_agent(how)
         return self.agent.as_tool(SUB_AGENT, "Ask the billing agent.", parameters=_Task)
 
     async def aconsult(self, request):

@@ -112,20 +112,20 @@ class PlainLoop(Harness):
         return self.coordinator.turn(options.pop("conversation", self.chat), id, **options)
 
     async def _serve(self, messages, id, user, approved=()):
-        """After a hand-off, the next agent opens the turn again by its id."""
-        reply = Reply()
+        """After a hand-off, the next agent opens the turn again by its id. Only the first asks for the news."""
+        reply, first = Reply(), True
         while reply.output is None and reply.paused is None:
             if self.is_async:
                 async with self._open(id, user) as turn:
-                    await self._loop(turn, messages, id, reply, approved)
+                    await self._loop(turn, messages, id, reply, approved, first)
             else:
                 with self._open(id, user) as turn:
-                    await self._loop(turn, messages, id, reply, approved)
-            approved = ()
+                    await self._loop(turn, messages, id, reply, approved, first)
+            approved, first = (), False
         return reply
 
-    async def _loop(self, turn, messages, id, reply, approved):
-        if news := await self._do(turn, "news"):
+    async def _loop(self, turn, messages, id, reply, approved, first):
+        if first and (news := await self._do(turn, "news")):
             messages.append(("user", news))
         await self._call(turn, messages, approved)
         while True:
