@@ -101,7 +101,8 @@ class Calls:
         standing = answer_gate.standing(execution.saga, op)
         if standing != self.given.get(op.key) or op.is_hold:
             if execution.saga.backing_out and op.state != "failed":
-                return Result(_state_when(standing), self.give([(execution, [op])]), None, handle)
+                state = op.state if op.state == "compensated" else _state_when(standing)
+                return Result(state, self.give([(execution, [op])]), None, handle)
             result = self._tell(execution, op, repeated=False)
         return self._as_second(result, op)
 
@@ -126,6 +127,7 @@ class Calls:
                 for op in reversed(ops)
                 if self.given.get(op.key, "open") == "open"
                 and not op.void
+                and not (op.state == "staged" and self._remembers(execution.saga, op))
                 and _same(op, request.contract.name, request.args)
             }
             if not twins or call_id in twins:
@@ -232,6 +234,10 @@ class Calls:
             [(it, op) for it in self.sagas.ours for op in answer_gate.writes(it.saga)],
         )
         forgotten = [(it, op) for it, op in writes if not (op.void or op.do.paused) and self._is_forgotten(it.saga, op)]
+        if not any(it.saga.gate.paused for it in self.sagas.ours):  # so is the news that its first run was given
+            news = ((it, op) for it in self.sagas.earlier for op in answer_gate.writes(it.saga) if not op.void)
+            heard = ((it, op) for it, op in news if it.saga.gate.heard_by.get(op.n) == self.sagas.prefix)
+            forgotten += [(it, op) for it, op in heard if op.key not in self.given]
         if any(not op.void and _same(op, effect, request.args) for _, op in writes) or self._insists(request):
             return None
         for execution, op in forgotten:
@@ -246,8 +252,12 @@ class Calls:
         started_again = not any(it.saga.gate.paused for it in self.sagas.ours)
         if self.remembered is None:
             return started_again and (saga.decided or self.from_the_start)
-        remembers = any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered)
-        return not remembers or (started_again and saga.backing_out)
+        return not self._remembers(saga, op) or (started_again and saga.backing_out)
+
+    def _remembers(self, saga: SagaState, op: Op) -> bool:
+        if self.remembered is None:
+            return op.n < saga.gate.paused_at
+        return any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered)
 
     def _insists(self, request: Request) -> bool:
         """Whether this very call was taken for a rewording since the turn last answered."""
@@ -286,7 +296,9 @@ def _state_when(standing: str) -> OperationState:
 
 def recorded(execution: Execution, name: str, arguments: Arguments) -> list[Op] | None:
     """A model's call's operations that the saga admitted, or has on its abort's receipt. None if it is invalid."""
-    session, contract = Session(execution, from_the_top=False), execution.runtime.contracts[name]
+    session, contract = Session(execution, from_the_top=False), execution.runtime.contracts.get(name)
+    if contract is None:
+        return None
     try:
         request = requests.validate(session, contract, (), arguments_of(session, contract, arguments))
     except InvalidCall:

@@ -2,63 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from .._engine.core.base_runtime import BaseRuntime, log
-from .._engine.core.execution import Execution
-from .._engine.core.steps import Invoke, Procedure, WouldBlock, regardless
+from .._engine.core.base_runtime import BaseRuntime
+from .._engine.core.steps import Procedure, WouldBlock, regardless
 from .._engine.session import lifecycle
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
-from .._rules import answer_gate, refused_releases, shortfalls
-from .._rules.events import JournalEvent, SagaOptions
+from .._rules import answer_gate, shortfalls
+from .._rules.events import SagaOptions
 from .._rules.fold import leg_event
-from .._rules.shortfalls import CONTRADICTS
-from .._rules.state import Op, SagaState
-from .._rules.transitions import SETTLED
 from ..effects.call import Call
 from ..effects.injection import Injected
-from ..effects.outcomes import InvalidCall, describe
+from ..effects.outcomes import InvalidCall
 from ..effects.signatures import Function
-from . import controls, invoke, refusals, statement
+from . import controls, invoke, refusals
 from .arguments import Arguments
 from .controls import GIVE_UP as GIVE_UP
 from .controls import WITHDRAW as WITHDRAW
 from .deduplication import Calls, recorded
+from .gate import Answer as Answer
+from .gate import Gate
 from .invoke import Result
 from .line import Line
-from .statement import Fact, Statement
 from .turn_sagas import TurnSagas
 
 T = TypeVar("T")
-MAX_RETURNS = 4  # times that one turn's answer is sent back to the model
 PAUSE_WITHIN = 24 * 3600.0
 
 Supply = Callable[[Mapping[str, Injected]], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What the gate made of a model's answer."""
-
-    text: str = ""
-    """What the user may be shown. Empty if there is `feedback`."""
-    feedback: str | None = None
-    """If set, nothing is released: give this to the model, let it go on, and bring its next answer to the gate."""
-    statement: str | None = None
-    """The receipt's own words, or `render`'s, if the answer could not go without them. They are in `text`."""
-    withheld: bool = False
-    """The model's words are not in `text`, since they may claim what did not happen."""
-    rest: str = ""
-    """What is left to show a user who has seen all that `stream` let through."""
-    facts: list[Fact] = field(default_factory=list)
-    """What the statement rests on."""
-    pending: list[Fact] = field(default_factory=list)
-    """Those of the facts that wait for approval."""
 
 
 class TurnState:
@@ -72,19 +47,15 @@ class TurnState:
         keep_answer: bool,
         render: Function | None = None,
     ) -> None:
-        self.runtime, self.keep_answer, self._render = runtime, keep_answer, render
+        self.runtime = runtime
         self.sagas = TurnSagas(runtime, chat, name, options, idle)
         self._calls, self._line = Calls(self.sagas), Line()
+        self._gate = Gate(self._calls, keep_answer, render)
         self.suppliers: dict[tuple[str, str], Supply] = {}  # by effect and call id: what its framework injects
         self.over = False  # it has answered or been aborted, and has made no call since
         self._paused = False
-        self._returns = 0
         self._writing = 0  # calls in flight that may write
-        self._cut_off: set[str] = set()  # writes whose saga was stopped under them, perhaps before it recorded them
         self._dropped: list[tuple[str, Arguments]] = []  # writes that ended before they reached a saga
-        self._held = ""
-        self._streamed = False  # since the last call
-        self._shown = False  # any text was let through
 
     @property
     def turn(self) -> TurnState:
@@ -119,14 +90,14 @@ class TurnState:
         ticket, reached, told = object(), list[str](), self._calls.given.copy()
         with self.sagas.lock:
             self._writing += writes
-            self._streamed = self.over = self._paused = False
+            self._gate.streamed = self.over = self._paused = False
         try:
             if writes:
                 self._line.join(ticket)
                 yield from self._wait_in_line(ticket)
             call = partial(self._call, name, arguments, None if call_id is None else str(call_id), ticket, reached)
             result = yield from self._in_a_saga(call, writes=writes)
-            if writes and result.operation is None and name in self._cut_off:
+            if writes and result.operation is None and name in self._gate.cut_off:
                 yield from self._note_cut_off(reached[0], name, arguments)
             return self._calls.after_commit(result) if writes and not self.sagas.atomic else result
         except BaseException:
@@ -161,8 +132,8 @@ class TurnState:
             return (yield from _durably(session, self._calls.invoke(session, name, arguments, call_id, placed)))
         except (Aborted, Unsettled) as error:
             self._calls.forget_since(told)
-            if contract and not contract.read_only:
-                self._cut_off.add(name)
+            if not contract.read_only if contract else name not in (WITHDRAW, GIVE_UP):
+                self._gate.cut_off.add(str(name))
             why = error.receipt.reason or "another process took it over"
             text = f"Not done, or not known: the plan was stopped, as {why}. Do not repeat it now."
             left_nothing = isinstance(error, Aborted) and not error.receipt.residue
@@ -183,9 +154,9 @@ class TurnState:
                 yield from self.sagas.exclusively(self.sagas.reload())
                 for execution in (it for it in self.sagas.ours if it.saga.uid == uid):
                     ops = recorded(execution, name, arguments)
-                    if ops == []:
+                    if not ops:
                         yield from self.refuse(name, arguments, invoke.CANCELLED)
-                    elif ops and ops[-1].state == "confirmed" and not execution.saga.decided:
+                    elif ops[-1].state == "confirmed" and not execution.saga.decided:
                         left = leg_event(ops[-1].do, {"e": "left", "t": self.runtime.store.now()})
                         yield from self.runtime.post(uid, [left])
                 return
@@ -224,7 +195,7 @@ class TurnState:
     def holding(self) -> bool:
         """Whether the gate may yet have to stop what the model says now."""
         sagas = self.sagas
-        if self._writing or self._cut_off or self._dropped or sagas.amended or not sagas.loaded:
+        if self._writing or self._gate.cut_off or self._dropped or sagas.amended or not sagas.loaded:
             return True
         current = sagas.undecided
         if current:
@@ -242,11 +213,11 @@ class TurnState:
         return any(answer_gate.is_unfinished(execution.saga) for execution in self.sagas.earlier)
 
     def stream(self, text: str) -> str:
-        self._streamed = self._streamed or bool(text)
-        if self._held or self.holding:
-            self._held += text
+        self._gate.streamed = self._gate.streamed or bool(text)
+        if self._gate.held or self.holding:
+            self._gate.held += text
             return ""
-        self._shown = self._shown or bool(text)
+        self._gate.shown = self._gate.shown or bool(text)
         return text
 
     def abort(self, reason: str) -> Procedure[None]:
@@ -273,8 +244,8 @@ class TurnState:
     def end(self, *, has_id: bool) -> Procedure[None]:
         """Its block ended with no error. A turn that has given its answer, or cannot be continued, needed the gate."""
         current = self.sagas.undecided
-        at_stake = (current and any(answer_gate.writes(current.saga))) or (self.sagas.ours and self._held)
-        if at_stake and not (self.over or self._paused) and (self._streamed or not has_id):
+        at_stake = (current and any(answer_gate.writes(current.saga))) or (self.sagas.ours and self._gate.held)
+        if at_stake and not (self.over or self._paused) and (self._gate.streamed or not has_id):
             yield from self.abort("its block ended without finish")
             raise InvalidCall(
                 f"turn {self.prefix!r}: its block ended without finish(), so its answer was not checked, and what it"
@@ -286,7 +257,7 @@ class TurnState:
 
         def note() -> Procedure[None]:
             yield from self.sagas.reload()
-            yield from self._record(None, paused=True)
+            yield from self._gate.record(None, paused=True)
 
         def pause() -> Procedure[None]:
             yield from self._refuse_dropped()  # another object may go on with the turn
@@ -307,122 +278,15 @@ class TurnState:
     def finish(self, text: str, claims: Iterable[str] | None, *, ask_again: bool = True) -> Procedure[Answer]:
         claimed = [claims] if isinstance(claims, str) else [str(claim) for claim in claims or ()]
         yield from self._refuse_dropped()
-        answer = yield from self.sagas.exclusively(self._finish(text, claimed, ask_again))
-        self._held, self._streamed, self.over = "", False, answer.feedback is None
+        answer = yield from self.sagas.exclusively(self._gate.judge(text, claimed, ask_again))
+        self._gate.held, self._gate.streamed, self.over = "", False, answer.feedback is None
         return answer
-
-    def _finish(self, text: str, claims: list[str], ask_again: bool) -> Procedure[Answer]:
-        sagas, calls = self.sagas, self._calls
-        yield from sagas.begin()
-        unsettled = [execution for execution in sagas.own if execution.saga.state not in SETTLED]
-        # One that was decided before the answer was sent back has had its wait.
-        yield from sagas.decide([it for it in unsettled if not (self._returns and it.saga.decided)], None)
-        changed, false = calls.unheard(sagas.everything), self._unsupported(claims)
-        interceptions = [why for execution in sagas.ours for why in execution.saga.gate.interceptions]
-        may_return = ask_again and max(self._returns, interceptions.count("unseen")) < MAX_RETURNS
-        if may_return and (changed or (false and self._objection != "open" and "claim" not in interceptions)):
-            self._returns += 1
-            yield from self._judged("unseen" if changed else "claim", claims)
-            said = calls.give(changed) if changed else f"There is no record that this was done: {', '.join(false)}."
-            return Answer(feedback=f"Your answer was not shown to the user. {said}\nAnswer again, from these facts.")
-        for execution in [it for it in sagas.ours if refused_releases.dropping_the_rest(it.saga)]:
-            calls.tell_changes((yield from sagas.amend(execution, _drop_the_rest)))
-        return (yield from self._release(text, claims, false))
-
-    def _release(self, text: str, claims: list[str], false: list[str]) -> Procedure[Answer]:
-        """The answer, the statement, or both."""
-        sagas, why = self.sagas, self._objection
-        changed = self._calls.unheard(sagas.everything)
-        ours = [execution.saga for execution in sagas.ours]
-        false += answer_gate.unsupported(sorted(self._cut_off), ours, lambda saga, op: True)
-        contradicted = why in CONTRADICTS or bool(false or changed)
-        withheld = contradicted and not self.keep_answer
-        # News that was given to the model would be withheld with its answer, so the statement carries it.
-        untold = {execution for execution, _ in changed}
-        if withheld:
-            untold.update(filter(self._spoke_of, sagas.earlier))
-        untold.update(it for it in sagas.earlier if it.saga.uid in sagas.amended or answer_gate.is_unfinished(it.saga))
-        earlier = [execution for execution in sagas.earlier if execution in untold]
-        gap = "\n\n" if self._held and text else ""
-        rest = self._held if self._streamed else self._held + gap + text
-        if not (why or contradicted or earlier):
-            yield from self._judged(None, claims)
-            return Answer(text, rest=rest)
-        yield from self._judged(why if why in CONTRADICTS else "claim" if false else why or "earlier", claims)
-        found = statement.of(earlier, sagas.ours if why or changed else (), false)
-        said = yield from self._worded(found)
-        answer = partial(Answer, statement=said, facts=found.facts, pending=found.pending)
-        if withheld:
-            return answer(said, withheld=True, rest=f"\n\n{said}" if self._shown else said)
-        rest += f"\n\n{said}" if rest or self._shown else said
-        return answer(f"{text}\n\n{said}".strip(), rest=rest)
-
-    def _worded(self, found: Statement) -> Procedure[str]:
-        """The plan is decided by now, so the user is told even if the application's wording fails."""
-        if self._render is None:
-            return found.text
-        try:
-            said = yield Invoke(partial(self._render.fn, list(found.facts)), self._render.is_async)
-            if not isinstance(said, str):
-                raise TypeError(f"it returned {type(said).__name__}, and not text")
-        except Exception as error:
-            log.error("turn %r: render failed, so the statement is in English: %s", self.prefix, describe(error))
-            return found.text
-        return said
-
-    @property
-    def _objection(self) -> str | None:
-        return shortfalls.objection([execution.saga for execution in self.sagas.ours])
-
-    def _unsupported(self, claims: Iterable[str]) -> list[str]:
-        return answer_gate.unsupported(claims, (it.saga for it in self.sagas.everything), self._is_new)
-
-    def _is_new(self, saga: SagaState, op: Op) -> bool:
-        """Whether a call is this turn's, or this turn is the first to hear that it is done."""
-        if saga.id.startswith(self.prefix) or saga.gate.heard_by.get(op.n) == self.prefix:
-            return True
-        return not op.read_only and op.heard != answer_gate.standing(saga, op)
-
-    def _spoke_of(self, execution: Execution) -> bool:
-        return any(op.key in self._calls.given for op in execution.saga.ops)
-
-    def _judged(self, interception: str | None, claims: list[str]) -> Procedure[None]:
-        false = self._unsupported(claims)
-        yield from self._record(interception)
-        if interception:
-            log.info("turn %r: the gate stepped in (%s)", self.prefix, interception)
-        if self.runtime.telemetry:
-            ours, everything = ([execution.saga for execution in it] for it in (self.sagas.ours, self.sagas.everything))
-            self.runtime.telemetry._answered(interception, _claims_in(claims, false, ours, everything))
-
-    def _record(self, interception: str | None, *, paused: bool = False) -> Procedure[None]:
-        """Journal what the model has answered on, and that the gate stepped in. A clean turn writes nothing."""
-        sagas, given = self.sagas, self._calls.given
-        if interception and not sagas.own:
-            yield from sagas.leave_a_record()
-        now, last = self.runtime.store.now(), sagas.own[-1:]
-        for execution in sagas.everything:
-            saga, events = execution.saga, list[JournalEvent]()
-            told = [(op.n, said) for op in saga.ops if (said := given.get(op.key)) and said != op.heard]
-            if (paused and execution in last) or (not paused and saga.gate.paused and execution in sagas.ours):
-                events.append({"e": "heard", "ops": told, "by": self.prefix, "paused": paused, "t": now})
-            elif told:
-                events.append({"e": "heard", "ops": told, "by": self.prefix, "t": now})
-            if interception and execution in last:
-                events.append({"e": "gated", "why": interception, "t": now})
-            if events:
-                yield from execution.runtime.post(saga.uid, events)
 
 
 def _refuse(session: Session, name: str, arguments: Arguments, reason: str, others: Collection[str] = ()) -> None:
     invoke.withdraw_paused(session, name, session.execution.saga.ops, reason)
     if refused := refusals.of_call(session, name, arguments, reason, others):
         session.execution.record(refused, urgent=True)
-
-
-def _drop_the_rest(execution: Execution) -> None:
-    for event in refused_releases.dropping_the_rest(execution.saga):
-        execution.record(event)
 
 
 def _durably(session: Session, procedure: Procedure[T]) -> Procedure[T]:
@@ -435,23 +299,3 @@ def _durably(session: Session, procedure: Procedure[T]) -> Procedure[T]:
         return result
 
     return lifecycle.guarded(session.execution, run())
-
-
-def _claims_in(
-    stated: list[str], false: list[str], ours: Sequence[SagaState], everything: Sequence[SagaState]
-) -> list[tuple[str, str]]:
-    """The source and the status of each claim that an answer makes.
-
-    No prose is read, so one that states no claim is taken to imply that its turn's writes are done.
-    """
-    if stated:
-        unfinished = (saga for saga in everything if answer_gate.is_unfinished(saga))
-        waiting = {name for saga in unfinished for op in saga.ops if not op.void for name in (op.effect, op.key)}
-        return [
-            ("stated", "confirmed" if it not in false else "premature" if it in waiting else "unconfirmed")
-            for it in stated
-        ]
-    why = shortfalls.objection(ours)
-    if why is None and not any(op for saga in ours for op in answer_gate.writes(saga)):
-        return []
-    return [("implied", "premature" if why == "open" else "unconfirmed" if why == "failed" else "confirmed")]

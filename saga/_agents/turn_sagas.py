@@ -106,6 +106,8 @@ class TurnSagas:
         self.ours = sorted(ours, key=self._place)
         rest = [execution for execution in found if not execution.saga.id.startswith(self.prefix)]
         same_actor = [it for it in rest if it.saga.actor in (None, self.options.get("actor"))]
+        for op in (op for it in same_actor for op in answer_gate.heard_without_an_answer(it.saga)):
+            op.heard = None  # in this copy, so that it is news
         self.earlier, self.around = ([], same_actor) if self._outer else (same_actor, [])
         self.foreign = [execution for execution in rest if execution not in same_actor]
         self.loaded = True
@@ -118,7 +120,7 @@ class TurnSagas:
             known = (it for it in found if not it.saga.gate.call_ids.keys().isdisjoint(history.call_ids))
             if len(named := {chats.prefix_of(it.saga.id) or "" for it in known}) == 1:
                 self.chat = named.pop()
-            elif named or not history.call_ids:
+            else:
                 self.lookalikes = [it for it in found if not it.saga.id.startswith(self.chat)]
         self.history = None
 

@@ -20,6 +20,7 @@ class GateState:
     """The answer gate's state for one saga."""
 
     paused = False  # its turn waits for a person, so whoever continues it has the model's history
+    paused_at = 0  # how many operations that history has
 
     def __init__(self) -> None:
         self.call_ids: dict[str, list[Op]] = {}  # by the id that a model gave a call
@@ -41,6 +42,8 @@ def gated(saga: SagaState, event: Gated) -> None:
 
 def heard(saga: SagaState, event: Heard) -> None:
     saga.gate.paused = event.get("paused", saga.gate.paused)
+    if "paused" in event:
+        saga.gate.paused_at = len(saga.ops) if event["paused"] else 0
     for n, said in event["ops"]:
         if n < len(saga.ops):
             saga.ops[n].heard, saga.gate.heard_by[n] = said, event.get("by")
@@ -85,6 +88,11 @@ def unheard(saga: SagaState, given: Mapping[str, str]) -> list[Op]:
     """The writes whose state changed since the model was last told. `given`, by key, is newer than the journal."""
     last = ((op, given.get(op.key) or op.heard or "void") for op in writes(saga))
     return [op for op, said in last if said != standing(saga, op)]
+
+
+def heard_without_an_answer(saga: SagaState) -> list[Op]:
+    """Writes that stand alone, of a turn that has not answered or paused since. Its history may never be kept."""
+    return [op for op in writes(saga) if op.heard and not saga.gate.heard_by.get(op.n)] if saga.alone else []
 
 
 def is_unfinished(saga: SagaState) -> bool:

@@ -139,6 +139,19 @@ def test_a_turn_that_is_run_again_matches_each_of_its_identical_calls(make, worl
     assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo"]
 
 
+def test_a_change_of_mind_after_a_pause_comes_last_and_is_made_once(make, world):
+    world.tool("move")
+    coordinator = make(world.effects)
+    for run, cities in enumerate([("Oslo", "Rome"), ("Oslo", "Bern"), ("Oslo", "Bern")]):
+        turn = coordinator.turn("chat", "1")
+        for city in cities:
+            turn.invoke("move", {"data": city}, f"{run} {city}")
+        if not run:
+            turn.pause()
+    answered(turn)
+    assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo", "Bern"]
+
+
 def test_after_feedback_a_repeat_joins_unless_its_resource_was_written_since(make, world):
     world.tool("move", writes="address")
     turn = make(world.effects).turn("chat")

@@ -33,7 +33,7 @@ def test_each_write_is_final_when_its_call_returns_and_an_error_undoes_none(make
         raise ConnectionError
     assert world.ledger == ["mail", "hotel", "confirm hotel", "seat"]
     assert [it.state for it in coordinator.conversation("chat")] == ["committed"] * 3
-    assert coordinator.turn("chat").news() is None
+    assert coordinator.turn("chat").news().count(": done.") == 3
 
 
 @on_sqlite
