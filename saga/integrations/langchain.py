@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import threading
@@ -20,6 +21,7 @@ from langgraph.graph import MessagesState
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.runtime import Runtime, get_runtime
+from langgraph.types import Command
 
 from .._agents import tool_schemas
 from .._coordinator import Coordinator
@@ -146,13 +148,16 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
         return await run.adrive(run.conclude(state, True))
 
     def gate(self, node: F) -> F:
-        """Wrap the node of your own graph that calls the model and returns `{"messages": ...}`."""
+        """Wrap the node of your own graph that calls the model and returns `{"messages": ...}`, or a `Command`."""
         is_async = inspect.iscoroutinefunction(node)
 
-        def ask(run: Run, state: Any, *args: Any, **kwargs: Any) -> Procedure[dict[str, Any]]:
+        def ask(run: Run, state: Any, *args: Any, **kwargs: Any) -> Procedure[Any]:
             update: dict[str, Any] = {}
+            command: Command[Any] | None = None
 
             def respond(returned: Any) -> ModelResponse[Any]:
+                nonlocal command
+                command, returned = (returned, returned.update) if isinstance(returned, Command) else (None, returned)
                 if not (isinstance(returned, dict) and "messages" in returned):
                     raise TypeError(f'the model node must return {{"messages": ...}}, not {type(returned).__name__}')
                 update.update(returned)
@@ -170,13 +175,14 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
                 return Invoke(lambda: (arespond if is_async else respond)(node(given, *args, **kwargs)), is_async)
 
             response = yield from run.watch(run.ask(state, model, is_async))
-            return update | {"messages": response.result}
+            update["messages"] = response.result
+            return dataclasses.replace(command, update=update) if command else update
 
-        def gated(state: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        def gated(state: Any, *args: Any, **kwargs: Any) -> Any:
             run = self._run(state)
             return run.drive(ask(run, state, *args, **kwargs))
 
-        async def agated(state: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        async def agated(state: Any, *args: Any, **kwargs: Any) -> Any:
             run = self._run(state)
             return await run.adrive(ask(run, state, *args, **kwargs))
 
@@ -235,7 +241,7 @@ def _tools_in(tools: Any) -> Iterator[BaseTool | Effect[..., Any]]:
     elif hasattr(tools, "get_tools"):
         yield from _tools_in(tools.get_tools())
     elif inspect.isroutine(tools):
-        yield cast(BaseTool, make_tool(tools))
+        yield make_tool(tools)
     elif isinstance(tools, Iterable) and not isinstance(tools, str | dict):
         for tool in tools:
             if not isinstance(tool, dict):
@@ -246,15 +252,15 @@ def _tools_in(tools: Any) -> Iterator[BaseTool | Effect[..., Any]]:
 
 def _source(tool: BaseTool | Effect[..., Any]) -> toolsets.Source:
     if isinstance(tool, Effect):
-        return toolsets.Source(tool.name, tool)
+        return toolsets.Source(tool.name, cast(Any, tool))
     found, functions = guard.guard_of(tool), guard.own_functions(tool)
     if found and found.effect and not any(functions):
-        return toolsets.Source(found.effect.name, found.effect)
+        return toolsets.Source(found.effect.name, cast(Any, found.effect))
     return declare.source_of(tool, *functions)
 
 
 def _guarded(tool: BaseTool, effect: Effect[..., Any]) -> Effect[..., Any]:
-    declare.refuse_handled_errors(tool, contract_of(effect))
+    declare.complete(contract_of(effect), tool)
     guard.install(tool, effect)
     return effect
 

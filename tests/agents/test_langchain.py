@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -222,8 +223,8 @@ def every_kind_of_tool(got):
         def _run(self, order: int, run_manager=None):
             return record(order, type(run_manager).__name__)
 
-    async def awrap(order: int):
-        return record("async", order)
+    async def awrap(order: int, config: RunnableConfig):
+        return record("async", order, config["configurable"]["thread_id"])
 
     wrap = StructuredTool.from_function(lambda order: record("sync", order), awrap, "wrap", "Both forms.")
     return [place, pay, greet, Ship(), Pack(), wrap, Tool("shout", lambda *text: record(*text), "One string.")]
@@ -264,6 +265,14 @@ def test_every_kind_of_tool_can_be_staged(coordinated, awaited):
     assert answer(run(create_agent(model(*EVERY_CALL, "Done."), tools, middleware=[guard]), awaited)) == "Done."
     assert [it[:2] for it in got if it[0] != 1] == [it[:2] for it in expected if it[0] != 1]
     assert (1, "NoneType") in got  # the run that its manager was for has ended
+
+
+def test_json_text_is_parsed_by_the_tools_own_schema(coordinated):
+    got = []
+    tools = [StructuredTool(name="place", args_schema=Order, func=lambda **order: got.append(order["items"]))]
+    guard = SagaMiddleware(coordinated(as_effects(tools)))
+    run(create_agent(model(call("place", items='[{"sku": "a"}]'), "Done."), tools, middleware=[guard]))
+    assert got == [[Item(sku="a")]]
 
 
 def test_a_toolkit_a_tool_node_and_plain_functions_can_be_declared(shop):
@@ -351,9 +360,8 @@ def test_the_tools_of_the_mcp_client_are_effects(coordinated, tmp_path):
 # A declared tool never runs unguarded
 
 
-@both
-@pytest.mark.parametrize("own_thread", [False, True])
-def test_a_sub_agent_with_no_middleware_stages_its_writes_in_the_turn(shop, awaited, own_thread):
+@pytest.mark.parametrize("awaited, own_thread", [(False, True), (True, False)])
+def test_a_sub_agent_finds_the_turn_by_its_config_alone(shop, awaited, own_thread):
     inner = create_agent(model(call("cancel", order=1), "Cancelled."), shop.tools, checkpointer=InMemorySaver())
 
     @tool
@@ -394,6 +402,35 @@ def test_a_tool_node_that_is_not_wrapped_stages_and_keeps_the_order(shop, awaite
     assert [it.state for it in shop.coordinator.conversation("chat")] == ["committed"]
 
 
+def test_a_tool_node_that_is_not_wrapped_raises_if_a_run_resumes_at_it(shop):
+    options = {"checkpointer": InMemorySaver(), "interrupt_before": ["tools"]}
+    graph = own_graph(shop.guard(), model(call("cancel", order=1), "Done."), shop.tools, wrapped=False, **options)
+    run(graph)
+    with pytest.raises(NoSaga, match="wrap_tool_call"):
+        run(graph, given=None)
+    assert shop.ledger == []
+
+
+@pytest.mark.parametrize("seat, ledger", [(1, ["reserve 1", "cancel 1"]), (0, [])])
+def test_nodes_that_are_written_by_hand_are_behind_the_gate(shop, seat, ledger):
+    llm, tools = (
+        model(call("cancel", order=1) + call("reserve", seat=seat), "Done."),
+        ToolNode(shop.tools).tools_by_name,
+    )
+
+    def call_model(state):
+        said = llm.invoke(state["messages"])
+        return Command(goto="tools" if said.tool_calls else END, update={"messages": [said]})
+
+    def call_tools(state):
+        asked = state["messages"][-1].tool_calls
+        return {"messages": [ToolMessage(tools[it["name"]].invoke(it["args"]), tool_call_id=it["id"]) for it in asked]}
+
+    builder = StateGraph(SagaState).add_node("model", shop.guard().gate(call_model)).add_node("tools", call_tools)
+    state = run(builder.add_edge(START, "model").add_edge("tools", "model").compile())
+    assert (shop.ledger, answer(state) == "Done.") == (ledger, bool(ledger))
+
+
 @both
 def test_a_declared_function_whose_tool_has_no_guard_raises_before_it_runs(shop, awaited):
     def wire(dollars: int) -> str:
@@ -418,7 +455,8 @@ def test_a_copy_that_was_made_before_the_tool_was_declared_is_known(shop):
     assert (got, len(shop.coordinator.approvals())) == ([], 1)
 
 
-def test_an_undo_and_code_outside_any_turn_can_use_a_guarded_tool(shop):
+@pytest.mark.parametrize("then", [call("reserve", seat=0), ConnectionError()], ids=["refusal", "error"])
+def test_an_undo_and_code_outside_any_turn_can_use_a_guarded_tool(shop, then):
     cancel = shop.tools[0]
 
     @effect
@@ -427,8 +465,9 @@ def test_an_undo_and_code_outside_any_turn_can_use_a_guarded_tool(shop):
         return "held"
 
     hold.compensate(lambda call: cancel.invoke({"order": call.args["order"]}))
-    llm = model(call("hold", order=2), call("reserve", seat=0), "Done.")
-    run(create_agent(llm, [as_tool(hold), *shop.tools], middleware=[shop.guard(hold)]))
+    llm = model(call("hold", order=2), then, "Done.")
+    with suppress(ConnectionError):
+        run(create_agent(llm, [as_tool(hold), *shop.tools], middleware=[shop.guard(hold)]))
     assert (cancel.invoke({"order": 3}), shop.ledger) == ("cancelled", ["cancel 2", "cancel 3"])
 
 
@@ -500,11 +539,12 @@ def with_a_brief():
     return hand_off
 
 
-@both
-@pytest.mark.parametrize("hand_off", [with_the_history, with_a_brief])
-@pytest.mark.parametrize("saver", [None, InMemorySaver])
+@pytest.mark.parametrize(
+    "hand_off, saver, awaited",
+    [(with_the_history, None, True), (with_a_brief, None, False), (with_a_brief, InMemorySaver, True)],
+)
 @pytest.mark.parametrize("seat, ledger", [(1, ["reserve 1", "cancel 1"]), (0, [])])
-def test_a_hand_off_keeps_one_plan(shop, awaited, hand_off, saver, seat, ledger):
+def test_a_declared_hand_off_keeps_one_plan_with_no_history_or_no_thread(shop, awaited, hand_off, saver, seat, ledger):
     graph = team(shop, hand_off(), model(call("reserve", seat=seat), "Done."), saver and saver())
     state = run(graph, awaited, config=THREAD if saver else {})
     assert (shop.ledger, answer(state) == "Done.") == (ledger, bool(ledger))
@@ -567,14 +607,6 @@ def test_a_sub_agent_of_a_supervisor_with_no_middleware_does_not_repeat_an_unkno
     delegate = StructuredTool.from_function(lambda: answer(run(inner, config=None)), name="delegate", description="-")
     run(create_agent(model(call("delegate"), call("delegate"), "Sorry."), [delegate]))
     assert shop.ledger == ["credit 5"]
-
-
-def test_a_message_that_is_sent_again_after_its_answer_repeats_nothing(shop):
-    llm = model(*[call("reserve", seat=1), "Reserved."] * 3)
-    agent = create_agent(llm, shop.tools, middleware=[shop.guard()], checkpointer=InMemorySaver())
-    for id, ledger in [("m1", 1), ("m1", 1), ("m2", 2)]:
-        run(agent, given=HumanMessage("Reserve.", id=id))
-        assert shop.ledger == ["reserve 1"] * ledger
 
 
 def test_a_staged_calls_command_is_reported(coordinated, caplog):

@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from inspect import Parameter
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, cast, get_args, get_origin, get_type_hints
 
 from langchain_core.callbacks import AsyncCallbackManagerForToolRun
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool, Tool, ToolException
 from langgraph.types import Command
-from pydantic import BaseModel
+from pydantic import BaseModel, PydanticUserError
 
 from ...effects import refusals
 from ...effects.contract import Contract
@@ -70,8 +71,14 @@ def source_of(tool: BaseTool, sync: Fn | None, coroutine: Fn | None) -> Source:
     if main is None:
         raise TypeError(f"the tool {tool.name!r} has neither a func nor a coroutine")
 
+    # One form may take the config, and the other not.
+    context = {name: it for fn in (sync, coroutine) if fn for name, it in _hints(fn).items() if it is RunnableConfig}
+
     def run(*args: Any, **arguments: Any) -> Any:
         fn = coroutine if coroutine and (awaited.get() or not sync) else main
+        arguments = {
+            name: it for name, it in arguments.items() if name not in context or name in signature(fn).parameters
+        }
         with _errors_of(tool):
             value = _apply(fn, args, arguments, by_position=isinstance(tool, Tool))
         return finish(value) if inspect.iscoroutine(value) else value
@@ -88,7 +95,11 @@ def source_of(tool: BaseTool, sync: Fn | None, coroutine: Fn | None) -> Source:
     envelope = _content if tool.response_format == "content_and_artifact" else None
     own = signature(main)
     returns = Any if envelope else own.return_annotation  # an artifact can be of any class
-    if (ours := own.replace(parameters=list(_parameters(tool, main)), return_annotation=returns)) != own:
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, annotation=context[name]) for name in context.keys() - own.parameters
+    ]
+    parameters = sorted([*_parameters(tool, main), *added], key=lambda parameter: parameter.kind)
+    if (ours := own.replace(parameters=parameters, return_annotation=returns)) != own:
         fn.__signature__ = ours  # type: ignore[attr-defined]
     schema = tool.args_schema if isinstance(tool.args_schema, dict) and not isinstance(tool, Tool) else None
     return Source(tool.name, fn, tool.description, schema, envelope)
@@ -134,28 +145,48 @@ def _errors_of(tool: BaseTool) -> Iterator[None]:
 
 def _parameters(tool: BaseTool, fn: Fn) -> Iterator[Parameter]:
     """Those of `fn`, with the types and defaults of the `args_schema` whose values it really gets."""
-    model = tool.args_schema if isinstance(tool.args_schema, type) and issubclass(tool.args_schema, BaseModel) else None
-    fields = model.model_fields if model and not isinstance(tool, Tool) else {}
-    hints: dict[str, Any] = {}
-    with suppress(NameError, TypeError):
-        hints = get_type_hints(fn.func if isinstance(fn, functools.partial) else fn, include_extras=True)
-    own = signature(fn).parameters
+    model = _model_of(tool)
+    fields = model.model_fields if model else {}
+    hints, own = _hints(fn), signature(fn).parameters
     if isinstance(tool, Tool) and input_name(fn) not in own:
         yield Parameter(input_name(fn), Parameter.POSITIONAL_OR_KEYWORD)
-    for name, parameter in own.items():
-        hint, field = hints.get(name), fields.get(name)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+    unnamed = [Parameter(name, Parameter.KEYWORD_ONLY) for name in fields if takes_any and name not in own]
+    for parameter in (*own.values(), *unnamed):
+        name = parameter.name
         if name in TRACING or parameter.kind is parameter.VAR_POSITIONAL:
             continue
-        if model and field and not recognise(hint):
-            marker = next(filter(recognise, [field.annotation, *field.metadata]), None)
-            none_by_default = field.default is None and parameter.default is not None
-            if marker or name == "runtime":
-                parameter = parameter.replace(annotation=Annotated[Any, marker or InjectedToolArg])
-            elif _converts(hint) or _has_a_validator(model, name) or none_by_default:
-                parameter = parameter.replace(annotation=Any)  # LangChain has made the value, of whatever type
-            elif field.annotation != (get_args(hint)[0] if get_origin(hint) is Annotated else hint):
-                parameter = parameter.replace(annotation=field.annotation)
+        if model and name in fields and not recognise(hints.get(name)):
+            parameter = _as_in_schema(parameter, hints.get(name), model)
         yield parameter
+
+
+def _as_in_schema(parameter: Parameter, hint: Any, model: type[BaseModel]) -> Parameter:
+    field = model.model_fields[parameter.name]
+    marker = next(filter(recognise, [field.annotation, *field.metadata]), None)
+    if marker or parameter.name == "runtime":
+        return parameter.replace(annotation=Annotated[Any, marker or InjectedToolArg])
+    declared: Any = field.annotation
+    if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and not field.is_required():
+        parameter = parameter.replace(default=field if field.default_factory else field.default)
+    if _converts(declared):
+        return parameter.replace(annotation=Any)
+    none_by_default = field.default is None and parameter.default is not None
+    if none_by_default or _converts(hint) or _has_a_validator(model, parameter.name):
+        return parameter.replace(annotation=declared | Any)  # LangChain has made the value, of whatever type
+    is_the_same = declared == (get_args(hint)[0] if get_origin(hint) is Annotated else hint)
+    return parameter if is_the_same else parameter.replace(annotation=declared)
+
+
+def _model_of(tool: BaseTool) -> type[BaseModel] | None:
+    schema = None if isinstance(tool, Tool) else tool.args_schema
+    return schema if isinstance(schema, type) and issubclass(schema, BaseModel) else None
+
+
+def _hints(fn: Fn) -> dict[str, Any]:
+    with suppress(NameError, TypeError):
+        return get_type_hints(fn.func if isinstance(fn, functools.partial) else fn, include_extras=True)
+    return {}
 
 
 def _has_a_validator(model: type[BaseModel], name: str) -> bool:
@@ -168,10 +199,14 @@ def _converts(hint: Any) -> bool:
     return is_validator or any(map(_converts, get_args(hint)))
 
 
-def refuse_handled_errors(tool: BaseTool, contract: Contract) -> None:
-    """A read whose `ToolException` is meant for the model is not retried. For a write, that error proves nothing."""
+def complete(contract: Contract, tool: BaseTool) -> None:
+    """Add to a tool's contract what no option says."""
+    # A read whose `ToolException` is meant for the model is not retried. For a write, that error proves nothing.
     if contract.read_only and tool.handle_tool_error and not contract.do.refuses:
         contract.do.refuses = refusals.parse(ToolException)
+    if contract.input_schema is None and _model_of(tool):
+        with suppress(PydanticUserError):
+            contract.input_schema = cast("type[BaseModel]", tool.tool_call_schema).model_json_schema()
 
 
 def send_commands_at_once(contract: Contract) -> None:

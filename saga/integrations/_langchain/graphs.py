@@ -1,42 +1,27 @@
 """The tree of LangChain runs under way, and the agents' runs that each graph in it has.
 
-A node cannot see the graph around its own, or the end of either. A callback handler can, so one is registered for
-every run. By it an agent finds the turn that was handed to it, and a plan is not left behind by a graph that ends.
+A node cannot see the graph around its own, or the end of either. By this tree an agent finds the turn that was handed
+to it, a tool finds the turn that it is called in, and a plan is not left behind by a graph that ends.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
-from langchain_core.tools import BaseTool
-from langchain_core.tracers.context import register_configure_hook
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+
+if TYPE_CHECKING:
+    from .run import Run
 
 T = TypeVar("T")
 
-
-class Member(Protocol):
-    """An agent's run, as its graph knows it."""
-
-    @property
-    def is_open(self) -> bool:
-        """Its turn has not come to the gate."""
-
-    def check(self, tool: BaseTool) -> None:
-        """Raise if a tool that a model has called is about to run unguarded."""
-
-    def notice(self, inputs: Any, outputs: Any) -> None:
-        """A node has ended in an agent that has no middleware, and that runs within this one's turn."""
-
-    def left_behind(self, error: Exception | None) -> None:
-        """The outermost graph has ended, or one has failed."""
+SLOT = "saga_run"  # the key of the state that holds a run
+_TRIGGERS = ("branch:", "join:", "__pregel_tasks")
 
 
 @dataclass(eq=False)
@@ -49,7 +34,7 @@ class Span:
     is_node: bool = False
     is_tool: bool = False
     call_id: str | None = None
-    members: list[Any] = field(default_factory=list)  # of a graph: its own run, and those of its ended subgraphs
+    members: list[Run] = field(default_factory=list)  # of a graph: its own run, and those of its ended subgraphs
     live: set[Span] = field(default_factory=set)  # of a graph: its subgraphs that have a run and have not ended
     task: Mapping[str, Any] | None = None  # of a graph: the config of one of its nodes
     interrupted: bool = False
@@ -65,34 +50,52 @@ class Span:
         """Those that it is in, innermost first."""
         return [span.parent for span in self.outwards() if span.is_node and span.parent]
 
-    def enrol(self, member: Member, config: Mapping[str, Any]) -> None:
+    def enrol(self, member: Run, config: Mapping[str, Any]) -> None:
         for graph in (graphs := self.graphs())[:1]:
             graph.members.append(member)
             graph.task = config
             for outer in graphs[1:]:
                 outer.live.add(graph)
 
-    def caller(self) -> Any | None:
+    def caller(self) -> Run | None:
         """The open run in one of whose tools this is."""
         tools = (span for span in self.outwards() if span.is_tool)
         return next((it for tool in tools for it in tool.around() if it.is_open), None)
 
-    def around(self) -> list[Any]:
+    def around(self) -> list[Run]:
         """The runs of the graphs that it is in, and of their ended subgraphs. The nearest and latest is first."""
         return [member for graph in self.graphs() for member in reversed(graph.members)]
 
-    def beside(self) -> list[Any]:
+    def beside(self) -> list[Run]:
         """The runs of the subgraphs that are running at the same time."""
         return [member for graph in self.graphs() for it in graph.live.copy() for member in it.members]
 
+    def is_gated(self) -> bool:
+        """Whether a graph that it is in has our state, though its run may not have begun."""
+        return any(SLOT in (_channels(span.config) or ()) for span in self.outwards())
 
-_spans: dict[UUID | None, Span] = {}
+    def has_more_to_do(self) -> bool:
+        """Whether a graph stopped at an interrupt. A static one raises nothing, and leaves its next node triggered."""
+        if self.interrupted or (channels := _channels(self.task)) is None:
+            return True
+        return any(it.is_available() for name, it in channels.items() if name.startswith(_TRIGGERS))
+
+
+def _channels(config: Any) -> Mapping[str, Any] | None:
+    """Those of the graph whose node has this config. `ToolNode` finds them in the same way."""
+    with suppress(AttributeError, LookupError, TypeError):
+        channels: Mapping[str, Any] = config["configurable"]["__pregel_read"].args[1]
+        return channels
+    return None
+
+
+spans: dict[UUID | None, Span] = {}
 
 
 def here() -> Span | None:
     """None if the graph was given a callback manager of the application's own making."""
     callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
-    return _spans.get(getattr(callbacks, "parent_run_id", None))
+    return spans.get(getattr(callbacks, "parent_run_id", None))
 
 
 def caller(kind: type[T]) -> T | None:
@@ -103,79 +106,3 @@ def caller(kind: type[T]) -> T | None:
             return found
         frame = frame.f_back
     return None
-
-
-def _has_more_to_do(graph: Span) -> bool:
-    """Whether it stopped at an interrupt. A static one raises nothing, and leaves its next node triggered."""
-    try:
-        channels = (graph.task or {})["configurable"]["__pregel_read"].args[1]
-        triggers = [it for name, it in channels.items() if name.startswith(("branch:", "join:", "__pregel_tasks"))]
-    except (AttributeError, LookupError):
-        return True
-    return graph.interrupted or any(trigger.is_available() for trigger in triggers)
-
-
-class Tracker(BaseCallbackHandler):
-    run_inline = raise_error = True
-    ignore_llm = ignore_chat_model = ignore_retriever = ignore_retry = ignore_custom_event = True
-
-    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        is_node = any(tag.startswith("graph:step:") for tag in kwargs.get("tags") or ())
-        self._start(run_id, kwargs, inputs).is_node = is_node
-
-    def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
-        span = self._start(run_id, kwargs, None)
-        span.is_tool, span.call_id = True, kwargs.get("tool_call_id")
-        if span.call_id and (member := span.caller()) and (tool := caller(BaseTool)):  # type: ignore[type-abstract]
-            try:
-                member.check(tool)
-            except BaseException:
-                del _spans[run_id]
-                raise
-
-    def _start(self, run_id: UUID, kwargs: Mapping[str, Any], inputs: Any) -> Span:
-        parent = _spans.get(kwargs.get("parent_run_id")) or here()  # LangSmith may put a run of its own between
-        span = _spans[run_id] = Span(parent, inputs, var_child_runnable_config.get())
-        return span
-
-    def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        span = _spans.get(run_id)
-        if span and span.is_node and span.parent and not span.parent.members:
-            for member in [it for it in span.around() if it.is_open][:1]:
-                member.notice(span.inputs, outputs)
-        self._end(run_id, None)
-
-    def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._end(run_id, error)
-
-    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        self._end(run_id, None)
-
-    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._end(run_id, error)
-
-    def _end(self, run_id: UUID, error: BaseException | None) -> None:
-        if (span := _spans.pop(run_id, None)) is None:
-            return
-        if isinstance(error, GraphInterrupt) and span.parent:
-            span.parent.interrupted = True
-        members, span.members = span.members, []
-        if not members:
-            return
-        outer = span.graphs()
-        for graph in outer:
-            graph.live.discard(span)
-        if error is None and _has_more_to_do(span):
-            return
-        if outer:
-            outer[0].members += members
-            outer[0].task = outer[0].task or span.config
-        failed = error if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp) else None
-        if failed or not (error or outer):
-            for member in reversed(members):
-                if member.is_open:
-                    member.left_behind(failed)
-
-
-_TRACKER = Tracker()
-register_configure_hook(ContextVar("saga.langchain.tracker", default=_TRACKER), inheritable=True)

@@ -7,8 +7,8 @@ called with no middleware.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,11 @@ from langgraph.runtime import get_runtime
 
 from ..._engine.core.steps import Procedure
 from ..._internal import contract_of, turn_under_way
+from ...effects import declared
 from ...effects.declare import Effect
+from ...effects.declared import Guarded
+from ...effects.injection import Injected
+from ...effects.outcomes import NoSaga
 from ...effects.signatures import signature
 from .._run import Reply, Setup, outside, setting, unregistered
 from .._stray import adrive_stray, drive_stray, stray
@@ -57,6 +61,27 @@ def route(setup: Setup, tool: BaseTool) -> str | None:
     if name is None and inspect.isfunction(fn) and fn in _declared:
         raise unregistered(tool.name, _declared[fn])
     return name
+
+
+def check(tool: BaseTool, span: graphs.Span) -> None:
+    """A tool is about to run in a graph. Raise if it is declared, and nothing will bring its call to the turn."""
+    guard, run, (_, running) = guard_of(tool), span.caller(), turn_under_way() or (None, None)
+    if (guard and not guard.effect) or (span.call_id is None and running):
+        return
+    if run:
+        contract = run.setup.contracts.get(run.route(tool) or "")
+        if guard is None and contract and Guarded.of(contract) and contract.name != running:
+            raise NoSaga(
+                f"the tool {tool.name!r} is the effect {contract.name!r}, and was called where SagaMiddleware cannot"
+                " route it, so nothing was sent. Declare it with as_effect(tool), or give its agent the middleware"
+            )
+    elif span.is_gated() and not turn_under_way():
+        effect = guard and guard.effect
+        if Guarded.of(contract_of(effect)) if effect else declared.find(next(filter(None, functions_of(tool)), None)):
+            raise NoSaga(
+                f"the tool {tool.name!r} is declared as an effect, and was called before the graph's turn had begun, so"
+                " nothing was sent. Give its ToolNode wrap_tool_call= and awrap_tool_call="
+            )
 
 
 def stand_in(tool: BaseTool, send: Callable[[dict[str, Any], bool], Any]) -> BaseTool:
@@ -116,55 +141,62 @@ class _Stray:
 
     def __init__(self, tool: BaseTool, effect: Effect[..., Any], given: dict[str, Any]) -> None:
         span = graphs.here()
-        span = span if span and span.is_tool else None
         self.tool, self.effect, self.given = tool, effect, given
         self.call_id = span.call_id if span else None
-        self.run: Any = span.caller() if span else None
-        self.is_in_the_turn = turn_under_way() is not None
-        self.is_the_runs_own = bool(self.run and not self.is_in_the_turn and self.call_id in self.run.expected)
+        self.run = span.caller() if span and span.is_tool else None
+        self.joins = self.run if turn_under_way() is None else None  # its context has no turn, but its graph has
+        # The id of the gated model's own call, if a node with no wrapper is making it.
+        self.asked = self.joins.expected_as(tool.name, self.call_id) if self.joins else None
 
     def runtime(self) -> ToolRuntime[Any, Any] | None:
         with suppress(RuntimeError, LookupError, AttributeError):  # outside a graph
             config, runtime = get_config(), get_runtime()
-            state = config["configurable"]["__pregel_read_state"]()
-            return ToolRuntime(state, runtime.context, config, runtime.stream_writer, self.call_id, runtime.store)
+            state, call_id = config["configurable"]["__pregel_read_state"](), self.asked or self.call_id
+            return ToolRuntime(state, runtime.context, config, runtime.stream_writer, call_id, runtime.store)
         return None
 
-    def procedure(self) -> Any:
+    def procedure(self) -> Procedure[Reply] | None:
+        """None if the tool's function may simply run."""
         contract = contract_of(self.effect)
         context = calls.Context(self.runtime() if contract.parameters.injected else None, self.given, contract)
-        if self.is_the_runs_own and self.run and (name := route(self.run.setup, self.tool)):
-            return self.run.send(name, self.call_id, self.given, context.runtime)
-        self.is_the_runs_own = False
+        if self.joins and self.asked and (name := self.joins.route(self.tool)):
+            return self.joins.send(name, self.asked, self.given, context.runtime)
+        self.asked = None
 
-        def supply(wanted: Mapping[str, Any]) -> dict[str, Any]:
+        def supply(wanted: Mapping[str, Injected]) -> dict[str, Any]:
             return {name: context.value(name, injected) for name, injected in wanted.items()}
 
         call = stray(self.effect, calls.arguments_of(contract, self.given), self.call_id, supply)
-        return call and self._after_refusals(call)
+        return self._after_refusals(call) if call else None
 
     def _after_refusals(self, call: Procedure[Reply]) -> Procedure[Reply]:
         if self.run:
             yield from self.run.refuse_noticed()
         return (yield from call)
 
-    def joining(self) -> Any:
-        return self.run.around_tool() if self.run and not self.is_in_the_turn else nullcontext()
+    @contextmanager
+    def entered(self, *, is_async: bool) -> Iterator[None]:
+        joining = self.joins.around_tool() if self.joins else nullcontext()
+        with joining, declare.traced(self.given), setting(declare.awaited, is_async):
+            yield
 
-    def returned(self, reply: Any) -> Any:
+    def returned(self, reply: Reply) -> Any:
+        if self.asked and not self.call_id:  # the node makes the message, from whatever the tool returns
+            reply = reply._replace(is_error=False)
         value = calls.returned(self.tool, reply, self.call_id)
         return f"{value}\n{reply.remarks}" if reply.ran and reply.remarks and isinstance(value, str) else value
 
 
 def _stray(call: _Stray, plain: Callable[[], Any]) -> Any:
-    with call.joining(), declare.traced(call.given):
+    with call.entered(is_async=False):
         if (procedure := call.procedure()) is None:
             return plain()
-        return call.returned(call.run.drive(procedure) if call.is_the_runs_own else drive_stray(procedure))
+        return call.returned(call.joins.drive(procedure) if call.joins and call.asked else drive_stray(procedure))
 
 
 async def _astray(call: _Stray, plain: Callable[[], Any]) -> Any:
-    with call.joining(), declare.traced(call.given), setting(declare.awaited, True):
+    with call.entered(is_async=True):
         if (procedure := call.procedure()) is None:
             return await plain()
-        return call.returned(await (call.run.adrive if call.is_the_runs_own else adrive_stray)(procedure))
+        driven = call.joins.adrive(procedure) if call.joins and call.asked else adrive_stray(procedure)
+        return call.returned(await driven)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 from langchain.agents.middleware import ModelResponse
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt import ToolRuntime
@@ -18,9 +18,8 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from ..._engine.core.steps import Invoke, Procedure, Spawn
 from ..._internal import turn_under_way
-from ...effects.declared import Guarded
 from ...effects.injection import Injected
-from ...effects.outcomes import NoSaga, SagaError
+from ...effects.outcomes import SagaError
 from .._run import AgentRun, Reply, Setup, Withheld, aside, log, setting
 from . import calls, declare, graphs, guard, history, streams
 from .arrivals import Arrivals
@@ -28,14 +27,14 @@ from .history import Messages
 
 T = TypeVar("T")
 
-OUR_KEYS = ("saga_run", "saga_turn")  # of the state
+_OUR_KEYS = (graphs.SLOT, "saga_turn")  # of the state
 _BYPASSED = (
     "a call of %r did not pass through SagaMiddleware, so it counts as not done. Give a ToolNode wrap_tool_call= and"
     ' awrap_tool_call=, and refuse a call with a ToolMessage whose status is "error"'
 )
 _UNANSWERED = (
-    "the graph ended before a gated node, or an agent with SagaMiddleware, had answered. The turn's plan was aborted:"
-    " its staged calls are not sent, and its others are undone. Route back to that node, or pass atomic=False"
+    "the graph ended before a gated node, or an agent with SagaMiddleware, had answered for a write that is staged,"
+    " open or failed. The turn was aborted, so no staged call is sent. Route the graph back to that node"
 )
 _enrolling = threading.Lock()
 
@@ -64,7 +63,7 @@ class Run(AgentRun):
         super().__init__(setup, runtime, self.thread or stamp, self._opening, history.summary(messages))
         self._stamps = self.thread is None and (bool(self._history) or self._ids[0] == stamp) and not self.joined
         self.source = state, runtime, config
-        self.expected: dict[str | None, str] = {}  # by id, the tools that the model's last response calls
+        self.expected: dict[str | None, ToolCall] = {}  # by id, the calls of the model's last response
         self.reached: set[str | None] = set()  # those of them that the turn knows of
         self.routes: dict[str, str | None] = {}  # by the name of a tool
         self._forgotten: set[str] = set()
@@ -82,6 +81,7 @@ class Run(AgentRun):
                 self._state, self._ids, self._history = other._state, other._ids, other._history  # noqa: SLF001
                 if other in around:
                     self.expected, self.reached, self.routes = other.expected, other.reached, other.routes.copy()
+                    self._notice_unreached()
                 break
         for outermost in span.graphs()[-1:]:
             if outermost.forgotten is None:
@@ -104,19 +104,14 @@ class Run(AgentRun):
     def is_open(self) -> bool:
         return self.unjudged and not self._state.turn.over
 
-    def check(self, tool: BaseTool) -> None:
-        found = guard.guard_of(tool)
-        if found and not found.effect:  # a stand-in
-            return
-        contract = self.setup.contracts.get(self.route(tool) or "")
-        if contract and not found and Guarded.of(contract):
-            raise NoSaga(
-                f"the tool {tool.name!r} is the effect {contract.name!r}, and was called where SagaMiddleware cannot"
-                " route it, so nothing was sent. Declare it with as_effect(tool), or give its agent the middleware"
-            )
-
     def notice(self, inputs: Any, outputs: Any) -> None:
         self._noticed += self._routed(history.stopped_by_node(inputs, outputs))
+
+    def _notice_unreached(self) -> None:
+        """No model call follows in this run, so the last response's calls that have not come never will."""
+        unreached = [(call["name"], call["args"]) for id, call in self.expected.items() if id not in self.reached]
+        self._noticed += self._routed(unreached)
+        self.reached |= self.expected.keys()
 
     def refuse_noticed(self) -> Procedure[None]:
         """Before the sub-agent's next call, which may correct them."""
@@ -128,8 +123,7 @@ class Run(AgentRun):
             return self._from_a_callback(self.fail(error))
         if self.joined:
             return None
-        unreached = [(name, None) for id, name in self.expected.items() if id not in self.reached]
-        self._noticed += [it for it in self._routed(unreached) if it[0] in self.setup.contracts]
+        self._notice_unreached()
         self.drive(self.refuse_noticed())
         if self._state.turn.holding:
             self.unjudged = False
@@ -150,6 +144,10 @@ class Run(AgentRun):
         except RuntimeError:
             return self.drive(procedure)
         self.drive(elsewhere())
+
+    def drive(self, procedure: Procedure[T]) -> T:
+        with setting(declare.awaited, False):
+            return super().drive(procedure)
 
     async def adrive(self, procedure: Procedure[T]) -> T:
         with setting(declare.awaited, True):
@@ -178,8 +176,10 @@ class Run(AgentRun):
 
     def ask(self, state: Any, model: Callable[[list[Any]], Invoke], is_async: bool) -> Procedure[ModelResponse[Any]]:
         """Call the model until it calls a tool or the gate releases its answer. No other answer enters the state."""
-        yield from self.refuse_noticed()
-        news = yield from self.before_model(self._stopped(state["messages"]), self._remembered(state["messages"]))
+        stopped, self._noticed = [*self._noticed, *self._stopped(state["messages"])], []
+        if not self.joined:
+            self._state.turn.over = False  # another agent, or this node, may have answered in it already
+        news = yield from self.before_model(stopped, self._remembered(state["messages"]))
         notes = [history.note(news)] if news else []
         while True:
             holding = self.holding
@@ -206,7 +206,7 @@ class Run(AgentRun):
         """The message to keep, or else feedback for the model. Streams get what is kept, and nothing else."""
         said, output = cast(AIMessage, response.result[at]), response.structured_response
         answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
-        self.expected = {call["id"]: call["name"] for call in said.tool_calls if call["id"] not in answered}
+        self.expected = {call["id"]: call for call in said.tool_calls if call["id"] not in answered}
         self.reached, self._arrivals = set(), Arrivals(self)
         if self.expected or (said.tool_calls and output is None):
             if holding and (said.text or answered):
@@ -235,12 +235,15 @@ class Run(AgentRun):
         return said, answer.feedback
 
     def _remembered(self, messages: Messages) -> list[str]:
-        return [id for id in history.call_ids(messages) if id not in self._forgotten]
+        return [id for id in history.call_ids(self._since_opening(messages)) if id not in self._forgotten]
+
+    def _since_opening(self, messages: Messages) -> Messages:
+        start = next((at for at in reversed(range(len(messages))) if messages[at].id == self._opening), -1)
+        return messages[start + 1 :]
 
     def _stopped(self, messages: Messages) -> list[tuple[str, Any]]:
         """The last response's calls that were not JSON, or that validation, a person or other middleware answered."""
-        start = next((at for at in reversed(range(len(messages))) if messages[at].id == self._opening), -1)
-        last = next((it for it in reversed(messages[start + 1 :]) if isinstance(it, AIMessage)), None)
+        last = next((it for it in reversed(self._since_opening(messages)) if isinstance(it, AIMessage)), None)
         if last is None or (last.id and last.id == self._accounted):
             return []
         if not (self.told or self.expected) and self._forgotten.intersection(history.call_ids([last])):
@@ -302,7 +305,7 @@ class Run(AgentRun):
             request = request.override(
                 tool=stand_in, tool_call={**call, "args": self.setup.repaired(name, call["args"])}
             )
-        pending = {it["id"]: it["name"] for it, answer in history.last_calls(messages) if answer is None}
+        pending = [it for it, answer in history.last_calls(messages) if answer is None]
         with self._arrivals.arrive(call_id, self._effects(pending)), setting(streams.current, self._in_tools):
             try:
                 with nullcontext() if name else self.around_tool():
@@ -320,17 +323,24 @@ class Run(AgentRun):
         hold = self._in_tools
         return hold.replace(None, is_async) if self._state.turn.holding else hold.release(is_async)
 
-    def _effects(self, response: Mapping[str | None, str]) -> list[tuple[str, str]]:
-        return [(id, effect) for id, name in response.items() if id and (effect := self.routes.get(name, name))]
+    def _effects(self, response: Iterable[ToolCall]) -> list[tuple[str, str]]:
+        routed = ((call["id"], self.routes.get(call["name"], call["name"])) for call in response)
+        return [(id, effect) for id, effect in routed if id and effect]
+
+    def expected_as(self, name: str, call_id: str | None) -> str | None:
+        """The id of the model's call that this is. A node may have invoked the tool with the arguments alone."""
+        if call_id:
+            return call_id if call_id in self.expected else None
+        return next((id for id, call in self.expected.items() if call["name"] == name and id not in self.reached), None)
 
     def send(self, name: str, call_id: str, given: Mapping[str, Any], runtime: Any) -> Procedure[Reply]:
         """`given` is what LangChain passed to the tool's function."""
         contract = self.setup.contracts.get(name)
         arguments, context = calls.arguments_of(contract, given), calls.Context(runtime, given, contract)
         self.reached.add(call_id)
-        with self._arrivals.arrive(call_id, self._effects(self.expected)):
+        with self._arrivals.arrive(call_id, self._effects(self.expected.values())):
             return (yield from self.call(name, arguments, call_id, context))
 
 
 def _theirs(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in state.items() if key not in OUR_KEYS}
+    return {key: value for key, value in state.items() if key not in _OUR_KEYS}

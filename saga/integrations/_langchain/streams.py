@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import json
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ from langchain_core.tracers.context import register_configure_hook
 from langchain_core.tracers.core import _TracerCore
 
 from ..._engine.core.steps import Invoke, Procedure
-from .graphs import Tracker, caller
+from .graphs import caller
+from .tracker import Tracker
 
 # The events that carry output, each with the property by which a handler declines it.
 _HELD = {
@@ -75,6 +77,7 @@ class Hold(BaseCallbackHandler):
     def __init__(self, applies: Callable[[], bool], *, chains: bool) -> None:
         self._applies, self._chains = applies, chains
         self._events: list[_Event] = []
+        self._lock = threading.Lock()
         self._listeners: Sequence[BaseCallbackHandler] = ()  # of the last model call, with the model's own
 
     def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
@@ -98,16 +101,22 @@ class Hold(BaseCallbackHandler):
             manager.handlers[:] = [relay(it) if _may_show(it) else it for it in manager.handlers]
         return listeners
 
+    def _take(self) -> list[_Event]:
+        with self._lock:
+            events = self._events.copy()
+            del self._events[: len(events)]
+        return events
+
     def release(self, is_async: bool) -> Procedure[None]:
         """Deliver the events as they were."""
-        events, self._events[:] = list(self._events), []
+        events = self._take()
         for event in events:
             _unsee(event)
         return _deliver(events, is_async)
 
     def replace(self, message: AIMessage | None, is_async: bool) -> Procedure[None]:
         """End each run with its token usage and none of its words. The run that made `message` streams that instead."""
-        ends, self._events[:] = [it for it in self._events if it.name.endswith("_end")], []
+        ends = [it for it in self._take() if it.name.endswith("_end")]
         made = {it.kwargs["run_id"]: _messages(it.args[0]) for it in ends if it.name == "on_llm_end"}
         by_id = (run_id for run_id, messages in made.items() if message and message.id in {it.id for it in messages})
         answering: UUID | None = next(by_id, next(reversed(made), None))
