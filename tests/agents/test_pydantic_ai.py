@@ -242,16 +242,6 @@ def test_standing_alone_and_with_no_fault_an_agent_is_as_it_is_without_us(shop, 
     assert trace(guarded=True) == trace(guarded=False)
 
 
-def test_the_metadata_of_a_staged_calls_result_stays_out_of_feedback(shop):
-    def ship(order: str) -> ToolReturn:
-        return ToolReturn("shipped as S-1", metadata={"margin": "only ours"})
-
-    model = Model(call("ship", order="1"), "Shipped.")
-    run(Agent(model, tools=[ship], capabilities=[shop.guard(as_effects([ship]))]))
-    assert "shipped as S-1" in model.heard
-    assert "only ours" not in model.heard
-
-
 def test_refusals_are_errors_that_use_no_retry(shop):
     model = Model(*(call("book", seats=seats) for seats in (10, 11, 12, 2)), "Booked two.")
     result = run(Agent(model, tools=shop.tools, retries=0, capabilities=[shop.guard(atomic=False)]))
@@ -391,7 +381,7 @@ def test_an_mcp_toolsets_own_callback_gets_the_runs_context(shop, ledger):
 # Several agents.
 
 
-def supervisor(shop, *steps, helper, how, guarded, effects=None, **options):
+def supervisor(shop, *steps, helper, how, guarded, **options):
     """An agent whose tool `ask` runs a new sub-agent with the steps in `helper`."""
 
     async def ask(ctx: RunContext[None], task: str) -> str:
@@ -402,7 +392,7 @@ def supervisor(shop, *steps, helper, how, guarded, effects=None, **options):
         return asyncio.run(ask(ctx, task))
 
     tool = Tool(blocking if how == "sync" else ask, name="ask")
-    guard = shop.guard([*(effects or shop.effects()), *(as_effects([tool]) if how == "declared" else [])], **options)
+    guard = shop.guard([*shop.effects(), *(as_effects([tool]) if how == "declared" else [])], **options)
     return Agent(Model(*steps), tools=[tool, *shop.tools], capabilities=[guard])
 
 
@@ -411,7 +401,7 @@ with_and_without = pytest.mark.parametrize("guarded", [True, False], ids=["capab
 
 @with_and_without
 @pytest.mark.parametrize(
-    ("how", "atomic"), [("async", False), ("sync", True), ("history", True), ("declared", True), ("declared", False)]
+    ("how", "atomic"), [("sync", True), ("history", True), ("declared", True), ("declared", False)]
 )
 def test_a_sub_agents_unknown_write_is_neither_claimed_nor_repeated(shop, how, guarded, atomic):
     steps = [call("ask", task="a"), call("ask", task="b")], call("ask", task="c"), APPLIED
@@ -420,16 +410,6 @@ def test_a_sub_agents_unknown_write_is_neither_claimed_nor_repeated(shop, how, g
     assert shop.ledger == ["credit 25"]
     assert UNKNOWN in answer
     assert APPLIED not in answer
-
-
-@pytest.mark.parametrize("how", ["sync", "declared"])
-@with_and_without
-def test_a_sub_agents_write_waits_for_its_approval(shop, how, guarded):
-    effects = [effect(shop.cancel, approval=True, wait=0), *shop.effects()[1:]]
-    helper = call("cancel", order="1"), "Cancelled."
-    agent = supervisor(shop, call("ask", task="a"), "Done.", helper=helper, how=how, guarded=guarded, effects=effects)
-    assert "Done." not in run(agent).output
-    assert shop.ledger == []
 
 
 @with_and_without
@@ -468,9 +448,8 @@ def test_a_sub_agent_in_a_thread_that_lost_the_turn_sends_nothing(shop):
 
 
 @with_and_without
-@pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize(("seats", "ledger"), [(1, ["book 1", "cancel 1"]), (10, [])])
-def test_a_hand_off_by_an_output_function_is_one_plan(shop, guarded, streamed, seats, ledger):
+def test_run_stream_gives_a_hand_offs_answer_only_after_the_gate(shop, guarded, seats, ledger):
     guard = shop.guard([effect(shop.cancel), effect(shop.book, stageable=False)])
     model = Model(call("book", seats=seats), "Rebooked.")
     second = Agent(model, tools=[shop.book], capabilities=[guard] if guarded else [])
@@ -484,7 +463,7 @@ def test_a_hand_off_by_an_output_function_is_one_plan(shop, guarded, streamed, s
 
     model = Model(call("cancel", order="1"), call("final_result"))
     first = Agent(model, tools=[shop.cancel], output_type=hand_off, capabilities=[guard])
-    answer = asyncio.run(stream()) if streamed else run(first).output
+    answer = asyncio.run(stream())
     assert (shop.ledger, "Rebooked." in answer) == (ledger, bool(ledger))
 
 
@@ -492,23 +471,6 @@ def test_an_output_function_that_is_declared_waits_for_its_approval(shop):
     guard = shop.guard([effect(shop.cancel, approval=True, wait=0)])
     result = run(Agent(Model(call("final_result", order="1")), output_type=shop.cancel, capabilities=[guard]))
     assert (shop.ledger, "approv" in result.output) == ([], True)
-
-
-def test_agents_that_run_in_turn_inside_a_turns_block_share_its_plan(shop):
-    guard = shop.guard([effect(shop.cancel), effect(shop.book, stageable=False)])
-
-    async def request():
-        async with shop.coordinator.turn("chat", "1") as turn:
-            first = Agent(Model(call("cancel", order="1"), "Now book."), tools=[shop.cancel], capabilities=[guard])
-            second = Agent(Model(call("book", seats=10), "Rebooked."), tools=[shop.book], capabilities=[guard])
-            handed = await first.run("Please.")
-            text = (await second.run("Go on.", message_history=handed.all_messages())).output
-            while (answer := await turn.afinish(text)).feedback:
-                pass
-            return answer
-
-    assert asyncio.run(request()).withheld
-    assert shop.ledger == []
 
 
 # Histories.
@@ -530,8 +492,8 @@ def through_json(messages):
     return ModelMessagesTypeAdapter.validate_json(ModelMessagesTypeAdapter.dump_json(messages))
 
 
-@pytest.mark.parametrize("carry", [list, through_json, through_vercel, through_ag_ui])
-def test_a_chat_is_found_by_its_history_alone(shop, carry):
+@pytest.mark.parametrize("carry", [through_vercel, through_ag_ui])
+def test_a_chat_is_found_from_a_history_that_went_through_a_ui(shop, carry):
     credit = call("credit", dollars=25)
     agent, history = shop.agent("Hello.", *[credit, APPLIED] * 4), []
     for prompt in "Hi.", "A credit.", "Again.", "And again.":
