@@ -62,8 +62,9 @@ class Family:
                 twin.tools[:] = map(self._routed, twin.tools)
             own = await type(twin).get_all_tools(twin, run_context)
             run = current()
-            is_idle = not (own or twin.handoffs or run is None or run.holding)  # tools would change its model settings
-            return own if is_idle else [*own, *self._controls, OUTCOMES]
+            has_a_use = run is None or run.holding or run.feedback is not None
+            # An agent with no tools has other model settings, so it is not given ours for nothing.
+            return [*own, *self._controls, OUTCOMES] if own or twin.handoffs or has_a_use else own
 
         async def get_mcp_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
             found = await type(twin).get_mcp_tools(twin, run_context)
@@ -172,5 +173,5 @@ async def _judge(run: OpenAIRun, output: Any, ending: Any, results: list[Functio
             is_a_write = contract and not contract.read_only  # its output is a fact, which the model will need
             is_the_answer = result.output is ending.final_output and not is_a_write
             if is_the_answer and isinstance(item := result.run_item, ToolCallOutputItem):
-                item.output, item.raw_item = run.cover, cast(Any, {**item.raw_item, "output": run.cover})
+                item.output, item.raw_item = run.cover, cast(Any, item.raw_item) | {"output": run.cover}
     return output

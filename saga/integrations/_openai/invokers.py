@@ -98,7 +98,7 @@ def parameters_of(tool: FunctionTool, arguments: str) -> dict[str, Any] | str:
     if (given := parsed(arguments)) is None or not hasattr(tool, "__wrapped__"):
         return arguments
     schema = inspect.getclosurevars(bare(tool)).nonlocals["schema"]
-    named = {}
+    named: dict[str, Any] = {}
     for name, field in schema.params_pydantic_model.model_fields.items():
         alias = field.validation_alias
         keys = [alias] if isinstance(alias, str) else getattr(alias, "choices", [name])

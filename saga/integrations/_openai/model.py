@@ -68,15 +68,22 @@ class _Request:
         if not (shown or given["handoffs"]):  # some providers refuse a history with calls in a request with no tools
             called = {history.field(call, "name") for call in history.calls_in(given["input"]).values()}
             shown = [it for it in given["tools"] if it.name in called]
-        self.args = [shown if name == "tools" else value for name, value in zip(_PARAMETERS, args, strict=False)]
-        self.kwargs = {name: shown if name == "tools" else value for name, value in kwargs.items()}
+        sent: dict[str, Any] = given | {"tools": shown}
+        self.args, self.kwargs = [sent[it] for it in _PARAMETERS[: len(args)]], {it: sent[it] for it in kwargs}
         self.is_whole = True  # none of the model's output was taken out
         self.rest = ""  # what a stream must add
 
     async def review(self, output: list[Any]) -> list[Any]:
         """What the runner is given for the model's output."""
+        self.run.asking = False
+        try:
+            return await self._review(output)
+        except BaseException:
+            self.run.asking = True  # a timeout of the model's may have cut the commit short, and the SDK may try again
+            raise
+
+    async def _review(self, output: list[Any]) -> list[Any]:
         run = self.run
-        run.asking = False
         answered = {item.call_id for item in output if item.type.endswith("_output") and hasattr(item, "call_id")}
         calls = [item for item in output if getattr(item, "call_id", None) not in (None, *answered)]
         if calls or any(item.type == "mcp_approval_request" for item in output):
@@ -86,7 +93,9 @@ class _Request:
             stamped = "function_call" if run.agent and run.agent.tool_use_behavior != "run_llm_again" else None
         else:
             output, stamped = await self._answer(output), "message"
-        return [history.stamped(it, run.ids[0]) if run.stamps and it.type == stamped else it for it in output]
+        if not run.stamps or run.covered:
+            return output
+        return [history.stamped(it, run.ids[0]) if it.type == stamped else it for it in output]
 
     async def _answer(self, output: list[Any]) -> list[Any]:
         run, schema = self.run, self._given["output_schema"]

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from agents import (
     Agent,
@@ -21,6 +22,7 @@ from agents import (
     ToolExecutionConfig,
 )
 from agents._tool_identity import get_function_tool_lookup_key_for_call, get_function_tool_lookup_key_for_tool
+from agents.run_internal.tool_execution import _execute_tool_output_guardrails
 from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall
 
@@ -60,7 +62,7 @@ class OpenAIRun(AgentRun):
         self.stamps = False
         self.agent: Agent[Any] | None = None
         self.asking = False  # the next call of a model is the run's own
-        self.feedback = ""
+        self.feedback: str | None = None  # empty once the model has been given it
         self.calls: dict[str, Any] = {}  # by id: those in the model's history
         self._asked: list[str] = []  # the ids of the last response's calls, which a hand-off's filter may take out
         self.expected: dict[str, tuple[str, Any]] = {}  # by id: the last response's, until they reach the turn
@@ -125,6 +127,21 @@ class OpenAIRun(AgentRun):
     def stopped(self, but: Collection[str | None] = ()) -> list[tuple[str, Any]]:
         return [self.expected.pop(id) for id in list(self.expected) if id not in but]
 
+    async def past_guardrails(self, text: str) -> str:
+        """News or feedback, once each result in it has been put to its tool's output guardrails."""
+        for effect, call_id, value, words in self.quoted_in(text):
+            contract = self.setup.contracts.get(effect)
+            if guardrails := contract and tools.output_guardrails.get(contract):
+                verdict = await _execute_tool_output_guardrails(
+                    func_tool=cast(Any, SimpleNamespace(tool_output_guardrails=guardrails)),
+                    tool_context=self.context_of(effect, call_id),
+                    agent=cast(Any, self.agent),
+                    real_result=value,
+                    tool_output_guardrail_results=[],
+                )
+                text = text.replace(words, f" {verdict.output}") if verdict.is_rejection else text
+        return text
+
     async def catch_up(self) -> None:
         while self.put_off:
             await self.put_off.pop(0)()
@@ -149,10 +166,10 @@ class OpenAIRun(AgentRun):
 
 
 async def _outcomes(context: ToolContext[Any], arguments: str) -> str:
-    feedback = ""
-    if run := current():
+    if (run := current()) and run.feedback:
         feedback, run.feedback = run.feedback, ""
-    return feedback or "There is nothing new."
+        return await run.past_guardrails(feedback)
+    return "There is nothing new."
 
 
 OUTCOMES = FunctionTool(

@@ -62,6 +62,7 @@ class Start:
                 )
             run.source = saved or wrapper
         self.run, self.agent, self.input = run, family.protect(agent, setup), input
+        run.agent = self.agent
         model.configure(run, config)
         self.options = options | {"run_config": run.config, "hooks": screens.hooks(options.get("hooks"))}
         if isinstance(input, RunState):
@@ -73,7 +74,8 @@ class Start:
         run = self.run
         try:
             if with_news and not isinstance(self.input, RunState) and (news := await run.adrive(run.before_model())):
-                self.input = history.with_news(ItemHelpers.input_to_new_input_list(self.input), news)
+                items = ItemHelpers.input_to_new_input_list(self.input)
+                self.input = history.with_news(items, await run.past_guardrails(news))
             yield
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
             await run.adrive(run.fail(error))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, cast, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 from agents import (
@@ -43,8 +42,11 @@ _HARMLESS = (
     *(WebSearchTool, FileSearchTool, CodeInterpreterTool),
     *(ImageGenerationTool, ToolSearchTool, ProgrammaticToolCallingTool),
 )
+_TOOLS = tuple(get_origin(kind) or kind for kind in get_args(Tool))
 # The tool that each effect was declared from, and its server or namespace.
 _origins: WeakKeyDictionary[Contract, tuple[Invoker | None, str, object]] = WeakKeyDictionary()
+# The output guardrails of the tool that each effect was last seen to serve, for the results that come later.
+output_guardrails: WeakKeyDictionary[Contract, list[Any]] = WeakKeyDictionary()
 
 
 def declare_one(tool: FunctionTool, options: Mapping[str, Any]) -> Effect[..., Any]:
@@ -52,6 +54,8 @@ def declare_one(tool: FunctionTool, options: Mapping[str, Any]) -> Effect[..., A
         raise TypeError(f"as_effect takes a FunctionTool, such as one that @function_tool made, not {tool!r:.80}")
     if tool._is_agent_tool:
         raise TypeError(f"{tool.name} is an agent, which joins the turn. Declare its tools with as_effects([tool])")
+    if bare(tool) is _unrouted:
+        raise TypeError(f"{tool.name} was made from an effect, so give that effect to the Coordinator")
     return _guarded(tool, toolsets.declare_one(_source(tool, _own_name(tool)), **options))
 
 
@@ -94,44 +98,48 @@ def reachable(given: Iterable[Any]) -> Iterator[Any]:
 
 def _declare(tools: list[Any], listed: list[Any], reads: Reads, options: dict[str, Any]) -> list[Effect[..., Any]]:
     patterns = [reads] if isinstance(reads, str) else list(reads or ())
-    passed_over = [it for it in tools if isinstance(it, Tool) and not _can_be_an_effect(it)]
-    for tool in passed_over:
-        if not (isinstance(tool, (FunctionTool, *_HARMLESS)) or _matches([tool], patterns)):
-            raise TypeError(
-                f"the {type(tool).__name__} {tool.name!r} may change things, and its calls cannot be guarded. Leave it"
-                " out of as_effects to let it run with no guarantee, or name it in reads="
-            )
-    # A copy of a tool, such as one with a sub-agent, is the same tool.
-    tools = [it for it in tools if not any(it is other for other in passed_over)]
-    groups: dict[Any, list[Any]] = {}
+    copies: dict[object, list[Any]] = {}  # several agents may have one tool
     for tool in tools:
-        groups.setdefault(_identity(tool), []).append(tool)
-    firsts = [group[0] for group in groups.values()]
-    counts = Counter(_own_name(it) for it in firsts if isinstance(it, FunctionTool))
+        if not _is_passed_over(tool, patterns):
+            copies.setdefault(_identity(tool), []).append(tool)
+    counts = Counter(_own_name(tool) for tool, *_ in copies.values())
     sources = []
-    for tool in firsts:
-        if not isinstance(tool, FunctionTool):
-            sources.append(toolsets._source(tool))
-        elif (known := declared_as(tool)) and (bare(tool) is _unrouted or not any(tool is it for it in listed)):
-            sources.append(Source(known.name, known))
+    for tool, *_ in copies.values():
+        known = tool if isinstance(tool, Effect) else declared_as(tool)
+        if known and (known is tool or bare(tool) is _unrouted or not any(tool is it for it in listed)):
+            sources.append(Source(known.name, cast(Any, known)))
+        elif counts[_own_name(tool)] == 1:
+            sources.append(_source(tool, _own_name(tool)))
         else:
-            sources.append(_source(tool, _own_name(tool) if counts[_own_name(tool)] == 1 else _long_name(tool)))
-    patterns = [it for it in patterns if _matches(sources, [it]) or not _matches(passed_over, [it])]
+            sources.append(_source(tool, _long_name(tool)))
+            patterns += [_long_name(tool)] if _matches([_own_name(tool)], patterns) else []
+    names, seen = [it.name for it in sources], [_own_name(it) for it in tools]
+    patterns = [it for it in patterns if _matches(names, [it]) or not _matches(seen, [it])]
     effects = toolsets.declare(sources, reads=patterns, **options)
-    for group, effect in zip(groups.values(), effects, strict=True):
+    for group, effect in zip(copies.values(), effects, strict=True):
         for tool in group:
             if isinstance(tool, FunctionTool):
                 _guarded(tool, effect)
     return effects
 
 
-def _matches(tools: Iterable[Any], patterns: Iterable[Any]) -> bool:
-    return any(isinstance(it, str) and fnmatchcase(tool.name, it) for it in patterns for tool in tools)
+def _matches(names: Iterable[str], patterns: Iterable[Any]) -> bool:
+    return any(isinstance(it, str) and fnmatchcase(name, it) for it in patterns for name in names)
 
 
-def _can_be_an_effect(tool: Tool) -> bool:
-    """An agent that is used as a tool is not one. It joins the turn, and its own tools are."""
-    return isinstance(tool, FunctionTool) and not tool._is_agent_tool
+def _is_passed_over(tool: Any, patterns: list[str]) -> bool:
+    """An agent that is used as a tool is no effect. It joins the turn, and its own tools are."""
+    if isinstance(tool, FunctionTool | Effect):
+        return isinstance(tool, FunctionTool) and tool._is_agent_tool
+    if not isinstance(tool, _TOOLS):
+        raise TypeError(f"{tool!r:.80} is not one of the SDK's tools. For plain functions, use saga.as_effects")
+    hosted: Any = tool
+    if isinstance(tool, _HARMLESS) or _matches([hosted.name], patterns):
+        return True
+    raise TypeError(
+        f"the {type(tool).__name__} {hosted.name!r} may change things, and its calls cannot be guarded. Leave it out of"
+        " as_effects to let it run with no guarantee, or name it in reads="
+    )
 
 
 def _identity(tool: Any) -> object:
@@ -140,9 +148,9 @@ def _identity(tool: Any) -> object:
     return mcp.source_of(tool) or (id(getattr(tool, "__wrapped__", bare(tool))), tool.qualified_name)
 
 
-def _own_name(tool: FunctionTool) -> str:
+def _own_name(tool: Any) -> str:
     """Without a namespace or a server's prefix."""
-    return source[1] if (source := mcp.source_of(tool)) else tool.name
+    return source[1] if isinstance(tool, FunctionTool) and (source := mcp.source_of(tool)) else str(tool.name)
 
 
 def _long_name(tool: FunctionTool) -> str:
@@ -155,18 +163,18 @@ def _home(tool: FunctionTool) -> object:
 
 def _source(tool: FunctionTool, name: str) -> Source:
     options = {} if tool.timeout_seconds is None else {"timeout": tool.timeout_seconds}
-    source = Source(name, _unrouted, tool.description, options=options)
     if hasattr(tool, "__wrapped__"):
-        return dataclasses.replace(source, fn=tool.__wrapped__)
+        return Source(name, tool.__wrapped__, tool.description, options=options)
     if made_from := mcp.source_of(tool):
         fn = (mcp.Link.of(made_from[0]) or mcp.Link(made_from[0])).sender(tool)
     else:
         fn = senders.for_hand_made(tool)
-    return dataclasses.replace(source, fn=fn, input_schema=tool.params_json_schema)
+    return Source(name, fn, tool.description, tool.params_json_schema, options=options)
 
 
 def _guarded(tool: FunctionTool, effect: Effect[..., Any]) -> Effect[..., Any]:
     """Note where an effect came from, and see that its tool goes through a turn in an agent that has no adapter."""
+    output_guardrails[contract_of(effect)] = tool.tool_output_guardrails or []
     if (source := mcp.source_of(tool)) and (link := mcp.Link.of(source[0])):
         link.effects[source[1]] = effect
         _origins[contract_of(effect)] = None, tool.description, source[0].name
@@ -231,16 +239,18 @@ def route(setup: Setup, tool: FunctionTool) -> str | None:
             )
         if its_home not in (None, home):
             name = _long_name(tool)  # a namesake
-    return setup.route(name, fn)
+    effect = setup.route(name, fn)
+    if effect and effect in setup.contracts and tool.tool_output_guardrails:
+        output_guardrails[setup.contracts[effect]] = tool.tool_output_guardrails
+    return effect
 
 
 def _function(tool: FunctionTool, contracts: Mapping[str, Contract]) -> Callable[..., Any]:
     source = mcp.source_of(tool)
     link = mcp.Link.of(source[0]) if source else None
-    fn = (link.effects.get(source[1]) if link and source else None) or declared_as(tool)
-    if hasattr(tool, "__wrapped__") or fn is None:
-        fn = getattr(tool, "__wrapped__", None) or _original_of(tool, contracts) or bare(tool)
-    return fn.fn if isinstance(fn, Effect) else fn
+    effect = (link.effects.get(source[1]) if link and source else None) or declared_as(tool)
+    fn: Any = getattr(tool, "__wrapped__", None) or effect or _original_of(tool, contracts) or bare(tool)
+    return fn.fn if isinstance(fn, Effect) else cast(Callable[..., Any], fn)
 
 
 def _original_of(tool: FunctionTool, contracts: Mapping[str, Contract]) -> Any:
