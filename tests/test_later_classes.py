@@ -186,5 +186,4 @@ def test_a_langchain_tool_becomes_an_effect():
 
     with TestCoordinator([find]) as coordinator, coordinator.saga():
         assert find(3).value == Seat(3)
-    with pytest.raises(TypeError, match="returns an artifact or a Command"):
-        as_effect(Jump(name="jump", description=""))
+    assert as_effect(Jump(name="jump", description="")).name == "jump"

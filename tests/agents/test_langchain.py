@@ -333,7 +333,15 @@ def test_the_tools_of_the_mcp_client_are_effects(coordinated, tmp_path):
         async with mcp.MCPAdapter(server) as client:
             tools = await client.list_tools()
             assert await as_effects(client) == [it.name for it in tools]
-            coordinator = coordinated(as_effects(tools, reads="get_*", refuses=ToolException, wait=0))
+            coordinator = coordinated(
+                as_effects(
+                    tools,
+                    reads="get_*",
+                    refuses=ToolException,
+                    wait=0,
+                    approval=lambda call: call.args["order"]["id"] == 3,
+                )
+            )
 
             async def ask(*steps, **options):
                 agent = create_agent(model(*steps), tools, middleware=[SagaMiddleware(coordinator, **options)])
@@ -342,6 +350,10 @@ def test_the_tools_of_the_mcp_client_are_effects(coordinated, tmp_path):
             refund = call("refund", order='{"id": 1}')
             at_once = await ask(call("get_photo"), refund, "Done.", atomic=False)
             staged = await ask(call("refund", order={"id": 2}), "Done.")
+            await ask(call("refund", order={"id": 3}), "Done.")
+            [waiting] = coordinator.approvals()
+            await asyncio.to_thread(coordinator.approve, waiting.key, by="ada")
+            await asyncio.to_thread(coordinator.commit, waiting.saga_id)  # on another event loop, as a worker is
             invalid = await ask(call("refund"), "Done.")
             refused = await ask(call("refund", order={"id": 0}), "Done.", atomic=False)
             lost = await ask(call("refund", order={"id": 13}), "Done.", atomic=False)
@@ -354,7 +366,7 @@ def test_the_tools_of_the_mcp_client_are_effects(coordinated, tmp_path):
     assert [results(it)[0].status for it in (invalid, refused, lost)] == ["error"] * 3
     assert "Done." not in (answer(invalid), answer(refused))
     assert (UNKNOWN in answer(refused), UNKNOWN in answer(lost)) == (False, True)
-    assert ledger.read_text().split() == ["1", "2", "13"]
+    assert ledger.read_text().split() == ["1", "2", "3", "13"]
 
 
 # A declared tool never runs unguarded

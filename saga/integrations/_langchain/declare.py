@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from inspect import Parameter
@@ -23,6 +23,7 @@ from ...effects.outcomes import Unknown
 from ...effects.signatures import Function, signature
 from ...effects.toolsets import Source
 from .._run import setting
+from . import mcp
 
 Fn = Callable[..., Any]
 
@@ -81,11 +82,11 @@ def source_of(tool: BaseTool, sync: Fn | None, coroutine: Fn | None) -> Source:
         }
         with _errors_of(tool):
             value = _apply(fn, args, arguments, by_position=isinstance(tool, Tool))
-        return finish(value) if inspect.iscoroutine(value) else value
+        return finish(fn, value) if inspect.iscoroutine(value) else value
 
-    async def finish(value: Awaitable[Any]) -> Any:
+    async def finish(fn: Fn, call: Coroutine[Any, Any, Any]) -> Any:
         with _errors_of(tool):
-            return await value
+            return await mcp.on_its_loop(fn, call)
 
     async def arun(*args: Any, **arguments: Any) -> Any:
         value = run(*args, **arguments)
@@ -98,7 +99,7 @@ def source_of(tool: BaseTool, sync: Fn | None, coroutine: Fn | None) -> Source:
     added = [
         Parameter(name, Parameter.KEYWORD_ONLY, annotation=context[name]) for name in context.keys() - own.parameters
     ]
-    parameters = sorted([*_parameters(tool, main), *added], key=lambda parameter: parameter.kind)
+    parameters = sorted([*_parameters(tool, main, own.parameters), *added], key=lambda parameter: parameter.kind)
     if (ours := own.replace(parameters=parameters, return_annotation=returns)) != own:
         fn.__signature__ = ours  # type: ignore[attr-defined]
     schema = tool.args_schema if isinstance(tool.args_schema, dict) and not isinstance(tool, Tool) else None
@@ -132,8 +133,7 @@ def _errors_of(tool: BaseTool) -> Iterator[None]:
     try:
         yield
     except ToolException as error:
-        # The MCP client raises the same class for a server's error and, with a cause, for a lost reply.
-        if type(error).__module__.startswith("langchain.mcp") and error.__cause__:
+        if mcp.is_a_lost_reply(error):
             raise Unknown(f"its server gave no result ({type(error.__cause__).__name__})") from error
         words: Any = tool.handle_tool_error
         if callable(words):
@@ -143,11 +143,11 @@ def _errors_of(tool: BaseTool) -> Iterator[None]:
         raise
 
 
-def _parameters(tool: BaseTool, fn: Fn) -> Iterator[Parameter]:
+def _parameters(tool: BaseTool, fn: Fn, own: Mapping[str, Parameter]) -> Iterator[Parameter]:
     """Those of `fn`, with the types and defaults of the `args_schema` whose values it really gets."""
     model = _model_of(tool)
     fields = model.model_fields if model else {}
-    hints, own = _hints(fn), signature(fn).parameters
+    hints = _hints(fn)
     if isinstance(tool, Tool) and input_name(fn) not in own:
         yield Parameter(input_name(fn), Parameter.POSITIONAL_OR_KEYWORD)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
