@@ -25,6 +25,7 @@ from . import controls, conversation, invoke, refusals
 from .arguments import Arguments, arguments_of
 from .conversation import Changed
 from .invoke import Result
+from .statement import UNSETTLED_ELSEWHERE
 from .turn_sagas import TurnSagas
 
 
@@ -198,7 +199,7 @@ class Calls:
         ]
         repeated = [*alike, *((saga, op) for saga, op in foreign if _same(op, effect, request.args))]
         if any(answer_gate.has_no_final_outcome(saga, op) for saga, op in repeated):
-            _block(session, request, "another request for it is not settled")
+            _block(session, request, UNSETTLED_ELSEWHERE)
             return Result("failed", f"{said}, and is not settled yet.")
         done_since = any(not op.void and op in answer_gate.unheard(saga, {}) for saga, op in alike)
         if done_since and not self._insists(request):

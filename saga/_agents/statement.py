@@ -17,6 +17,8 @@ from .._rules.status import TookEffect
 from ..effects.operation import OperationState
 from ..effects.outcomes import printable
 
+UNSETTLED_ELSEWHERE = "another request for it is not settled"
+
 
 @dataclass(frozen=True)
 class Fact:
@@ -82,14 +84,20 @@ def _paragraphs(turn: Sequence[Execution], *, earlier: bool) -> Iterable[_Paragr
             if not op.read_only and (op.staged or not op.withdrawn)
         ]
         unsent = (it.write for it in refused if it.saga is saga and not _has_a_line(saga, it.write))
-        for effect, title in dict.fromkeys((it.effect, title_of(saga, it.title) or it.effect) for it in unsent):
-            facts.append(Fact(effect, title, None, {}, "failed", None, "not sent", earlier))
+        for effect, title, words in dict.fromkeys(_as_unsent(saga, write) for write in unsent):
+            facts.append(Fact(effect, title, None, {}, "failed", None, words, earlier))
         if facts:
             remarks = ["A person needs to look at this."] if receipt.needs_attention else []
             if (seconds := _next_check(execution)) is not None:
                 remarks.append(f"This will be checked again {_in(seconds)}.")
             headline = str(receipt).partition("\n")[0]
             yield _Paragraph(f"About an earlier request. {headline}" if earlier else headline, facts, remarks)
+
+
+def _as_unsent(saga: SagaState, write: MissingWrite) -> tuple[str, str, str]:
+    """Of the reasons, a user needs only the one that no other line shows."""
+    words = f"not sent, as {UNSETTLED_ELSEWHERE}" if write.reason == UNSETTLED_ELSEWHERE else "not sent"
+    return write.effect, title_of(saga, write.title) or write.effect, words
 
 
 def _has_a_line(saga: SagaState, write: MissingWrite) -> bool:
