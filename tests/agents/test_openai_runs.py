@@ -28,6 +28,7 @@ from agents import (
     output_guardrail,
 )
 from agents.extensions.handoff_filters import remove_all_tools
+from agents.tool_context import ToolContext
 from openai.types.responses import ResponseReasoningItem
 
 from saga.integrations.openai_agents import SagaRunner, as_effect, as_effects
@@ -143,6 +144,31 @@ def test_an_approval_two_agents_down_pauses_the_turn(approved, stored, ledger, r
     (state.approve if approved else state.reject)(*state.get_interruptions())
     output = runner.run_sync(front, state).final_output
     assert (output == CLAIM, ledger) == (approved, ["cancel 1", "refund 1"] * approved)
+
+
+def test_a_paused_sub_agent_with_its_callers_name_is_resumed_and_its_staged_call_keeps_its_context(ledger, runner_for):
+    @function_tool
+    def cancel(context: ToolContext, order: str) -> str:
+        """Cancel an order."""
+        ledger.append((context.context, json.loads(context.tool_arguments), context.agent.instructions))
+        return "cancelled"
+
+    tools = [cancel, writer("refund", ledger, needs_approval=True)]
+    billing = agent(tools, CANCEL, REFUND, CLAIM, name="billing", instructions="Bill.")
+    front = agent([billing.as_tool("billing", "Billing.", on_stream=lambda event: None)], ASK, CLAIM)
+    runner, front.name = runner_for(as_effects(front)), "billing"
+    saved = runner.run_sync(front, "Cancel and refund.", context={"user": "ada"}).to_state().to_string()
+    state = asyncio.run(RunState.from_string(runner.protect(front), saved))
+    state.approve(*state.get_interruptions())
+    assert runner.run_sync(front, state).final_output == CLAIM
+    assert ledger == [({"user": "ada"}, {"order": "1"}, "Bill."), "refund 1"]
+
+
+def test_a_misspelt_call_that_ends_a_sub_agents_run_blocks_the_plan(ledger, runner_for):
+    billing = agent([writer("refund", ledger)], ("refund_order", {"order": "1"}), name="billing")
+    front = agent([writer("cancel", ledger), billing.as_tool("billing", "Billing.")], CANCEL, ASK, CLAIM)
+    assert CLAIM not in runner_for(as_effects(front)).run_sync(front, "Cancel and refund.").final_output
+    assert ledger == []
 
 
 @pytest.mark.parametrize("how", ["as_tool", "run"])

@@ -30,7 +30,11 @@ from .model import GatedModel
 from .run import OUTCOMES, OpenAIRun, current
 
 
-def protect(agent: Agent[Any], setup: Setup) -> Agent[Any]:
+def protect(agent: Agent[Any], setup: Setup, caller: Agent[Any] | None = None) -> Agent[Any]:
+    """`caller`'s family may have a copy already, which is the one that a paused run's state must name."""
+    kin = vars(caller).get("_saga_family") if caller else None
+    if kin and id(agent) in kin[0].copies:
+        agent = kin[0].copy_of(agent)
     family, original = vars(agent).get("_saga_family", (None, agent))
     if family and family.setup.coordinator is setup.coordinator:
         return agent
@@ -44,16 +48,16 @@ def is_protected(agent: Agent[Any]) -> bool:
 class Family:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
+        self.copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
         self._controls = [self._routed(tools.tool_for(control)) for control in setup.controls]
 
     def copy_of(self, agent: Agent[Any]) -> Agent[Any]:
-        if id(agent) in self._copies:
-            return self._copies[id(agent)][1]
+        if id(agent) in self.copies:
+            return self.copies[id(agent)][1]
         if is_protected(agent):
             return protect(agent, self.setup)
         twin, listed = copy.copy(agent), list(agent.tools)
-        self._copies[id(agent)] = agent, twin
+        self.copies[id(agent)] = agent, twin
 
         async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
             if [*map(id, listed)] != [*map(id, agent.tools)]:  # a tool or a hook has changed them

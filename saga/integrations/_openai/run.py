@@ -63,7 +63,7 @@ class OpenAIRun(AgentRun):
         self.agent: Agent[Any] | None = None
         self.asking = False  # the next call of a model is the run's own
         self.feedback: str | None = None  # empty once the model has been given it
-        self.calls: dict[str, Any] = {}  # by id: those in the model's history
+        self.calls: dict[str, tuple[Any, Agent[Any] | None]] = {}  # by id: those in any of its models' histories
         self._asked: list[str] = []  # the ids of the last response's calls, which a hand-off's filter may take out
         self.expected: dict[str, tuple[str, Any]] = {}  # by id: the last response's, until they reach the turn
         self.cover: str | None = None  # what hooks and streams get in place of an answer that they must not show
@@ -76,13 +76,15 @@ class OpenAIRun(AgentRun):
         return setting(_current, weakref.ref(self))
 
     def context_of(self, effect: str, call_id: str) -> ToolContext[Any]:
-        item = self.calls.get(call_id) or {"type": "function_call", "name": effect, "arguments": "{}"}
+        unknown = {"type": "function_call", "name": effect, "arguments": "{}"}
+        item, agent = self.calls.get(call_id, (unknown, self.agent))
         call = ResponseFunctionToolCall.model_validate({"call_id": call_id, **dict(item)})
-        return ToolContext.from_agent_context(self.source, call_id, call, self.agent, run_config=self.config)
+        return ToolContext.from_agent_context(self.source, call_id, call, agent, run_config=self.config)
 
     def recall(self, items: list[Any]) -> None:
         """Calls that came before the user's last message are not this run's, even if that message is a retry."""
-        self.calls |= history.calls_in(items)
+        for id, item in history.calls_in(items).items():
+            self.calls.setdefault(id, (item, self.agent))
         self.remember([*history.calls_in(history.since_the_user_spoke(items)), *self._asked])
 
     def resume(self, state: RunState[Any]) -> None:

@@ -48,7 +48,7 @@ class Start:
         outer = current()  # outside its tools, this is a guardrail's or a hook's run
         with outer.around_tool() if outer and not turn_under_way() else nullcontext():
             run = OpenAIRun(setup, source or wrapper, named or stamp, None, known, ids=ids)
-        run.source = wrapper
+        run.source, run.calls = wrapper, outer.calls if outer and run.joined else {}
         is_unnamed = run.ids[0] in (stamp, known.name(run.ids[1]))
         run.stamps = not run.joined and paused.get(STAMPS, is_unnamed)
         if not run.joined and (refused := [name for name in _ON_THE_SERVER if options.get(name)]):
@@ -61,7 +61,7 @@ class Start:
                     " RunState.from_string(runner.protect(agent), text)"
                 )
             run.source = saved or wrapper
-        self.run, self.agent, self.input = run, family.protect(agent, setup), input
+        self.run, self.agent, self.input = run, family.protect(agent, setup, outer.agent if outer else None), input
         run.agent = self.agent
         model.configure(run, config)
         self.options = options | {"run_config": run.config, "hooks": screens.hooks(options.get("hooks"))}
@@ -78,7 +78,11 @@ class Start:
                 self.input = history.with_news(items, await run.past_guardrails(news))
             yield
         except (Exception, asyncio.CancelledError, KeyboardInterrupt) as error:
-            await run.adrive(run.fail(error))
+            try:
+                if run.joined:  # its caller may go on, as if the calls that it never made had been made
+                    await run.adrive(run.refuse(run.stopped()))
+            finally:
+                await run.adrive(run.fail(error))
             raise
 
     async def finished(self, runner: Callable[..., Awaitable[RunResult]]) -> RunResult:
