@@ -3,6 +3,8 @@
 A scenario runs `everywhere`, unless it needs something that a framework does not have.
 """
 
+import time
+
 import pytest
 
 from ..frameworks import KINDS, MODES
@@ -29,6 +31,30 @@ def once_on(*kinds):
 everywhere = on(*KINDS)
 in_frameworks = but("plain")
 with_structured_answers = but("langgraph")  # a graph's model node returns only messages
+
+
+def add_pay(airline):
+    def pay(dollars: int) -> str:
+        """Pay a claim."""
+        return airline.write(f"pay {dollars}", f"PAY-{dollars}")
+
+    return airline.add(pay, approval=True, wait=0, title="Zahlung von {dollars} $")
+
+
+def add_bag(airline, **contract):
+    def bag(tag: int) -> str:
+        """Check a bag."""
+        airline.write(f"begin {tag}")
+        time.sleep(0.01 if tag == 0 else 0)  # so that a call which may overtake it does
+        return airline.write(f"end {tag}")
+
+    airline.add(bag, **contract)
+
+
+def approve_all(agent):
+    for wanted in agent.coordinator.approvals():
+        agent.coordinator.approve(wanted.key, by="a supervisor")
+    agent.coordinator.recover()
 
 
 def receipts(agent):

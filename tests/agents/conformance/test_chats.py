@@ -15,6 +15,8 @@ from . import (
     PROCEED,
     WITHDRAW,
     Statements,
+    add_pay,
+    approve_all,
     assert_never_said,
     everywhere,
     receipts,
@@ -22,14 +24,6 @@ from . import (
 )
 
 both_ways = pytest.mark.parametrize("atomic", [True, False], ids=["atomic", "alone"])
-
-
-def add_pay(airline):
-    def pay(dollars: int) -> str:
-        """Pay a claim."""
-        return airline.write(f"pay {dollars}", f"PAY-{dollars}")
-
-    return airline.add(pay, approval=True, wait=0, title="Zahlung von {dollars} $")
 
 
 @everywhere
@@ -80,9 +74,7 @@ def test_an_approval_comes_between_turns_and_its_result_is_news(airline, atomic)
     agent.ask(call("pay", dollars=40), "I have asked again.")
     assert airline.ledger == []
 
-    [wanted] = agent.coordinator.approvals()
-    agent.coordinator.approve(wanted.key, by="a supervisor")
-    agent.coordinator.recover()
+    approve_all(agent)
     assert (agent.ask("It has gone out.").output, airline.ledger) == ("It has gone out.", ["pay 40"])
     assert "PAY-40" in agent.prompts[-1]
 

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 
+import saga
 from saga._agents.turn import TurnState
 from saga.integrations import Withheld
 
@@ -100,7 +101,7 @@ def test_a_loop_that_streams_its_answer_and_forgets_to_finish_gets_an_error(airl
 
     coordinator = airline.coordinator()
     serve("1A", finish=True)
-    with pytest.raises(Exception, match="finish"):
+    with pytest.raises(saga.SagaError, match="finish"):
         serve("1B", finish=False)
     assert airline.ledger[:2] == ["hold 1A", "hold 1B"]
     assert "release 1A" not in airline.ledger

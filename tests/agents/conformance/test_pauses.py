@@ -37,9 +37,8 @@ def test_a_pause_undoes_nothing_and_resuming_twice_repeats_nothing(airline, bare
 def test_a_pause_outlasts_the_wait_for_a_dead_run(airline):
     agent = airline.agent(approve=["refund"])
     paused = agent.ask(call("book", flight=7), call("refund", dollars=90)).paused
-    assert [
-        it.due - time.time() > 23 * 3600 for it in agent.coordinator._runtime.store.starting_with("turn:chat/", 99)
-    ] == [True]
+    [stored] = agent.coordinator._runtime.store.starting_with("turn:chat/", 99)
+    assert stored.due - time.time() > 23 * 3600
     agent.resume(paused, "Done.")
     assert airline.ledger == ["refund 90", "book 7"]
 

@@ -1,12 +1,11 @@
 """No write is sent twice by accident, none that is meant twice is lost, and they land in the model's order."""
 
-import time
 
 import pytest
 
 from ..frameworks import call, together
 from ..frameworks.airline import AT_ONCE
-from . import APPLIED, NOT_KNOWN, everywhere, in_frameworks
+from . import APPLIED, NOT_KNOWN, add_bag, everywhere, in_frameworks
 
 
 @everywhere
@@ -26,7 +25,7 @@ def test_a_chat_with_no_id_is_found_from_its_history(airline, carry):
     reply = agent.ask(call("credit", dollars=25, note="again"), APPLIED)
     assert airline.ledger == ["credit 25"]
     assert "applied it" not in reply.shown
-    assert NOT_KNOWN in reply.output or carry == "text"  # text may be another customer's, so it earns no news
+    assert ("not settled" if carry == "text" else NOT_KNOWN) in reply.output  # text may be another customer's
 
     stranger = airline.agent(carry=carry)  # who opens with the same words
     if carry == "history":  # in the others, a second message could be the first customer's
@@ -75,13 +74,7 @@ def test_a_repeat_joins_its_staged_twin_only_if_no_other_write_came_between(airl
 @everywhere
 @pytest.mark.parametrize("contract", [{}, AT_ONCE], ids=["staged", "at once"])
 def test_the_writes_of_one_response_land_one_by_one_in_the_models_order(airline, contract):
-    def bag(tag: int) -> str:
-        """Check a bag."""
-        airline.write(f"begin {tag}")
-        time.sleep(0.01 if tag == 0 else 0)  # so that a call which may overtake it does
-        return airline.write(f"end {tag}")
-
-    airline.add(bag, **contract)
+    add_bag(airline, **contract)
     assert airline.agent().ask(together(*(call("bag", tag=tag) for tag in range(4))), "Checked.").output == "Checked."
     assert airline.ledger == [f"{event} {tag}" for tag in range(4) for event in ("begin", "end")]
 

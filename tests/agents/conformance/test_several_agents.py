@@ -5,7 +5,22 @@ import pytest
 import saga
 
 from ..frameworks import HAND_OFF, SUB_AGENT_DOWN, call, delegate, together
-from . import APPLIED, NOT_KNOWN, assert_never_said, everywhere, in_frameworks, on, once_on, receipts
+from ..frameworks.airline import AT_ONCE
+from . import (
+    APPLIED,
+    NOT_KNOWN,
+    PROCEED,
+    WITHDRAW,
+    add_bag,
+    add_pay,
+    approve_all,
+    assert_never_said,
+    everywhere,
+    in_frameworks,
+    on,
+    once_on,
+    receipts,
+)
 
 with_a_sub_agent = pytest.mark.parametrize(
     ("kind", "mode", "sub_agent"),
@@ -15,20 +30,6 @@ with_a_sub_agent = pytest.mark.parametrize(
         for cell in where.args[1]
     ],
 )
-
-
-def add_pay(airline):
-    def pay(dollars: int) -> str:
-        """Pay a claim."""
-        return airline.write(f"pay {dollars}")
-
-    return airline.add(pay, approval=True, wait=0)
-
-
-def approve_all(agent):
-    for wanted in agent.coordinator.approvals():
-        agent.coordinator.approve(wanted.key, by="a supervisor")
-    agent.coordinator.recover()
 
 
 @with_a_sub_agent
@@ -79,6 +80,14 @@ def test_a_call_in_a_sub_agent_waits_for_its_approval(airline, sub_agent):
     assert_never_said("You are paid", agent, reply)
     approve_all(agent)
     assert airline.ledger == ["pay 5000"]
+
+
+@with_a_sub_agent
+def test_the_writes_of_a_sub_agents_response_land_in_order(airline, sub_agent):
+    bags = together(*(call("bag", tag=tag) for tag in range(4)))
+    add_bag(airline, **AT_ONCE)
+    assert airline.agent(sub_agent=sub_agent).ask(delegate(bags, "Checked."), "Checked.").output == "Checked."
+    assert airline.ledger == [f"{event} {tag}" for tag in range(4) for event in ("begin", "end")]
 
 
 @everywhere
@@ -186,9 +195,17 @@ def test_a_tool_under_a_prefix_is_still_its_effect(airline):
 
 
 @in_frameworks
+def test_the_model_withdraws_or_gives_up_a_tool_by_the_name_that_it_knows(airline):
+    calls = together(call("desk_cancel", booking="BK-1"), call("desk_book", flight=7), call("desk_hold", seat="13F"))
+    controls = call(WITHDRAW, call="desk_cancel"), call(PROCEED, tool="desk_hold")
+    airline.agent(prefix="desk_").ask(calls, *controls, "You have a second booking, with no seat.")
+    assert airline.ledger == ["book 7"]
+
+
+@in_frameworks
 def test_a_declared_tool_that_the_coordinator_lacks_raises(airline):
     airline.effects.remove(add_pay(airline))
-    with pytest.raises(Exception, match=r"pay.*effects|effects.*pay"):
+    with pytest.raises(saga.NoSaga, match=r"pay.*effects"):
         airline.agent().ask(call("pay", dollars=5000), "You are paid.")
     assert airline.ledger == []
 
@@ -213,11 +230,6 @@ def test_an_effect_that_a_loop_calls_directly_raises(airline):
 def test_an_agent_with_no_adapter_does_not_run_a_tool_that_needs_approval(airline):
     add_pay(airline)
     agent = airline.framework(airline.tools, mode=airline.mode)
-    try:
+    with pytest.raises(Exception, match=r"'pay'.*nothing was sent.*the adapter"):  # a framework may wrap our NoSaga
         agent.ask(call("pay", dollars=5000), "You are paid.")
-    except Exception as error:
-        told = str(error)
-    else:
-        told = agent.results[0].text  # the framework gave the error to the model
     assert airline.ledger == []
-    assert "pay" in told

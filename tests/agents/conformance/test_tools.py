@@ -11,7 +11,7 @@ import saga
 
 from ..frameworks import KINDS, call, together
 from ..frameworks.airline import AT_ONCE
-from . import NOT_KNOWN, assert_never_said, everywhere, in_frameworks, on, receipts
+from . import NOT_KNOWN, approve_all, assert_never_said, everywhere, in_frameworks, on, receipts
 
 PRIVATE = "only-for-the-application"
 
@@ -64,10 +64,12 @@ def add_rich_tools(airline, **contract):
 
 
 @in_frameworks
-@pytest.mark.parametrize("contract", [{"read_only": True}, AT_ONCE], ids=["read", "write"])
-def test_a_rich_result_passes_through_for_a_call_that_runs_at_once(airline, bare, contract):
+@pytest.mark.parametrize(
+    ("contract", "atomic"), [({"read_only": True}, True), (AT_ONCE, True), ({}, False)], ids=["read", "write", "alone"]
+)
+def test_a_rich_result_passes_through_for_a_call_that_runs_at_once(airline, bare, contract, atomic):
     calls, _ = add_rich_tools(airline, **contract), add_rich_tools(bare)
-    alone, agent = bare.agent(), airline.agent()
+    alone, agent = bare.agent(), airline.agent(atomic=atomic)
     assert alone.ask(calls, "40 euros.").output == agent.ask(calls, "40 euros.").output
     assert sorted(airline.ledger) == sorted(bare.ledger)
     assert agent.prompts == alone.prompts
@@ -165,9 +167,7 @@ def test_a_worker_does_not_send_a_call_that_needs_the_runs_context(airline):
     add_greet(airline, approval=True, wait=0)
     agent = airline.agent()
     agent.ask(call("greet", word="hi"), "Greeted.")
-    [wanted] = agent.coordinator.approvals()
-    agent.coordinator.approve(wanted.key, by="a supervisor")
-    agent.coordinator.recover()
+    approve_all(agent)
     [receipt] = receipts(agent)
     assert (receipt.state, airline.ledger) == ("aborted", [])
     assert "call.deps" in receipt.operations[0].reason

@@ -29,8 +29,6 @@ from saga.integrations import langchain as adapter
 
 from . import Harness, Reply, Report, Request, ToolResult, words
 
-CONFIG = {"configurable": {"thread_id": "chat"}}
-
 
 class Offered:
     """A tool as a provider is sent it. Making its schema is slow, so that waits until two are compared."""
