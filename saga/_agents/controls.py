@@ -82,21 +82,21 @@ def _withdraw(sagas: TurnSagas, session: Session, named: str, tell: Tell) -> Pro
         if execution is current:
             invoke.withdraw(session, op.key)
     if not op.withdrawn:
-        execution = yield from sagas.amend(execution, lambda owned: _withdraw_from_closed(owned, op.n))
+        execution = yield from sagas.amend(execution, lambda owned: _withdraw_from_closed(owned, op.n, sagas.prefix))
         if not execution.saga.ops[op.n].withdrawn:
             return Result(
                 "failed", f"Not withdrawn: that call of {op.effect} no longer waits. {tell(execution)}".strip()
             )
-        sagas.amended.add(execution.saga.uid)
     rest = "" if execution is current else tell(execution)
     return Result("confirmed", f"Withdrawn: that call of {op.effect} will not run. {rest}".strip())
 
 
-def _withdraw_from_closed(execution: Execution, n: int) -> None:
+def _withdraw_from_closed(execution: Execution, n: int, turn: str) -> None:
     """The rest of its plan was promised with it. So that is called off too, unless a person has yet to approve it."""
     saga = execution.saga
     if saga.ops[n] in _withdrawable(saga, is_current=False):
         execution.record(leg_event(saga.ops[n].do, {"e": "discarded", "reason": invoke.WITHDRAWN, "withdrawn": True}))
+        execution.record({"e": "heard", "ops": [(n, "void")], "by": turn})
         if not any(op.state == "staged" and op.approval.by is None for op in saga.approvals):
             execution.begin_abort(f"its call of {saga.ops[n].effect} was withdrawn")
 

@@ -37,6 +37,7 @@ class Calls:
         self._in_passing: set[str] = set()
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
+        self._queried: set[tuple[str, str]] = set()  # effects and digests of calls that it took for rewordings
         self.from_the_start = False  # this object's user began by asking for the news
 
     def unheard(self, executions: list[Execution]) -> Changed:
@@ -76,9 +77,8 @@ class Calls:
             request = requests.validate(session, contract, (), arguments_of(session, contract, arguments))
             if contract.writes:
                 requests.name_resources(session, request)
-            if result := self._from_other_sagas(session, request, call_id) or self._reworded_in_a_rerun(
-                session, request
-            ):
+            result = self._from_other_sagas(session, request, call_id)
+            if result := result or self._reworded_in_a_rerun(session, request, call_id):
                 return replace(result, text=result.text + invoke.held_back(session))
             call_id = self._id_of_untold_twin(execution, request, call_id) or self._unless_reused(execution, call_id)
         count = len(execution.saga.ops)
@@ -101,8 +101,8 @@ class Calls:
         execution, op = handle.execution, handle.op
         standing = answer_gate.standing(execution.saga, op)
         if standing != self.given.get(op.key) or op.is_hold:
-            if execution.saga.backing_out and op.state != "failed":
-                state = op.state if op.state == "compensated" else _state_when(standing)
+            if execution.saga.backing_out and standing == "void" and op.state != "failed":
+                state = op.state if op.state == "compensated" else "failed"
                 return Result(state, self.give([(execution, [op])]), None, handle)
             result = self._tell(execution, op, repeated=False)
         return self._as_second(result, op)
@@ -175,7 +175,7 @@ class Calls:
                         )
                     ):
                         doubtful = doubtful or (execution, op)
-        if refused := self._from_other_parties(session, request):
+        if refused := self._from_other_parties(session, request, call_id):
             return refused
         if doubtful:
             _block(session, request, invoke.MAY_REPEAT)
@@ -187,7 +187,7 @@ class Calls:
             )
         return None
 
-    def _from_other_parties(self, session: Session, request: Request) -> Result | None:
+    def _from_other_parties(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """The model is told nothing of another actor's call, or of one that may be another chat's."""
         effect, said = request.contract.name, "Not sent, as it may repeat a request that was made before"
         foreign = ((it.saga, op) for it in self.sagas.foreign for op in answer_gate.writes(it.saga))
@@ -203,7 +203,7 @@ class Calls:
             return Result("failed", f"{said}, and is not settled yet.")
         done_since = any(not op.void and op in answer_gate.unheard(saga, {}) for saga, op in alike)
         if done_since and not self._insists(request):
-            invoke.maybe_a_repeat(session, request)
+            self._query(session, request, call_id)
             return Result("failed", f"{said}, and has since been done.")
         return None
 
@@ -228,7 +228,7 @@ class Calls:
         is_told = op.key in self.given and op.key not in self._in_passing
         return is_told and any(_same(it, request.contract.name, request.args) for it in untold)
 
-    def _reworded_in_a_rerun(self, session: Session, request: Request) -> Result | None:
+    def _reworded_in_a_rerun(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """A model that starts the turn again does not know its earlier calls. Told of one, it may insist."""
         effect, writes = (
             request.contract.name,
@@ -243,7 +243,7 @@ class Calls:
             return None
         for execution, op in forgotten:
             if status.may_repeat(op, effect, request.writes):
-                invoke.maybe_a_repeat(session, request)
+                self._query(session, request, call_id)
                 return self._not_reworded(execution, op)
         return None
 
@@ -260,14 +260,22 @@ class Calls:
             return op.n < saga.gate.paused_at
         return any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered)
 
+    def _query(self, session: Session, request: Request, call_id: str | None) -> None:
+        self._queried.add((request.contract.name, digest_of(request.args)))
+        invoke.maybe_a_repeat(session, request, call_id)
+
     def _insists(self, request: Request) -> bool:
-        """Whether this very call was taken for a rewording since the turn last answered."""
-        digest = digest_of(request.args)
+        """Whether the model knows that this very call was taken for a rewording. One that started again does not."""
+        effect, digest = request.contract.name, digest_of(request.args)
+        if (effect, digest) in self._queried:
+            return True
         for saga in (execution.saga for execution in reversed(self.sagas.ours)):
             if not SENT_BACK.issuperset(saga.gate.interceptions):
                 break
-            if any(it.excused == "maybe a repeat" and it.request == digest for it in saga.missing.all):
-                return True
+            for it in saga.missing.all:
+                knows = not self.from_the_start if self.remembered is None else it.call_id in self.remembered
+                if knows and (it.excused, it.effect, it.request) == ("maybe a repeat", effect, digest):
+                    return True
         return False
 
     def _not_reworded(self, execution: Execution, op: Op) -> Result:

@@ -186,12 +186,12 @@ def _refuse_rewording(session: Session, earlier: Op, request: Request) -> Proced
     return not_reworded(session.execution.saga, earlier, result_of(session, handle, repeated=False).text)
 
 
-def maybe_a_repeat(session: Session, request: Request) -> None:
+def maybe_a_repeat(session: Session, request: Request, call_id: str | None = None) -> None:
     """It may have been another call after all. So the plan can commit without it, but the user is told of that."""
     execution = session.execution
     with execution.lock:
         if not execution.saga.decided:
-            execution.record(refusals.of_request(session, request, MAY_REPEAT), urgent=True)
+            execution.record({**refusals.of_request(session, request, MAY_REPEAT), "call_id": call_id}, urgent=True)
             execution.record({"e": "excused", "effect": request.contract.name, "corrected": True}, urgent=True)
 
 

@@ -39,7 +39,6 @@ class TurnSagas:
         self.around: list[Execution] = []  # for a sub-agent's own plan: all those, which the outer gate judges by
         self.foreign: list[Execution] = []  # those of other actors' turns, which this one is told nothing about
         self.lookalikes: list[Execution] = []  # likewise, those of chats that a history with no ids could be of
-        self.amended: set[str] = set()  # the uids of closed sagas that this turn has withdrawn a call from
         self._outer: TurnSagas | None = None
         self._nested: list[TurnSagas] = []
         self._gaps = False  # some of the chat's sagas cannot be read
@@ -64,6 +63,12 @@ class TurnSagas:
     def own(self) -> list[Execution]:
         """Those of `ours` that are not a sub-agent's."""
         return [it for it in self.ours if it.saga.id.removeprefix(self.prefix).isdecimal()]
+
+    @property
+    def amended(self) -> set[str]:
+        """The uids of earlier turns' sagas that this turn has withdrawn a call from."""
+        withdrawn = ((it.saga, op) for it in self.earlier for op in it.saga.deferred if op.withdrawn)
+        return {saga.uid for saga, op in withdrawn if saga.gate.heard_by.get(op.n) == self.prefix}
 
     @property
     def undecided(self) -> Execution | None:

@@ -373,6 +373,7 @@ class Refused(Stamp):
     given: NotRequired[dict[str, str]]  # a digest of each valid argument
     meant: NotRequired[list[str]]  # present if no effect has the name: those that have one like it
     title: NotRequired[str]
+    call_id: NotRequired[str | None]
 
 
 class Excused(Stamp):

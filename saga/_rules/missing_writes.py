@@ -30,6 +30,7 @@ class MissingWrite:
     request: str | None = None  # a digest of all its arguments, if they were valid
     meant: Sequence[str] | None = None  # if no effect has its name: those that have a name like it
     title: str | None = None
+    call_id: str | None = None
     excused: Literal["given up", "maybe a repeat"] | None = None
 
     @classmethod
@@ -105,6 +106,7 @@ def refused(saga: SagaState, event: Refused) -> None:
     if not _is_discarded(branch):
         write = MissingWrite(event["effect"], len(saga.ops), event["reason"], branch, given)
         write.request, write.meant, write.title = event.get("request"), event.get("meant"), event.get("title")
+        write.call_id = event.get("call_id")
         saga.missing.add(write)
 
 

@@ -196,17 +196,18 @@ def test_a_turn_that_starts_again_is_told_of_a_call_that_it_rewords(shop, atomic
 def test_a_model_that_is_told_of_the_earlier_call_may_insist_and_a_resumed_one_need_not(shop, atomic):
     coordinator, ledger = shop()
 
-    def refund(order, *, then_pause=False):
+    def run(orders, *, from_the_start=True):
         turn = coordinator.turn("chat", "1", atomic=atomic)
-        turn.news()
-        state = turn.invoke("refund_order", {"order": order, "cents": 5}).state
-        if then_pause:
-            turn.pause()
-        return state
+        if from_the_start:
+            turn.news()
+        return [turn.invoke("refund_order", {"order": order, "cents": 5}).state for order in orders]
 
-    assert [refund("A"), refund("B"), refund("B", then_pause=True)] == ["confirmed", "failed", "confirmed"]
-    assert refund("C") == "confirmed"
-    assert [order for order, _ in ledger] == ["A", "B", "C"]
+    assert [run("A"), run("B"), run("B")] == [["confirmed"], ["failed"], ["failed"]]
+    assert run("B", from_the_start=False) == ["confirmed"]
+    assert run("ABC") == ["confirmed"] * 3
+    coordinator.turn("chat", "1", atomic=atomic).pause()
+    assert run("D") == ["confirmed"]
+    assert [order for order, _ in ledger] == ["A", "B", "C", "D"]
 
 
 @pytest.mark.parametrize(("order", "goes"), [("A", False), ("B", True), ("the first one", False)])

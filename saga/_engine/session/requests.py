@@ -167,6 +167,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     after, details = session.seen, extra or CallDetails()
     if request.uses or request.writes or request.reads or request.business_key is not None:
         staged, after = _order(session, request, staged, details)
+    if staged and not request.writes and "subject" in details:
+        after = after | _overruled(saga, request, details["subject"])
     if saga.branches:
         after = after | _in_branch(session, request, details)
     shown = None if request.needs_approval else request.labels
@@ -212,6 +214,15 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
     execution.record(cast(Called, {**called, **details}), urgent=staged)
     return saga.ops[-1]
+
+
+def _overruled(saga: SagaState, request: Request, subject: Sequence[str]) -> set[int]:
+    """A model's second call about one subject must land last, though no resource orders its effect's releases."""
+    alike = [op for op in saga.deferred if op.effect == request.contract.name and op.state == "staged"]
+    is_a_second = any(all(op.args.get(it) == request.args.get(it) for it in subject) for op in alike)
+    numbers = {op.n for op in alike}
+    follows_one = any(numbers.intersection(op.after) for op in alike)  # and would otherwise overtake it
+    return numbers if is_a_second or follows_one else set()
 
 
 def _waits_alone(saga: SagaState, contract: Contract) -> bool:
