@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,12 @@ pytest.importorskip("langchain")
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
-from langchain_core.callbacks import BaseCallbackHandler, CallbackManager, get_usage_metadata_callback
+from langchain_core.callbacks import (
+    AsyncCallbackManager,
+    BaseCallbackHandler,
+    CallbackManager,
+    get_usage_metadata_callback,
+)
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
@@ -515,12 +521,12 @@ def test_the_recursion_limit_aborts_the_turn_at_once(shop):
     assert (shop.ledger, [it.state for it in shop.coordinator.conversation("chat")]) == ([], ["aborted"])
 
 
-def test_a_callback_manager_of_the_applications_own_is_still_behind_the_gate(shop):
-    tokens = Tokens()
-    agent = create_agent(model(call("credit", dollars=5), "Applied."), shop.tools, middleware=[shop.guard()])
-    state = run(agent, config={**THREAD, "callbacks": CallbackManager([tokens], [tokens])})
-    assert UNKNOWN in answer(state)
-    assert "Applied" not in repr(tokens.seen)
+@both
+def test_a_graph_is_followed_under_a_callback_manager_of_the_applications_own(shop, awaited):
+    graph = own_graph(shop.guard(), model(call("cancel", order=1)), shop.tools, wrapped=False, after_tools=END)
+    with pytest.raises(SagaError, match="the graph ended before"):
+        run(graph, awaited, config={"callbacks": (AsyncCallbackManager if awaited else CallbackManager)([])})
+    assert shop.ledger == []
 
 
 def team(shop, hand_off, billing, saver=None, **options):
@@ -659,6 +665,31 @@ def test_a_call_does_not_wait_for_one_that_was_answered_before_a_pause(shop, awa
     run(agent, awaited)
     monkeypatch.setattr(arrivals, "ARRIVES_WITHIN", 0.01)
     assert (answer(run(agent, awaited, Command(resume="yes"))), shop.ledger) == ("Done.", ["reserve 1", "yes"])
+
+
+@both
+def test_a_sub_agent_with_no_middleware_keeps_its_order(shop, awaited):
+    first, second = threading.Event(), threading.Event()
+
+    @wrap_tool_call
+    def reverse(request, handler):
+        """The second call starts first."""
+        if request.tool_call["args"]["order"] == 1:
+            assert second.wait(60)
+            first.wait(0.05)
+        else:
+            second.set()
+        try:
+            return handler(request)
+        finally:
+            first.set()
+
+    inner = create_agent(
+        model(call("cancel", order=1) + call("cancel", order=2), "Done."), shop.tools, middleware=[reverse]
+    )
+    delegate = StructuredTool.from_function(lambda: answer(run(inner, config=None)), name="delegate", description="-")
+    run(create_agent(model(call("delegate"), "Done."), [delegate], middleware=[shop.guard()]), awaited)
+    assert shop.ledger == ["cancel 1", "cancel 2"]
 
 
 def test_a_write_that_other_middleware_answers_counts_as_not_done(shop):

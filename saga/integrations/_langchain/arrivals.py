@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-from .._run import AgentRun
+from ..._agents.line import Line
+from ..._engine.core.steps import Procedure, WouldBlock
+
+T = TypeVar("T")
 
 # Seconds. An earlier call that has not come by then was answered before a pause, or by middleware outside ours.
 ARRIVES_WITHIN = 3.0
 
 
 class Arrivals:
-    def __init__(self, run: AgentRun) -> None:
-        self._run, self._lock = run, threading.Lock()
+    def __init__(self, expect: Callable[[list[tuple[str, str]]], None], passed: Callable[[str], None]) -> None:
+        self._expect, self._passed, self._lock = expect, passed, threading.Lock()
         self._order: list[str] = []
         self._arrived: set[str] = set()
 
@@ -26,7 +30,7 @@ class Arrivals:
             if is_new and call_id not in self._order and call_id in dict(response):
                 waiting = [(id, effect) for id, effect in response if id not in self._arrived]
                 self._order = [id for id, _ in waiting]
-                self._run.expect(waiting)
+                self._expect(waiting)
             self._arrived.add(call_id)
             ahead = self._order[: self._order.index(call_id)] if is_new and call_id in self._order else []
             missing = [id for id in ahead if id not in self._arrived]
@@ -38,9 +42,27 @@ class Arrivals:
             yield
         finally:
             timer.cancel()
-            self._run.passed(call_id)
+            self._passed(call_id)
 
     def _give_up(self, missing: list[str]) -> None:
         for call_id in missing:
             if call_id not in self._arrived:
-                self._run.passed(call_id)
+                self._passed(call_id)
+
+
+class Ungated:
+    """The writes of one response in a sub-agent that has no middleware, and so no run to keep their order."""
+
+    def __init__(self, writes: list[tuple[str, str]]) -> None:
+        self._writes, self._line = writes, Line()
+        self._arrivals = Arrivals(self._expect, self._line.leave)
+
+    def _expect(self, writes: list[tuple[str, str]]) -> None:
+        for call_id, _ in writes:
+            self._line.join(call_id)
+
+    def in_order(self, call_id: str, call: Procedure[T]) -> Procedure[T]:
+        with self._arrivals.arrive(call_id, self._writes):
+            with suppress(WouldBlock):
+                yield from self._line.wait(call_id)
+            return (yield from call)

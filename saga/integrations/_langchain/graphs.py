@@ -16,6 +16,7 @@ from uuid import UUID
 from langchain_core.runnables.config import var_child_runnable_config
 
 if TYPE_CHECKING:
+    from .arrivals import Ungated
     from .run import Run
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class Span:
     members: list[Run] = field(default_factory=list)  # of a graph: its own run, and those of its ended subgraphs
     live: set[Span] = field(default_factory=set)  # of a graph: its subgraphs that have a run and have not ended
     task: Mapping[str, Any] | None = None  # of a graph: the config of one of its nodes
+    response: Ungated | None = None  # of a graph with no run: the last that its model gave
     interrupted: bool = False
     forgotten: set[str] | None = None  # of the outermost graph: the calls of an earlier attempt at this request
 
@@ -93,7 +95,7 @@ spans: dict[UUID | None, Span] = {}
 
 
 def here() -> Span | None:
-    """None if the graph was given a callback manager of the application's own making."""
+    """The run that the caller is in. None outside any, and in one that began before the adapter was imported."""
     callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
     return spans.get(getattr(callbacks, "parent_run_id", None))
 

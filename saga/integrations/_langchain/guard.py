@@ -19,7 +19,7 @@ from langgraph.runtime import get_runtime
 
 from ..._engine.core.steps import Procedure
 from ..._internal import contract_of, turn_under_way
-from ...effects import declared
+from ...effects import declared, injection
 from ...effects.declare import Effect
 from ...effects.declared import Guarded
 from ...effects.injection import Injected
@@ -64,9 +64,9 @@ def route(setup: Setup, tool: BaseTool) -> str | None:
 
 
 def check(tool: BaseTool, span: graphs.Span) -> None:
-    """A tool is about to run in a graph. Raise if it is declared, and nothing will bring its call to the turn."""
+    """A tool is about to run. Raise if it is declared, and nothing will bring its call to the turn."""
     guard, run, (_, running) = guard_of(tool), span.caller(), turn_under_way() or (None, None)
-    if (guard and not guard.effect) or (span.call_id is None and running):
+    if (guard and not guard.effect) or _serves_an_effect(span):
         return
     if run:
         contract = run.setup.contracts.get(run.route(tool) or "")
@@ -79,9 +79,15 @@ def check(tool: BaseTool, span: graphs.Span) -> None:
         effect = guard and guard.effect
         if Guarded.of(contract_of(effect)) if effect else declared.find(next(filter(None, functions_of(tool)), None)):
             raise NoSaga(
-                f"the tool {tool.name!r} is declared as an effect, and was called before the graph's turn had begun, so"
-                " nothing was sent. Give its ToolNode wrap_tool_call= and awrap_tool_call="
+                f"the tool {tool.name!r} is declared as an effect, and was called where the graph's turn is not known,"
+                " so nothing was sent. Give its ToolNode wrap_tool_call= and awrap_tool_call="
             )
+
+
+def _serves_an_effect(span: graphs.Span) -> bool:
+    """Whether a tool is invoked by an effect's own code, its undo or its probe, and not for a model."""
+    found = turn_under_way()
+    return span.call_id is None and bool(found[1] if found else injection.supplier.get())
 
 
 def stand_in(tool: BaseTool, send: Callable[[dict[str, Any], bool], Any]) -> BaseTool:
@@ -143,7 +149,8 @@ class _Stray:
         span = graphs.here()
         self.tool, self.effect, self.given = tool, effect, given
         self.call_id = span.call_id if span else None
-        self.run = span.caller() if span and span.is_tool else None
+        self.run = span.caller() if span and span.is_tool and not _serves_an_effect(span) else None
+        self.response = next((graph.response for graph in span.graphs()), None) if span else None
         self.joins = self.run if turn_under_way() is None else None  # its context has no turn, but its graph has
         # The id of the gated model's own call, if a node with no wrapper is making it.
         self.asked = self.joins.expected_as(tool.name, self.call_id) if self.joins else None
@@ -167,7 +174,10 @@ class _Stray:
             return {name: context.value(name, injected) for name, injected in wanted.items()}
 
         call = stray(self.effect, calls.arguments_of(contract, self.given), self.call_id, supply)
-        return self._after_refusals(call) if call else None
+        if call is None:
+            return None
+        call = self._after_refusals(call)
+        return self.response.in_order(self.call_id, call) if self.response and self.call_id else call
 
     def _after_refusals(self, call: Procedure[Reply]) -> Procedure[Reply]:
         if self.run:

@@ -92,6 +92,11 @@ def was_refused(answer: ToolMessage) -> bool:
     return answer.status == "error" and BY_THE_TURN not in answer.response_metadata
 
 
+def asked_by_node(outputs: Any) -> list[ToolCall]:
+    made = list(_messages_in(outputs))
+    return made[-1].tool_calls if made and isinstance(made[-1], AIMessage) else []
+
+
 def stopped_by_node(inputs: Any, outputs: Any) -> list[tuple[str, Any]]:
     """The calls that a model node found not to be JSON, or that a tool node refused."""
     made = list(_messages_in(outputs))

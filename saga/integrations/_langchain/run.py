@@ -22,7 +22,7 @@ from ...effects.injection import Injected
 from ...effects.outcomes import SagaError
 from .._run import AgentRun, Reply, Setup, Withheld, aside, log, setting
 from . import calls, declare, graphs, guard, history, streams
-from .arrivals import Arrivals
+from .arrivals import Arrivals, Ungated
 from .history import Messages
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Run(AgentRun):
         self.routes: dict[str, str | None] = {}  # by the name of a tool
         self._forgotten: set[str] = set()
         self._accounted: str | None = None  # the id of the last response whose stopped calls the turn knows of
-        self._arrivals = Arrivals(self)
+        self._arrivals = Arrivals(self.expect, self.passed)
         self._noticed: list[tuple[str, Any]] = []  # calls that were stopped in sub-agents with no middleware
         # A model that a tool runs may have no gate, and may speak of this turn's writes.
         self._in_tools = streams.Hold(lambda: self.is_open and self._state.turn.holding, chains=False)
@@ -104,7 +104,11 @@ class Run(AgentRun):
     def is_open(self) -> bool:
         return self.unjudged and not self._state.turn.over
 
-    def notice(self, inputs: Any, outputs: Any) -> None:
+    def notice(self, graph: graphs.Span, inputs: Any, outputs: Any) -> None:
+        """A node has ended in a graph that has no middleware, and that runs within this turn."""
+        if asked := self._effects(history.asked_by_node(outputs)):
+            writes = {name for name, contract in self.setup.contracts.items() if not contract.read_only}
+            graph.response = Ungated([(id, effect) for id, effect in asked if effect in writes])
         self._noticed += self._routed(history.stopped_by_node(inputs, outputs))
 
     def _notice_unreached(self) -> None:
@@ -119,6 +123,7 @@ class Run(AgentRun):
         return self.refuse(noticed)
 
     def left_behind(self, error: Exception | None) -> None:
+        """The outermost graph has ended, or one has failed, and the turn has not come to the gate."""
         if error:
             return self._from_a_callback(self.fail(error))
         if self.joined:
@@ -207,7 +212,7 @@ class Run(AgentRun):
         said, output = cast(AIMessage, response.result[at]), response.structured_response
         answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
         self.expected = {call["id"]: call for call in said.tool_calls if call["id"] not in answered}
-        self.reached, self._arrivals = set(), Arrivals(self)
+        self.reached, self._arrivals = set(), Arrivals(self.expect, self.passed)
         if self.expected or (said.tool_calls and output is None):
             if holding and (said.text or answered):
                 said = history.without_text(said)
@@ -337,6 +342,8 @@ class Run(AgentRun):
         """`given` is what LangChain passed to the tool's function."""
         contract = self.setup.contracts.get(name)
         arguments, context = calls.arguments_of(contract, given), calls.Context(runtime, given, contract)
+        if contract is None:  # a control tool, to which a model names a tool as it knows it
+            arguments = {key: self.routes.get(it) or it if isinstance(it, str) else it for key, it in arguments.items()}
         self.reached.add(call_id)
         with self._arrivals.arrive(call_id, self._effects(self.expected.values())):
             return (yield from self.call(name, arguments, call_id, context))

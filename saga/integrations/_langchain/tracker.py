@@ -28,7 +28,7 @@ class Tracker(BaseCallbackHandler):
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
         span = self._start(run_id, kwargs, None)
         span.is_tool, span.call_id = True, kwargs.get("tool_call_id")
-        if span.graphs() and (tool := caller(BaseTool)):  # type: ignore[type-abstract]
+        if tool := caller(BaseTool):  # type: ignore[type-abstract]
             try:
                 guard.check(tool, span)
             except BaseException:
@@ -44,7 +44,7 @@ class Tracker(BaseCallbackHandler):
         span = spans.get(run_id)
         if span and span.is_node and span.parent and not span.parent.members:
             for member in [it for it in span.around() if it.is_open][:1]:
-                member.notice(span.inputs, outputs)
+                member.notice(span.parent, span.inputs, outputs)
         self._end(run_id, None)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
