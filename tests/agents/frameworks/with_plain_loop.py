@@ -112,20 +112,20 @@ class PlainLoop(Harness):
         return self.coordinator.turn(options.pop("conversation", self.chat), id, **options)
 
     async def _serve(self, messages, id, user, approved=()):
-        """After a hand-off, the next agent opens the turn again by its id. Only the first asks for the news."""
-        reply, first = Reply(), True
+        """To hand off, an agent pauses the turn, and the next one opens it by its id."""
+        reply = Reply()
         while reply.output is None and reply.paused is None:
             if self.is_async:
                 async with self._open(id, user) as turn:
-                    await self._loop(turn, messages, id, reply, approved, first)
+                    await self._loop(turn, messages, id, reply, approved)
             else:
                 with self._open(id, user) as turn:
-                    await self._loop(turn, messages, id, reply, approved, first)
-            approved, first = (), False
+                    await self._loop(turn, messages, id, reply, approved)
+            approved = ()
         return reply
 
-    async def _loop(self, turn, messages, id, reply, approved, first):
-        if first and (news := await self._do(turn, "news")):
+    async def _loop(self, turn, messages, id, reply, approved):
+        if news := await self._do(turn, "news"):
             messages.append(("user", news))
         await self._call(turn, messages, approved)
         while True:
@@ -137,7 +137,7 @@ class PlainLoop(Harness):
                 reply.paused = pickle.dumps((messages, id, calls))
                 return await self._do(turn, "pause")
             if [name for name, _, _ in calls] == [HAND_OFF]:
-                return None
+                return await self._do(turn, "pause")
             if calls:
                 await self._call(turn, messages, calls)
                 continue
