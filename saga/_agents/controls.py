@@ -47,6 +47,8 @@ def run(sagas: TurnSagas, session: Session, tool: str, arguments: Arguments, tel
     named = ""
     with suppress(InvalidCall):
         named = str(parse(session, tool, arguments).get(ARGUMENT[tool], "")).strip()
+    name, mark, number = named.partition("#")
+    named = sagas.effects_by_tool.get(name, name) + mark + number
     amend = _withdraw if tool == WITHDRAW else _give_up
     said = yield from amend(sagas, session, named, tell)
     if isinstance(said, Result):

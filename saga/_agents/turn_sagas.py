@@ -7,7 +7,7 @@ framework or a move to another replica needs nothing from this process.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -39,6 +39,7 @@ class TurnSagas:
         self.around: list[Execution] = []  # for a sub-agent's own plan: all those, which the outer gate judges by
         self.foreign: list[Execution] = []  # those of other actors' turns, which this one is told nothing about
         self.lookalikes: list[Execution] = []  # likewise, those of chats that a history with no ids could be of
+        self.effects_by_tool: Mapping[str, str] = {}  # the names that the calling model has for effects
         self._outer: TurnSagas | None = None
         self._nested: list[TurnSagas] = []
         self._gaps = False  # some of the chat's sagas cannot be read

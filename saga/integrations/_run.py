@@ -111,13 +111,15 @@ class Setup:
         self.pause_within = seconds(options.get("pause_within", PAUSE_WITHIN), "pause_within", positive=True)
         self.controls = tool_schemas.controls(self.contracts)
         self.undeclared: set[str] = set()  # the tools that were found not to be effects
+        self.effects_by_tool: dict[str, str] = {}  # a tool may have another name, as under a prefix
         self._ours = {*self.contracts, *(control.name for control in self.controls)}
 
     def route(self, name: str, fn: Any = None) -> str | None:
         """The effect or the control tool that serves a framework's tool, if any. The others are named once."""
         found = declared.serving(self.contracts, fn) if fn is not None else []
         if len(found) == 1 or name in found or (not found and name in self._ours):
-            return found[0] if len(found) == 1 else name
+            self.effects_by_tool[name] = found[0] if len(found) == 1 else name
+            return self.effects_by_tool[name]
         if found:
             raise NoSaga(f"the tool {name!r} has the function of {' and '.join(found)}. Give it one of those names")
         if fn is not None and (effect := declared.name_of(fn)):
@@ -248,7 +250,7 @@ class AgentRun(ABC):
         self._line.leave(call_id)
 
     def call(self, name: str, arguments: Arguments, call_id: str, source: Any) -> Procedure[Reply]:
-        self.unjudged = True
+        self.unjudged, self._state.turn.sagas.effects_by_tool = True, self.setup.effects_by_tool
         try:
             with suppress(WouldBlock):
                 yield from self._line.wait(call_id)
