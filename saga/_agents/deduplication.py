@@ -37,6 +37,7 @@ class Calls:
         self._in_passing: set[str] = set()
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
+        self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
         self._queried: set[tuple[str, str]] = set()  # effects and digests of calls that it took for rewordings
         self.from_the_start = False  # this object's user began by asking for the news
 
@@ -81,8 +82,18 @@ class Calls:
             if result := result or self._reworded_in_a_rerun(session, request, call_id):
                 return replace(result, text=result.text + invoke.held_back(session))
             call_id = self._id_of_untold_twin(execution, request, call_id) or self._unless_reused(execution, call_id)
-        count = len(execution.saga.ops)
-        result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{count}", recorded)
+        return (yield from self._send(session, name, arguments, call_id, recorded))
+
+    def _send(
+        self, session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[], None]
+    ) -> Procedure[Result]:
+        def placed(op: Op) -> None:
+            if op.n >= count:
+                self._made.add(op.key)
+            recorded()
+
+        execution, count = session.execution, len(session.execution.saga.ops)
+        result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{count}", placed)
         if not isinstance(result.operation, Handle):
             return result
         op = result.operation.op
@@ -248,7 +259,7 @@ class Calls:
         return None
 
     def _is_forgotten(self, saga: SagaState, op: Op) -> bool:
-        if op.key in self.given:
+        if op.key in self.given or op.key in self._made:
             return False
         started_again = not any(it.saga.gate.paused for it in self.sagas.ours)
         if self.remembered is None:

@@ -56,7 +56,7 @@ class Result:
 
 
 def invoke(
-    session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[], None] | None = None
+    session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[Op], None] | None = None
 ) -> Procedure[Result]:
     """`recorded` is called once the call has its place in the plan."""
     execution, call_id = session.execution, None if call_id is None else str(call_id)
@@ -73,7 +73,7 @@ def invoke(
             session, request, partial(_find_or_create, session, request, call_id)
         )
         if recorded:
-            recorded()
+            recorded(op)
         if how == "reworded":
             return (yield from _refuse_rewording(session, op, request))
         fresh, resumed = how == "new", op.do.paused

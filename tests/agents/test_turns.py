@@ -421,6 +421,7 @@ def test_parallel_calls_run_side_by_side_in_one_saga(turn, coordinator, world):
 
     async def main():
         chat = turn()
+        await chat.anews()
         results = await asyncio.gather(*(chat.ainvoke("seat", {"data": n}, "same id") for n in range(6)))
         assert {result.state for result in results} == {"confirmed"}
         return await chat.afinish("Done.")
