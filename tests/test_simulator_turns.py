@@ -24,7 +24,20 @@ DRAWN = {
         "failed call given up",
         "repeat answered from its first call",
         "repeat of a call of an earlier turn",
-        "reworded call refused",
+        *(
+            f"call reworded {when}, and refused"
+            for when in ("at once", "in a later turn", "in a turn that is run again")
+        ),
+        "call of an earlier turn withdrawn",
+        "confirmed call repeated after feedback",
+        "invalid call",
+        "misspelt call",
+        "plan committed with a correction",
+        "staged A, B, A",
+        "answer of a sub-agent",
+        "sub-agent that raised after a write",
+        "saga committed without a refused release",
+        "turn of writes that stand alone",
         "text streamed",
         "approval",
         "news",

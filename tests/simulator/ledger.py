@@ -22,13 +22,16 @@ class Ledger:
     def _add(self, saga, key, action, **fields):
         self._records.append(Record(next(self._ticks), saga, key, action, **fields))
 
+    def _intent(self, record):
+        return record.tag
+
     def _note(self, record, landed):
         spec, needs = record.spec, record.args.get("needs")
         self._add(
             record.saga,
             record.key,
             record.kind,
-            intent=record.tag if record.kind == "do" else None,
+            intent=self._intent(record) if record.kind == "do" else None,
             landed=landed,
             partial=landed and record.fate == "partial",
             irreversible=record.irreversible,

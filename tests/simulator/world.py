@@ -97,6 +97,7 @@ def scratch_store():
 
 class World:
     process_type, service_type, checks_type = Process, Service, Checks
+    manager_delays = (0.01, 1.0, 6.0)  # seconds until a request for approval is seen
 
     def __init__(self, store, seed, crash_at, until):
         self.store, self.seed, self.crash_at, self._until = store, seed, crash_at, until
@@ -176,7 +177,7 @@ class World:
             self.tally.update(f"abort for {name}" for name, words in _ABORTS.items() if words in write.events)
         asks = any(f'"e":"{kind}"' in (write.events or "") for kind in ("admitted", "filled", "expired"))
         if asks and any(spec.approval for spec in self.specs.values()):
-            self.clock.after(self.rng.choice((0.01, 1.0, 6.0)), self.desk.start, people.answer_approvals(self))
+            self.clock.after(self.rng.choice(self.manager_delays), self.desk.start, people.answer_approvals(self))
 
     def _new_process(self):
         return self.process_type(self, f"p{next(self.serial)}")

@@ -88,4 +88,4 @@ class World(world.World):
         self.tally["left to a worker that has the check"] += '"e":"parked","needs":"check' in events
         asks = any(f'"e":"{kind}"' in events for kind in ("admitted", "filled", "expired"))
         if asks and self.policy.predicates and not any(spec.approval for spec in self.specs.values()):
-            self.clock.after(self.rng.choice((0.01, 1.0, 6.0)), self.desk.start, people.answer_approvals(self))
+            self.clock.after(self.rng.choice(self.manager_delays), self.desk.start, people.answer_approvals(self))
