@@ -25,6 +25,15 @@ def scratch():
         yield scratch
 
 
+@pytest.fixture(autouse=True)
+def few_collections():
+    """The frameworks make many short-lived objects."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    yield
+    gc.set_threshold(*usual)
+
+
 @pytest.fixture
 def journal(scratch, monkeypatch):
     """The URL of an empty journal. Its first coordinator gets a store that has compiled its statements already."""

@@ -1,6 +1,5 @@
 """No write is sent twice by accident, none that is meant twice is lost, and they land in the model's order."""
 
-
 import pytest
 
 from ..frameworks import call, together
