@@ -49,7 +49,8 @@ class Agent:
             ]:
                 yield from self._withdraw(turn, waiting, *memory.waiting[waiting.tag])
         elif move.verb == "reword":
-            for unsettled in [it for it in move.asks if memory.told.get(it.tag) in ("unknown", "open", "staged")][-1:]:
+            earlier = (it for it in move.asks if it.tag not in memory.asked)
+            for unsettled in [it for it in earlier if memory.told.get(it.tag) in ("unknown", "open", "staged")][-1:]:
                 yield from self._reword(turn, unsettled, "in a later turn")
         elif move.verb == "give up":
             yield from self._give_up(turn, ask)
