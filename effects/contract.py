@@ -118,6 +118,7 @@ class Contract:
     preview: Function | None = None
     input_schema: dict[str, Any] | None = None  # for a tool whose arguments no signature describes
     description: str = ""  # for a model, in place of the docstring
+    is_a_frameworks: bool = False  # its function is that of a framework's tool
     registered: bool = field(default=False, repr=False)
 
     @cached_property

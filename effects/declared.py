@@ -52,7 +52,42 @@ def serving(contracts: Mapping[str, Contract], fn: Any) -> list[str]:
     if exactly or isinstance(fn, functools.partial):  # what a partial binds may make it another tool
         return exactly
     ours = list(layers(fn))
-    return [name for name, it in contracts.items() if it.do.function.inner in ours or it.do.function.fn in ours]
+    found = (it for it in contracts.values() if it.do.function.inner in ours or it.do.function.fn in ours)
+    return [it.name for it in found if not is_another(it, fn)]
+
+
+def is_another(contract: Contract, fn: Any) -> bool:
+    """Whether a tool that has an effect's name would do something else than the effect's own function.
+
+    One that is made by the same code does if it is bound to other things, such as another user. A function that was
+    declared by hand may stand for any tool of its name.
+    """
+    ours, theirs = list(layers(contract.do.function.fn)), list(layers(fn))
+    code = getattr(ours[-1], "__code__", None)
+    if code is None or contract.input_schema is not None:
+        return False
+    if code is not getattr(theirs[-1], "__code__", None):
+        return contract.is_a_frameworks
+    one, other = _bindings(ours), _bindings(theirs)
+    return len(one) != len(other) or not all(map(_is_same, one, other))
+
+
+def _binds(found: list[Any]) -> list[Any]:
+    partials = (it for it in found if isinstance(it, functools.partial))
+    return [value for it in partials for value in (*it.args, *it.keywords.values())]
+
+
+def _bindings(found: list[Any]) -> list[Any]:
+    fn, cells = found[-1], list[Any]()
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # it is not set yet
+            cells.append(cell.cell_contents)
+    defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+    return [*_binds(found), getattr(fn, "__self__", None), *cells, *defaults]
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, str | int | float | bytes) and type(one) is type(other) and one == other)
 
 
 def layers(fn: Any) -> Iterator[Any]:

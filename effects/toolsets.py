@@ -18,6 +18,7 @@ from .declare import Effect, EffectOptions, effect
 from .names import literal
 from .refusals import Refuses
 from .signatures import signature
+from .values import ANY
 
 log = logging.getLogger("saga")
 
@@ -42,6 +43,7 @@ class Source:
     """Gives the model's part of a reply."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Defaults for this tool, which the user's override."""
+    is_a_frameworks: bool = True
 
 
 def as_effects(
@@ -93,7 +95,7 @@ def _source(tool: Any, name: str | None = None) -> Source:
         name = own if isinstance(own, str) else type(named).__name__
     if name == "<lambda>":
         raise TypeError('a lambda has no name. Give as_effects a dict, such as {"get_order": lambda id: ...}')
-    return Source(name, tool)
+    return Source(name, tool, is_a_frameworks=False)
 
 
 def declare(
@@ -181,7 +183,9 @@ def declare_one(source: Source, /, **options: Any) -> Effect[..., Any]:
     made: Effect[..., Any] = effect(source.fn, **{"name": source.name, **source.options, **options})
     contract = made._contract
     contract.do.function._namespace |= _callers_names()
-    contract.description = source.description
+    contract.description, contract.is_a_frameworks = source.description, source.is_a_frameworks
+    if contract.read_only:  # nobody has enforced its annotation, and a read confirms nothing
+        contract.do.function.result = ANY
     if source.envelope:
         contract.do.envelope = source.envelope
     if source.input_schema is not None:

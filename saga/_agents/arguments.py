@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,8 @@ from .._engine.session.state import Session
 from ..effects.contract import Contract
 
 Arguments = Mapping[str, Any] | str | None
+
+_PAIR = re.compile(r"""\b(\w+)["']?\s*[:=]\s*(?:"([^"\\]*)"|'([^'\\]*)'|(-?(?:0|[1-9]\d{0,17})(?:\.\d+)?)(?=[\s,}]))""")
 
 
 def parse(session: Session, name: str, arguments: Arguments) -> Mapping[str, Any]:
@@ -40,6 +43,14 @@ def repaired(contract: Contract, arguments: Mapping[str, Any]) -> dict[str, Any]
         name: parsed if (parsed := _unquoted(value)) is not value and not _fits(contract, name, value) else value
         for name, value in arguments.items()
     }
+
+
+def salvaged(text: str) -> dict[str, Any]:
+    """The names and simple values that can be made out in what is not JSON. They are compared, and never sent."""
+    found: dict[str, Any] = {}
+    for name, double, single, number in _PAIR.findall(text[:10_000]):
+        found.setdefault(name, json.loads(number) if number else double or single)
+    return found
 
 
 def _unquoted(value: Any) -> Any:

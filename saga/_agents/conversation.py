@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -36,14 +37,18 @@ class Loaded(NamedTuple):
 class History(NamedTuple):
     """What is known of a chat that has no id, from the messages that were passed in."""
 
-    first_prompt: str
+    prompts: Sequence[str]  # all that the user has said, ending with this request
     call_ids: Collection[str]
     answered: bool  # the model has spoken in it
 
     def name(self, turn: str) -> str:
         """An id for the chat, in the form of a UUID. Chats that open with the same words share its first group."""
-        first, rest = _digest(self.first_prompt), _digest(turn)
+        first, rest = _digest("".join(self.prompts[:1])), _digest(turn)
         return f"{first[:8]}-{rest[:4]}-8{rest[4:7]}-a{rest[7:10]}-{rest[10:22]}"
+
+    def digests(self) -> list[str]:
+        """For each prompt, one of it and all before it."""
+        return [it[:16] for it in accumulate(self.prompts, lambda so_far, text: _digest(so_far + text), initial="")][1:]
 
     @staticmethod
     def in_prefix(chat: str) -> str:

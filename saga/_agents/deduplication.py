@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -28,6 +28,9 @@ from .invoke import Result
 from .statement import UNSETTLED_ELSEWHERE
 from .turn_sagas import TurnSagas
 
+# Last in a staged call's result. Without it, a small model makes the call again and again, and never answers.
+_IN_THE_PLAN = "\nYour request has been added to the plan."
+
 
 class Calls:
     def __init__(self, sagas: TurnSagas) -> None:
@@ -38,8 +41,9 @@ class Calls:
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
+        self._uses: dict[str | None, list[tuple[str, str]]] = {}  # by call id: each effect and digest that had it
         self._queried: set[tuple[str, str]] = set()  # effects and digests of calls that it took for rewordings
-        self.from_the_start = False  # this object's user began by asking for the news
+        self.from_the_start = False  # the model began with no call behind it, and so with no plan
 
     def unheard(self, executions: list[Execution]) -> Changed:
         return [
@@ -61,6 +65,12 @@ class Calls:
         for key, _ in self.given.copy().items() - told.items():
             self.given.pop(key, None)
 
+    def start_again(self, keys: Iterable[str]) -> None:
+        """The run that made these calls has failed. If it is tried again, its model will not know of them."""
+        for key in keys:
+            self.given.pop(key, None)
+            self._made.discard(key)
+
     def tell_changes(self, execution: Execution) -> str:
         changed = self.unheard([execution])
         return self.give(changed, in_passing=True) if changed else ""
@@ -78,10 +88,11 @@ class Calls:
             request = requests.validate(session, contract, (), arguments_of(session, contract, arguments))
             if contract.writes:
                 requests.name_resources(session, request)
+            call_id = self._unless_reused(request, call_id)
             result = self._from_other_sagas(session, request, call_id)
             if result := result or self._reworded_in_a_rerun(session, request, call_id):
                 return replace(result, text=result.text + invoke.held_back(session))
-            call_id = self._id_of_untold_twin(execution, request, call_id) or self._unless_reused(execution, call_id)
+            call_id = self._id_of_untold_twin(execution, request, call_id) or call_id
         return (yield from self._send(session, name, arguments, call_id, recorded))
 
     def _send(
@@ -102,7 +113,9 @@ class Calls:
         self.given[op.key] = said = answer_gate.coarsely(result.state)
         execution.record({"e": "heard", "ops": [(op.n, said)]})
         if result.state == "staged":
-            result = replace(result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}")')
+            result = replace(
+                result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}"){_IN_THE_PLAN}'
+            )
         return self._as_second(result, op) if is_new and not execution.saga.alone else result
 
     def after_commit(self, result: Result) -> Result:
@@ -125,10 +138,11 @@ class Calls:
         remark = f"This is a second, separate call of {op.effect}: the same one was made before in this request."
         return replace(result, text=f"{result.text}\n{remark}", _remarks=(*result._remarks, remark))
 
-    def _unless_reused(self, execution: Execution, call_id: str | None) -> str | None:
-        """A model that gives one id to different calls does not mean a replay by it."""
-        ops = execution.saga.gate.call_ids.get(str(call_id), ())
-        return None if len(set(ops)) > 1 and all(self.given.get(op.key) == "staged" for op in ops) else call_id
+    def _unless_reused(self, request: Request, call_id: str | None) -> str | None:
+        """A model that comes back to a call under an id that it has since given to another means no replay by it."""
+        call, uses = (request.contract.name, digest_of(request.args)), self._uses.setdefault(call_id, [])
+        uses.append(call)
+        return None if call in uses[:-2] and uses[-2] != call else call_id
 
     def _id_of_untold_twin(self, execution: Execution, request: Request, call_id: str | None) -> str | None:
         """A turn that is run again gets new call ids from its model, which has not been told what it did before."""
@@ -153,6 +167,7 @@ class Calls:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""
         ours = [execution for execution in self.sagas.ours if execution is not session.execution]
         effect, doubtful = request.contract.name, None
+        is_made_again = self._makes_its_plan_again(ours, request)
         for execution in (*ours, *self.sagas.earlier, *self.sagas.around):
             saga = execution.saga
             untold = answer_gate.unheard(saga, self.given)
@@ -191,12 +206,25 @@ class Calls:
         if doubtful:
             _block(session, request, invoke.MAY_REPEAT)
             return self._not_reworded(*doubtful)
-        if undone := self.unheard([it for it in ours if it.saga.backing_out and not it.saga.alone]):
+        aborted = [it for it in ours if it.saga.backing_out and not it.saga.alone]
+        if not is_made_again and (undone := self.unheard(aborted)):
             _block(session, request, "the plan had been aborted")
             return Result(
                 "failed", f"Not sent, as the plan so far is not in place. {self.give(undone, in_passing=True)}"
             )
         return None
+
+    def _makes_its_plan_again(self, ours: list[Execution], request: Request) -> bool:
+        """Whether a model that has started again is asking for the next call that its aborted plan took with it."""
+        if not self.from_the_start or any(it.saga.gate.paused for it in ours):
+            return False
+        aborted = (it.saga for it in ours if it.saga.backing_out)
+        untold = [op for saga in aborted for op in answer_gate.unheard(saga, self.given) if op.void]
+        gone = [op for op in untold if op.state != "failed"]
+        if not (gone and _same(gone[0], request.contract.name, request.args)):
+            return False
+        self.given.update((op.key, "void") for op in gone if _same(op, request.contract.name, request.args))
+        return True
 
     def _from_other_parties(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """The model is told nothing of another actor's call, or of one that may be another chat's."""
@@ -245,7 +273,8 @@ class Calls:
             request.contract.name,
             [(it, op) for it in self.sagas.ours for op in answer_gate.writes(it.saga)],
         )
-        forgotten = [(it, op) for it, op in writes if not (op.void or op.do.paused) and self._is_forgotten(it.saga, op)]
+        live = ((it, op) for it, op in writes if not op.void or answer_gate.has_no_final_outcome(it.saga, op))
+        forgotten = [(it, op) for it, op in live if not op.do.paused and self._is_forgotten(it.saga, op)]
         if not any(it.saga.gate.paused for it in self.sagas.ours):  # so is the news that its first run was given
             news = ((it, op) for it in self.sagas.earlier for op in answer_gate.writes(it.saga) if not op.void)
             heard = ((it, op) for it, op in news if it.saga.gate.heard_by.get(op.n) == self.sagas.prefix)
@@ -298,7 +327,7 @@ class Calls:
         result = invoke.result_of(Session(execution, from_the_top=False), Handle(execution, op), repeated=repeated)
         self.given[op.key] = standing = answer_gate.standing(execution.saga, op)
         if result.state == "staged":
-            return replace(result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}")')
+            return replace(result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}"){_IN_THE_PLAN}')
         if result.state == op.state and standing == answer_gate.coarsely(op.state):
             if in_passing and result.state == "confirmed":
                 return replace(result, text=f"Done. Its result: {result.text}")

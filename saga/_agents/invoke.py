@@ -128,8 +128,8 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
             return doubtful, "reworded"
         else:
             details: CallDetails = {"call_id": call_id}
-            if is_write and (subject := request.contract.subject or list(request.args)[:1]):
-                details["subject"] = subject
+            if is_write:
+                details["subject"] = request.contract.subject or list(request.args)[:1]
             op, how = requests.create(session, request, details), "new"
     if is_write:
         session.offer(op)
@@ -233,7 +233,7 @@ def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
         return _confirmed(session, handle, repeated=repeated)
     if state == "staged":
         again = "This repeats an earlier call. " if repeated else ""
-        text = f"{again}Staged, not done yet: {name} will run when the plan is committed. Do not say that it is done."
+        text = f"{again}Staged, not done yet: {name} will run when the plan is committed."
         text += " It also needs a person's approval." if op.approval.needed and not op.approval.by else ""
         text += "" if op.preview is None else f" Preview: {show(handle.preview)}"
         text += held_back(session)
@@ -243,7 +243,7 @@ def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
         session.doubts[op] = None
         text = (
             f"Outcome unknown: {name} may or may not have happened ({reason}). Do not repeat it, and do not say"
-            " that it is done."
+            " that it is done. Your answer should tell the user so."
         )
     elif state == "partial":
         text = f"Only part of {name} happened, so the plan cannot be committed. Do not repeat it."

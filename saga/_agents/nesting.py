@@ -57,6 +57,7 @@ class SubTurn:
     def __init__(self, turn: TurnState, *, in_effect: bool) -> None:
         self.turn, self._in_effect = turn, in_effect
         self._wrote = False
+        self._keys: list[str] = []  # of its writes
         self._unfinished: list[tuple[str, Result]] = []  # its writes that failed or are open
 
     def news(self) -> Procedure[str | None]:
@@ -70,6 +71,7 @@ class SubTurn:
             return (yield from self.turn.invoke(name, arguments, call_id))
         self._wrote = True
         result = yield from self.turn.invoke(name, arguments, call_id)
+        self._keys += [result.operation.key] if result.operation is not None else []
         if result.state not in ("confirmed", "staged"):
             self._unfinished.append((name, result))
         return result
@@ -92,7 +94,9 @@ class SubTurn:
 
     def abort(self, reason: str) -> Procedure[None]:
         """Its part of the plan may be half made, and whoever called it may go on."""
-        if self._wrote:
+        if not self.turn.sagas.atomic:
+            self.turn.start_again(self._keys)
+        elif self._wrote:
             yield from self.turn.ask_to_abort(reason)
 
     def pause(self, timeout: float) -> Procedure[None]:

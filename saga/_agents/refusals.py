@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from difflib import SequenceMatcher
 from typing import Any
@@ -16,7 +16,7 @@ from .._rules.missing_writes import digest_of, digests_by_name
 from ..effects.contract import Contract
 from ..effects.outcomes import InvalidCall, printable
 from ..effects.values import ANY
-from .arguments import Arguments, arguments_of, parse
+from .arguments import Arguments, arguments_of, parse, salvaged
 
 _ALIKE = 0.6  # of two names, by difflib's ratio
 _A_SLIP = 0.85
@@ -65,9 +65,10 @@ def _of_effect(session: Session, contract: Contract, reason: str, stored: dict[s
 
 def _valid_part(session: Session, contract: Contract | None, arguments: Arguments) -> dict[str, Any]:
     """The stored form of each valid argument. Under a wrong name, text may still say what the call was about."""
-    given: Mapping[str, Any] = {}
-    with suppress(InvalidCall):
+    try:
         given = arguments_of(session, contract, arguments) if contract else parse(session, "", arguments)
+    except InvalidCall:
+        given = salvaged(arguments) if isinstance(arguments, str) else {}
     valid = {}
     for name, value in given.items():
         with suppress(ValueError, TypeError):

@@ -70,7 +70,7 @@ class TurnState:
         """What changed in earlier turns. It is journaled as heard only once the model has answered or paused on it."""
 
         def read() -> Procedure[str | None]:
-            self._calls.from_the_start |= not self.sagas.loaded
+            self._calls.from_the_start |= self._calls.remembered is None and not self.sagas.loaded
             yield from self.sagas.begin()
             changed = self._calls.unheard(self.sagas.earlier)
             return self._calls.give(changed) if changed else None
@@ -79,7 +79,13 @@ class TurnState:
 
     def remember(self, call_ids: Iterable[str]) -> None:
         """The model's history has these calls since its prompt. It may repeat the turn's others in new words."""
-        self._calls.remembered = {*(self._calls.remembered or ()), *call_ids}
+        calls, ids = self._calls, set(call_ids)
+        if calls.remembered is None:
+            calls.from_the_start = not ids
+        calls.remembered = ids.union(calls.remembered or ())
+
+    def start_again(self, keys: Iterable[str]) -> None:
+        self._calls.start_again(keys)
 
     def controls(self) -> set[str]:
         return controls.useful(self.sagas)
@@ -228,6 +234,8 @@ class TurnState:
                 yield from self.sagas.decide([execution], None if stands else reason)
 
         self._dropped, self.over = [], True
+        if not self.sagas.atomic:  # nothing is undone, so nothing would be news
+            self.start_again(op.key for execution in self.sagas.ours for op in execution.saga.ops)
         return regardless(lambda: self.sagas.exclusively(abort()))
 
     def ask_to_abort(self, reason: str) -> Procedure[None]:

@@ -109,6 +109,10 @@ class TurnSagas:
             refuse_pruned(execution.saga)
             refuse_erased(execution.saga)
             refuse_closed(execution.saga)
+        for saga in (it.saga for it in ours if it.saga.backing_out):
+            for op in saga.ops:  # that a later turn heard of its abort tells this turn's model nothing
+                if op.void and not (saga.gate.heard_by.get(op.n) or self.prefix).startswith(self.prefix):
+                    op.heard = "staged"
         self.ours = sorted(ours, key=self._place)
         rest = [execution for execution in found if not execution.saga.id.startswith(self.prefix)]
         same_actor = [it for it in rest if it.saga.actor in (None, self.options.get("actor"))]
@@ -119,10 +123,17 @@ class TurnSagas:
         self.loaded = True
 
     def _find_by(self, history: History) -> Procedure[None]:
-        """A call id shows which chat it is. With none, it may be someone else's that opened with the same words."""
+        """A call id shows which chat it is. With none, it may be that of someone else who has said the same."""
+        said = history.digests()
+        if said:
+            self.options["prompts"] = said[-1]
         if history.answered:
             found, _, _ = yield from conversation.load(self.runtime, History.family_of(self.chat), self.prefix)
-            found = [it for it in found if it.saga.actor == self.options.get("actor")]
+            found = [
+                it
+                for it in found
+                if it.saga.actor == self.options.get("actor") and it.saga.gate.prompts in (None, *said)
+            ]
             known = (it for it in found if not it.saga.gate.call_ids.keys().isdisjoint(history.call_ids))
             if len(named := {chats.prefix_of(it.saga.id) or "" for it in known}) == 1:
                 self.chat = named.pop()

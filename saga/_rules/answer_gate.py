@@ -19,6 +19,7 @@ SENT_BACK = frozenset({"unseen", "claim"})  # reasons for which the gate gives t
 class GateState:
     """The answer gate's state for one saga."""
 
+    prompts: str | None = None  # a digest of what the user had said, if the chat has no id
     paused = False  # its turn waits for a person, so whoever continues it has the model's history
     paused_at = 0  # how many operations that history has
 

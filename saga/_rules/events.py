@@ -44,6 +44,7 @@ class SagaOptions(TypedDict, total=False):
     enqueued: bool  # it was written in the application's own transaction
     shown: Sequence[str]  # labels that the model met in the conversation's other sagas
     alone: bool  # it is one write of a turn, which is not all-or-nothing
+    prompts: str  # in a chat that was given no id: a digest of all that its user had said
     numbered_from: int  # the number by which a model knows its first call, if another saga's calls have the lower ones
 
 

@@ -43,7 +43,7 @@ FIELDS: dict[str, Holds] = {
         Holds.DERIVED: "before preview remains",
         Holds.CONTEXT: "context",
         Holds.CUT: "cut",
-        Holds.DIGEST: "given request",
+        Holds.DIGEST: "given prompts request",
         Holds.MARKS: "sensitive",
         Holds.KEY_OWNERS: "owners",
     }.items()

@@ -109,6 +109,7 @@ def _begun(saga: SagaState, event: Begun) -> None:
     saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
     saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
     saga.alone, saga.numbered_from = event.get("alone", False), event.get("numbered_from", 0)
+    saga.gate.prompts = event.get("prompts")
     _bound_by_checks(saga, event)
     saga.isolation.touches = frozenset(event.get("touches", ()))
     saga.isolation.exclusive |= saga.isolation.touches

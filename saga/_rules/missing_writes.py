@@ -141,7 +141,8 @@ def holding_back(saga: SagaState) -> list[MissingWrite]:
 
 
 def may_replace(op: Op, write: MissingWrite) -> bool:
-    return op.n >= write.since and write.is_for(op) and not (op.writes or op.business_key)
+    """A call that was never sent was not turned down by its service, so the model had no cause to choose another."""
+    return write.op is not None and op.n >= write.since and write.is_for(op) and not (op.writes or op.business_key)
 
 
 def _stands(op: Op) -> bool:

@@ -32,7 +32,8 @@ def of_turn(sagas: Sequence[SagaState]) -> Iterator[Shortfall]:
             elif _fell_short(saga, op):
                 write = MissingWrite.of(op, op.n + 1)
                 write.excused = next((it.excused for it in saga.missing.all if it.op is op), None)
-                yield Shortfall(saga, write, _of_failed(sagas, at, write))
+                if not _is_back_in_place(sagas, at, op, write):
+                    yield Shortfall(saga, write, _of_failed(sagas, at, write))
         for write in saga.missing.all:
             if write.op is None and not _was_made(sagas, at, write):
                 yield Shortfall(saga, write, _of_failed(sagas, at, write))
@@ -70,6 +71,13 @@ def _writes_since(sagas: Sequence[SagaState], at: int, since: int) -> Iterator[t
         yield from ((saga, op) for op in saga.ops[since if i == at else 0 :] if op.admitted and not op.read_only)
 
 
+def _is_back_in_place(sagas: Sequence[SagaState], at: int, op: Op, write: MissingWrite) -> bool:
+    """Whether a call that only went with its aborted plan, and left no trace, has since been made again."""
+    left_no_trace = op.discarded or (op.state == "compensated" and not (op.open_world or op.do.exceeds_undo))
+    again = ((saga, it) for saga, it in _writes_since(sagas, at + 1, 0) if write.is_made_by(it))
+    return left_no_trace and any(answer_gate.is_done(saga, it) for saga, it in again)
+
+
 def _was_made(sagas: Sequence[SagaState], at: int, write: MissingWrite) -> bool:
     """What became of that operation speaks for the refused call. A valid one may have been a repeat."""
     if any(write.is_made_by(op) for _, op in _writes_since(sagas, at, write.since)):
@@ -79,11 +87,12 @@ def _was_made(sagas: Sequence[SagaState], at: int, write: MissingWrite) -> bool:
 
 
 def _of_failed(sagas: Sequence[SagaState], at: int, write: MissingWrite) -> Why:
+    """A call that was taken for a rewording is made up for only by one about the same thing, before or after it."""
     saga, maybe_a_repeat = sagas[at], write.excused == "maybe a repeat"
     for other, op in _writes_since(sagas, 0, 0) if maybe_a_repeat else _writes_since(sagas, at, write.since):
         if op.state != "confirmed" or answer_gate.is_lapsed_hold(other, op) or not write.is_for(op):
             continue
-        if maybe_a_repeat or write.is_corrected_by(op) or _is_an_alternative(op, other, write, saga):
+        if write.is_corrected_by(op) or (not maybe_a_repeat and _is_an_alternative(op, other, write, saga)):
             return "retried"
     return "failed"
 

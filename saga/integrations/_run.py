@@ -27,6 +27,7 @@ from .._engine.core.variables import setting as setting
 from .._internal import contract_of, has_just_run, remarks_of, runtime_of, turn_of_a_run
 from ..effects import declared, injection
 from ..effects.call import Call
+from ..effects.contract import Contract
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
 from ..effects.injection import Injected
@@ -117,6 +118,8 @@ class Setup:
     def route(self, name: str, fn: Any = None) -> str | None:
         """The effect or the control tool that serves a framework's tool, if any. The others are named once."""
         found = declared.serving(self.contracts, fn) if fn is not None else []
+        if not found:
+            check_same(self.contracts, name, fn)
         if len(found) == 1 or name in found or (not found and name in self._ours):
             self.effects_by_tool[name] = found[0] if len(found) == 1 else name
             return self.effects_by_tool[name]
@@ -177,6 +180,11 @@ class AgentRun(ABC):
     def joined(self) -> bool:
         """Whether it is a sub-agent's run."""
         return isinstance(self._state, SubTurn) or self._state.sagas.is_nested
+
+    @property
+    def needs_a_stamp(self) -> bool:
+        """Whether the chat has made a call. Before that, a message may be a greeting that opens every user's history."""
+        return bool(self._state.turn.sagas.everything)
 
     def drive(self, procedure: Procedure[T]) -> T:
         with setting(injection.supplier, self._supply):
@@ -321,6 +329,16 @@ def call_in(
     with setting(nesting.serving, Serving(weakref.ref(turn), name)):
         result = yield from state.invoke(name, arguments, call_id)
     return Reply(result.text, result.state in _ERRORS, has_just_run(result), result.value, remarks_of(result))
+
+
+def check_same(contracts: Mapping[str, Contract], name: str, fn: Any) -> None:
+    """The effect's function is the one that runs, so it must not stand in for another user's, or another tool's."""
+    if fn is not None and name in contracts and declared.is_another(contracts[name], fn):
+        raise NoSaga(
+            f"this agent's tool {name!r} is not the one that the effect of that name was declared from, so nothing was"
+            " sent. Build the tools once, and have them take the user from the run's context. Or, if it is another"
+            " tool, rename it"
+        )
 
 
 def unregistered(tool: str, effect: str) -> NoSaga:

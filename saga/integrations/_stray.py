@@ -16,7 +16,7 @@ from ..effects import declared, injection
 from ..effects.declare import Effect
 from ..effects.declared import Guarded
 from ..effects.outcomes import NoSaga
-from ._run import STOPPED, Reply, call_in, setting, unregistered, waiting
+from ._run import STOPPED, Reply, call_in, check_same, setting, unregistered, waiting
 
 T = TypeVar("T")
 Tool = Effect[..., Any] | Callable[..., Any]
@@ -70,6 +70,7 @@ def _name_in(turn: TurnState, tool: Tool, guarded: Guarded) -> str:
     if len(known) == 1:
         return known[0]
     if guarded.name in (turn.runtime.contracts if isinstance(tool, Effect) else known):
+        check_same(turn.runtime.contracts, guarded.name, tool.fn if isinstance(tool, Effect) else tool)
         return guarded.name
     raise unregistered(guarded.name, guarded.name)
 

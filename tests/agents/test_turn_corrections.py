@@ -45,6 +45,9 @@ def shop(make):
 FIRST_CALLS = {
     "refused": ("refund_order", {"order": "A", "cents": 500}),
     "invalid": ("refund_order", {"order": "A", "cents": "five"}),
+    "not JSON": ("refund_order", '{"order": "A", "cents": 5,}'),
+    "in single quotes": ("refund_order", "{'order': 'A', 'cents': 5}"),
+    "cut short": ("refund_order", '{"order": "A", "cents": 1'),
     "incomplete": ("refund_order", {"order": "A"}),
     "wrong argument name": ("refund_order", {"order_id": "A"}),
     "misspelt": ("refundOrder", {"order": "A", "cents": 5}),
@@ -114,7 +117,65 @@ def test_the_rest_of_an_aborted_plan_is_no_alternative_to_the_call_that_failed(m
     assert landed(world) == [("cancel", "B")]
 
 
+@pytest.mark.parametrize(("cents", "commits"), [(500, True), ("five", False)])
+def test_only_a_call_that_its_service_refused_has_an_alternative(shop, cents, commits):
+    coordinator, _ = shop()
+    turn = coordinator.turn("chat", "1")
+    turn.invoke("refund_order", {"order": "A", "cents": cents})
+    turn.invoke("refund_order", {"order": "B", "cents": 5})
+    assert answered(turn).withheld != commits
+    assert (coordinator.receipt("turn:chat/1/0").state == "committed") == commits
+
+
+def test_a_paused_turn_that_a_later_one_aborted_does_not_send_its_second_half(make, world):
+    world.tool("book")
+    world.tool("cancel")
+    coordinator = make(world.effects)
+    paused, later = coordinator.turn("chat", "1"), coordinator.turn("chat", "2")
+    paused.invoke("book")
+    paused.pause()
+    assert "not done" in later.news()
+    answered(later)
+    resumed = coordinator.turn("chat", "1")
+    assert resumed.invoke("cancel").state == "failed"
+    assert (answered(resumed).withheld, world.requests) == (True, [])
+
+
 # Repeats.
+
+
+@pytest.mark.parametrize("ids", ["ab", "cd"])
+def test_the_retry_of_an_aborted_turn_makes_its_plan_again_and_says_nothing_of_that(make, world, ids):
+    world.tool("seat", undo=True)
+    world.tool("book")
+    coordinator = make(world.effects)
+    for call_ids, fails in (("ab", True), (ids, False)):
+        turn = coordinator.turn("chat", "1")
+        turn.news()
+        states = [turn.invoke(name, {}, id).state for name, id in zip(("seat", "book"), call_ids, strict=True)]
+        assert states == ["confirmed", "staged"]
+        if fails:
+            turn.abort()
+    assert answered(turn).text == "All done."
+    assert world.ledger == ["seat", "undo seat", "seat", "book"]
+
+
+def test_a_call_that_a_rerun_took_for_a_rewording_of_another_subject_withholds_the_answer(shop):
+    coordinator, ledger = shop()
+    for orders in ("A", "BA"):
+        turn = coordinator.turn("chat", "1", atomic=False)
+        turn.news()
+        for order in orders:
+            turn.invoke("refund_order", {"order": order, "cents": 5})
+    assert (answered(turn).withheld, ledger) == (True, [("A", 5)])
+
+
+def test_a_model_that_has_one_id_for_all_its_calls_can_go_back_with_writes_that_stand_alone(make, world):
+    world.tool("move")
+    turn = make(world.effects).turn("chat", atomic=False)
+    for city in ("Oslo", "Rome", "Oslo"):
+        turn.invoke("move", {"data": city}, "call_0")
+    assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo"]
 
 
 @pytest.mark.parametrize("ids", ["abc", "aaa"])
@@ -265,6 +326,17 @@ def test_what_waits_on_a_final_refusal_is_sent_only_if_the_model_gives_that_up(m
     assert ("mail" in world.ledger) == (then == "gives it up")
     assert not receipt.needs_attention
     assert "attention" not in events
+
+
+def test_a_batch_goes_on_past_a_final_refusal_and_the_next_step_does_not(make, world):
+    world.tool("cancel")
+    world.tool("ship")
+    world.before["cancel"] = lambda call: raises(Rejected("delivered"))(call) if call.args["data"] == 2 else None
+    turn = make(world.effects).turn("chat")
+    for name, data in (("cancel", 1), ("cancel", 2), ("cancel", 3), ("ship", 4)):
+        turn.invoke(name, {"data": data})
+    assert answered(turn).withheld
+    assert landed(world) == [("cancel", 1), ("cancel", 3)]
 
 
 # Withdrawing in a later turn.

@@ -193,6 +193,19 @@ def test_a_sub_agent_that_raises_halfway_takes_the_plan_with_it(make, world):
 
 
 @on_sqlite
+def test_a_sub_agent_that_is_tried_again_repeats_no_write_that_stands_alone(make, world):
+    world.tool("refund")
+    coordinator = make(world.effects)
+    with coordinator.turn("chat", atomic=False) as outer:
+        for attempt in "12":
+            with pytest.raises(ConnectionError), coordinator.turn("chat") as inner:
+                assert inner.invoke("refund", {}, attempt).state == "confirmed"
+                raise ConnectionError
+        assert outer.finish("Refunded.").text == "Refunded."
+    assert world.ledger == ["refund"]
+
+
+@on_sqlite
 def test_an_effect_that_calls_its_own_turn_does_not_wait_for_itself(make, world):
     @effect(refuses=InvalidCall)
     def both() -> None:

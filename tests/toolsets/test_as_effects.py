@@ -185,3 +185,14 @@ def test_a_table_adds_its_key_to_arguments_that_only_a_schema_describes(start):
     with coordinator.saga() as s:
         keys = [s.invoke("move", given).operation.key for given in ({"from": 1}, {"from": 2, "tag": "the model's"})]
     assert ledger == [{"from": 1, "tag": keys[0]}, {"from": 2, "tag": keys[1]}]
+
+
+def test_a_reads_result_is_not_held_to_its_annotation(start):
+    calls = []
+
+    def get_order(order_id: str) -> dict:
+        calls.append(order_id)
+
+    with start(as_effects([get_order], reads="get_*")).saga() as s:
+        result = s.invoke("get_order", REFUND)
+    assert (result.state, result.value, calls) == ("confirmed", None, ["7"])

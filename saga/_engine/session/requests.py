@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from ..._errors import Conflict, Diverged, in_saga, not_sent
 from ..._rules import approvals, branches, isolation, labels, masking, order
+from ..._rules.answer_gate import TURN
 from ..._rules.events import CallDetails, Called, Marks
 from ..._rules.fold import leg_event
 from ..._rules.redactor import MASK, Redactor
@@ -169,6 +170,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         staged, after = _order(session, request, staged, details)
     if staged and not request.writes and "subject" in details:
         after = after | _overruled(saga, request, details["subject"])
+    if staged and "subject" in details and saga.id.startswith(TURN):
+        after = after | _earlier_steps(saga, contract)
     if saga.branches:
         after = after | _in_branch(session, request, details)
     shown = None if request.needs_approval else request.labels
@@ -223,6 +226,17 @@ def _overruled(saga: SagaState, request: Request, subject: Sequence[str]) -> set
     numbers = {op.n for op in alike}
     follows_one = any(numbers.intersection(op.after) for op in alike)  # and would otherwise overtake it
     return numbers if is_a_second or follows_one else set()
+
+
+def _earlier_steps(saga: SagaState, contract: Contract) -> set[int]:
+    """A model passes no refs, so what it cannot take back may rest on any other effect that it staged before.
+
+    Calls of one effect are a batch. What is open-world goes last in any case.
+    """
+    if contract.open_world or not contract.irreversible:
+        return set()
+    staged = (op for op in saga.deferred if op.state == "staged" and not op.open_world)
+    return {op.n for op in staged if op.effect != contract.name}
 
 
 def _waits_alone(saga: SagaState, contract: Contract) -> bool:

@@ -25,7 +25,7 @@ from ...effects.declared import Guarded
 from ...effects.injection import Injected
 from ...effects.outcomes import NoSaga
 from ...effects.signatures import signature
-from .._run import Reply, Setup, outside, setting, unregistered
+from .._run import Reply, Setup, check_same, outside, setting, unregistered
 from .._stray import adrive_stray, drive_stray, stray
 from . import calls, declare, graphs
 from .declare import Fn, functions_of, like, slots_of
@@ -54,7 +54,9 @@ def route(setup: Setup, tool: BaseTool) -> str | None:
     guard, fn = guard_of(tool), next(filter(None, own_functions(tool)), None)
     if guard and guard.effect:
         if known := [name for name in reversed(guard.names) if name in setup.contracts]:
-            return tool.name if tool.name in known else known[0]
+            effect = tool.name if tool.name in known else known[0]
+            check_same(setup.contracts, effect, guard.effect.fn)
+            return effect
         if not (contract := contract_of(guard.effect)).read_only or contract.labels or not any(guard.functions):
             raise unregistered(tool.name, guard.effect.name)
     name = setup.route(tool.name, fn)

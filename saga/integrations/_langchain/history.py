@@ -64,8 +64,8 @@ def conversation_of(messages: Messages) -> str | None:
 
 
 def summary(messages: Messages) -> History:
-    first_prompt = next((str(message.text) for message in messages if is_prompt(message)), "")
-    return History(first_prompt, call_ids(messages), any(isinstance(message, AIMessage) for message in messages))
+    prompts = [str(message.text) for message in messages if is_prompt(message)]
+    return History(prompts, call_ids(messages), any(isinstance(message, AIMessage) for message in messages))
 
 
 def call_ids(messages: Messages) -> list[str]:

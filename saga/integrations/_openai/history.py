@@ -34,9 +34,8 @@ def unstamped(item: Any) -> Any:
 
 def history_of(items: Sequence[Any]) -> History:
     prompts = (_text(item) for item in items if field(item, "role") == "user")
-    first = next((text for text in prompts if not text.startswith(aside(""))), "")
     answered = any(field(item, "role") == "assistant" or field(item, "call_id") for item in items)
-    return History(first, list(calls_in(items)), answered)
+    return History([text for text in prompts if not text.startswith(aside(""))], list(calls_in(items)), answered)
 
 
 def calls_in(items: Sequence[Any]) -> dict[str, Any]:

@@ -18,18 +18,19 @@ from pydantic_ai import (
     UserPromptPart,
 )
 
-from .._run import History
+from .._run import History, aside
 
 TURN = "saga_turn"  # in the metadata of a response, its turn; in that of a request, that it is news or feedback
 CONVERSATION = "saga_conversation"  # in the metadata of a response, if its `conversation_id` is not its turn's
-UNKNOWN = History("", (), False)
+UNKNOWN = History((), (), False)
 
 
 def history_of(messages: Sequence[ModelMessage], prompt: str | Sequence[Any] | None) -> History:
     prompts = (part.content for message in messages for part in message.parts if isinstance(part, UserPromptPart))
-    first = next(prompts, prompt) or ""
-    text = first if isinstance(first, str) else "\n".join(it for it in first if isinstance(it, str))
-    return History(text, call_ids(messages), any(isinstance(it, ModelResponse) for it in messages))
+    said = [*prompts, *([prompt] if prompt else [])]
+    texts = [it if isinstance(it, str) else "\n".join(part for part in it if isinstance(part, str)) for it in said]
+    texts = [text for text in texts if not text.startswith(aside(""))]
+    return History(texts, call_ids(messages), any(isinstance(it, ModelResponse) for it in messages))
 
 
 def conversation_of(ctx: RunContext[Any], history: History, *, has_a_turn_id: bool) -> str | None:

@@ -83,8 +83,8 @@ def test_a_staged_cancel_does_not_outlive_a_staged_booking_that_is_refused(airli
 @everywhere
 def test_an_invalid_write_is_not_forgotten_because_another_of_its_kind_went_through(airline):
     reply = airline.agent().ask(INVALID, call("book", flight=8, seats=2), "Both are booked.")
-    assert airline.ledger == ["book 8"]
-    assert "book: not" in reply.output
+    assert airline.ledger == []
+    assert ("book: not sent" in reply.output, "Both" in reply.shown) == (True, False)
 
 
 @everywhere

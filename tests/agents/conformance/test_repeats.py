@@ -33,6 +33,15 @@ def test_a_chat_with_no_id_is_found_from_its_history(airline, carry):
     assert airline.ledger == ["credit 25"] * 2
 
 
+@in_frameworks
+def test_a_chat_of_text_alone_is_not_held_up_by_one_whose_user_said_something_else(airline):
+    for user in ("Ada", "Bob"):
+        agent = airline.agent(carry="text")
+        agent.ask("Hello.")
+        agent.ask(call("credit", dollars=25, note=user), APPLIED, prompt=f"I am {user}.")
+    assert airline.ledger == ["credit 25"] * 2
+
+
 @everywhere
 @pytest.mark.parametrize("atomic", [True, False], ids=["atomic", "alone"])
 def test_a_message_that_is_sent_again_repeats_nothing_in_any_words(airline, atomic):
@@ -47,14 +56,10 @@ def test_a_message_that_is_sent_again_repeats_nothing_in_any_words(airline, atom
 
 @everywhere
 def test_a_message_that_is_sent_again_after_an_error_may_redo_only_what_was_undone(airline):
-    def told_of_the_abort():
-        assert "undone" in agent.prompts[-1]
-        return call("hold", seat="1A")
-
     agent, calls = airline.agent(), together(call("refund", dollars=5), call("hold", seat="1A"))
     with pytest.raises(ConnectionError):
         agent.ask(calls, ConnectionError("no model"), id="message-1")
-    agent.ask(calls, told_of_the_abort, "Done.", id="message-1")
+    assert agent.ask(calls, "Done.", id="message-1").output.startswith("Done.")
     assert airline.ledger == ["refund 5", "hold 1A", "release 1A", "hold 1A"]
 
 

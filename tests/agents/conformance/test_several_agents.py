@@ -1,5 +1,7 @@
 """One request is one turn, however many agents serve it, and a declared tool never runs unguarded."""
 
+from contextlib import nullcontext
+
 import pytest
 
 import saga
@@ -208,6 +210,23 @@ def test_a_declared_tool_that_the_coordinator_lacks_raises(airline):
     with pytest.raises(saga.NoSaga, match=r"pay.*effects"):
         airline.agent().ask(call("pay", dollars=5000), "You are paid.")
     assert airline.ledger == []
+
+
+@in_frameworks
+@pytest.mark.parametrize("user", ["ada", "bob"])
+def test_a_tool_that_was_built_for_another_user_does_not_run_the_declared_one(airline, user):
+    def tool_for(user):
+        def upgrade() -> str:
+            """Upgrade this user."""
+            return airline.write(f"upgrade {user}")
+
+        return airline.framework.tool(upgrade)
+
+    airline.add_tool(tool_for("ada"))
+    airline.tools[-1] = tool_for(user)
+    with nullcontext() if user == "ada" else pytest.raises(saga.NoSaga, match="Build the tools once"):
+        airline.agent(atomic=False).ask(call("upgrade"), "Done.")
+    assert airline.ledger == ["upgrade ada"] * (user == "ada")
 
 
 @on("plain")

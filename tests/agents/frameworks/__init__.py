@@ -154,10 +154,10 @@ class Harness:
             self.sub_agent.tasks[task] = list(its_script)
         return step.text, [(name, arguments, f"call_{os.getpid()}_{next(_ids)}") for name, arguments in step.calls]
 
-    def ask(self, *script, user="ada", id=None):
+    def ask(self, *script, user="ada", id=None, prompt="Hello"):
         """Send a message. `id` is the one that the user's client gave it."""
         self.script = list(script)
-        return self._checked(self.run("Hello", user, id))
+        return self._checked(self.run(prompt, user, id))
 
     def resume(self, paused, *script, approved=True, user="ada"):
         self.script = list(script)
