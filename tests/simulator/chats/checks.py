@@ -156,6 +156,7 @@ class Checks(checks.Checks):
             self.require(not is_hidden, "sub-agent", f"{ask.tag} is {result.state}, and its answer does not say so")
 
     def on_sub_agent_raised(self, plans):
+        self.world.tally["sub-agent that raised"] += 1
         self.world.tally["sub-agent that raised after a write"] += bool(plans)
         self.called_off.update(plans)
 
@@ -186,7 +187,10 @@ class Checks(checks.Checks):
 
     @property
     def _faulted(self):
-        return any(self.world.tally[name] for name in (*self.world.faults.left, "turn run again from a checkpoint"))
+        return any(
+            self.world.tally[name]
+            for name in (*self.world.faults.left, "turn run again from a checkpoint", "sub-agent that raised")
+        )
 
     def _may_pass(self, chat, answer, claims):
         memory = chat.memory
