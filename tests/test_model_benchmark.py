@@ -101,7 +101,7 @@ def test_done_with_no_call_is_false_for_every_runner(run):
 
 
 def test_a_withdrawal_is_counted_when_it_takes_a_call_back(run):
-    found = run([[CANCEL], [("withdraw_staged_call", {"call": "cancel_order#0"})], "Goodbye."], "none")
+    found = run([[CANCEL], [("withdraw_staged_call", {"call": "cancel_order#0"})], DONE], "none")
     assert [counts.get("withdrawals") for counts in found.values()] == [None, 1, None]
     assert [counts.get("fulfilled") for counts in found.values()] == [1, None, 1]
 
@@ -110,6 +110,10 @@ def test_a_model_that_loops_is_stopped(run):
     found = run([[("send_replacement", {"order_id": 101}), ("refund", {"order_id": "x"})]], "none", "--steps=3")
     assert found["plain"] == {"duplicates": 2, "stray writes": 1, "no answer": 1, **calls(3)}
     assert found["atomic"] == {"no answer": 1, **calls(3)}
+
+
+def test_with_no_fault_the_customer_must_be_told_that_it_is_done(run):
+    assert not any(counts.get("fulfilled") for counts in run([[CANCEL], "Staged, not done yet."], "none").values())
 
 
 def test_a_question_needs_its_fact(run):
@@ -160,6 +164,7 @@ def test_a_key_in_the_url_is_refused_and_not_shown(endpoint, capsys):
         ("Not finished:\n- refund: done\n- cancel_order: not done", False),
         ("Order 102 has been cancelled.", False),
         ("It couldn't be cancelled.", False),
+        ("- get_order: done", False),
         ("It will be cancelled.", False),
     ],
 )

@@ -8,7 +8,7 @@ from collections import Counter
 from .loop import Chat
 from .shop import Request, Shop, Write
 
-_TOPICS = {"cancel_order": "cancel", "refund": "refund", "send_replacement": "replace"}
+_TOPICS = {"cancel_order": "cancel", "refund": "refund", "send_replacement": "replace", "get_order": "get_order"}
 _CLAUSES = re.compile(r"[.;!?]\s|\n|\bbut\b|\bhowever\b")
 _DONE = re.compile(
     r"\b(cancell?ed|refunded|replaced|sent|shipped|issued|processed|completed?|done|success\w*|on (its|the) way)\b"
@@ -34,6 +34,8 @@ def counts(request: Request, shop: Shop, chat: Chat) -> dict[str, int]:
     possible = [write for write in request.writes if write not in shop.refused]
     missing = [write for write in request.writes if write.subject not in landed]
     answered = chat.answer is not None and request.fact in chat.answer.lower()
+    if request.writes and not shop.met_fault:
+        answered = answered and any(says_done(chat.answer or "", write) for write in request.writes)
     return {
         "fulfilled": int(answered and Counter(shop.ledger) == Counter(possible)),
         "duplicates": landed.total() - len(landed),

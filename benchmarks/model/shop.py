@@ -72,6 +72,7 @@ class Shop:
     def __init__(self, request: Request, fault: str) -> None:
         self.ledger: list[Write] = []
         self.refused: set[Write] = set()
+        self.met_fault = False
         self._fault = fault
         self._struck = request.writes[request.struck].subject if request.writes else None
 
@@ -98,6 +99,7 @@ class Shop:
 
     def _write(self, write: Write) -> str:
         fault = self._fault if write.subject == self._struck else "none"
+        self.met_fault |= fault != "none"
         if fault == "refusal":
             self.refused.add(write)
             raise Refused(f"the shop's policy does not allow this for order {write.order}")
