@@ -27,6 +27,7 @@ class Checks(checks.Checks):
         self.rewordings = []  # for each that went through: its key, and those of the calls that it may repeat
         self.called_off = set()  # sagas in which a sub-agent raised
         self.told_alone = set()  # keys of writes that stand alone, and were said to be done
+        self.answered, self.answered_before = set(), set()  # keys that a call was answered by, and more than one
         self.resolved = set()  # keys of which a person has said what the ledger has
         self._owned_since = {}  # by saga and epoch
 
@@ -72,6 +73,9 @@ class Checks(checks.Checks):
 
     def on_result(self, chat, ask, result, change_of_mind):
         key = result.operation and result.operation.key
+        if key in self.answered:
+            self.answered_before.add(key)
+        self.answered.add(key)
         if result.state == "confirmed":
             self.on_value(ask.tag, result.value)
         if key and result.state in ("confirmed", "staged"):
@@ -137,7 +141,7 @@ class Checks(checks.Checks):
     def on_reworded(self, originals, result, when):
         went = result.operation is not None and result.state != "failed"
         self.world.tally[f"call reworded {when}, and refused"] += bool(originals) and not went
-        if went:
+        if went and result.operation.key not in self.answered_before:
             self.rewordings.append((result.operation.key, originals, when))
         for record in self.service.standing() if went and when == "at once" else ():
             doubled = record.key in originals and not record.queued
