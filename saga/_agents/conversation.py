@@ -21,7 +21,7 @@ from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError
 from ..stores import pruning
 from ..stores.errors import LaterEvent
-from . import invoke
+from . import invoke, relay
 
 REMEMBERED = 32  # finished sagas of a conversation that are loaded, the last to change. All the others are too
 
@@ -108,16 +108,18 @@ def news(changed: Changed) -> str:
     for execution, ops in changed:
         entries = execution.receipt().operations
         if execution.saga.backing_out:
-            lines.append(f"That plan was aborted: {execution.saga.reason}.")
+            reason = relay.filtered(str(execution.saga.reason), *execution.saga.ops)
+            lines.append(f"That plan was aborted{f': {reason}' if reason else ''}.")
         for op in ops:
             entry = entries[op.n]
-            line = f"- {op.effect}({invoke.show(entry.args, 500)}): {entry.text}."
+            line = f"- {op.effect}({invoke.show(relay.arguments_for_model(execution.saga, op), 500)}): {entry.text}."
             if answer_gate.has_no_final_outcome(execution.saga, op):
                 line += " Do not repeat it, and do not say that it is done."
             elif op.state == "failed" and op.do.raw:  # not in the entry's text, which is for end users
-                line += f" Reason: {entry.reason}"
+                line += relay.filtered(f" Reason: {entry.reason}", op) or ""
             elif op.state == "confirmed":
-                line += _quoting(_result(execution, op))
+                words = relay.filtered(invoke.show(_result(execution, op)), op)
+                line += f" {invoke.NOT_SHOWN}" if words is None else f" Result: {words}"
             lines.append(line)
     return "\n".join(lines)
 

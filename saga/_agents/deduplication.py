@@ -186,6 +186,8 @@ class Calls:
                         _block(session, request, "an earlier request for it was only reserved")
                     elif execution not in ours and unfinished and not answer_gate.is_done(saga, op):
                         _block(session, request, "an earlier request for it is not settled")
+                    elif saga.backing_out and op.state == "confirmed" and answer_gate.has_no_final_outcome(saga, op):
+                        _block(session, request, "the plan had been aborted")
                     self._in_passing.discard(op.key)
                     return self._tell(execution, op)
                 if unfinished and status.may_repeat(op, effect, request.writes):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +16,11 @@ from .._engine.session import call, requests
 from .._engine.session.requests import Request
 from .._engine.session.state import Session
 from .._errors import Busy, Conflict, NotFound
-from .._receipt import entry_of, reason_of
+from .._receipt import reason_of
 from .._rules import answer_gate, missing_writes, order, status
 from .._rules.events import CallDetails
 from .._rules.fold import leg_event
+from .._rules.redactor import Redactor
 from .._rules.state import Op, SagaState
 from .._rules.status import TookEffect
 from .._rules.transitions import OPEN
@@ -27,12 +28,13 @@ from ..effects.expansion import expands, shown
 from ..effects.operation import Operation, OperationState, Unresolved
 from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
 from ..effects.values import comparable
-from . import refusals
+from . import refusals, relay
 from .arguments import Arguments, arguments_of
 
 _TEXT_LIMIT = 100_000
 CANCELLED = "the call was stopped before it was sent"
 WITHDRAWN = "it was withdrawn"
+NOT_SHOWN = "Its result cannot be shown here."
 MAY_REPEAT = "it may repeat an earlier call"
 _NO_LONGER_KNOWN = (TookEffect.DOUBTED, TookEffect.UNDO_IN_DOUBT, TookEffect.PARTLY_UNDONE)
 
@@ -70,7 +72,7 @@ def invoke(
     try:
         request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
-            session, request, partial(_find_or_create, session, request, call_id)
+            session, request, partial(_find_or_create, session, request, call_id, arguments)
         )
         if recorded:
             recorded(op)
@@ -86,6 +88,8 @@ def invoke(
             reason = (
                 f"{name} was not sent, as it comes after {error.operation.effect}, which is {error.operation.state}"
             )
+        if isinstance(arguments, Mapping) and (added := refusals.added_to(session, contract, arguments)):
+            reason = Redactor(*(arguments[it] for it in added)).scrub(reason)  # it may quote a key or a value
         yield from _refuse(session, name, arguments, reason)
         return Result(
             "failed", f"Not done: {reason}.{'' if contract.read_only else held_back(session)}", _refusal=f"{reason}."
@@ -112,7 +116,7 @@ def _refuse(session: Session, name: str, arguments: Arguments, reason: str) -> P
         yield from session.execution.flush()
 
 
-def _find_or_create(session: Session, request: Request, call_id: str | None) -> tuple[Op, str]:
+def _find_or_create(session: Session, request: Request, call_id: str | None, arguments: Arguments) -> tuple[Op, str]:
     """The operation, and whether the call is `new`, `repeated`, or `reworded` while that one is in doubt."""
     is_write, how = not request.contract.read_only, "repeated"
     op = _replayed(session, request, call_id)
@@ -130,6 +134,10 @@ def _find_or_create(session: Session, request: Request, call_id: str | None) -> 
             details: CallDetails = {"call_id": call_id}
             if is_write:
                 details["subject"] = request.contract.subject or list(request.args)[:1]
+                if added := refusals.added_to(session, request.contract, arguments):
+                    details["added"] = added
+                if isinstance(arguments, relay.Relayed) and arguments.filters:
+                    details["filters"] = arguments.filters
             op, how = requests.create(session, request, details), "new"
     if is_write:
         session.offer(op)
@@ -196,7 +204,7 @@ def maybe_a_repeat(session: Session, request: Request, call_id: str | None = Non
 
 
 def not_reworded(saga: SagaState, earlier: Op, news: str) -> Result:
-    args = show(entry_of(saga, earlier).args, 500)
+    args = show(relay.arguments_for_model(saga, earlier), 500)
     return Result(
         "failed", f"Not sent, as it may repeat your earlier call of {earlier.effect}, with {args}. That one: {news}"
     )
@@ -210,6 +218,8 @@ def _confirmed(session: Session, handle: Handle, *, repeated: bool) -> Result:
         value, ran = handle.value, op.read_only or not (repeated or op.joined)
     with suppress(SagaError):
         text = show(handle.for_model)
+        if not op.read_only and (passed := relay.filtered(text, op)) != text:
+            text = f"Done. {NOT_SHOWN}" if passed is None else passed
     if repeated and not op.read_only:
         before.append(f"This repeats an earlier call{'' if held else ', which is done'}; it was not done again.")
         text = f"{before[0]} Its result: {text}"

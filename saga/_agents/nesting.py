@@ -98,6 +98,8 @@ class SubTurn:
             self.turn.start_again(self._keys)
         elif self._wrote:
             yield from self.turn.ask_to_abort(reason)
+            if not self._in_effect:  # which is a call in flight
+                yield from self.turn.finish_aborting()
 
     def pause(self, timeout: float) -> Procedure[None]:
         """The outermost agent pauses the turn, if the pause reaches it."""

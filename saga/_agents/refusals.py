@@ -17,6 +17,7 @@ from ..effects.contract import Contract
 from ..effects.outcomes import InvalidCall, printable
 from ..effects.values import ANY
 from .arguments import Arguments, arguments_of, parse, salvaged
+from .relay import Relayed
 
 _ALIKE = 0.6  # of two names, by difflib's ratio
 _A_SLIP = 0.85
@@ -53,6 +54,14 @@ def of_call(
     return refused
 
 
+def added_to(session: Session, contract: Contract, arguments: Arguments) -> list[str]:
+    """The names of the arguments whose values the application gave, and not the model."""
+    if not isinstance(arguments, Relayed):
+        return []
+    asked, sent = (_valid_part(session, contract, it, every=True) for it in (arguments.asked, arguments))
+    return [name for name in arguments if name not in asked or asked[name] != sent.get(name)]
+
+
 def _of_effect(session: Session, contract: Contract, reason: str, stored: dict[str, Any]) -> Refused:
     refused = call.refused(contract.name, reason, session.branch)
     refused["given"] = digests_by_name(stored)
@@ -63,7 +72,9 @@ def _of_effect(session: Session, contract: Contract, reason: str, stored: dict[s
     return refused
 
 
-def _valid_part(session: Session, contract: Contract | None, arguments: Arguments) -> dict[str, Any]:
+def _valid_part(
+    session: Session, contract: Contract | None, arguments: Arguments, *, every: bool = False
+) -> dict[str, Any]:
     """The stored form of each valid argument. Under a wrong name, text may still say what the call was about."""
     try:
         given = arguments_of(session, contract, arguments) if contract else parse(session, "", arguments)
@@ -74,7 +85,7 @@ def _valid_part(session: Session, contract: Contract | None, arguments: Argument
         with suppress(ValueError, TypeError):
             if shape := contract and contract.parameters.shapes.get(name):
                 valid[name] = shape.store(shape.validate(value), argument=True)
-            elif isinstance(name, str) and (isinstance(value, str) or contract is None):
+            elif isinstance(name, str) and (isinstance(value, str) or contract is None or every):
                 valid[name] = ANY.store(value)
     return valid
 

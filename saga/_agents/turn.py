@@ -249,6 +249,16 @@ class TurnState:
         if self.sagas.atomic and self.sagas.undecided:
             yield from self.sagas.holding(lambda session: _durably(session, ask(session)))
 
+    def finish_aborting(self) -> Procedure[None]:
+        """Run the undos once no call is in flight, so that a sub-agent that is tried again can make its plan anew."""
+
+        def undo() -> Procedure[None]:
+            yield from self.sagas.reload()
+            yield from self.sagas.decide([it for it in self.sagas.own[-1:] if it.saga.backing_out], None)
+
+        with suppress(Busy):  # the gate will
+            yield from self.sagas.exclusively(undo())
+
     def end(self, *, has_id: bool) -> Procedure[None]:
         """Its block ended with no error. A turn that has given its answer, or cannot be continued, needed the gate."""
         current = self.sagas.undecided

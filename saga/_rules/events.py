@@ -127,6 +127,8 @@ class CallDetails(TypedDict, total=False):
     again: bool  # it repeats a read whose result was not recorded
     call_id: str | None  # present if a model made the call
     subject: Sequence[str]  # the arguments that say what a model's write is about
+    added: Sequence[str]  # those whose values that model did not give, and must not be shown
+    filters: Sequence[str]  # the names of what its agent has that could filter the result
     title: str
 
 

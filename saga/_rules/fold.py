@@ -218,6 +218,7 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
         op.title = event["title"]
     if "call_id" in event:
         op.subject = tuple(event.get("subject", ()))
+        op.added, op.filters = tuple(event.get("added", ())), tuple(event.get("filters", ()))
         answer_gate.repeated(saga, op.do, event)
 
 

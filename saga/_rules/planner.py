@@ -232,10 +232,18 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
     legs = iter(walk.ready[rank].values())
     if rank != order.REVERSIBLE and not isolation.past_return(saga):
         legs = iter(()) if saga.open else islice(legs, 1)  # one at a time, until one is confirmed
-    if first := next((leg for leg in legs if leg.state == "staged"), None):
+    if first := next((leg for leg in legs if leg.state == "staged" and not _would_overtake(saga, leg)), None):
         agenda.starts.append(start := move(saga, "send", first))
         if first.kind == "do" and contracts[first.op.effect].transactional:
             start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
+
+
+def _would_overtake(saga: SagaState, leg: Leg) -> bool:
+    """A model's calls of one effect keep their order while an earlier one may yet be sent again."""
+    if not leg.op.by_model:
+        return False
+    earlier = (it for it in saga.open if it.kind == leg.kind and it.op.effect == leg.op.effect and it.op.n < leg.op.n)
+    return any(it.state != "pending" and it not in saga.flags for it in earlier)
 
 
 def _pass_over_refusals(saga: SagaState, now: float, agenda: Agenda) -> None:

@@ -121,6 +121,8 @@ class Op:
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
     subject: tuple[str, ...] = ()  # the arguments that say what a model's write is about
+    added: tuple[str, ...] = ()  # those whose values that model did not give
+    filters: tuple[str, ...] = ()  # the names of what its agent has that could filter the result
     title: str | None = None
     heard: str | None = None  # its `answer_gate.standing` when a turn last told its model
     uses: tuple[int, ...] = ()

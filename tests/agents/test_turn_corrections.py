@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from saga import Aborted, Pending, Rejected, effect
+from saga import Aborted, NotSent, Pending, Rejected, effect
 from tests.agents.test_turn_gaps import answered, landed
 from tests.settling.world import World, on_sqlite, raises, recovered
 
@@ -198,6 +198,17 @@ def test_a_turn_that_is_run_again_matches_each_of_its_identical_calls(make, worl
             turn.invoke("move", {"data": city}, f"{run}.{n}")
     assert answered(turn).statement is None
     assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo"]
+
+
+def test_a_release_that_is_tried_again_is_not_overtaken_by_the_next_of_its_effect(make, world):
+    world.tool("move")
+    once = raises(NotSent("no route"), times=1)
+    world.before["move"] = lambda call: once(call) if call.args["data"] == "Rome" else None
+    turn = make(world.effects).turn("chat")
+    for city in ("Bern", "Rome", "Oslo"):
+        turn.invoke("move", {"data": city})
+    answered(turn)
+    assert [city for _, city in landed(world)] == ["Bern", "Rome", "Oslo"]
 
 
 def test_a_change_of_mind_after_a_pause_comes_last_and_is_made_once(make, world):
