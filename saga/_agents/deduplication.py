@@ -92,7 +92,7 @@ class Calls:
             result = self._from_other_sagas(session, request, call_id)
             if result := result or self._reworded_in_a_rerun(session, request, call_id):
                 return replace(result, text=result.text + invoke.held_back(session))
-            call_id = self._id_of_untold_twin(execution, request, call_id) or call_id
+            call_id = self._id_of_untold_twin(session, request, call_id) or call_id
         return (yield from self._send(session, name, arguments, call_id, recorded))
 
     def _send(
@@ -120,14 +120,17 @@ class Calls:
 
     def after_commit(self, result: Result) -> Result:
         """The result of a write that stands alone, once its saga has gone as far as it can."""
-        if not isinstance(handle := result.operation, Handle) or handle.execution not in self.sagas.own[-1:]:
+        if not isinstance(handle := result.operation, Handle):
             return result
-        execution, op = handle.execution, handle.op
+        execution = next((it for it in self.sagas.own[-1:] if it.saga.uid == handle.execution.saga.uid), None)
+        if execution is None:
+            return result
+        op = execution.saga.ops[handle.op.n]
         standing = answer_gate.standing(execution.saga, op)
         if standing != self.given.get(op.key) or op.is_hold:
             if execution.saga.backing_out and standing == "void" and op.state != "failed":
                 state = op.state if op.state == "compensated" else "failed"
-                return Result(state, self.give([(execution, [op])]), None, handle)
+                return Result(state, self.give([(execution, [op])]), None, Handle(execution, op))
             result = self._tell(execution, op, repeated=False)
         return self._as_second(result, op)
 
@@ -144,8 +147,9 @@ class Calls:
         uses.append(call)
         return None if call in uses[:-2] and uses[-2] != call else call_id
 
-    def _id_of_untold_twin(self, execution: Execution, request: Request, call_id: str | None) -> str | None:
+    def _id_of_untold_twin(self, session: Session, request: Request, call_id: str | None) -> str | None:
         """A turn that is run again gets new call ids from its model, which has not been told what it did before."""
+        execution = session.execution
         with execution.lock:
             twins = {
                 id: op
@@ -159,6 +163,9 @@ class Calls:
             if not twins or call_id in twins:
                 return None
             id, twin = next(iter(twins.items()))
+            if self.remembered is None and twin.n < execution.saga.gate.paused_at and session.is_overtaken(twin):
+                invoke.withdraw(session, twin.key)  # a change of mind, or a restart: either way it runs once, and last
+                return None
             if call_id is not None:
                 execution.record(leg_event(twin.do, {"e": "repeated", "call_id": call_id}), urgent=True)
         return id
@@ -298,9 +305,7 @@ class Calls:
         return not self._remembers(saga, op) or (started_again and saga.backing_out)
 
     def _remembers(self, saga: SagaState, op: Op) -> bool:
-        if self.remembered is None:
-            return op.n < saga.gate.paused_at
-        return any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered)
+        return any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered or ())
 
     def _query(self, session: Session, request: Request, call_id: str | None) -> None:
         self._queried.add((request.contract.name, digest_of(request.args)))

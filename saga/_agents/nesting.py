@@ -97,7 +97,7 @@ class SubTurn:
         if not self.turn.sagas.atomic:
             self.turn.start_again(self._keys)
         elif self._wrote:
-            yield from self.turn.ask_to_abort(reason)
+            yield from self.turn.ask_to_abort(reason, in_effect=self._in_effect)
             if not self._in_effect:  # which is a call in flight
                 yield from self.turn.finish_aborting()
 

@@ -13,7 +13,7 @@ from .._engine.session import lifecycle
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
 from .._rules import answer_gate, shortfalls
-from .._rules.events import SagaOptions
+from .._rules.events import JournalEvent, SagaOptions
 from .._rules.fold import leg_event
 from ..effects.call import Call
 from ..effects.injection import Injected
@@ -238,16 +238,21 @@ class TurnState:
             self.start_again(op.key for execution in self.sagas.ours for op in execution.saga.ops)
         return regardless(lambda: self.sagas.exclusively(abort()))
 
-    def ask_to_abort(self, reason: str) -> Procedure[None]:
+    def ask_to_abort(self, reason: str, *, in_effect: bool) -> Procedure[None]:
         """Abort the plan so far, though calls may be in flight. The turn goes on."""
 
         def ask(session: Session) -> Procedure[None]:
             if not session.execution.saga.decided:
-                session.execution.record({"e": "abort_requested", "by": "a sub-agent", "why": "", "reason": reason})
+                request: JournalEvent = {"e": "abort_requested", "by": "a sub-agent", "why": "", "reason": reason}
+                session.execution.record(request, urgent=True)
             yield from ()
 
-        if self.sagas.atomic and self.sagas.undecided:
-            yield from self.sagas.holding(lambda session: _durably(session, ask(session)))
+        while self.sagas.atomic and self.sagas.undecided:
+            with suppress(Aborted, Unsettled):
+                return (yield from self.sagas.holding(lambda session: _durably(session, ask(session))))
+            if in_effect:  # that call has lost the lease too, and is cut off
+                return
+            yield from self.sagas.exclusively(self.sagas.reload())  # its lease was lost, and with it the request
 
     def finish_aborting(self) -> Procedure[None]:
         """Run the undos once no call is in flight, so that a sub-agent that is tried again can make its plan anew."""

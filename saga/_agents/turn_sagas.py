@@ -146,7 +146,9 @@ class TurnSagas:
         yield from self.reload()
         if not self.ours:
             left = [execution for execution in self.earlier if not execution.saga.decided]
-            yield from self.decide(left, "the conversation went on without its answer")
+            done = [execution for execution in left if status.stands_alone(execution.saga)]
+            yield from self.decide(done, None)
+            yield from self.decide([it for it in left if it not in done], "the conversation went on without its answer")
 
     def _place(self, execution: Execution) -> list[tuple[int, str]]:
         """By number, and those of sub-agents last."""
@@ -205,6 +207,8 @@ class TurnSagas:
                     yield from _commit(session, error)
                 raise
             yield from _commit(session, None)
+            if session.execution.lease_lost:  # what it made of the commit may not be what the journal has
+                yield from self.reload()
             return result
 
         return self.exclusively(run())

@@ -54,6 +54,9 @@ def plan(
 ) -> Agenda:
     """`busy` holds the legs that the owner is working on at this moment, and `checks` names its registered checks."""
     agenda = Agenda()
+    if status.stands_alone(saga) and saga.abandon_at is not None and now >= saga.abandon_at:
+        agenda.records.append({"e": "commit_requested", "deadline": now + saga.resume_within})
+        return agenda
     if saga.can_abort and (reason := saga.abort_reason or _reason_to_abort(saga, contracts, now, agenda.alarms)):
         agenda.records.append(moved("aborting", reason))
         return agenda

@@ -56,6 +56,13 @@ def awaiting_approval(saga: SagaState, now: float) -> list[Op]:
     return [op for op in ready if waits_for_approval(saga, op, now)]
 
 
+def stands_alone(saga: SagaState) -> bool:
+    """Whether it is a lone write that is done and only lacks its commit. Its caller may have been told that it is."""
+    if not saga.alone or saga.decided or saga.abort_reason:
+        return False
+    return any(op.state == "confirmed" and not (op.read_only or op.is_hold) for op in saga.ops)
+
+
 def may_repeat(earlier: Op, effect: str, writes: Collection[str] | None) -> bool:
     """Whether a new call could be `earlier` in other words. Only declared resources can show that it is not."""
     elsewhere = writes and earlier.writes and set(writes).isdisjoint(earlier.writes)

@@ -221,7 +221,7 @@ def test_a_change_of_mind_after_a_pause_comes_last_and_is_made_once(make, world)
         if not run:
             turn.pause()
     answered(turn)
-    assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo", "Bern"]
+    assert [city for _, city in landed(world)] == ["Rome", "Oslo", "Bern"]
 
 
 def test_after_feedback_a_repeat_joins_unless_its_resource_was_written_since(make, world):

@@ -141,14 +141,14 @@ class Session:
                 if not (op.discarded or op.in_discarded_branch) and (op.unresolved or _unfinished(op))
             ]
             for op in identical:
-                if op.unresolved or (by_model and not self._is_overtaken(op)):
+                if op.unresolved or (by_model and not self.is_overtaken(op)):
                     return op
         if queue := self.recorded.get(key):
             self.unmatched.pop(queue[0], None)
             return queue.popleft()
         return None
 
-    def _is_overtaken(self, op: Op) -> bool:
+    def is_overtaken(self, op: Op) -> bool:
         """Whether another write is staged after this one. A repeat is then a change of mind, and must come last."""
         later = takewhile(lambda it: it is not op, reversed(self.execution.saga.deferred))
         return op.state == "staged" and any(it.state == "staged" for it in later)
