@@ -68,8 +68,17 @@ def is_another(contract: Contract, fn: Any) -> bool:
         return False
     if code is not getattr(theirs[-1], "__code__", None):
         return contract.is_a_frameworks
-    one, other = _bindings(ours), _bindings(theirs)
-    return len(one) != len(other) or not all(map(_is_same, one, other))
+    return not is_alike(contract.do.function.fn, fn)
+
+
+def is_alike(one: Any, other: Any) -> bool:
+    """Whether two functions are the same code, bound to the same things."""
+    ours, theirs = list(layers(one)), list(layers(other))
+    code = getattr(ours[-1], "__code__", None)
+    if code is None or code is not getattr(theirs[-1], "__code__", None):
+        return bool(ours[-1] == theirs[-1])
+    bound, also = _bindings(ours), _bindings(theirs)
+    return len(bound) == len(also) and all(map(is_same, bound, also))
 
 
 def _binds(found: list[Any]) -> list[Any]:
@@ -86,7 +95,7 @@ def _bindings(found: list[Any]) -> list[Any]:
     return [*_binds(found), getattr(fn, "__self__", None), *cells, *defaults]
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def is_same(one: Any, other: Any) -> bool:
     return one is other or (isinstance(one, str | int | float | bytes) and type(one) is type(other) and one == other)
 
 

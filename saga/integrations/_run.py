@@ -183,7 +183,7 @@ class AgentRun(ABC):
 
     @property
     def needs_a_stamp(self) -> bool:
-        """Whether the chat has made a call. Before that, a message may be a greeting that opens every user's history."""
+        """Whether the chat has made a call. Before that, a message may be a greeting that all users get."""
         return bool(self._state.turn.sagas.everything)
 
     def drive(self, procedure: Procedure[T]) -> T:
@@ -334,11 +334,15 @@ def call_in(
 def check_same(contracts: Mapping[str, Contract], name: str, fn: Any) -> None:
     """The effect's function is the one that runs, so it must not stand in for another user's, or another tool's."""
     if fn is not None and name in contracts and declared.is_another(contracts[name], fn):
-        raise NoSaga(
-            f"this agent's tool {name!r} is not the one that the effect of that name was declared from, so nothing was"
-            " sent. Build the tools once, and have them take the user from the run's context. Or, if it is another"
-            " tool, rename it"
-        )
+        raise another_tool(name)
+
+
+def another_tool(name: str) -> NoSaga:
+    return NoSaga(
+        f"this agent's tool {name!r} is not the one that the effect of that name was declared from, so nothing was"
+        " sent. Build the tools once, and have them take the user from the run's context. Or, if it is another"
+        " tool, rename it"
+    )
 
 
 def unregistered(tool: str, effect: str) -> NoSaga:

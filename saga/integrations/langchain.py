@@ -117,7 +117,7 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
             for tool in request.tools:
                 if isinstance(tool, BaseTool):
                     run.route(tool)
-            return (yield from run.ask(request.state, model, is_async))
+            return (yield from run.ask(request.state, model, is_async, needs_a_model=True))
 
         return run, run.watch(ask())
 
@@ -174,7 +174,7 @@ class SagaMiddleware(AgentMiddleware[_AgentState, Any, Any]):
                 given = {**state, "messages": [*state["messages"], *notes]}
                 return Invoke(lambda: (arespond if is_async else respond)(node(given, *args, **kwargs)), is_async)
 
-            response = yield from run.watch(run.ask(state, model, is_async))
+            response = yield from run.watch(run.ask(state, model, is_async, needs_a_model=False))
             update["messages"] = response.result
             return dataclasses.replace(command, update=update) if command else update
 

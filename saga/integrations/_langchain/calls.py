@@ -11,10 +11,12 @@ from langchain_core.tools import BaseTool, ToolException
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command
 
+from ..._agents.relay import Relayed
 from ...effects.contract import Contract
 from ...effects.injection import Injected
 from ...effects.signatures import signature
 from .._run import Reply
+from . import filters, graphs
 from .declare import TRACING
 from .history import BY_THE_TURN
 
@@ -49,6 +51,14 @@ def arguments_of(contract: Contract | None, given: Mapping[str, Any]) -> dict[st
     hidden = {*contract.parameters.injected, *TRACING} - contract.parameters.shapes.keys()
     hidden -= (contract.input_schema or {}).get("properties", {}).keys()
     return {name: value for name, value in given.items() if name not in hidden}
+
+
+def relayed(contract: Contract | None, given: Mapping[str, Any], asked: Mapping[str, Any] | None) -> Relayed:
+    """For the call that is running. `asked` are its arguments in the model's history."""
+    arguments = arguments_of(contract, given)
+    if asked and len(asked) == len(arguments) == 1 and [*asked.values()] == [*arguments.values()]:
+        asked = arguments  # a `Tool` has another name for its one argument
+    return Relayed(arguments, asked, filters.on_the_way(graphs.here()))
 
 
 def returned(tool: BaseTool, reply: Reply, call_id: str | None) -> Any:

@@ -16,6 +16,7 @@ from uuid import UUID
 from langchain_core.runnables.config import var_child_runnable_config
 
 if TYPE_CHECKING:
+    from ..._agents.relay import Filters
     from .arrivals import Ungated
     from .run import Run
 
@@ -39,6 +40,8 @@ class Span:
     live: set[Span] = field(default_factory=set)  # of a graph: its subgraphs that have a run and have not ended
     task: Mapping[str, Any] | None = None  # of a graph: the config of one of its nodes
     response: Ungated | None = None  # of a graph with no run: the last that its model gave
+    compiled: Any = None  # of a graph
+    filters: Filters | None = None  # of a graph, once they have been looked for
     interrupted: bool = False
     forgotten: set[str] | None = None  # of the outermost graph: the calls of an earlier attempt at this request
 
@@ -51,6 +54,9 @@ class Span:
     def graphs(self) -> list[Span]:
         """Those that it is in, innermost first."""
         return [span.parent for span in self.outwards() if span.is_node and span.parent]
+
+    def node_input(self) -> Any:
+        return next((span.inputs for span in self.outwards() if span.is_node), None)
 
     def enrol(self, member: Run, config: Mapping[str, Any]) -> None:
         for graph in (graphs := self.graphs())[:1]:
@@ -100,10 +106,10 @@ def here() -> Span | None:
     return spans.get(getattr(callbacks, "parent_run_id", None))
 
 
-def caller(kind: type[T]) -> T | None:
+def caller(kind: type[T], within: int = 1000) -> T | None:
     """The object of this class whose method led to a callback. LangChain tells handlers only its name."""
     frame = inspect.currentframe()
-    while frame:
+    while frame and (within := within - 1):
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), kind):
             return found
         frame = frame.f_back

@@ -17,6 +17,7 @@ from langgraph.config import get_config
 from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import get_runtime
 
+from ..._agents import relay
 from ..._engine.core.steps import Procedure
 from ..._internal import contract_of, turn_under_way
 from ...effects import declared, injection
@@ -27,7 +28,7 @@ from ...effects.outcomes import NoSaga
 from ...effects.signatures import signature
 from .._run import Reply, Setup, check_same, outside, setting, unregistered
 from .._stray import adrive_stray, drive_stray, stray
-from . import calls, declare, graphs
+from . import calls, declare, filters, graphs, history, origins
 from .declare import Fn, functions_of, like, slots_of
 
 _MARK = "_saga_guard"
@@ -56,12 +57,15 @@ def route(setup: Setup, tool: BaseTool) -> str | None:
         if known := [name for name in reversed(guard.names) if name in setup.contracts]:
             effect = tool.name if tool.name in known else known[0]
             check_same(setup.contracts, effect, guard.effect.fn)
+            origins.check(setup.contracts[effect], tool, fn)
             return effect
         if not (contract := contract_of(guard.effect)).read_only or contract.labels or not any(guard.functions):
             raise unregistered(tool.name, guard.effect.name)
     name = setup.route(tool.name, fn)
     if name is None and inspect.isfunction(fn) and fn in _declared:
         raise unregistered(tool.name, _declared[fn])
+    if name and name in setup.contracts:
+        origins.check(setup.contracts[name], tool, fn)
     return name
 
 
@@ -107,6 +111,8 @@ def install(tool: BaseTool, effect: Effect[..., Any], *, has_a_function: bool = 
     """Guard the tool, and any copy that is made of it from now on."""
     earlier, functions = guard_of(tool), own_functions(tool)
     names = tuple(dict.fromkeys([*(earlier.names if earlier else ()), effect.name]))
+    if has_a_function:
+        origins.note(contract_of(effect), tool, functions[0] or functions[1])
     if (
         has_a_function
         and inspect.isfunction(main := functions[0] or functions[1])
@@ -160,14 +166,16 @@ class _Stray:
     def runtime(self) -> ToolRuntime[Any, Any] | None:
         with suppress(RuntimeError, LookupError, AttributeError):  # outside a graph
             config, runtime = get_config(), get_runtime()
-            state, call_id = config["configurable"]["__pregel_read_state"](), self.asked or self.call_id
+            read, span = config["configurable"].get("__pregel_read_state"), graphs.here()
+            state = read() if read else span and span.node_input()
+            call_id = self.asked or self.call_id
             return ToolRuntime(state, runtime.context, config, runtime.stream_writer, call_id, runtime.store)
         return None
 
     def procedure(self) -> Procedure[Reply] | None:
         """None if the tool's function may simply run."""
         contract = contract_of(self.effect)
-        context = calls.Context(self.runtime() if contract.parameters.injected else None, self.given, contract)
+        context = calls.Context(runtime := self.runtime(), self.given, contract)
         if self.joins and self.asked and (name := self.joins.route(self.tool)):
             return self.joins.send(name, self.asked, self.given, context.runtime)
         self.asked = None
@@ -175,7 +183,10 @@ class _Stray:
         def supply(wanted: Mapping[str, Injected]) -> dict[str, Any]:
             return {name: context.value(name, injected) for name, injected in wanted.items()}
 
-        call = stray(self.effect, calls.arguments_of(contract, self.given), self.call_id, supply)
+        if (found := turn_under_way()) and (theirs := found[0].runtime.contracts.get(contract.name)):
+            origins.check(theirs, self.tool, next(filter(None, own_functions(self.tool)), None))
+        asked = history.asked_in(runtime.state, self.call_id) if runtime else None
+        call = stray(self.effect, calls.relayed(contract, self.given, asked), self.call_id, supply)
         if call is None:
             return None
         call = self._after_refusals(call)
@@ -189,7 +200,8 @@ class _Stray:
     @contextmanager
     def entered(self, *, is_async: bool) -> Iterator[None]:
         joining = self.joins.around_tool() if self.joins else nullcontext()
-        with joining, declare.traced(self.given), setting(declare.awaited, is_async):
+        filtering = setting(relay.filters, filters.of_agent(graphs.here()))
+        with joining, filtering, declare.traced(self.given), setting(declare.awaited, is_async):
             yield
 
     def returned(self, reply: Reply) -> Any:

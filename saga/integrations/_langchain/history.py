@@ -22,6 +22,7 @@ from .._run import History, aside
 
 NAME = "saga"  # of the messages that carry news and feedback to the model
 _STAMP = "saga_conversation"  # in `response_metadata`, which is serialised with a message and not sent to providers
+NO_CALL_YET = ""  # as a stamp: it names no chat, and says that the journal has nothing to look for
 BY_THE_TURN = "saga_refused"  # likewise, on an error that the turn has recorded already
 
 Messages = Sequence[BaseMessage]
@@ -60,12 +61,13 @@ def stamped(message: AIMessage, conversation: str) -> AIMessage:
 
 def conversation_of(messages: Messages) -> str | None:
     stamps = (message.response_metadata.get(_STAMP) for message in reversed(messages))
-    return next((stamp for stamp in stamps if isinstance(stamp, str)), None)
+    return next((stamp for stamp in stamps if stamp and isinstance(stamp, str)), None)
 
 
 def summary(messages: Messages) -> History:
     prompts = [str(message.text) for message in messages if is_prompt(message)]
-    return History(prompts, call_ids(messages), any(isinstance(message, AIMessage) for message in messages))
+    stamps = (message.response_metadata.get(_STAMP) for message in messages if isinstance(message, AIMessage))
+    return History(prompts, call_ids(messages), any(stamp != NO_CALL_YET for stamp in stamps))
 
 
 def call_ids(messages: Messages) -> list[str]:
@@ -81,6 +83,12 @@ def last_calls(messages: Messages) -> Iterator[tuple[ToolCall, ToolMessage | Non
         elif isinstance(message, AIMessage):
             yield from ((call, answers.get(call["id"])) for call in message.tool_calls)
             return
+
+
+def asked_in(state: Any, call_id: str | None) -> dict[str, Any] | None:
+    """The arguments that a call of the last response has in the model's history."""
+    messages = list(_messages_in(state if isinstance(state, dict | list) else getattr(state, "messages", None)))
+    return next((call["args"] for call, _ in last_calls(messages) if call["id"] == call_id), None)
 
 
 def not_json(message: AIMessage) -> list[tuple[str, Any]]:
@@ -123,7 +131,7 @@ def _messages_in(update: Any) -> Iterator[BaseMessage]:
 
 def ends_with_a_prompt(inputs: Any) -> bool:
     """Of a graph's input. Any calls that follow that prompt in the state are an earlier attempt's."""
-    given = inputs.get("messages") if isinstance(inputs, dict) else None
+    given: Any = inputs.get("messages") if isinstance(inputs, dict) else None
     with suppress(ValueError, TypeError, NotImplementedError, IndexError):
         return is_prompt(convert_to_messages(given[-1:] if isinstance(given, list) else [given])[0])
     return False

@@ -23,10 +23,16 @@ async def on_its_loop(fn: Callable[..., Any], call: Coroutine[Any, Any, Any]) ->
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, loop))
 
 
-def _loop_of(fn: Callable[..., Any]) -> asyncio.AbstractEventLoop | None:
+def target_of(fn: Callable[..., Any]) -> tuple[Any, str] | None:
+    """The client and the server's tool that it calls. Each listing makes new functions for them."""
     if not (inspect.isfunction(fn) and fn.__module__.startswith(_MODULE)):
         return None
-    client = inspect.getclosurevars(fn).nonlocals.get("client")
+    bound = inspect.getclosurevars(fn).nonlocals
+    return bound.get("client"), getattr(bound.get("tool"), "name", "")
+
+
+def _loop_of(fn: Callable[..., Any]) -> asyncio.AbstractEventLoop | None:
+    client, _ = target_of(fn) or (None, "")
     for member in getattr(client, "clients", {"": client}).values():
         session: asyncio.Task[Any] | None = getattr(getattr(member, "_session_state", None), "session_task", None)
         if session and not session.done():

@@ -16,12 +16,13 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt import ToolRuntime
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
+from ..._agents import relay
 from ..._engine.core.steps import Invoke, Procedure, Spawn
 from ..._internal import turn_under_way
 from ...effects.injection import Injected
 from ...effects.outcomes import SagaError
 from .._run import AgentRun, Reply, Setup, Withheld, aside, log, setting
-from . import calls, declare, graphs, guard, history, streams
+from . import answers, calls, declare, filters, graphs, guard, history, streams
 from .arrivals import Arrivals, Ungated
 from .history import Messages
 
@@ -62,7 +63,7 @@ class Run(AgentRun):
         stamp = history.conversation_of(messages)
         super().__init__(setup, runtime, self.thread or stamp, self._opening, history.summary(messages))
         self._stamps = self.thread is None and (bool(self._history) or self._ids[0] == stamp) and not self.joined
-        self.source = state, runtime, config
+        self.source, self._filters = (state, runtime, config), filters.of_agent(graphs.here())
         self.expected: dict[str | None, ToolCall] = {}  # by id, the calls of the model's last response
         self.reached: set[str | None] = set()  # those of them that the turn knows of
         self.routes: dict[str, str | None] = {}  # by the name of a tool
@@ -104,9 +105,16 @@ class Run(AgentRun):
     def is_open(self) -> bool:
         return self.unjudged and not self._state.turn.over
 
+    @property
+    def has_written(self) -> bool:
+        return any(not op.read_only for it in self._state.turn.sagas.ours for op in it.saga.ops)
+
     def notice(self, graph: graphs.Span, inputs: Any, outputs: Any) -> None:
         """A node has ended in a graph that has no middleware, and that runs within this turn."""
-        if asked := self._effects(history.asked_by_node(outputs)):
+        response = history.asked_by_node(outputs)
+        for call in response:  # its tool validates the arguments before we see them
+            call["args"] = self.setup.repaired(self.routes.get(call["name"]) or call["name"], call["args"])
+        if asked := self._effects(response):
             writes = {name for name, contract in self.setup.contracts.items() if not contract.read_only}
             graph.response = Ungated([(id, effect) for id, effect in asked if effect in writes])
         self._noticed += self._routed(history.stopped_by_node(inputs, outputs))
@@ -151,11 +159,11 @@ class Run(AgentRun):
         self.drive(elsewhere())
 
     def drive(self, procedure: Procedure[T]) -> T:
-        with setting(declare.awaited, False):
+        with setting(declare.awaited, False), setting(relay.filters, self._filters):
             return super().drive(procedure)
 
     async def adrive(self, procedure: Procedure[T]) -> T:
-        with setting(declare.awaited, True):
+        with setting(declare.awaited, True), setting(relay.filters, self._filters):
             return await super().adrive(procedure)
 
     def context_of(self, effect: str, call_id: str) -> calls.Context:
@@ -168,6 +176,8 @@ class Run(AgentRun):
 
     def route(self, tool: BaseTool) -> str | None:
         name = self.routes[tool.name] = guard.route(self.setup, tool)
+        if name:
+            self.setup.effects_by_tool[tool.name] = name
         return name
 
     def watch(self, procedure: Procedure[T]) -> Procedure[T]:
@@ -179,7 +189,9 @@ class Run(AgentRun):
             yield from self.pause() if isinstance(error, GraphBubbleUp) else self.fail(error)
             raise
 
-    def ask(self, state: Any, model: Callable[[list[Any]], Invoke], is_async: bool) -> Procedure[ModelResponse[Any]]:
+    def ask(
+        self, state: Any, model: Callable[[list[Any]], Invoke], is_async: bool, *, needs_a_model: bool
+    ) -> Procedure[ModelResponse[Any]]:
         """Call the model until it calls a tool or the gate releases its answer. No other answer enters the state."""
         stopped, self._noticed = [*self._noticed, *self._stopped(state["messages"])], []
         if not self.joined:
@@ -194,22 +206,46 @@ class Run(AgentRun):
                     response: ModelResponse[Any] = yield model(notes)
                 messages, output = response.result, response.structured_response
                 at = max(i for i, message in enumerate(messages) if isinstance(message, AIMessage))
-                said, feedback = yield from self._respond(response, at, hold, holding, is_async)
+                said, feedback = yield from self._respond(response, at, hold, holding, is_async, needs_a_model)
             except GeneratorExit:
                 raise
             except BaseException:
                 yield from hold.replace(None, is_async)
                 raise
             if feedback is None:
-                said = history.stamped(said, self.ids[0]) if self._stamps else said
-                return ModelResponse([*notes, *messages[:at], said, *messages[at + 1 :]], output)
+                return ModelResponse([*notes, *messages[:at], self._stamped(said), *messages[at + 1 :]], output)
             notes = [*notes, history.note(aside(feedback))]
 
+    def _stamped(self, said: AIMessage) -> AIMessage:
+        stamp = self.ids[0] if said.tool_calls or self.needs_a_stamp else history.NO_CALL_YET
+        return history.stamped(said, stamp) if self._stamps else said
+
+    def _is_a_write(self, tool: str) -> bool:
+        contract = self.setup.contracts.get(self.routes.get(tool, tool) or "")
+        return bool(contract and not contract.read_only)
+
+    def _is_no_answer(self, said: AIMessage, hold: streams.Hold, *, needs_a_model: bool) -> bool:
+        """A write that is not JSON has failed, which the model may yet put right."""
+        if said.invalid_tool_calls and not any(self._is_a_write(name) for name, _ in history.not_json(said)):
+            return True
+        return answers.stands_in(said, list(hold.made.values()), needs_a_model=needs_a_model)
+
     def _respond(
-        self, response: ModelResponse[Any], at: int, hold: streams.Hold, holding: bool, is_async: bool
+        self,
+        response: ModelResponse[Any],
+        at: int,
+        hold: streams.Hold,
+        holding: bool,
+        is_async: bool,
+        needs_a_model: bool,
     ) -> Procedure[tuple[AIMessage, str | None]]:
         """The message to keep, or else feedback for the model. Streams get what is kept, and nothing else."""
         said, output = cast(AIMessage, response.result[at]), response.structured_response
+        writes = [(call["name"], call["args"]) for call in said.tool_calls if self._is_a_write(call["name"])]
+        is_cut_short = output is None and answers.is_cut_short(said) and bool(writes or self.has_written)
+        if is_cut_short:
+            yield from self.refuse(self._routed([*writes, *history.not_json(said)]))
+            said = answers.without_calls(said)
         answered = {message.tool_call_id for message in response.result if isinstance(message, ToolMessage)}
         self.expected = {call["id"]: call for call in said.tool_calls if call["id"] not in answered}
         self.reached, self._arrivals = set(), Arrivals(self.expect, self.passed)
@@ -223,7 +259,10 @@ class Run(AgentRun):
             return said, None
         yield from self.refuse(history.not_json(said))
         self._accounted = said.id
-        answer = yield from self.judge(str(said.text) if output is None else output, shown=not holding)
+        if unfinished := is_cut_short or self._is_no_answer(said, hold, needs_a_model=needs_a_model and output is None):
+            yield from self.cut_off()
+        given = str(said.text) if output is None else output
+        answer = yield from self.judge(given, shown=not holding, ask_again=not unfinished)
         yield from self._end_hold_in_tools(is_async)  # the commit may have run some
         if answer.statement is not None and answer.feedback is None:
             said = AIMessage(
@@ -286,7 +325,7 @@ class Run(AgentRun):
         said = AIMessage(answer.text, id=history.new_id())
         if not self.joined:
             yield from streams.Hold(bool, chains=False).add(said, is_async)
-        return {"messages": [history.stamped(said, self.ids[0]) if self._stamps else said]}
+        return {"messages": [self._stamped(said)]}
 
     def use(self, request: ToolCallRequest, handler: Callable[..., Any], is_async: bool) -> Procedure[Any]:
         """An effect's tool is swapped for one that calls the turn, so its schema and other middleware still apply."""
@@ -341,9 +380,8 @@ class Run(AgentRun):
     def send(self, name: str, call_id: str, given: Mapping[str, Any], runtime: Any) -> Procedure[Reply]:
         """`given` is what LangChain passed to the tool's function."""
         contract = self.setup.contracts.get(name)
-        arguments, context = calls.arguments_of(contract, given), calls.Context(runtime, given, contract)
-        if contract is None:  # a control tool, to which a model names a tool as it knows it
-            arguments = {key: self.routes.get(it) or it if isinstance(it, str) else it for key, it in arguments.items()}
+        asked = history.asked_in(runtime.state if runtime else self.source[0], call_id)
+        arguments, context = calls.relayed(contract, given, asked), calls.Context(runtime, given, contract)
         self.reached.add(call_id)
         with self._arrivals.arrive(call_id, self._effects(self.expected.values())):
             return (yield from self.call(name, arguments, call_id, context))

@@ -79,9 +79,14 @@ class Hold(BaseCallbackHandler):
         self._events: list[_Event] = []
         self._lock = threading.Lock()
         self._listeners: Sequence[BaseCallbackHandler] = ()  # of the last model call, with the model's own
+        self.made: dict[UUID, list[BaseMessage]] = {}  # by each model call, in order; nothing until it has ended well
 
-    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
-        self._listeners = self._relay()
+    def on_chat_model_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+        self._listeners, self.made[run_id] = self._relay(), []
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        if run_id in self.made:
+            self.made[run_id] = _messages(response)
 
     def on_llm_start(self, *args: Any, **kwargs: Any) -> None:
         self._relay()

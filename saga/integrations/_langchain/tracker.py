@@ -12,6 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.pregel import Pregel
 
 from . import guard
 from .graphs import Span, caller, here, spans
@@ -23,7 +24,8 @@ class Tracker(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         is_node = any(tag.startswith("graph:step:") for tag in kwargs.get("tags") or ())
-        self._start(run_id, kwargs, inputs).is_node = is_node
+        span = self._start(run_id, kwargs, inputs)
+        span.is_node, span.compiled = is_node, caller(Pregel, within=10)
 
     def on_tool_start(self, serialized: Any, input_str: str, *, run_id: UUID, **kwargs: Any) -> None:
         span = self._start(run_id, kwargs, None)
