@@ -7,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypedDict, TypeVar
 from uuid import uuid4
@@ -19,6 +19,9 @@ from .._agents.conversation import History as History
 from .._agents.conversation import quoted
 from .._agents.line import Line
 from .._agents.nesting import Serving, SubTurn
+from .._agents.relay import Filters as Filters
+from .._agents.relay import Relayed as Relayed
+from .._agents.relay import filters as filters_in_force
 from .._agents.statement import Fact
 from .._agents.turn import PAUSE_WITHIN, Answer, Supply, TurnState
 from .._coordinator import Coordinator
@@ -350,6 +353,11 @@ def unregistered(tool: str, effect: str) -> NoSaga:
         f"the tool {tool!r} is declared as the effect {effect!r}, which this agent's coordinator does not have, so it"
         " cannot be guarded and nothing was sent. Add it to Coordinator(effects=[...])"
     )
+
+
+def filtering(filters: Filters) -> AbstractContextManager[None]:
+    """What the model is told in this block passes these filters."""
+    return setting(filters_in_force, filters)
 
 
 def aside(text: str) -> str:

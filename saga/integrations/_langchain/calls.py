@@ -11,11 +11,10 @@ from langchain_core.tools import BaseTool, ToolException
 from langgraph.prebuilt import ToolRuntime
 from langgraph.types import Command
 
-from ..._agents.relay import Relayed
 from ...effects.contract import Contract
 from ...effects.injection import Injected
 from ...effects.signatures import signature
-from .._run import Reply
+from .._run import Relayed, Reply
 from . import filters, graphs
 from .declare import TRACING
 from .history import BY_THE_TURN

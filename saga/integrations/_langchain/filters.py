@@ -15,7 +15,7 @@ from langchain.agents.middleware import AgentMiddleware, PIIDetectionError, PIIM
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.prebuilt import ToolNode
 
-from ..._agents.relay import Filters
+from .._run import Filters
 from .graphs import Span
 
 _FACTORY = "langchain.agents.factory"

@@ -16,7 +16,7 @@ from uuid import UUID
 from langchain_core.runnables.config import var_child_runnable_config
 
 if TYPE_CHECKING:
-    from ..._agents.relay import Filters
+    from .._run import Filters
     from .arrivals import Ungated
     from .run import Run
 

@@ -17,7 +17,6 @@ from langgraph.config import get_config
 from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import get_runtime
 
-from ..._agents import relay
 from ..._engine.core.steps import Procedure
 from ..._internal import contract_of, turn_under_way
 from ...effects import declared, injection
@@ -26,7 +25,7 @@ from ...effects.declared import Guarded
 from ...effects.injection import Injected
 from ...effects.outcomes import NoSaga
 from ...effects.signatures import signature
-from .._run import Reply, Setup, check_same, outside, setting, unregistered
+from .._run import Reply, Setup, check_same, filtering, outside, setting, unregistered
 from .._stray import adrive_stray, drive_stray, stray
 from . import calls, declare, filters, graphs, history, origins
 from .declare import Fn, functions_of, like, slots_of
@@ -200,8 +199,8 @@ class _Stray:
     @contextmanager
     def entered(self, *, is_async: bool) -> Iterator[None]:
         joining = self.joins.around_tool() if self.joins else nullcontext()
-        filtering = setting(relay.filters, filters.of_agent(graphs.here()))
-        with joining, filtering, declare.traced(self.given), setting(declare.awaited, is_async):
+        filtered = filtering(filters.of_agent(graphs.here()))
+        with joining, filtered, declare.traced(self.given), setting(declare.awaited, is_async):
             yield
 
     def returned(self, reply: Reply) -> Any:

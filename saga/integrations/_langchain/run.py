@@ -16,12 +16,11 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt import ToolRuntime
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from ..._agents import relay
 from ..._engine.core.steps import Invoke, Procedure, Spawn
 from ..._internal import turn_under_way
 from ...effects.injection import Injected
 from ...effects.outcomes import SagaError
-from .._run import AgentRun, Reply, Setup, Withheld, aside, log, setting
+from .._run import AgentRun, Reply, Setup, Withheld, aside, filtering, log, setting
 from . import answers, calls, declare, filters, graphs, guard, history, streams
 from .arrivals import Arrivals, Ungated
 from .history import Messages
@@ -159,11 +158,11 @@ class Run(AgentRun):
         self.drive(elsewhere())
 
     def drive(self, procedure: Procedure[T]) -> T:
-        with setting(declare.awaited, False), setting(relay.filters, self._filters):
+        with setting(declare.awaited, False), filtering(self._filters):
             return super().drive(procedure)
 
     async def adrive(self, procedure: Procedure[T]) -> T:
-        with setting(declare.awaited, True), setting(relay.filters, self._filters):
+        with setting(declare.awaited, True), filtering(self._filters):
             return await super().adrive(procedure)
 
     def context_of(self, effect: str, call_id: str) -> calls.Context:
