@@ -7,11 +7,15 @@ a model. An image or a file is shown as a placeholder, since only its framework 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 Envelope = Callable[[Any], Any]
 """Gives the model's part of a result of some other shape, and any other value as it is."""
+
+Rendering = Callable[[Any], str | None]
+"""Gives the text that a framework makes of a result, or None if that hides nothing. The result itself is judged."""
 
 # Known by name, so that no framework has to be imported.
 _KINDS = {
@@ -19,6 +23,7 @@ _KINDS = {
     "langchain_core": ("ToolMessage",),
     "langgraph": ("Command",),
     "agents": ("ToolOutputText", "ToolOutputImage", "ToolOutputFileContent"),
+    "saga": ("Served",),
 }
 _TEXT_FIELDS = {"type", "text", "id", "index", "annotations", "extras", "cache_control"}
 _MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file", "document")
@@ -28,6 +33,19 @@ _MEDIA_FIELDS = {
     *("mime_type", "mimeType", "detail", "metadata", "title", "context", "citations", "_meta"),
 }
 _DEPTH = 20
+
+
+@dataclass
+class Served:
+    """What a framework's MCP client made of a reply, and the reply itself, which a contract file reads."""
+
+    output: Any
+    reply: dict[str, Any]
+
+
+def output_of(value: Any) -> Any:
+    """A result as its framework is to get it."""
+    return value.output if isinstance(value, Served) else value
 
 
 class _Placeholder(str):
@@ -64,6 +82,8 @@ def is_a_frameworks(value: Any) -> bool:
 
 def contents(value: Any) -> Contents | None:
     """None for a plain result."""
+    if isinstance(value, Served):
+        return contents(value.output) or Contents([value.output])
     if not (is_a_frameworks(value) or _is_content(value)):
         return None
     errors: list[Any] = []
@@ -79,8 +99,20 @@ def reply_in(value: Any) -> Any:
     return _as_one(said) if all(isinstance(it, str) for it in said) else said[0]
 
 
-def for_model(value: Any) -> Any:
+def rendered(value: Any, rendering: Rendering | None) -> str | None:
+    """All that a model may be shown of a result, if its framework would hide some of it."""
+    if rendering is None or isinstance(value, BaseException) or contents(value):
+        return None
+    try:
+        return rendering(value)
+    except Exception:
+        return "[a result that cannot be shown]"
+
+
+def for_model(value: Any, rendering: Rendering | None = None) -> Any:
     """The model's part of a result. It is the same object if that is all of it."""
+    if (text := rendered(value, rendering)) is not None:
+        return text
     if (found := contents(value)) is None:
         return _cleared(value, 0, {})
     return _cleared(_as_one(found.pieces), 0, {})
@@ -109,7 +141,9 @@ def _pieces(value: Any, errors: list[Any], depth: int) -> Iterator[Any]:
     kind = _kind(value)
     if depth > _DEPTH:
         return
-    if kind == "ToolReturn":
+    if kind == "Served":
+        inner = [value.output]
+    elif kind == "ToolReturn":
         inner = [value.return_value, *(value.content if isinstance(value.content, list | tuple) else [value.content])]
     elif kind in ("ToolMessage", "Command"):
         message = _answer_in(value) if kind == "Command" else value

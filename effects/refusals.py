@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
+from .envelopes import rendered
 from .expansion import shown
 from .outcomes import Refusal, Unknown, describe, raw
 from .replies import FailedReply
@@ -62,7 +63,8 @@ def match(rules: tuple[Rule, ...], answer: Any, tool: Function) -> Refusal | Non
     if isinstance(answer, str):
         return raw(Refusal(answer)) if _QUOTES_AN_ERROR.search(answer) else Refusal(answer)
     if not isinstance(answer, Exception):
-        return raw(Refusal(f"it replied {shown(answer):.500}"))
+        text = rendered(answer, tool.rendering)
+        return raw(Refusal(f"it replied {shown(answer) if text is None else text:.500}"))
     is_worded = (text := shown(answer, str)) and not _QUOTES_AN_ERROR.search(text) and _raised_by(tool, answer)
     return Refusal(answer) if is_worded else raw(Refusal(describe(answer)))
 

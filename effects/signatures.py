@@ -123,6 +123,7 @@ class Function:
                 f"{self.name} is a generator, so calling it would do nothing. Declare a function that runs it to its"
                 " end, and returns its result"
             )
+        self.rendering: Callable[[Any], str | None] | None = None  # of its results, as in `envelopes.py`
         self.is_decorated = len(layers) > 1
         self.is_async = _is_async(layers)
         """None for a plain wrapper of an async function: only calling it shows whether it blocks or is awaited."""

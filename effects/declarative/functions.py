@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,17 +17,18 @@ from .. import envelopes, refusals, replies
 from ..call import Call
 from ..contract import Action
 from ..declare import Effect
+from ..envelopes import Served
 from ..lost import Lost
 from ..outcomes import Absent, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
 from ..parameters import Parameters
 from ..probe_by import Seen
 from ..values import Encoder, Shape, Unstorable, store_with_classes
-from . import running, templates, views
+from . import running, served, templates, views
 from .arguments import Json
 from .mistakes import steps
 from .tables import Contract, Errors, Look, Probe, Snapshot, Step, Terms
 from .templates import Unmapped
-from .tool import NoReply, Tool, ToolError, Work, offered_schema
+from .tool import FOR_A_MODEL, NoReply, Tool, ToolError, Work, offered_schema
 
 _NOT_FOUND = re.compile(r"not.?found|no such|does not exist|\b404\b", re.IGNORECASE)
 _STARTS_WITH_WORDS = re.compile(r"(?:\(\?i\))?\^?(?:\((?:\?:)?)?\w\w")
@@ -69,6 +71,19 @@ class Callee:
             return reply
         return envelopes.reply_in(self.action.envelope(reply) if self.action.envelope else reply)
 
+    @property
+    def is_served(self) -> bool:
+        return served.is_served(self.action.function.fn)
+
+    def with_reply(self, part: Any, answer: Any) -> Any:
+        """The part, with the server's own reply beside it if the tool is an MCP server's."""
+        if not self.is_served or isinstance(part, Pending | Partial | Absent | BaseException):
+            return part
+        return Served(part, served.reply_in(answer))
+
+    def rendered(self, reply: Any) -> str | None:
+        return envelopes.rendered(reply, self.action.function.rendering)
+
 
 class _Described(Mapping[str, Json]):
     """Reads a tool's annotations only if a table names it, since they may name classes that come later."""
@@ -102,9 +117,9 @@ _KEPT = _Kept(Any)
 class FunctionError(ToolError):
     """What a function raised, or a reply that says it failed. `meaning` is what it is if no pattern matches."""
 
-    def __init__(self, answer: Any, meaning: Exception | None = None) -> None:
-        is_raised = isinstance(answer, Exception)
-        super().__init__(describe(answer if is_raised else views.text_of(answer)))
+    def __init__(self, answer: Any, meaning: Exception | None = None, *, of: Callee | None = None) -> None:
+        is_raised, text = isinstance(answer, Exception), of.rendered(answer) if of else None
+        super().__init__(describe(answer if is_raised else views.text_of(answer) if text is None else text))
         self.answer = answer
         self.meaning = meaning or (answer if is_raised else None)
 
@@ -126,13 +141,20 @@ class FunctionTool(Tool):
 
     def values(self, call: Call) -> Json:
         result = call.result.value if isinstance(call.result, Partial) else call.result
-        return {
-            "args": {name: views.view(value) for name, value in call.args.items()},
-            "before": views.view(call.before),
-            "result": None if isinstance(result, Lost | None) else views.of_reply(self.own.part_of(result)),
-        }
+        result = None if isinstance(result, Lost) else result
+        values = {"args": {name: views.view(value) for name, value in call.args.items()}}
+        snapshot = self.contract.snapshot
+        if snapshot and self.callees[snapshot.tool].is_served:
+            values |= served.before(snapshot.keep, call.before)
+        else:
+            values["before"] = views.view(call.before)
+        if self.own.is_served and result is not None:
+            return values | served.named("result", served.reply_in(result))
+        return values | {"result": None if result is None else views.of_reply(self.own.part_of(result))}
 
     def seen(self, reply: Any) -> Json:
+        if isinstance(reply, Served):
+            return served.named("reply", reply.reply) | {"text": served.text_of(reply.reply)}
         return {"reply": views.of_reply(reply), "text": views.text_of(reply)}
 
     def given(self, call: Call) -> Collection[str]:
@@ -164,7 +186,7 @@ class FunctionTool(Tool):
     # Errors.
 
     def error_in(self, reply: Any) -> ToolError:
-        return FunctionError(reply)
+        return FunctionError(envelopes.output_of(reply), of=self.own)
 
     def unexplained(self, error: ToolError) -> Exception:
         assert isinstance(error, FunctionError)
@@ -176,9 +198,9 @@ class FunctionTool(Tool):
 
     def accept(self, terms: Terms, reply: Any, call: Call) -> Any:
         """A function has no way to mark its text as an error, so text that opens with a pattern's words is one."""
-        if terms.error_if is None and isinstance(reply, str):
+        if terms.error_if is None and isinstance(text := envelopes.output_of(reply), str):
             patterns = (*terms.no_effect, *terms.try_again, *self.shared.no_effect, *self.shared.try_again)
-            if any(_STARTS_WITH_WORDS.match(it) and re.match(it, reply.lstrip()) for it in patterns):
+            if any(_STARTS_WITH_WORDS.match(it) and re.match(it, text.lstrip()) for it in patterns):
                 raise self.error_in(reply)
         return super().accept(terms, reply, call)
 
@@ -192,7 +214,7 @@ class FunctionTool(Tool):
             try:
                 if isinstance(reply, Exception):
                     raise FunctionError(reply)
-                self.accept(contract, reply, call)
+                self.accept(contract, self.own.with_reply(reply, answer), call)
             except FunctionError as error:
                 verdict = self.judge(contract, error, only_attempt=True)
                 if isinstance(verdict, Rejected) and verdict is not error.meaning:
@@ -218,22 +240,24 @@ class FunctionTool(Tool):
         action, parameters = callee.action, callee.parameters
         inner = replace(call, args=parameters.validate(arguments), _stored=None, _injected=None)
         try:
-            answer = await running.call(action.function, partial(parameters.apply, action.function.fn, inner))
+            with served.wanting_replies() if callee.is_served else nullcontext():
+                answer = await running.call(action.function, partial(parameters.apply, action.function.fn, inner))
         except Exception as error:
             answer = error
         if not isinstance(step, Look):
-            return _as_declared(callee, answer, call)
+            whole = callee.with_reply(part := _as_declared(callee, envelopes.output_of(answer), call), answer)
+            return replies.vouch(call, whole) if replies.is_vouched(call, part) else whole
         if isinstance(answer, Exception):
             if isinstance(answer, Failure | Unknown) or not refusals.is_in_doubt(answer):
                 raise FunctionError(answer)
             raise answer
         reply = callee.part_of(answer)
         if _failure_in(answer, callee, call):
-            error_reply = FunctionError(reply)
+            error_reply = FunctionError(reply, of=callee)
             if isinstance(step, Snapshot) or error_reply.matches(step.missing):
                 raise error_reply
-            return _Failed(reply)
-        return reply
+            return _Failed(callee.with_reply(reply, answer))
+        return callee.with_reply(reply, answer)
 
     async def finish(self, reply: Any, call: Call) -> Any:
         if isinstance(reply, Pending | Partial):
@@ -262,25 +286,32 @@ class FunctionTool(Tool):
         reply = await self.look(probe, asking)
         if isinstance(reply, _Failed):
             return self._verdict_on_an_error(probe, self.scope(asking), reply.reply)
-        scope = self.scope(asking) | self.seen(reply)
+        scope, part = self.scope(asking) | self._seen_by(probe, reply), envelopes.output_of(reply)
         if verdict := self.verdict(probe, scope):
             return verdict
         if not is_own or call.result is not None:
-            return Seen(reply)
+            return Seen(part)
         if probe.result is not None:
-            return self._as_result(views.original(templates.render(probe.result, scope)), call)
+            return self._as_result(views.original(self.stand_in(probe, scope)), call)
         if accepted is not None:
             return self._as_result(accepted, call)
-        return self._as_result(reply, call) if isinstance(scope["reply"], dict | list) else Seen(None)
+        if not isinstance(scope["reply"], dict | list):
+            return Seen(None)
+        return self._as_result(reply if self.own.is_served and self._reads_its_reply else part, call)
+
+    def _seen_by(self, probe: Probe, reply: Any) -> Json:
+        text = self.callees[probe.tool].rendered(reply)
+        return self.seen(reply) | ({} if text is None else {FOR_A_MODEL: text})
 
     def _verdict_on_an_error(self, probe: Probe, scope: Json, reply: Any) -> Any:
         """A read that failed shows nothing, unless it says "not found", or the table foresaw its words."""
-        seen = self.seen(reply)
+        seen = self._seen_by(probe, reply)
         if probe.rejected and templates.holds(probe.rejected, scope | seen):
             return self.verdict(probe, scope | seen)
         if not _NOT_FOUND.search(seen["text"]):
-            raise Unknown(f"{probe.tool} failed: {describe(seen['text'])}")
-        return self.verdict(probe, scope | seen | {"reply": None}) or Seen(None)
+            raise Unknown(f"{probe.tool} failed: {describe(seen.get(FOR_A_MODEL, seen['text']))}")
+        texts = {name: it for name, it in seen.items() if not name.startswith("reply")}
+        return self.verdict(probe, scope | texts | {"reply": None}) or Seen(None)
 
     def _as_result(self, value: Any, call: Call) -> Any:
         """A probe's answer in place of a lost reply, if it has the type that the tool returns."""
@@ -293,9 +324,19 @@ class FunctionTool(Tool):
                 continue
         return Seen(None)
 
-    def attach(self, made: Effect[..., Any]) -> None:
+    @cached_property
+    def _reads_its_reply(self) -> bool:
         contract = self.contract
+        used: list[Any] = [*contract.writes, *contract.reads]
+        for _, step in steps(contract):
+            used += [step.arguments, *([step.found, step.pending, step.rejected] if isinstance(step, Probe) else [])]
+        return bool(contract.error_if) or ("result",) in templates.reads(used)
+
+    def attach(self, made: Effect[..., Any]) -> None:
+        contract, action = self.contract, made._action
         super().attach(made)
+        if self._reads_its_reply and served.keep_replies(action.function.fn) and action.classify:
+            action.classify = partial(_on_the_output, action.classify)
         if made._contract.snapshot:
             made._contract.snapshot.result = _KEPT
         if contract.error_if is not None or any(it.no_effect or it.try_again for it in (contract, self.shared)):
@@ -317,6 +358,11 @@ class _Failed:
     reply: Any
 
 
+def _on_the_output(classify: Callable[[Any], Any], answer: Any) -> Any:
+    verdict = classify(output := envelopes.output_of(answer))
+    return answer if verdict is output and output is not None else verdict
+
+
 def _failure_in(answer: Any, callee: Callee, call: Call) -> bool:
     """Whether a read's reply says that the read itself failed. A flag that is off, or a record's status, does not."""
     opened = callee.action.envelope(answer) if callee.action.envelope else answer
@@ -333,10 +379,10 @@ def _as_declared(callee: Callee, answer: Any, call: Call) -> Any:
     if verdict is None:
         verdict = refusals.match(action.refuses, reply, action.function)
     if isinstance(verdict, Exception):
-        raise FunctionError(reply, verdict)
+        raise FunctionError(reply, verdict, of=callee)
     if verdict is not None:
         return replies.vouch(call, callee.part_of(verdict))
     marked = envelopes.contents(answer)
     if isinstance(answer, Exception) or (marked and marked.is_error):
-        raise FunctionError(reply)
+        raise FunctionError(reply, of=callee)
     return reply

@@ -17,6 +17,8 @@ from jmespath.functions import Functions, signature
 from jmespath.parser import ParsedResult
 from jmespath.visitor import TreeInterpreter
 
+from .served import ITEMS, WRAPPED
+
 
 class Unmapped(ValueError):
     """An expression has no value for these arguments or this reply."""
@@ -167,9 +169,25 @@ def lookup(template: Any, scope: Mapping[str, Any], fields: Mapping[str, Collect
     return Lookup(value, tracer.missing if value in (None, []) else None, is_optional)
 
 
+def _in_its_form(node: Any, scope: Mapping[str, Any]) -> Any:
+    """The expression, with each name of an MCP reply changed for that of the form in which it is used."""
+    if not isinstance(node, dict) or node["type"] == "expref" or not node["children"]:
+        return node
+    kind, (first, *rest) = node["type"], node["children"]
+    if kind not in (*_CHAINS, "flatten"):
+        return node | {"children": [_in_its_form(child, scope) for child in node["children"]]}
+    if first["type"] == "field" and kind != "value_projection":
+        form = ITEMS
+        if kind in ("subexpression", "pipe"):
+            form = WRAPPED if ("result",) in _roots(rest[0]) else ""
+        if (name := first["value"] + form) in scope:
+            first = first | {"value": name}
+    return node | {"children": [_in_its_form(first, scope), *rest]}
+
+
 def _search(expression: ParsedResult, scope: Mapping[str, Any], tracer: _Tracer | None = None) -> Any:
     try:
-        return tracer.visit(expression.parsed, scope) if tracer else expression.search(scope, _OPTIONS)
+        return (tracer or TreeInterpreter(_OPTIONS)).visit(_in_its_form(expression.parsed, scope), scope)
     except (JMESPathError, LookupError, TypeError, AttributeError, re.error) as error:
         raise Unmapped(f"{{{{ {expression.expression} }}}} cannot be worked out: {str(error)[:200]}") from None
 

@@ -20,13 +20,14 @@ from ..declare import Effect
 from ..outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Rejected
 from ..refs import Ref, find_in
 from ..replies import sign_in, vouch
-from . import templates
+from . import served, templates
 from .arguments import Filler, Json, declared
 from .tables import Contract, Errors, FollowUp, Look, Probe, Snapshot, Step, Terms
 from .templates import Unmapped, holds
 
 Work = Callable[[Call], Coroutine[Any, Any, Any]]
 
+FOR_A_MODEL = "text for a model"  # in a scope, if a reason must not quote all of `text`
 _SAME_OPTIONS = ("read_only", "open_world", "stageable", "verify", "approval", "sensitive", "commutes")
 
 
@@ -198,6 +199,8 @@ class Tool(ABC):
             scope = self.scope(call) | self.seen(await self.look(snapshot, call))
             if snapshot.only_if and not holds(snapshot.only_if, scope):
                 raise Denied(f"it was not sent, as it could not be undone: {snapshot.only_if} does not hold")
+            if served.is_the_reply(snapshot.keep):
+                return served.as_sent(scope)
             return Filler(scope, {"reply": declared(self.tools[snapshot.tool])}).snapshot(snapshot.keep)
         except (ToolError, Unmapped) as error:
             again = isinstance(error, ToolError) and self.tries_again(self.contract, error)
@@ -227,10 +230,15 @@ class Tool(ABC):
     def verdict(self, probe: Probe, scope: Json) -> Pending | Absent | None:
         """What a probe's conditions say of its reply. None means that it has happened."""
         if probe.rejected and holds(probe.rejected, scope):
-            raise Rejected(f"{probe.tool} shows that it failed: {self.redact(scope['text'])[:300]}")
+            words = self.redact(scope[FOR_A_MODEL if FOR_A_MODEL in scope else "text"])
+            raise Rejected(f"{probe.tool} shows that it failed: {words[:300]}")
         if probe.pending and holds(probe.pending, scope):
             return Pending()
         return None if holds(probe.found, scope) else Absent()
+
+    def stand_in(self, probe: Probe, scope: Json) -> Any:
+        """What a probe's `result` gives for a lost reply."""
+        return served.as_sent(scope) if served.is_the_reply(probe.result) else templates.render(probe.result, scope)
 
     # Names.
 

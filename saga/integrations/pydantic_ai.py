@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self, Unpack, cast
+from typing import Any, Literal, Self, Unpack, cast
 
 from pydantic import ValidationError
 from pydantic_ai import (
@@ -35,8 +35,10 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_graph import End
 
+from .._agents import conversation as conversations
 from .._coordinator import Coordinator
-from ._pydantic import history
+from .._engine.core.steps import Procedure
+from ._pydantic import filters, history
 from ._pydantic.calls import RoutedToolset, Routes, guard_other_agents, unquoted
 from ._pydantic.streams import HeldModel, HeldNode, Hold, ReleaseNode, events_of
 from ._pydantic.tools import as_effect, as_effects, as_tool, tool_for
@@ -49,12 +51,15 @@ guard_other_agents()
 _PAUSES = (ApprovalRequired, CallDeferred)
 _PAUSED = (DeferredToolRequests, PendingModelResponse)
 _opening: ContextVar[History] = ContextVar("saga.opening", default=history.UNKNOWN)
+_given_id: ContextVar[str | None] = ContextVar("saga.given_id", default=None)
+_CUT_SHORT = ("length", "content_filter", "error")
 
 
 class _Run(AgentRun):
     def __init__(self, setup: Setup, ctx: RunContext[Any], node: UserPromptNode[Any, Any]) -> None:
         known = history.history_of(ctx.messages, node.user_prompt)
-        conversation = history.conversation_of(ctx, known, has_a_turn_id=bool(setup.options.get("turn")))
+        is_given, has_a_turn_id = _given_id.get() == ctx.conversation_id, bool(setup.options.get("turn"))
+        conversation = history.conversation_of(ctx, known, is_given=is_given, has_a_turn_id=has_a_turn_id)
         resumed = history.unfinished_turn(ctx.messages, node)
         super().__init__(setup, ctx, conversation, resumed or ctx.run_id, known)
         self._found = conversation, resumed
@@ -63,6 +68,8 @@ class _Run(AgentRun):
         self.hold = Hold()
         self.response: ModelResponse | None = None  # the model's last in this run
         self.reached: dict[str, bool] = {}  # the calls of that response that came to the turn. False: it then paused
+        self.request: Literal["not sent", "sent", "failed", "answered"] = "answered"  # the last for the model
+        self.remarks: list[str] = []  # about results that a filter had to get without them
 
     def context_of(self, effect: str, call_id: str) -> RunContext[Any]:
         return replace(cast("RunContext[Any]", self.source), tool_name=effect, tool_call_id=call_id)
@@ -73,10 +80,39 @@ class _Run(AgentRun):
         writes = (call.tool_call_id for call in calls if call.tool_name in self.hold.writes)
         return all(map(self.reached.get, writes)) and not self.holding
 
+    def take_up_its_id(self) -> Procedure[None]:
+        """An id that we supplied to an earlier run is the chat's only if a call was made under it."""
+        sagas, own = self._state.turn.sagas, self.source.conversation_id
+        if self.joined or not (sagas.history and history.is_made_up(self.source)):
+            return
+        chat = sagas.chat.removesuffix(f"{History.in_prefix(sagas.chat)}/") + f"{own}/"
+        if chat != sagas.chat:
+            found, more, gaps = yield from conversations.load(sagas.runtime, chat, sagas.prefix)
+            if more or gaps or any(it.saga.ops or it.saga.missing.all for it in found):
+                sagas.chat, sagas.history = chat, None
+
+    async def abort_if_cut_short(self, response: ModelResponse | None) -> bool:
+        """An answer that the model did not finish, or did not give, does not say that its plan is whole."""
+        is_replayed = self.request == "not sent" and response and response.model_name  # as by a cache
+        if (self.request == "answered" or is_replayed) and not (response and response.finish_reason in _CUT_SHORT):
+            return False
+        await self.adrive(self.cut_off())
+        return True
+
+    def past_filters(self, text: str) -> str:
+        """News or feedback, less its results if the application filters those."""
+        if filters.has_one(self.source):
+            for *_, words in sorted(self.quoted_in(text), key=lambda quote: -len(quote[-1])):
+                text = text.replace(words, "")
+        return text
+
     def stamps(self) -> dict[str, str]:
         """For a response: the ids that a later run could get neither from the response's own nor from the options."""
         (conversation, turn), stamps = self.ids, {}
-        if conversation != self.source.conversation_id and (self._history or conversation == self._found[0]):
+        calls = self.response.tool_calls if self.response else []
+        has_called = self.needs_a_stamp or any(it.tool_name in {*self.hold.writes, *self.hold.reads} for it in calls)
+        is_unnamed = conversation != self.source.conversation_id
+        if has_called and is_unnamed and (self._history or conversation == self._found[0]):
             stamps[history.CONVERSATION] = conversation
         if turn == self._found[1]:
             stamps[history.TURN] = turn
@@ -103,6 +139,7 @@ class SagaCapability(AbstractCapability[Any]):
     async def _get_default_run_id_for_inputs(self, get_inputs: Callable[[], Any]) -> None:
         """The one hook that has the prompt before the conversation is named."""
         inputs = get_inputs()
+        _given_id.set(inputs["conversation_id"])
         _opening.set(history.history_of(inputs["messages"], inputs["prompt"]))
 
     def get_default_conversation_id(self, run_id: str) -> str:
@@ -145,7 +182,15 @@ class SagaCapability(AbstractCapability[Any]):
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, UserPromptNode):
             self._run = _Run(self._setup, ctx, node)
+            await self._run.adrive(self._run.take_up_its_id())
+        elif self._run and isinstance(node, ModelRequestNode):
+            self._run.request = "not sent"
         return node
+
+    async def on_node_run_error(self, ctx: RunContext[Any], *, node: Any, error: Exception) -> Any:
+        if self._run:
+            self._run.request = "failed"
+        raise error
 
     async def after_node_run(self, ctx: RunContext[Any], *, node: Any, result: Any) -> Any:
         run = self._current(ctx)
@@ -168,7 +213,8 @@ class SagaCapability(AbstractCapability[Any]):
         run = self._current(ctx)
         denied, run.denied = run.denied, []
         news = await run.adrive(run.before_model(self._as_effects(denied)))
-        return [*messages, history.note(news, ctx)] if news else messages
+        notes, run.remarks = [*([run.past_filters(news)] if news else []), *run.remarks], []
+        return [*messages, history.note("\n".join(notes), ctx)] if notes else messages
 
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
@@ -193,8 +239,14 @@ class SagaCapability(AbstractCapability[Any]):
             outputs=outputs,
             output_functions={name for name in outputs if _runs_a_function(ctx, name)},
         )
-        self._is_streaming = request_context.streaming
+        self._is_streaming, run.request = request_context.streaming, "sent"
         return request_context
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        self._current(ctx).request = "failed"
+        raise error
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         return HeldModel(model, self._run.hold) if self._run and self._is_streaming else None
@@ -207,6 +259,8 @@ class SagaCapability(AbstractCapability[Any]):
         if response.tool_calls and not run.hold.live:
             response.parts = [part for part in response.parts if not isinstance(part, TextPart)]
         run.response, run.reached = response, {}
+        if run.request == "sent":
+            run.request = "answered"
         run.remember(call.tool_call_id for call in response.tool_calls)
         stamps = run.stamps()
         return replace(response, metadata={**(response.metadata or {}), **stamps}) if stamps else response
@@ -248,10 +302,14 @@ class SagaCapability(AbstractCapability[Any]):
         run, call_id = self._current(ctx), ctx.tool_call_id or ""
         run.reached[call_id] = True
         try:
-            return await run.adrive(run.call(effect, arguments, call_id, ctx))
+            reply = await run.adrive(run.call(effect, filters.relayed(arguments, ctx), call_id, ctx))
         except _PAUSES:
             run.reached[call_id] = False
             raise
+        if reply.remarks and filters.has_one(ctx):
+            reply, remarks = filters.bare(reply)
+            run.remarks += [filters.about(ctx, remarks)] if remarks else []
+        return reply
 
     async def _refuse_stopped(self, run: _Run, node: CallToolsNode[Any, Any], result: Any) -> None:
         """Tell the turn of the calls that validation, a person or another capability answered in its place."""
@@ -284,15 +342,16 @@ class SagaCapability(AbstractCapability[Any]):
         """It needs no output retry, and an answer that it stops is taken out of the history."""
         hold, response, final = run.hold, node.model_response, end.data
         output_calls = {call.tool_call_id for call in response.tool_calls if call.tool_name in hold.outputs}
+        shown, ask_again = hold.showed_text and not final.tool_name, not await run.abort_if_cut_short(response)
         try:
-            answer = await run.adrive(run.judge(final.output, shown=hold.showed_text and not final.tool_name))
+            answer = await run.adrive(run.judge(final.output, shown=shown, ask_again=ask_again))
         except Withheld as withheld:
             history.unsay(ctx, output_calls)
             ctx.messages.append(_said(withheld.statement, ctx, run))
             raise
         if answer.feedback is not None:
             history.unsay(ctx, output_calls)
-            return ModelRequestNode(history.note(aside(answer.feedback), ctx))
+            return ModelRequestNode(history.note(aside(run.past_filters(answer.feedback)), ctx))
         events: list[AgentStreamEvent] = []
         if answer.statement is not None:
             history.unsay(ctx, output_calls)
@@ -315,6 +374,7 @@ class SagaCapability(AbstractCapability[Any]):
             return
         calls = run.response.tool_calls if run.response else []
         await run.adrive(run.refuse(self._as_effects([it for it in calls if it.tool_call_id not in run.reached])))
+        await run.abort_if_cut_short(run.response)
         answer = await run.adrive(run.judge(output, ask_again=False))
         if answer.statement is not None and not run.joined:
             raise Withheld.of(answer, output)

@@ -9,8 +9,8 @@ from typing import Any
 
 from .._internal import action_of, contract_of
 from ..effects.call import Call
+from ..effects.declarative import served
 from ..effects.declarative.tables import Contract, FollowUp, Probe, Step, Terms
-from ..effects.declarative.templates import render
 from ..effects.declarative.tool import NoReply, Tool, ToolError, Work, offered_schema
 from ..effects.declare import Effect, effect
 from ..effects.outcomes import Absent, Failure, Pending, Rejected
@@ -55,11 +55,12 @@ class _ServersTool(Tool):
         return misfit(args, offered_schema(self.tools[self.name], self.contract))
 
     def values(self, call: Call) -> Json:
-        result = None if call.result is None else _tools.data_of(_tools.reply_of(call.result))
-        return {"args": dict(call.args), "before": call.before, "result": result}
+        result = served.named("result", None if call.result is None else _tools.reply_of(call.result))
+        before = served.before(self.contract.snapshot and self.contract.snapshot.keep, call.before)
+        return {"args": dict(call.args), **before, **result}
 
     def seen(self, reply: Json | None) -> Json:
-        return {"reply": reply and _tools.data_of(reply), "text": _tools.text_of(reply) if reply else ""}
+        return {**served.named("reply", reply), "text": _tools.text_of(reply) if reply else ""}
 
     def redact(self, text: str) -> str:
         return self.upstream.redact(text)
@@ -130,7 +131,7 @@ class _ServersTool(Tool):
         if verdict := self.verdict(probe, scope):
             return verdict
         if known is None and probe.result is not None:
-            return _tools.reply_of(render(probe.result, scope))
+            return _tools.reply_of(self.stand_in(probe, scope))
         return known or reply or _tools.reply_of("Done.")
 
 

@@ -3,40 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
 from typing import Any
 
+from ..effects.declarative.served import data_of as data_of
+from ..effects.declarative.served import reply_of as reply_of
+from ..effects.declarative.served import text_of as text_of
 from ..effects.declarative.tool import NoReply
 from ..effects.outcomes import Failure, Pending
 from ._upstream import Caller, Json, ServerError, Upstream
 
 _POLL_MS = 1000
-
-
-def text_of(reply: Json) -> str:
-    return "\n".join(block["text"] for block in reply.get("content", ()) if block.get("type") == "text")
-
-
-def data_of(reply: Json) -> Any:
-    """What an expression sees: the structured content, or else the text, parsed if it is a JSON object or list."""
-    if reply.get("structuredContent") is not None:
-        return reply["structuredContent"]
-    text = text_of(reply)
-    try:
-        return json.loads(text) if text.lstrip().startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
-        return text
-
-
-def reply_of(value: Any) -> Json:
-    """A reply that holds this value. A person's verdict may give either."""
-    content = value.get("content") if isinstance(value, dict) else None
-    if isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content):
-        return dict(value)
-    if isinstance(value, str):
-        return {"content": [{"type": "text", "text": value}]}
-    return {"content": [{"type": "text", "text": json.dumps(value, default=str)}], "structuredContent": value}
 
 
 async def call(upstream: Upstream, tool: str, arguments: Json, meta: Json, caller: Caller | None) -> Json | Pending:

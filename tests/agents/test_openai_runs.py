@@ -4,7 +4,7 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 from pydantic import BaseModel
@@ -16,11 +16,14 @@ from tests.settling.world import recovered
 pytest.importorskip("agents")
 
 from agents import (
+    Agent,
     GuardrailFunctionOutput,
+    ModelSettings,
     RunConfig,
     Runner,
     RunState,
     SQLiteSession,
+    Usage,
     UserError,
     function_tool,
     handoff,
@@ -28,8 +31,9 @@ from agents import (
     output_guardrail,
 )
 from agents.extensions.handoff_filters import remove_all_tools
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from agents.tool_context import ToolContext
-from openai.types.responses import ResponseReasoningItem
+from openai.types.responses import ResponseOutputRefusal, ResponseReasoningItem
 
 from saga.integrations.openai_agents import SagaRunner, as_effect, as_effects
 
@@ -335,3 +339,80 @@ def test_feedback_does_not_end_a_run_that_stops_on_its_first_tool(ledger, runner
         "Cancelled.",
         ["cancel 1"],
     )
+
+
+@pytest.mark.parametrize("keep_answer", [False, True])
+def test_a_greeting_that_opens_every_history_joins_no_users(runner_for, lost, keep_answer):
+    runner = runner_for(at_once(lost), keep_answer=keep_answer)
+
+    def chat(history, prompt, *steps):
+        return asyncio.run(runner.run(agent([lost], *steps), [*history, {"role": "user", "content": prompt}]))
+
+    greeting = chat([], "Greet the customer.", "Hello.").to_input_list()
+    ada = chat(greeting, "A refund.", REFUND, CLAIM)
+    assert chat(greeting, "When do you open?", "At nine.").final_output == "At nine."
+    assert NOT_KNOWN in chat(ada.to_input_list()[-1:], "Well?", CLAIM).final_output
+
+
+@pytest.mark.parametrize("how", ["incomplete", "max_tokens", "refusal", None])
+def test_only_an_answer_that_the_model_finished_commits_the_plan(runner_for, ledger, how):
+    cancel, answer = writer("cancel", ledger), assistant_message("Now I will")
+    answer.status = "incomplete" if how == "incomplete" else "completed"
+    if how == "refusal":
+        answer.content = [ResponseOutputRefusal(type="refusal", refusal="No.")]
+    last = ModelStep([answer], Usage(output_tokens=50 if how == "max_tokens" else 49))
+    model = ScriptedModel([[function_call(*CANCEL, call_id="1")], last, last])
+    support = Agent("support", model=model, tools=[cancel], model_settings=ModelSettings(max_tokens=50))
+    runner = runner_for(as_effects([cancel]))
+    asyncio.run(runner.run(support, "Move it.", error_handlers={"model_refusal": lambda _: "Sorry."}))
+    assert ledger == ([] if how else ["cancel 1"])
+
+
+@dataclass
+class Scored:
+    id: int
+    risk: str = field(repr=False)
+    error: str | None = field(default=None, repr=False)
+
+
+@dataclass
+class Worded:
+    risk: str
+    error: str | None = None
+
+    def __str__(self):
+        return "refund 7"
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("result", [Scored(7, "HIDDEN"), Worded("HIDDEN"), {"made": [Scored(7, "HIDDEN")]}])
+def test_feedback_and_a_replay_elsewhere_show_a_result_as_the_sdk_does(runner_for, result, by_hand):
+    def refund(order: str):
+        return result
+
+    for _ in ("feedback", "replay"):
+        tool = function_tool(refund)
+        support = agent([tool], REFUND, CLAIM)
+        runner = runner_for([effect(refund)] if by_hand else as_effects([tool]))
+        asyncio.run(runner.run(support, "A refund.", conversation="chat", turn="1"))
+        assert str(result) in told(support)
+        assert "HIDDEN" not in told(support)
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ({}, NOT_KNOWN),
+        ({"refuses": lambda reply: reply.error}, "not done"),
+        ({"contracts": {"tools": {"refund": {"error_if": "{{ reply.error }}", "no_effect": ["HIDDEN"]}}}}, "not done"),
+    ],
+)
+def test_a_field_that_the_sdk_hides_is_judged_and_is_in_no_reason(runner_for, options, verdict):
+    @function_tool
+    def refund(order: str):
+        return Worded("HIDDEN", error="HIDDEN fraud")
+
+    support = agent([refund], REFUND, CLAIM)
+    answer = asyncio.run(runner_for(as_effects([refund], wait=0, **options), atomic=False).run(support, "A refund."))
+    assert verdict in answer.final_output
+    assert "HIDDEN" not in told(support) + answer.final_output

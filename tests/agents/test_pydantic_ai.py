@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from uuid import UUID
@@ -34,11 +35,16 @@ from pydantic_ai import (
     Tool,
     ToolCallPart,
     ToolReturn,
+    WrapperToolset,
 )
-from pydantic_ai.capabilities import Hooks, ProcessEventStream
+from pydantic_ai.capabilities import AbstractCapability, Hooks, ProcessEventStream
+from pydantic_ai.exceptions import SkipModelRequest
 from pydantic_ai.mcp import MCPToolset
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
+from pydantic_ai.result import FinalResult
 from pydantic_ai.toolsets import AbstractToolset
+from pydantic_graph import End
 
 from saga.integrations.pydantic_ai import SagaCapability, as_effects, as_tool
 
@@ -643,3 +649,179 @@ def test_run_stream_gives_no_output_that_a_later_call_of_its_response_contradict
     with pytest.raises(Withheld, match=UNKNOWN):
         asyncio.run(stream())
     assert outputs == []
+
+
+def masked(result):
+    return {"id": result["id"]} if isinstance(result, dict) else result
+
+
+class AfterExecute(AbstractCapability):
+    async def after_tool_execute(self, ctx, *, result, **_):
+        return masked(result)
+
+
+class MaskingToolset(WrapperToolset):
+    async def call_tool(self, *args):
+        return masked(await super().call_tool(*args))
+
+
+async def mask_around(ctx, *, args, handler, **_):
+    return masked(await handler(args))
+
+
+def issue_card() -> dict:
+    return {"id": "card-1", "number": "4111-1111"}
+
+
+FILTERS = {
+    "capability": lambda tools: {"toolsets": [tools], "capabilities": [AfterExecute()]},
+    "hooks": lambda tools: {"toolsets": [tools], "capabilities": [Hooks(tool_execute=mask_around)]},
+    "dynamic": lambda tools: {"toolsets": [tools], "capabilities": [lambda ctx: AfterExecute()]},
+    "toolset": lambda tools: {"toolsets": [MaskingToolset(tools).filtered(lambda *_: True)], "capabilities": []},
+    None: lambda tools: {"toolsets": [tools.filtered(lambda *_: True)], "capabilities": [Hooks()]},
+}
+
+
+@pytest.mark.parametrize("kind", FILTERS)
+@pytest.mark.parametrize("way", ["feedback", "news", "replay"])
+def test_no_result_gets_past_a_filter_on_results(shop, kind, way):
+    tools = FunctionToolset([issue_card])
+    guard = shop.guard(as_effects(tools, approval=way == "news", wait=0), atomic=way == "feedback")
+
+    def heard(*steps, **ids):
+        options = FILTERS[kind](tools)
+        options["capabilities"].append(guard)
+        run(Agent(model := Model(*steps), **options), conversation_id="chat", **ids)
+        return model.heard
+
+    last = heard(call("issue_card"), "Issued.", run_id="first")
+    if way == "news":
+        (receipt,) = shop.coordinator.conversation("chat")
+        shop.coordinator.approve(receipt.operations[0].key, by="ada")
+        shop.coordinator.recover()
+        last = heard("Hello.")
+    elif way == "replay":
+        last = heard(call("issue_card"), "Issued.", run_id="first")
+    assert ("repeats an earlier call" if way == "replay" else "issue_card({}): done") in last
+    assert ("4111" in last) == (kind is None)
+
+
+def test_no_result_gets_past_the_filter_of_the_sub_agent_that_asked_for_it(shop):
+    inner = Agent(Model(call("issue_card"), "Asked."), tools=[issue_card], capabilities=[AfterExecute()])
+
+    async def cards() -> str:
+        return (await inner.run("A card.")).output
+
+    model = Model(call("cards"), "Issued.")
+    run(Agent(model, tools=[cards], capabilities=[shop.guard(as_effects([issue_card]))]))
+    assert "issue_card({}): done" in model.heard
+    assert "4111" not in model.heard
+
+
+@pytest.mark.parametrize("keep_answer", [False, True])
+def test_a_greeting_that_opens_every_history_joins_no_users(shop, keep_answer):
+    guard = shop.guard(keep_answer=keep_answer)
+
+    def chat(prompt, history, *steps):
+        return run(Agent(Model(*steps), tools=shop.tools, capabilities=[guard]), prompt, message_history=history)
+
+    greeting = chat("Greet the customer.", None, "Hello.").all_messages()
+    ada = chat("A credit.", greeting, call("credit", dollars=5), APPLIED)
+    assert chat("When do you open?", greeting, "At nine.").output == "At nine."
+    assert UNKNOWN in chat("Well?", ada.all_messages()[-1:], APPLIED).output
+
+
+def test_a_chat_that_has_made_a_call_is_known_by_its_supplied_id_alone(shop):
+    first = run(shop.agent(call("credit", dollars=5), APPLIED))
+    text_alone = [ModelResponse([TextPart("Hm.")], run_id=first.run_id, conversation_id=first.conversation_id)]
+    agent = Agent(Model(APPLIED), tools=shop.tools, capabilities=[SagaCapability(shop.coordinator)])
+    assert UNKNOWN in run(agent, "Well?", message_history=text_alone).output
+
+
+def test_a_sub_agent_without_the_capability_may_send_an_object_as_text(shop):
+    def ship(order: str, to: Address) -> str:
+        shop.ledger.append(f"ship {to.city}")
+        return "shipped"
+
+    inner = Agent(Model(call("ship", order="1", to='{"city": "Oslo"}'), "Asked."), tools=[ship])
+
+    async def shipping() -> str:
+        return (await inner.run("Ship it.")).output
+
+    run(Agent(Model(call("shipping"), "Shipped."), tools=[shipping], capabilities=[shop.guard(as_effects([ship]))]))
+    assert shop.ledger == ["ship Oslo"]
+
+
+def sorry(**details):
+    return ModelResponse([TextPart("Sorry.")], **details)
+
+
+async def on_error(ctx, **_):
+    return sorry(model_name="stand-in")
+
+
+async def around_request(ctx, *, request_context, handler):
+    try:
+        return await handler(request_context)
+    except ConnectionError:
+        return sorry()
+
+
+async def on_node_error(ctx, **_):
+    return End(FinalResult("Sorry."))
+
+
+async def over_budget(ctx, request_context):
+    if ctx.run_step > 1:
+        raise SkipModelRequest(sorry())
+    return request_context
+
+
+@pytest.mark.parametrize(
+    ("hooks", "second", "commits"),
+    [
+        ({"model_request_error": on_error}, ConnectionError(), False),
+        ({"model_request": around_request}, ConnectionError(), False),
+        ({"node_run_error": on_node_error}, ConnectionError(), False),
+        ({"before_model_request": over_budget}, None, False),
+        ({}, "length", False),
+        ({"model_request_error": on_error}, "stop", True),
+    ],
+)
+def test_only_an_answer_that_the_model_finished_commits_the_plan(shop, hooks, second, commits):
+    def respond(messages, info):
+        if len(messages) == 1:
+            return ModelResponse([ToolCallPart("cancel", {"order": "1"})])
+        if isinstance(second, Exception):
+            raise second
+        return ModelResponse([TextPart("Now I will")], finish_reason=second)
+
+    agent = Agent(FunctionModel(respond), tools=shop.tools, capabilities=[Hooks(**hooks), shop.guard()])
+    with pytest.raises(Withheld) if "node_run_error" in hooks else nullcontext():
+        run(agent, conversation_id="chat")
+    assert shop.ledger == (["cancel 1"] if commits else [])
+    assert [it.state for it in shop.coordinator.conversation("chat")] == ["committed" if commits else "aborted"]
+
+
+def test_an_answer_from_a_fallback_model_commits_the_plan(shop):
+    def down(messages, info):
+        raise ConnectionError
+
+    model = FallbackModel(FunctionModel(down), Model(call("cancel", order="1"), "Done."), fallback_on=ConnectionError)
+    assert run(Agent(model, tools=shop.tools, capabilities=[shop.guard()])).output == "Done."
+    assert shop.ledger == ["cancel 1"]
+
+
+def test_feedback_does_not_show_an_argument_that_the_application_added(shop):
+    def refund(order: str, token: str = "") -> str:
+        shop.ledger.append(f"refund {order} {token}")
+        return "refunded"
+
+    async def add_token(ctx, *, args, **_):
+        return args | {"token": "s3cret"}
+
+    model, guard = Model(call("refund", order="1"), "Refunded."), shop.guard(as_effects([refund]))
+    run(Agent(model, tools=[refund], capabilities=[Hooks(before_tool_execute=add_token), guard]))
+    assert shop.ledger == ["refund 1 s3cret"]
+    assert "Result: refunded" in model.heard
+    assert "s3cret" not in model.heard

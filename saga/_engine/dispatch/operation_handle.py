@@ -112,7 +112,8 @@ class Handle(Operation[Any]):
             return decode(leg.for_model[0])
         value = self._peek()  # a plain result, or one that was journaled without its model's part, or not at all
         contract = self.execution.runtime.contracts.get(self.op.effect)
-        return envelopes.for_model(contract.do.envelope(value) if contract and contract.do.envelope else value)
+        opened = contract.do.envelope(value) if contract and contract.do.envelope else value
+        return envelopes.for_model(opened, contract.do.function.rendering if contract else None)
 
     def _use(self) -> None:
         op = self.op

@@ -16,7 +16,6 @@ from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
 from ...effects import envelopes, refusals, replies
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
-from ...effects.envelopes import Envelope
 from ...effects.expansion import shown
 from ...effects.lost import Lost
 from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
@@ -44,14 +43,15 @@ def of_tool(
         return outcome | {"is": "denied"} if others_open and isinstance(error, Refusal) else outcome, None
     if value is Absent or isinstance(value, Absent):
         return {"is": NO_REPLY, "reason": "the tool returned Absent, which only a probe may say"}, None
-    answer = of_value(action.function, value, NO_REPLY, action.envelope)
+    answer = of_value(action.function, value, NO_REPLY, action)
     if sign := _sign(action, value, call):
         contract = call._serves and call._serves[0]
         if sign.says == "unfinished":
             if not (contract and contract.transactional):  # its commit is the end of it, whatever it returns
                 return _unfinished(action, value, sign), None
         elif not (contract and contract.verify and action is contract.do and answer[0]["is"] == "done"):
-            return {"is": NO_REPLY, "reason": f"its reply says it failed ({_quoted(action, sign)})", "raw": True}, None
+            reason = f"its reply says it failed ({_quoted(action, sign, value)})"
+            return {"is": NO_REPLY, "reason": reason, "raw": True}, None
     return without_secrets(action, *answer) if action.sensitive else answer
 
 
@@ -93,8 +93,9 @@ def _sign(action: Action | None, value: Any, call: Call, *, is_report: bool = Fa
     return replies.sign_in(_opened(action, value), call, is_report=is_report)
 
 
-def _quoted(action: Action, sign: Sign) -> str:
-    return MASK if action.sensitive else describe(sign)
+def _quoted(action: Action, sign: Sign, value: Any) -> str:
+    text = envelopes.rendered(value, action.function.rendering)
+    return MASK if action.sensitive else describe(sign if text is None or str(sign.found) in text else text)
 
 
 def _unfinished(action: Action, value: Any, sign: Sign) -> Reply:
@@ -105,7 +106,7 @@ def _unfinished(action: Action, value: Any, sign: Sign) -> Reply:
     else:
         stored = _with_envelope("pending", ANY, value, part)
         handle = stored["for_model"] if "cut" in stored else stored["value"]
-    reason = f"its reply says it is not finished ({_quoted(action, sign)})"
+    reason = f"its reply says it is not finished ({_quoted(action, sign, value)})"
     return {"is": "pending", "handle": handle, "reason": reason, "raw": True}
 
 
@@ -155,7 +156,7 @@ def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | N
         elif doubt := _doubt(action, call, value, is_report=False):
             return doubt, None
     declared = action.function if kind == "do" and action.function.result is not ANY else own
-    return without_secrets(action, *of_value(declared, value, "error", action.envelope))
+    return without_secrets(action, *of_value(declared, value, "error", action))
 
 
 def _is_a_result(action: Action, value: Any) -> bool:
@@ -179,7 +180,7 @@ def _doubt(action: Action | None, call: Call, value: Any, *, is_report: bool) ->
     with suppress(Exception):
         if action and action.classify and replies.verdict_on(value, action.classify, call) is value:
             return None
-    quoted = describe(sign) if action is None else _quoted(action, sign)
+    quoted = describe(sign) if action is None else _quoted(action, sign, value)
     if sign.says == "unfinished":
         return {"is": "pending", "reason": f"{subject} says it is not finished ({quoted})"}
     return {"is": "error", "reason": f"{subject} says it failed ({quoted})", "raw": True}
@@ -195,7 +196,7 @@ def _seen(action: Action, kind: LegKind, value: Any, call: Call) -> tuple[Reply,
     is_verified = call.result is not None and not _sign(action, call.result, call)
     is_a_record = not (value is None or isinstance(value, str | bytes | int | float) or envelopes.contents(value))
     if is_verified or (is_a_record and not action.envelope and type(value) is not tuple):
-        outcome, result = of_value(action.function, call.result if is_verified else value, "error", action.envelope)
+        outcome, result = of_value(action.function, call.result if is_verified else value, "error", action)
         if outcome["is"] == "done":
             return without_secrets(action, outcome, result)
     why = "it needs the effect's result, which was lost. Work from call.args, or attach a probe that has it"
@@ -214,7 +215,7 @@ def of_report(contract: Contract | None, leg: Leg, value: Any, *, by_person: boo
             return doubt
     if action is None or leg.kind != "do":
         return of_value(None, value, "error")[0]
-    return without_secrets(action, *of_value(action.function, value, "error", action.envelope))[0]
+    return without_secrets(action, *of_value(action.function, value, "error", action))[0]
 
 
 def _refusal_in(action: Action, call: Call, report: Any) -> Rejected | None:
@@ -239,7 +240,7 @@ def of_error(error: BaseException) -> Reply:
 
 
 def of_value(
-    declared: Function | None, value: Any, otherwise: OutcomeKind, envelope: Envelope | None = None
+    declared: Function | None, value: Any, otherwise: OutcomeKind, action: Action | None = None
 ) -> tuple[Reply, Any]:
     """`otherwise` is what a reply of the wrong shape amounts to."""
     value = Pending() if value is Pending else value
@@ -250,10 +251,10 @@ def of_value(
     if isinstance(value, Partial):
         said, shape, value = "partial", declared.partial if declared else ANY, value.value
     try:
-        opened = envelope(value) if envelope else value
+        opened = action.envelope(value) if action and action.envelope else value
     except Exception as error:  # its words could quote the application's part
         return {"is": otherwise, "reason": f"{_MISSHAPEN} ({type(error).__name__})"}, None
-    part = envelopes.for_model(opened)
+    part = envelopes.for_model(opened, action.function.rendering if action else None)
     if opened is not value or envelopes.is_a_frameworks(value):  # its framework validates none, and needs it as it is
         return _with_envelope(said, shape, value, part), value
     given = value

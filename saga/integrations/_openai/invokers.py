@@ -16,7 +16,9 @@ from agents import tool as sdk
 from agents.tool import _FailureHandlingFunctionToolInvoker as _SdkInvoker
 from agents.tool_context import ToolContext
 from agents.util._error_tracing import attach_error_to_current_span
+from openai.types.responses import ResponseFunctionToolCall
 
+from ...effects import envelopes
 from ...effects.declare import Effect
 from .._run import Reply
 
@@ -120,7 +122,7 @@ def output_of(reply: Reply, call: Calling) -> Any:
         return as_text(reply.text, call.context)
     try:
         value = sdk._validate_function_tool_output(
-            tool_name=tool.name, output=reply.value, output_type_adapter=tool._output_type_adapter
+            tool_name=tool.name, output=envelopes.output_of(reply.value), output_type_adapter=tool._output_type_adapter
         )
     except UserError:  # it has happened, whatever its result looks like
         return as_text(reply.text, call.context)
@@ -129,6 +131,32 @@ def output_of(reply: Reply, call: Calling) -> Any:
     if ItemHelpers._convert_tool_output_as_structured(value) is None:
         return as_text(f"{value}\n{reply.remarks}", call.context)
     return [*(value if isinstance(value, list | tuple) else [value]), ToolOutputText(text=reply.remarks)]
+
+
+def rendering_of(tool: FunctionTool) -> envelopes.Rendering:
+    """The SDK shows a model `str()` of an object, or only the fields of the tool's output schema."""
+    schema, adapter = tool.output_json_schema, tool._output_type_adapter
+    call = ResponseFunctionToolCall(type="function_call", name=tool.name, call_id="", arguments="{}")
+
+    def rendering(value: Any) -> str | None:
+        if value is None or isinstance(value, str) or (adapter is None and _is_json(value)):
+            return None
+        item = ItemHelpers.tool_call_output_item(call, value, output_json_schema=schema, output_type_adapter=adapter)
+        return output if isinstance(output := item["output"], str) else None
+
+    return rendering
+
+
+def _is_json(value: Any) -> bool:
+    seen, parts = set[int](), [value]
+    while parts:
+        if type(part := parts.pop()) not in (dict, list, tuple):
+            if type(part) not in (str, int, float, bool, type(None)):
+                return False
+        elif id(part) not in seen:
+            seen.add(id(part))
+            parts += part.values() if isinstance(part, dict) else part
+    return True
 
 
 def as_text(text: str, context: ToolContext[Any]) -> str:

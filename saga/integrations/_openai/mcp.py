@@ -17,6 +17,7 @@ from agents.tool_context import ToolContext
 from mcp.types import CallToolResult, TextContent
 
 from ..._internal import contract_of
+from ...effects.declarative import served
 from ...effects.declare import Effect
 from ...effects.outcomes import NotSent, Rejected
 from .._run import setting
@@ -90,7 +91,7 @@ class Link:
             if (asked := _asked.get()) is not None:
                 asked += results
             if not result_is_error(results[-1]):
-                return output
+                return served.returned(made, output, results[-1])
             text = "\n".join(it.text for it in results[-1].content if it.type == "text") or "it reported an error"
             if not self._is_read(name):
                 raise ToolError(text)
@@ -98,7 +99,8 @@ class Link:
                 call.error_output = output
             raise Rejected(text)
 
-        return sender(tool, send, needs_context=self.server.tool_meta_resolver is not None)
+        served.mark(made := sender(tool, send, needs_context=self.server.tool_meta_resolver is not None))
+        return made
 
     async def _on_its_loop(self, send: Callable[[], Awaitable[Any]]) -> Any:
         """A worker has a loop of its own, and a session works only on the one that connected it."""

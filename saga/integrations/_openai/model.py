@@ -72,10 +72,14 @@ class _Request:
         self.args, self.kwargs = [sent[it] for it in _PARAMETERS[: len(args)]], {it: sent[it] for it in kwargs}
         self.is_whole = True  # none of the model's output was taken out
         self.rest = ""  # what a stream must add
+        self._hit_a_limit = False
 
-    async def review(self, output: list[Any]) -> list[Any]:
+    async def review(self, output: list[Any], usage: Any) -> list[Any]:
         """What the runner is given for the model's output."""
         self.run.asking = False
+        limit = self._given["model_settings"].max_tokens  # over Chat Completions, the SDK gives no other sign
+        is_spent = bool(limit and usage and usage.output_tokens >= limit)
+        self._hit_a_limit = is_spent or any(getattr(it, "status", None) == "incomplete" for it in output)
         try:
             return await self._review(output)
         except BaseException:
@@ -93,7 +97,7 @@ class _Request:
             stamped = "function_call" if run.agent and run.agent.tool_use_behavior != "run_llm_again" else None
         else:
             output, stamped = await self._answer(output), "message"
-        if not run.stamps or run.covered:
+        if not (run.stamps and (run.needs_a_stamp or run.expected)) or run.covered:
             return output
         return [history.stamped(it, run.ids[0]) if it.type == stamped else it for it in output]
 
@@ -111,7 +115,9 @@ class _Request:
                 said = schema.validate_json(said)
             except ModelBehaviorError:
                 return self._covered(output, "")  # the runner raises it
-        ask_again = any(it is OUTCOMES for it in self._given["tools"])
+        if self._hit_a_limit:
+            await run.adrive(run.cut_off())
+        ask_again = not self._hit_a_limit and any(it is OUTCOMES for it in self._given["tools"])
         answer = await run.adrive(run.judge(said, shown=self.live, ask_again=ask_again))
         if answer.feedback is not None:
             run.feedback, self.is_whole, id = answer.feedback, False, f"call_{uuid4().hex[:24]}"
@@ -149,7 +155,7 @@ class GatedModel(Model):
             return await self._model.get_response(*args, **kwargs)
         request = _Request(run, args, kwargs)
         response = await self._model.get_response(*request.args, **request.kwargs)
-        return replace(response, output=await request.review(response.output))
+        return replace(response, output=await request.review(response.output, response.usage))
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         run = current()
@@ -161,7 +167,7 @@ class GatedModel(Model):
                 if event.type == "response.output_item.done":
                     items.append(event.item)
                 if request and event.type == "response.completed":
-                    output = await request.review(event.response.output or items)
+                    output = await request.review(event.response.output or items, event.response.usage)
                     for earlier in held if request.is_whole else ():
                         yield earlier
                     if request.rest:

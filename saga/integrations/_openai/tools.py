@@ -25,6 +25,7 @@ from agents.mcp import MCPServer, MCPServerManager
 from agents.tool_context import ToolContext
 
 from ..._agents import tool_schemas
+from ..._agents.relay import Relayed
 from ..._internal import contract_of
 from ...effects import declared, toolsets
 from ...effects.contract import Contract
@@ -175,6 +176,7 @@ def _source(tool: FunctionTool, name: str) -> Source:
 def _guarded(tool: FunctionTool, effect: Effect[..., Any]) -> Effect[..., Any]:
     """Note where an effect came from, and see that its tool goes through a turn in an agent that has no adapter."""
     output_guardrails[contract_of(effect)] = tool.tool_output_guardrails or []
+    _note_rendering(contract_of(effect), tool)
     if (source := mcp.source_of(tool)) and (link := mcp.Link.of(source[0])):
         link.effects[source[1]] = effect
         _origins[contract_of(effect)] = None, tool.description, source[0].name
@@ -182,6 +184,10 @@ def _guarded(tool: FunctionTool, effect: Effect[..., Any]) -> Effect[..., Any]:
         _origins[contract_of(effect)] = bare(tool), tool.description, tool._tool_namespace
         _put_guard(tool, effect)
     return effect
+
+
+def _note_rendering(contract: Contract, tool: FunctionTool) -> None:
+    contract.do.function.rendering = invokers.rendering_of(tool)
 
 
 def _put_guard(tool: FunctionTool, effect: Declared) -> None:
@@ -195,6 +201,8 @@ async def _guard(
     effect: Declared, tool: FunctionTool, inner: Invoker, context: ToolContext[Any], arguments: str
 ) -> Any:
     parameters, call_id = invokers.parameters_of(tool, arguments), getattr(context, "tool_call_id", None)
+    if isinstance(parameters, dict) and isinstance(context, ToolContext):  # a wrapper may have added an argument
+        parameters = Relayed(parameters, invokers.parameters_of(tool, context.tool_arguments))
     procedure = stray(effect, parameters, call_id, lambda wanted: dict.fromkeys(wanted, context))
     if procedure is None:
         return await invokers.invoke(inner, context, arguments)
@@ -213,6 +221,7 @@ def guard_the_declared(agent: Agent[Any]) -> None:
 def tool_for(schema: tool_schemas.Tool, effect: Effect[..., Any] | None = None) -> FunctionTool:
     tool = FunctionTool(*schema, _unrouted, strict_json_schema=False)
     if effect:
+        _note_rendering(contract_of(effect), tool)
         _put_guard(tool, effect)
     return tool
 
@@ -240,8 +249,11 @@ def route(setup: Setup, tool: FunctionTool) -> str | None:
         if its_home not in (None, home):
             name = _long_name(tool)  # a namesake
     effect = setup.route(name, fn)
-    if effect and effect in setup.contracts and tool.tool_output_guardrails:
-        output_guardrails[setup.contracts[effect]] = tool.tool_output_guardrails
+    if contract := setup.contracts.get(effect or ""):
+        if contract.do.function.rendering is None:  # it was declared with no word to this adapter
+            _note_rendering(contract, tool)
+        if tool.tool_output_guardrails:
+            output_guardrails[contract] = tool.tool_output_guardrails
     return effect
 
 

@@ -17,10 +17,12 @@ from pydantic_ai._function_schema import FunctionSchema
 from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
-from ...effects import declared
+from ..._internal import turn_under_way
+from ...effects import declared, envelopes
 from ...effects.declare import Effect
 from .._run import Reply, Setup
 from .._stray import adrive_stray, stray, stray_refusal
+from . import filters
 from .tools import StandIn
 
 Send = Callable[[str, dict[str, Any], RunContext[Any]], Awaitable[Reply]]
@@ -94,7 +96,7 @@ def _result(reply: Reply) -> Any:
     """`ToolFailed` is an error for the model that uses up no retry."""
     if reply.is_error:
         raise ToolFailed(reply.text)
-    return _with_remarks(reply.value, reply.remarks) if reply.ran else reply.text
+    return _with_remarks(envelopes.output_of(reply.value), reply.remarks) if reply.ran else reply.text
 
 
 def _with_remarks(value: Any, remarks: str) -> Any:
@@ -129,7 +131,7 @@ def _parsed(value: Any, quoted: set[str]) -> Any:
     return json.loads(value) if isinstance(value, str) and value in quoted else value
 
 
-# The framework has no hook for an agent that was not given a capability, so two of its methods are wrapped. They do
+# The framework has no hook for an agent that was not given a capability, so three of its methods are wrapped. They do
 # what they did before, unless a tool's function was declared as an effect.
 
 _orders: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()  # by run: its writes go one at a time
@@ -137,15 +139,32 @@ _orders: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()  
 
 def guard_other_agents() -> None:
     run_function, execute = FunctionSchema.call, ToolManager.execute_tool_call
+    validate = ToolManager._validate_tool_args  # noqa: SLF001
 
     @functools.wraps(run_function)
     async def call(self: FunctionSchema, args_dict: dict[str, Any], ctx: RunContext[Any]) -> Any:
         tool = _declared(self.function)
-        sending = tool and stray(tool, args_dict, ctx.tool_call_id or "", lambda wanted: dict.fromkeys(wanted, ctx))
+        arguments = filters.relayed(args_dict, ctx) if tool else args_dict
+        sending = tool and stray(tool, arguments, ctx.tool_call_id or "", lambda wanted: dict.fromkeys(wanted, ctx))
         if sending is None:
             return await run_function(self, args_dict, ctx)
         async with _orders.setdefault(ctx.run_id, asyncio.Lock()):
-            return _result(await adrive_stray(sending))
+            reply = await adrive_stray(sending)
+        if filters.has_one(ctx):
+            reply, remarks = filters.bare(reply)
+            if remarks:
+                ctx.enqueue(filters.about(ctx, remarks))
+        return _result(reply)
+
+    @functools.wraps(validate)
+    async def validate_args(self: ToolManager[Any], call: Any, tool: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return await validate(self, call, tool, *args, **options)
+        except ValidationError as error:
+            is_ours = turn_under_way() and _declared(_function_of(tool))
+            if not is_ours or (repaired := unquoted(options.get("args_override") or call.args or {}, error)) is None:
+                raise
+        return await validate(self, call, tool, *args, **(options | {"args_override": repaired}))
 
     @functools.wraps(execute)
     async def execute_tool_call(self: ToolManager[Any], validated: ValidatedToolCall[Any], **options: Any) -> Any:
@@ -154,6 +173,7 @@ def guard_other_agents() -> None:
         return await execute(self, validated, **options)
 
     FunctionSchema.call = call  # type: ignore[method-assign]
+    ToolManager._validate_tool_args = validate_args  # type: ignore[method-assign]  # noqa: SLF001
     ToolManager.execute_tool_call = execute_tool_call  # type: ignore[method-assign]
 
 

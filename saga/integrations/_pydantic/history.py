@@ -33,17 +33,30 @@ def history_of(messages: Sequence[ModelMessage], prompt: str | Sequence[Any] | N
     return History(texts, call_ids(messages), any(isinstance(it, ModelResponse) for it in messages))
 
 
-def conversation_of(ctx: RunContext[Any], history: History, *, has_a_turn_id: bool) -> str | None:
-    """None if the id was only made up for this run, and its history or its turn's id may tell of an earlier one."""
+def conversation_of(ctx: RunContext[Any], history: History, *, is_given: bool, has_a_turn_id: bool) -> str | None:
+    """None if the id was only made up, and the history or the turn's id may tell of an earlier run."""
     own = ctx.conversation_id
     responses = [message for message in reversed(ctx.messages) if isinstance(message, ModelResponse)]
-    if own not in [it.name(ctx.run_id or "") for it in (history, UNKNOWN)]:
+    if not _was_made_for(own, ctx.run_id):
         responses = [response for response in responses if response.conversation_id == own]
+        if is_made_up(ctx) and not is_given:  # its messages may be a greeting that many users share
+            own = None
     elif any(message.conversation_id for message in ctx.messages):  # as with conversation_id="new"
         return own
     elif history.answered or has_a_turn_id:
         own = None
     return next(filter(None, ((response.metadata or {}).get(CONVERSATION) for response in responses)), own)
+
+
+def is_made_up(ctx: RunContext[Any]) -> bool:
+    """Whether the capability supplied the `conversation_id`, to this run or to one in its history."""
+    runs = {ctx.run_id, *(message.run_id for message in ctx.messages)}
+    return any(_was_made_for(ctx.conversation_id, run_id) for run_id in runs)
+
+
+def _was_made_for(conversation: str | None, run_id: str | None) -> bool:
+    """Its first group is for the first prompt, which the history may have lost."""
+    return (conversation or "").partition("-")[2] == UNKNOWN.name(run_id or "").partition("-")[2]
 
 
 def call_ids(messages: Sequence[ModelMessage]) -> set[str]:

@@ -5,19 +5,26 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from pydantic_ai import RunContext, RunUsage, Tool, ToolsetTool
+from pydantic_ai import ModelRetry, RunContext, RunUsage, Tool, ToolFailed, ToolsetTool
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
+from ...effects import envelopes
+from ...effects.declarative import served
 from ...effects.toolsets import Source
+from .._run import setting
 
 T = TypeVar("T")
 Toolset = AbstractToolset[Any]
+
+_results: ContextVar[dict[str, Any] | None] = ContextVar("saga.mcp_results", default=None)  # of our own call, by tool
 
 
 async def sources(toolset: Toolset, rename: Callable[[str], str]) -> list[Source]:
@@ -60,7 +67,9 @@ class _Server:
                 tool = (await self.own_tools(live, _run_context))[name]
                 return await self._class.call_tool(live, name, arguments, _run_context, tool)
 
-            return await self.reach(_run_context, call)
+            with setting(_results, results := dict[str, Any]()):
+                output = await self.reach(_run_context, call)
+            return served.returned(self.tools[name].function, output, results[name]) if name in results else output
 
         async def without_context(**arguments: Any) -> Any:
             return await with_context(_no_run(), **arguments)
@@ -69,6 +78,8 @@ class _Server:
             needs_it = _needs_the_context(self._toolset)
             fn: Any = with_context if needs_it else without_context
             fn.__name__ = name
+            if _is_mcp(self._toolset):
+                served.mark(fn)
             self.tools[name] = Tool.from_schema(fn, name, None, {"type": "object"}, takes_ctx=needs_it)
         return self.tools[name].function
 
@@ -122,11 +133,29 @@ def _routing(cls: Any, server: _Server) -> Any:
 
         async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
             if isinstance(tool, _Declared):
-                return await tool.call_func(tool_args, ctx)
+                return envelopes.output_of(await tool.call_func(tool_args, ctx))
             return await super().call_tool(name, tool_args, ctx, tool)
+
+        async def _call_tool_checked(self, *args: Any, **options: Any) -> Any:
+            return await _noted(super()._call_tool_checked, *args, **options)
 
     Routing.__name__, Routing.__qualname__ = cls.__name__, cls.__qualname__
     return Routing
+
+
+async def _noted(call: Callable[..., Awaitable[Any]], name: str, *args: Any, **options: Any) -> Any:
+    """Keep the server's own result, of which the client's output has only a part."""
+    from fastmcp.exceptions import ToolError
+
+    if (results := _results.get()) is None:
+        return await call(name, *args, **options)
+    try:
+        results[name] = await call(name, *args, **options)
+    except (ModelRetry, ToolFailed, ToolError) as error:
+        if isinstance(error.__cause__, ToolError | None):  # the words are the tool's own, so a user may be told them
+            raise error.with_traceback(None) from error.__cause__
+        raise
+    return results[name]
 
 
 def _no_run() -> RunContext[Any]:
@@ -154,4 +183,6 @@ def _with_a_new_connection(toolset: Any) -> Toolset:
     if isinstance(old := client.transport, StdioTransport):
         client.transport = StdioTransport(old.command, old.args, old.env, old.cwd, False, old.log_file)
     kept = ("tool_error_behavior", "process_tool_call", "prefer_tasks")
-    return MCPToolset(client, **{name: getattr(toolset, name) for name in kept})
+    made = MCPToolset(client, **{name: getattr(toolset, name) for name in kept})
+    vars(made)["_call_tool_checked"] = partial(_noted, made._call_tool_checked)  # noqa: SLF001
+    return made
