@@ -29,7 +29,7 @@ from .statement import UNSETTLED_ELSEWHERE
 from .turn_sagas import TurnSagas
 
 # Last in a staged call's result. Without it, a small model makes the call again and again, and never answers.
-_IN_THE_PLAN = "\nYour request has been added to the plan."
+_IN_THE_PLAN = "\nYour request has been added to the plan. Your answer should tell the user so."
 
 
 class Calls:

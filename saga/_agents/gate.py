@@ -68,7 +68,10 @@ class Gate:
             if not sagas.atomic:  # its next write would not look again, and must know that it answers feedback
                 yield from sagas.reload()
             said = calls.give(changed) if changed else f"There is no record that this was done: {', '.join(false)}."
-            return Answer(feedback=f"Your answer was not shown to the user. {said}\nAnswer again, from these facts.")
+            return Answer(
+                feedback=f"Your answer was not shown to the user. {said}\nAnswer again, from these facts. Your answer"
+                " should tell the user, in plain words, what has happened to their request."
+            )
         for execution in [it for it in sagas.ours if refused_releases.dropping_the_rest(it.saga)]:
             calls.tell_changes((yield from sagas.amend(execution, _drop_the_rest)))
         return (yield from self._release(text, claims, false))
