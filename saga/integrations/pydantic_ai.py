@@ -35,9 +35,7 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 from pydantic_graph import End
 
-from .._agents import conversation as conversations
 from .._coordinator import Coordinator
-from .._engine.core.steps import Procedure
 from ._pydantic import filters, history
 from ._pydantic.calls import RoutedToolset, Routes, guard_other_agents, unquoted
 from ._pydantic.streams import HeldModel, HeldNode, Hold, ReleaseNode, events_of
@@ -79,17 +77,6 @@ class _Run(AgentRun):
         calls = self.response.tool_calls if self.response else []
         writes = (call.tool_call_id for call in calls if call.tool_name in self.hold.writes)
         return all(map(self.reached.get, writes)) and not self.holding
-
-    def take_up_its_id(self) -> Procedure[None]:
-        """An id that we supplied to an earlier run is the chat's only if a call was made under it."""
-        sagas, own = self._state.turn.sagas, self.source.conversation_id
-        if self.joined or not (sagas.history and history.is_made_up(self.source)):
-            return
-        chat = sagas.chat.removesuffix(f"{History.in_prefix(sagas.chat)}/") + f"{own}/"
-        if chat != sagas.chat:
-            found, more, gaps = yield from conversations.load(sagas.runtime, chat, sagas.prefix)
-            if more or gaps or any(it.saga.ops or it.saga.missing.all for it in found):
-                sagas.chat, sagas.history = chat, None
 
     async def abort_if_cut_short(self, response: ModelResponse | None) -> bool:
         """An answer that the model did not finish, or did not give, does not say that its plan is whole."""
@@ -182,7 +169,11 @@ class SagaCapability(AbstractCapability[Any]):
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, UserPromptNode):
             self._run = _Run(self._setup, ctx, node)
-            await self._run.adrive(self._run.take_up_its_id())
+            if ctx.conversation_id and history.is_made_up(ctx):
+                ids = {it.conversation_id for it in ctx.messages if isinstance(it, ModelResponse)}
+                await self._run.adrive(
+                    self._run.take_up(ctx.conversation_id, has_all_of_it=ids == {ctx.conversation_id})
+                )
         elif self._run and isinstance(node, ModelRequestNode):
             self._run.request = "not sent"
         return node

@@ -9,6 +9,7 @@ from .._run import History, aside
 
 _FIELD = "provider_data"  # the SDK keeps it in `to_input_list()`, and sends it to no provider
 _KEY = "saga_conversation"
+NO_CALL_YET = ""  # as a stamp: it names no chat, and says that the journal has nothing to look for
 
 
 def stamped(item: Any, conversation: str) -> Any:
@@ -34,7 +35,8 @@ def unstamped(item: Any) -> Any:
 
 def history_of(items: Sequence[Any]) -> History:
     prompts = (_text(item) for item in items if field(item, "role") == "user")
-    answered = any(field(item, "role") == "assistant" or field(item, "call_id") for item in items)
+    said = (item for item in items if field(item, "role") == "assistant" or field(item, "call_id"))
+    answered = any(_stamp(item) != NO_CALL_YET for item in said)
     return History([text for text in prompts if not text.startswith(aside(""))], list(calls_in(items)), answered)
 
 

@@ -97,9 +97,10 @@ class _Request:
             stamped = "function_call" if run.agent and run.agent.tool_use_behavior != "run_llm_again" else None
         else:
             output, stamped = await self._answer(output), "message"
-        if not (run.stamps and (run.needs_a_stamp or run.expected)) or run.covered:
+        if not run.stamps or run.covered:
             return output
-        return [history.stamped(it, run.ids[0]) if it.type == stamped else it for it in output]
+        stamp = run.ids[0] if run.needs_a_stamp or run.expected else history.NO_CALL_YET
+        return [history.stamped(it, stamp) if it.type == stamped else it for it in output]
 
     async def _answer(self, output: list[Any]) -> list[Any]:
         run, schema = self.run, self._given["output_schema"]

@@ -25,7 +25,6 @@ from agents.mcp import MCPServer, MCPServerManager
 from agents.tool_context import ToolContext
 
 from ..._agents import tool_schemas
-from ..._agents.relay import Relayed
 from ..._internal import contract_of
 from ...effects import declared, toolsets
 from ...effects.contract import Contract
@@ -33,7 +32,7 @@ from ...effects.declare import Effect
 from ...effects.outcomes import NoSaga
 from ...effects.toolsets import Reads, Source
 from .._listing import Effects, from_server
-from .._run import Setup, outside, setting
+from .._run import Relayed, Setup, outside, setting
 from .._stray import adrive_stray, stray
 from . import invokers, mcp, senders
 from .invokers import Calling, Declared, Intercept, Invoker, bare, declared_as

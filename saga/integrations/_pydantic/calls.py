@@ -164,7 +164,8 @@ def guard_other_agents() -> None:
             is_ours = turn_under_way() and _declared(_function_of(tool))
             if not is_ours or (repaired := unquoted(options.get("args_override") or call.args or {}, error)) is None:
                 raise
-        return await validate(self, call, tool, *args, **(options | {"args_override": repaired}))
+        options["args_override"] = repaired
+        return await validate(self, call, tool, *args, **options)
 
     @functools.wraps(execute)
     async def execute_tool_call(self: ToolManager[Any], validated: ValidatedToolCall[Any], **options: Any) -> Any:

@@ -11,8 +11,7 @@ from typing import Any
 from pydantic_ai import ModelResponse, RunContext
 from pydantic_ai.capabilities import Hooks
 
-from ..._agents.relay import Relayed
-from .._run import Reply, aside
+from .._run import Relayed, Reply, aside
 
 _HOOKS = ("after_tool_execute", "wrap_tool_execute")
 _OURS = __name__.partition("._pydantic")[0]
