@@ -31,6 +31,8 @@ from .turn_sagas import TurnSagas
 # Last in a staged call's result. Without it, a small model makes the call again and again, and never answers.
 _IN_THE_PLAN = "\nYour request has been added to the plan. Your answer should tell the user so."
 
+_ABORTED = "the plan had been aborted"
+
 
 class Calls:
     def __init__(self, sagas: TurnSagas) -> None:
@@ -194,7 +196,7 @@ class Calls:
                     elif execution not in ours and unfinished and not answer_gate.is_done(saga, op):
                         _block(session, request, "an earlier request for it is not settled")
                     elif saga.backing_out and op.state == "confirmed" and answer_gate.has_no_final_outcome(saga, op):
-                        _block(session, request, "the plan had been aborted")
+                        _block(session, request, _ABORTED)
                     self._in_passing.discard(op.key)
                     return self._tell(execution, op)
                 if unfinished and status.may_repeat(op, effect, request.writes):
@@ -216,12 +218,21 @@ class Calls:
             _block(session, request, invoke.MAY_REPEAT)
             return self._not_reworded(*doubtful)
         aborted = [it for it in ours if it.saga.backing_out and not it.saga.alone]
-        if not is_made_again and (undone := self.unheard(aborted)):
-            _block(session, request, "the plan had been aborted")
+        if not is_made_again and (undone := self.unheard(aborted) or self._as_last_time(aborted, request, call_id)):
+            _block(session, request, _ABORTED, call_id)
             return Result(
                 "failed", f"Not sent, as the plan so far is not in place. {self.give(undone, in_passing=True)}"
             )
         return None
+
+    def _as_last_time(self, aborted: list[Execution], request: Request, call_id: str | None) -> Changed:
+        """A paused run that is resumed twice does not know that the first resume was told of the abort."""
+        this = _ABORTED, call_id, request.contract.name, digest_of(request.args)
+        refused = (it for execution in self.sagas.ours for it in execution.saga.missing.all)
+        if call_id is None or not any((it.reason, it.call_id, it.effect, it.request) == this for it in refused):
+            return []
+        untold = ((it, [op for op in answer_gate.writes(it.saga) if op.key not in self.given]) for it in aborted)
+        return [(it, ops) for it, ops in untold if ops]
 
     def _makes_its_plan_again(self, ours: list[Execution], request: Request) -> bool:
         """Whether a model that has started again is asking for the next call that its aborted plan took with it."""
@@ -364,9 +375,9 @@ def recorded(execution: Execution, name: str, arguments: Arguments) -> list[Op] 
     return [op for op in ops if _same(op, name, request.args)]
 
 
-def _block(session: Session, request: Request, reason: str) -> None:
+def _block(session: Session, request: Request, reason: str, call_id: str | None = None) -> None:
     """A call that was not sent keeps the rest of its plan from being committed, as one that failed does."""
-    session.execution.record(refusals.of_request(session, request, reason), urgent=True)
+    session.execution.record({**refusals.of_request(session, request, reason), "call_id": call_id}, urgent=True)
 
 
 def _is_about_another(op: Op, request: Request) -> bool:

@@ -76,6 +76,7 @@ def of(earlier: Sequence[Execution], ours: Sequence[Execution], unsupported: Ite
 
 def _paragraphs(turn: Sequence[Execution], *, earlier: bool) -> Iterable[_Paragraph]:
     refused = [it for it in shortfalls.of_turn([execution.saga for execution in turn]) if it.write.op is None]
+    stated = set[tuple[str, str, str, str | None]]()  # a run that is resumed twice is refused twice
     for execution in turn:
         saga, receipt = execution.saga, execution.receipt()
         facts = [
@@ -84,7 +85,9 @@ def _paragraphs(turn: Sequence[Execution], *, earlier: bool) -> Iterable[_Paragr
             if not op.read_only and (op.staged or not op.withdrawn)
         ]
         unsent = (it.write for it in refused if it.saga is saga and not _has_a_line(saga, it.write))
-        for effect, title, words in dict.fromkeys(_as_unsent(saga, write) for write in unsent):
+        new = [it for write in unsent if (it := (*_as_unsent(saga, write), write.request)) not in stated]
+        stated.update(new)
+        for effect, title, words in dict.fromkeys(it[:3] for it in new):
             facts.append(Fact(effect, title, None, {}, "failed", None, words, earlier))
         if facts:
             remarks = ["A person needs to look at this."] if receipt.needs_attention else []

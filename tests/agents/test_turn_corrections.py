@@ -136,9 +136,11 @@ def test_a_paused_turn_that_a_later_one_aborted_does_not_send_its_second_half(ma
     paused.pause()
     assert "not done" in later.news()
     answered(later)
-    resumed = coordinator.turn("chat", "1")
-    assert resumed.invoke("cancel").state == "failed"
-    assert (answered(resumed).withheld, world.requests) == (True, [])
+    for _ in range(2):
+        resumed = coordinator.turn("chat", "1")
+        assert resumed.invoke("cancel", {}, "approved").state == "failed"
+        assert answered(resumed).text == "This did not go through:\n- book: not done\n- cancel: not sent"
+    assert world.requests == []
 
 
 # Repeats.
