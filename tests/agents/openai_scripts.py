@@ -18,7 +18,11 @@ def scripted(name, *steps):
     def item(part):
         if isinstance(part, str):
             return assistant_message(part)
-        return function_call(*part[:2], call_id=f"{name}-{next(ids)}", **dict(*part[2:])) if isinstance(part, tuple) else part
+        return (
+            function_call(*part[:2], call_id=f"{name}-{next(ids)}", **dict(*part[2:]))
+            if isinstance(part, tuple)
+            else part
+        )
 
     def respond(call):
         step = steps.pop(0) if len(steps) > 1 else steps[0]
