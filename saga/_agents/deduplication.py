@@ -44,6 +44,7 @@ class Calls:
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
         self._uses: dict[str | None, list[tuple[str, str]]] = {}  # by call id: each effect and digest that had it
+        self._last_staged: str | None = None  # the key of the staged call that the model last asked for
         self._queried: set[tuple[str, str]] = set()  # effects and digests of calls that it took for rewordings
         self.from_the_start = False  # the model began with no call behind it, and so with no plan
 
@@ -103,6 +104,8 @@ class Calls:
         def placed(op: Op) -> None:
             if op.n >= count:
                 self._made.add(op.key)
+            if op.state == "staged":
+                self._last_staged = op.key
             recorded()
 
         execution, count = session.execution, len(session.execution.saga.ops)
@@ -157,20 +160,26 @@ class Calls:
                 id: op
                 for id, ops in execution.saga.gate.call_ids.items()
                 for op in reversed(ops)
-                if self.given.get(op.key, "open") == "open"
-                and not op.void
-                and not (op.state == "staged" and self._remembers(execution.saga, op))
+                if not op.void
+                and self._stands_for_a_repeat(execution.saga, op)
                 and _same(op, request.contract.name, request.args)
             }
             if not twins or call_id in twins:
                 return None
             id, twin = next(iter(twins.items()))
-            if self.remembered is None and twin.n < execution.saga.gate.paused_at and session.is_overtaken(twin):
+            is_from_before_a_pause = twin.n < execution.saga.gate.paused_at and twin.key != self._last_staged
+            if self.remembered is None and is_from_before_a_pause and session.is_overtaken(twin):
                 invoke.withdraw(session, twin.key)  # a change of mind, or a restart: either way it runs once, and last
                 return None
             if call_id is not None:
                 execution.record(leg_event(twin.do, {"e": "repeated", "call_id": call_id}), urgent=True)
         return id
+
+    def _stands_for_a_repeat(self, saga: SagaState, op: Op) -> bool:
+        """What an earlier run staged after the model's last call did not come between, as far as the model knows."""
+        if op.state == "staged" and op.key == self._last_staged:
+            return True
+        return self.given.get(op.key, "open") == "open" and not (op.state == "staged" and self._remembers(saga, op))
 
     def _from_other_sagas(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""

@@ -202,6 +202,17 @@ def test_a_turn_that_is_run_again_matches_each_of_its_identical_calls(make, worl
     assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo"]
 
 
+def test_what_an_earlier_run_staged_does_not_come_between_a_call_and_its_repeat(make, world):
+    world.tool("pay")
+    coordinator = make(world.effects)
+    for run, payees in enumerate(("AB", "AAB")):
+        turn = coordinator.turn("chat", "1")
+        for n, payee in enumerate(payees):
+            turn.invoke("pay", {"data": payee}, f"{run}.{n}")
+    answered(turn)
+    assert [payee for _, payee in landed(world)] == ["A", "B"]
+
+
 def test_a_release_that_is_tried_again_is_not_overtaken_by_the_next_of_its_effect(make, world):
     world.tool("move")
     once = raises(NotSent("no route"), times=1)
