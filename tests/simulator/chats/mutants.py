@@ -96,7 +96,7 @@ MUTANTS = {
     "reworded-calls-go-out": Mutant("reworded", (invoke,), "_reworded", _returns(None)),
     "a-retried-turn-may-reword": Mutant("reworded", _CALLS, "_reworded_in_a_rerun", _returns(None)),
     "a-later-turn-may-reword": Mutant("reworded", _CALLS, "_from_other_sagas", _only_in_its_own_turn),
-    "a-repeat-always-joins-its-twin": Mutant("change of mind", (Session,), "_is_overtaken", _returns(False)),
+    "a-repeat-always-joins-its-twin": Mutant("change of mind", (Session,), "is_overtaken", _returns(False)),
     "a-change-of-mind-may-land-first": Mutant("change of mind", (requests,), "_overruled", _returns(frozenset())),
     "a-second-call-is-silent": Mutant("second call", _CALLS, "_as_second", lambda _: lambda calls, result, op: result),
     "the-gate-passes-open-calls": Mutant("gate", (shortfalls,), "objection", _is_fine("open")),
