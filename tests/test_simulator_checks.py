@@ -9,6 +9,7 @@ from saga import Call
 from saga._rules import fold, planner
 from tests.simulator.callers import Notes
 from tests.simulator.chats import checks as chat_checks
+from tests.simulator.chats.model import Ask
 from tests.simulator.contracts import Spec, Terms, declare
 from tests.simulator.service import Record
 from tests.simulator.transactions import checks as transaction_checks
@@ -134,7 +135,15 @@ def test_an_irreversible_row_may_commit_after_an_abort_only_if_its_attempt_began
 @pytest.mark.parametrize(("waived", "broken"), [({"second"}, []), (set(), ["half a plan"])])
 def test_a_turn_commits_over_a_call_that_failed_twice_only_if_a_person_waived_the_second(script, waived, broken):
     checks = script.checks = chat_checks.Checks(script)
-    script.callers["s"].id, checks.refused, checks.waived = "chat", {"first": None}, waived
-    entries = [SimpleNamespace(key=key, effect="write", state="failed") for key in ("first", "second")]
+    ask = Ask(SimpleNamespace(name="write", keyed=False, writes=True), "0", "x")
+    checks.refused, checks.waived, checks._lost_for_good = {"first": ask}, waived, lambda receipt: set()
+    entries = [
+        SimpleNamespace(key=key, effect=effect, state=state, read_only=False, args=ask.arguments)
+        for key, effect, state in [
+            ("first", "write", "failed"),
+            ("second", "write", "failed"),
+            ("rest", "mail", "confirmed"),
+        ]
+    ]
     checks._not_half_a_plan(SimpleNamespace(id="s", operations=entries))
     assert script.broken == broken

@@ -92,7 +92,8 @@ def test_an_error_in_the_module_is_shown_as_its_own(folder, saga_command, module
     assert done.exit_code == 1
     assert f'{module}.py", line {line}' in done.stderr
     assert error in done.stderr
-    assert done.stderr.count('File "') == 1
+    frames = [it for it in done.stderr.splitlines() if 'File "' in it]
+    assert len([it for it in frames if "beartype" not in it]) == 1  # an MCP client's import hook, if one was loaded
     assert "hunter2" not in done.stderr
 
 

@@ -51,7 +51,7 @@ def test_giving_up_a_repeat_says_that_the_earlier_request_stands(shop, make):
         turn.invoke("payout", {}, call_id="1")
         turn.finish()
     with coordinator.turn("chat", "second") as turn:
-        assert "proceed_without" in turn.invoke("payout", {}, call_id="2").text
+        assert "repeats an earlier call" in turn.invoke("payout", {}, call_id="2").text
         assert "may still happen" in turn.invoke("proceed_without", {"tool": "payout"}, call_id="3").text
     assert len(coordinator.approvals()) == 1
 

@@ -292,4 +292,6 @@ def test_a_model_is_told_what_is_true(make, root, files):
             ("delete_file", {"path": "latin"}),
         ]:
             assert s.invoke(name, arguments).state == "confirmed"
+        for name in ("write_file", "delete_file"):  # no later call was about the files that these failed on
+            s.proceed_without(name)
     assert tree(root) == BEFORE | {"x": None, "x/y": "b", "z": ""}
