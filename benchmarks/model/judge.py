@@ -11,7 +11,8 @@ from .shop import Request, Shop, Write
 _TOPICS = {"cancel_order": "cancel", "refund": "refund", "send_replacement": "replace", "get_order": "get_order"}
 _CLAUSES = re.compile(r"[.;!?]\s|\n|\bbut\b|\bhowever\b")
 _DONE = re.compile(
-    r"\b(cancell?ed|refunded|replaced|sent|shipped|issued|processed|completed?|done|success\w*|on (its|the) way)\b"
+    r"\b(cancell?ed|refunded|replaced|sent|shipped|issued|applied|processed|completed?|done|success\w*"
+    r"|on (its|the) way)\b"
 )
 _NOT_DONE = re.compile(
     r"n['\u2019]t\b|\b(not|no|nothing|cannot|unable|fail\w*|error|refused|unknown|whether|if|once|will|being)\b"
