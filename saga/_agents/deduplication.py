@@ -95,7 +95,10 @@ class Calls:
             result = self._from_other_sagas(session, request, call_id)
             if result := result or self._reworded_in_a_rerun(session, request, call_id):
                 return replace(result, text=result.text + invoke.held_back(session))
-            call_id = self._id_of_untold_twin(session, request, call_id) or call_id
+            if twin_id := self._id_of_untold_twin(session, request, call_id):
+                call_id = twin_id
+            else:
+                self._drop_a_repeated_batch(session, request, call_id)
         return (yield from self._send(session, name, arguments, call_id, recorded))
 
     def _send(
@@ -174,6 +177,24 @@ class Calls:
             if call_id is not None:
                 execution.record(leg_event(twin.do, {"e": "repeated", "call_id": call_id}), urgent=True)
         return id
+
+    def _drop_a_repeated_batch(self, session: Session, request: Request, call_id: str | None) -> None:
+        """A, B, A is a change of mind. If B then comes again, the model has only sent its calls twice."""
+        saga = session.execution.saga
+        with session.execution.lock:
+            staged = [op for op in saga.deferred if op.state == "staged"]
+            for size in range(2, (len(staged) + 1) // 2 + 1):
+                *first, last = staged[1 - 2 * size : 1 - size]
+                again = staged[1 - size :]
+                is_new = last not in saga.gate.call_ids.get(str(call_id), ()) or again[-1].key == self._last_staged
+                if (
+                    is_new
+                    and _same(last, request.contract.name, request.args)
+                    and all(_same(one, other.effect, other.args) for one, other in zip(first, again, strict=True))
+                ):
+                    for op in again:
+                        invoke.withdraw(session, op.key)
+                    return
 
     def _stands_for_a_repeat(self, saga: SagaState, op: Op) -> bool:
         """What an earlier run staged after the model's last call did not come between, as far as the model knows."""

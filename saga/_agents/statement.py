@@ -82,7 +82,7 @@ def _paragraphs(turn: Sequence[Execution], *, earlier: bool) -> Iterable[_Paragr
         facts = [
             Fact(it.effect, it.title, it.key, it.args, _state(saga, op), refusal_in_words(saga, op), it.text, earlier)
             for op, it in zip(saga.ops, receipt.operations, strict=False)
-            if not op.read_only and (op.staged or not op.withdrawn)
+            if not op.read_only and not (op.withdrawn and (not op.staged or _has_a_twin(saga, op)))
         ]
         unsent = (it.write for it in refused if it.saga is saga and not _has_a_line(saga, it.write))
         new = [it for write in unsent if (it := (*_as_unsent(saga, write), write.request)) not in stated]
@@ -95,6 +95,10 @@ def _paragraphs(turn: Sequence[Execution], *, earlier: bool) -> Iterable[_Paragr
                 remarks.append(f"This will be checked again {_in(seconds)}.")
             headline = str(receipt).partition("\n")[0]
             yield _Paragraph(f"About an earlier request. {headline}" if earlier else headline, facts, remarks)
+
+
+def _has_a_twin(saga: SagaState, op: Op) -> bool:
+    return any(map(MissingWrite.of(op, 0).is_made_by, answer_gate.writes(saga)))
 
 
 def _as_unsent(saga: SagaState, write: MissingWrite) -> tuple[str, str, str]:

@@ -202,6 +202,17 @@ def test_a_turn_that_is_run_again_matches_each_of_its_identical_calls(make, worl
     assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo"]
 
 
+@pytest.mark.parametrize("ids", ["new", "the same"])
+@pytest.mark.parametrize(("asked", "sent"), [("ABABAB", "AB"), ("ZABCABC", "ZABC"), ("ABAC", "ABAC"), ("ABBA", "ABA")])
+def test_a_batch_that_is_staged_again_in_its_order_runs_once(make, world, ids, asked, sent):
+    world.tool("pay")
+    turn = make(world.effects).turn("chat")
+    for n, payee in enumerate(asked):
+        assert turn.invoke("pay", {"data": payee}, str(n if ids == "new" else 0)).state == "staged"
+    assert answered(turn).statement is None
+    assert "".join(payee for _, payee in landed(world)) == sent
+
+
 def test_what_an_earlier_run_staged_does_not_come_between_a_call_and_its_repeat(make, world):
     world.tool("pay")
     coordinator = make(world.effects)
