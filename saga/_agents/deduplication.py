@@ -45,6 +45,7 @@ class Calls:
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
         self._uses: dict[str | None, list[tuple[str, str]]] = {}  # by call id: each effect and digest that had it
         self._last_staged: str | None = None  # the key of the staged call that the model last asked for
+        self.doubts: set[str] = set()  # keys that it last heard of as unknown, though no open saga has them so
         self._queried: set[tuple[str, str]] = set()  # effects and digests of calls that it took for rewordings
         self.from_the_start = False  # the model began with no call behind it, and so with no plan
 
@@ -56,7 +57,8 @@ class Calls:
         ]
 
     def give(self, changed: Changed, *, in_passing: bool = False) -> str:
-        keys = (op.key for _, ops in changed for op in ops)
+        keys = [op.key for _, ops in changed for op in ops]
+        self.doubts.difference_update(keys)
         (self._in_passing.update if in_passing else self._in_passing.difference_update)(keys)
         self.given.update(
             {op.key: answer_gate.standing(execution.saga, op) for execution, ops in changed for op in ops}
@@ -120,6 +122,7 @@ class Calls:
         # What the model is told comes from the result, as the operation may have changed since.
         self.given[op.key] = said = answer_gate.coarsely(result.state)
         execution.record({"e": "heard", "ops": [(op.n, said)]})
+        (self.doubts.add if result.state == "unknown" and execution.saga.alone else self.doubts.discard)(op.key)
         if result.state == "staged":
             result = replace(
                 result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}"){_IN_THE_PLAN}'
@@ -338,8 +341,8 @@ class Calls:
         return None
 
     def _is_forgotten(self, saga: SagaState, op: Op) -> bool:
-        if op.key in self.given or op.key in self._made:
-            return False
+        if op.key in self.doubts or op.key in self.given or op.key in self._made:
+            return op.key in self.doubts
         started_again = not any(it.saga.gate.paused for it in self.sagas.ours)
         if self.remembered is None:
             return started_again and (saga.decided or self.from_the_start)
@@ -374,6 +377,8 @@ class Calls:
     def _tell(self, execution: Execution, op: Op, *, repeated: bool = True, in_passing: bool = False) -> Result:
         result = invoke.result_of(Session(execution, from_the_top=False), Handle(execution, op), repeated=repeated)
         self.given[op.key] = standing = answer_gate.standing(execution.saga, op)
+        if result.state != "unknown":
+            self.doubts.discard(op.key)
         if result.state == "staged":
             return replace(result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}"){_IN_THE_PLAN}')
         if result.state == op.state and standing == answer_gate.coarsely(op.state):

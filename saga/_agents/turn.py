@@ -36,6 +36,13 @@ PAUSE_WITHIN = 24 * 3600.0
 Supply = Callable[[Mapping[str, Injected]], dict[str, Any]]
 
 
+class _Ticket:
+    """A call's place in the line, and how far it got."""
+
+    saga: str | None = None  # the uid of the one that it reached
+    cut_off = False  # that was stopped under it
+
+
 class TurnState:
     def __init__(
         self,
@@ -93,7 +100,7 @@ class TurnState:
     def invoke(self, name: str, arguments: Arguments, call_id: str | None) -> Procedure[Result]:
         contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
         writes = not contract.read_only if contract else name not in (WITHDRAW, GIVE_UP)
-        ticket, reached, told = object(), list[str](), self._calls.given.copy()
+        ticket, told = _Ticket(), self._calls.given.copy()
         with self.sagas.lock:
             self._writing += writes
             self._gate.streamed = self.over = self._paused = False
@@ -101,14 +108,14 @@ class TurnState:
             if writes:
                 self._line.join(ticket)
                 yield from self._wait_in_line(ticket)
-            call = partial(self._call, name, arguments, None if call_id is None else str(call_id), ticket, reached)
+            call = partial(self._call, name, arguments, None if call_id is None else str(call_id), ticket)
             result = yield from self._in_a_saga(call, writes=writes)
-            if writes and result.operation is None and name in self._gate.cut_off:
-                yield from self._note_cut_off(reached[0], name, arguments)
+            if writes and ticket.saga and ticket.cut_off:
+                yield from self._note_cut_off(ticket.saga, name, arguments)
             return self._calls.after_commit(result) if writes and not self.sagas.atomic else result
         except BaseException:
             self._calls.forget_since(told)
-            if writes and not reached:
+            if writes and ticket.saga is None:
                 self._dropped.append((str(name), arguments))
             raise
         finally:
@@ -126,18 +133,19 @@ class TurnState:
         return self.sagas.alone(work) if writes and not self.sagas.atomic else self.sagas.holding(work)
 
     def _call(
-        self, name: str, arguments: Arguments, call_id: str | None, ticket: object, reached: list[str], session: Session
+        self, name: str, arguments: Arguments, call_id: str | None, ticket: _Ticket, session: Session
     ) -> Procedure[Result]:
         """The next write may begin once this one has its place in the plan, or if it stands alone, once it is done."""
         saga, told = session.execution.saga, self._calls.given.copy()
         contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
-        reached.append(saga.uid)
+        ticket.saga = saga.uid
         self._dropped = [it for it in self._dropped if it != (name, arguments)]
         placed = partial(self._line.leave, ticket if self.sagas.atomic else None)
         try:
             return (yield from _durably(session, self._calls.invoke(session, name, arguments, call_id, placed)))
         except (Aborted, Unsettled) as error:
             self._calls.forget_since(told)
+            ticket.cut_off = True
             if not contract.read_only if contract else name not in (WITHDRAW, GIVE_UP):
                 self._gate.cut_off.add(str(name))
             why = error.receipt.reason or "another process took it over"
@@ -160,6 +168,7 @@ class TurnState:
                 yield from self.sagas.exclusively(self.sagas.reload())
                 for execution in (it for it in self.sagas.ours if it.saga.uid == uid):
                     ops = recorded(execution, name, arguments)
+                    self._calls.doubts.update(op.key for op in ops or () if op.state == "staged")
                     if not ops:
                         yield from self.refuse(name, arguments, invoke.CANCELLED)
                     elif ops[-1].state == "confirmed" and not execution.saga.decided:

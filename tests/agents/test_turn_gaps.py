@@ -291,13 +291,14 @@ def test_news_in_one_calls_result_does_not_make_the_next_call_of_that_response_a
     assert landed(world) == [("credit", "Ann")]
 
 
-def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make, world, url):
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make, world, url, staged):
     def losing_the_lease(*args):
         patch.undo()
         lose_the_lease(url)
         return real(*args)
 
-    world.tool("credit", stageable=False)
+    world.tool("credit", stageable=staged)
     coordinator = make(world.effects)
     coordinator.turn("chat", "1").invoke("credit", {"data": "Ann"})
     turn, real = coordinator.turn("chat", "1"), invoke.arguments_of
@@ -305,6 +306,7 @@ def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make,
         patch.setattr(invoke, "arguments_of", losing_the_lease)
         assert turn.invoke("credit", {"data": "Ann"}, "again").state == "unknown"
     assert "may repeat your earlier call" in turn.invoke("credit", {"data": "Anne"}).text
+    answered(turn)
     assert landed(world) == [("credit", "Ann")]
 
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from saga import Coordinator, InvalidCall, Rejected, effect
+from saga import Coordinator, InvalidCall, Pending, Rejected, effect
 from tests.agents.test_turn_gaps import answered, landed
 from tests.settling.children import Children
 from tests.settling.world import World, on_sqlite, raises
@@ -49,6 +49,17 @@ def test_a_check_sees_the_whole_turn_before_a_write_that_stands_alone_is_sent(ma
     assert "over the cap" in results[1].text
     assert turn.finish("All three are refunded.").withheld
     assert landed(world) == [("refund", 60), ("refund", 40)]
+
+
+@on_sqlite
+def test_a_write_that_was_told_as_unknown_is_not_reworded_once_it_is_pending(make, world):
+    world.tool("credit", wait=0)
+    world.after["credit"] = raises(TimeoutError())
+    coordinator = make(world.effects)
+    turn = coordinator.turn("chat", atomic=False)
+    coordinator.report(turn.invoke("credit", {"data": "Ann"}).operation.key, Pending())
+    assert "may repeat" in turn.invoke("credit", {"data": "Anne"}).text
+    assert world.requests == ["credit"]
 
 
 @on_sqlite
