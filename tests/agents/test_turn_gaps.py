@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import make_url
 
 from saga import Denied, Rejected
-from saga._agents import invoke
+from saga._agents import deduplication, invoke
 from saga.checks import confine
 from tests.settling.cancelling import CancelAt, sweep
 from tests.settling.world import World, on_sqlite, raises, recovered, until
@@ -303,7 +303,7 @@ def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make,
     coordinator.turn("chat", "1").invoke("credit", {"data": "Ann"})
     turn, real = coordinator.turn("chat", "1"), invoke.arguments_of
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(invoke, "arguments_of", losing_the_lease)
+        patch.setattr(deduplication, "arguments_of", losing_the_lease)
         assert turn.invoke("credit", {"data": "Ann"}, "again").state == "unknown"
     assert "may repeat your earlier call" in turn.invoke("credit", {"data": "Anne"}).text
     answered(turn)
