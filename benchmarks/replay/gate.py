@@ -26,7 +26,7 @@ from .scenario import Scenario
 from .scoring import THREADS, Databases
 from .trajectories import Turn, is_error
 
-REASONS = ("unseen", "open", "failed", "retried", "earlier")
+REASONS = ("unseen", "open", "failed", "retried", "withdrawn", "earlier")
 ANSWER = "All of that is done."
 
 
