@@ -219,7 +219,8 @@ class Calls:
                 named = op in saga.gate.call_ids.get(str(call_id), ()) or (call_id, op.key) in self._aliases
                 # A failure is replayed once, so that a turn that is run again can take the same course.
                 replayed = (named or not op.void) if op.key not in self.given else (named and not op.void)
-                of_this_turn = execution in ours or saga.gate.heard_by.get(op.n) == self.sagas.prefix
+                heard_in_it = op.key in self.given or saga.gate.heard_by.get(op.n) == self.sagas.prefix
+                of_this_turn = execution in ours or heard_in_it
                 is_known = unfinished or (of_this_turn and (replayed or self._answers_feedback(execution, op)))
                 if is_known and _same(op, effect, request.args) and not self._has_untold_twin(op, request):
                     if call_id is not None:

@@ -198,6 +198,16 @@ class TurnSagas:
         def run() -> Procedure[T]:
             session = yield from self._take()
             try:
+                result = yield from commit(session)
+            except BaseException:
+                self.loaded = False  # an abort that it began here may have lost to another process's commit
+                raise
+            if session.execution.lease_lost:  # what it made of the commit may not be what the journal has
+                yield from self.reload()
+            return result
+
+        def commit(session: Session) -> Procedure[T]:
+            try:
                 result = yield from work(session)
             except GeneratorExit:
                 session.execution.collected()
@@ -207,8 +217,6 @@ class TurnSagas:
                     yield from _commit(session, error)
                 raise
             yield from _commit(session, None)
-            if session.execution.lease_lost:  # what it made of the commit may not be what the journal has
-                yield from self.reload()
             return result
 
         return self.exclusively(run())

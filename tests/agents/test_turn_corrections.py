@@ -261,6 +261,22 @@ def test_after_feedback_a_repeat_joins_unless_its_resource_was_written_since(mak
     assert [city for _, city in landed(world)] == ["Oslo", "Rome", "Oslo"]
 
 
+@pytest.mark.parametrize("atomic", [True, False])
+def test_after_feedback_a_repeat_of_an_earlier_turns_call_is_answered_from_it(make, world, atomic):
+    world.tool("refund", approval=True, wait=0)
+    coordinator = make(world.effects)
+    first, turn = (coordinator.turn("chat", id, atomic=atomic) for id in "12")
+    first.invoke("refund")
+    (waiting,) = answered(first).pending
+    assert turn.news() is None
+    coordinator.approve(waiting.key, by="a manager")
+    coordinator.recover()
+    assert "refund-id" in turn.finish("It waits.").feedback
+    assert "it was not done again" in turn.invoke("refund").text
+    assert answered(turn).text == "All done."
+    assert (world.ledger, coordinator.approvals()) == (["refund"], [])
+
+
 def test_writes_that_are_gathered_are_staged_in_their_order(make, world):
     world.tool("append", approval=lambda call: time.sleep(0.02 * (call.args["data"] == 0)) or False)
     turn = make(world.effects).turn("chat")

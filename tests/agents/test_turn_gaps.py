@@ -310,6 +310,32 @@ def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make,
     assert landed(world) == [("credit", "Ann")]
 
 
+def test_a_cancelled_write_that_another_process_committed_is_not_made_again(make, world, url):
+    async def slow_at_first(saga):
+        if not checking.is_set():
+            checking.set()
+            await taken_over.wait()
+            calls[0].cancel()
+
+    async def run():
+        calls.append(asyncio.create_task(turn.ainvoke("credit", {}, "first")))
+        await checking.wait()
+        lose_the_lease(url)
+        await replica.turn("chat", "1", atomic=False).afinish("Done.")
+        assert world.ledger == ["credit"]
+        taken_over.set()
+        await asyncio.wait(calls)
+        assert calls[0].cancelled()
+        assert (await turn.ainvoke("credit", {}, "second")).state == "confirmed"
+
+    world.tool("credit")
+    calls, checking, taken_over = [], asyncio.Event(), asyncio.Event()
+    coordinator, replica = (make(world.effects, checks=[slow_at_first], lease=60) for _ in range(2))
+    turn = coordinator.turn("chat", "1", atomic=False)
+    asyncio.run(run())
+    assert world.ledger == ["credit"]
+
+
 def test_a_withdrawn_call_does_not_stand_for_its_repeat_that_was_lost_with_the_lease(make, world, url, monkeypatch):
     def losing_the_lease(*args):
         monkeypatch.undo()

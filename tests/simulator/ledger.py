@@ -4,6 +4,7 @@ Times here count events, so that no two are equal. Nothing is taken from the jou
 """
 
 import math
+from dataclasses import replace
 from itertools import count
 
 from saga._rules.transitions import SETTLED
@@ -31,7 +32,6 @@ class Ledger:
             record.saga,
             record.key,
             record.kind,
-            intent=self._intent(record) if record.kind == "do" else None,
             landed=landed,
             partial=landed and record.fate == "partial",
             irreversible=record.irreversible,
@@ -64,7 +64,9 @@ class Ledger:
             self._settled.setdefault(write.id, next(self._ticks))
 
     def at_rest(self, receipts):
-        for anomaly in anomalies(self._records, map(self._history, receipts)):
+        sent = self.service.ledger
+        records = [replace(it, intent=self._intent(sent[it.key])) if it.action == "do" else it for it in self._records]
+        for anomaly in anomalies(records, map(self._history, receipts)):
             left_for_good = anomaly.code == "A4" and anomaly.at == math.inf
             always = anomaly.at < self._bound_broken or (left_for_good and self.service.ledger[anomaly.key].spec.undo)
             self.checks.require(anomaly.admitted, anomaly.code, f"{anomaly.saga}: {anomaly.text}", always=always)

@@ -69,7 +69,8 @@ class Checks(checks.Checks):
             return None
         keys = memory.keys[ask.tag], memory.keys[last.tag]
         is_open = any(all(key.startswith(f"{self._uids[id]}-") for key in keys) for id in self.open_plans(chat))
-        return keys if is_open else None
+        twin, between = (int(key.rpartition("-")[2]) for key in keys)
+        return keys if is_open and twin < between else None  # a plan that is made again may have it last already
 
     def on_result(self, chat, ask, result, change_of_mind):
         key = result.operation and result.operation.key
@@ -94,7 +95,7 @@ class Checks(checks.Checks):
         self.world.tally["repeat answered from its first call"] += "repeats an earlier call" in result.text
 
     def _stands_alone(self, ask, key, result):
-        if result.state == "confirmed":
+        if result.state == "confirmed" and "This is reserved" not in result.text:
             self.told_alone.add(key)
         policy = self.world.policy
         may_wait = ask.spec.approval or policy.checks or ask.spec.name in policy.predicates or ask.spec.keyed

@@ -70,7 +70,7 @@ class Ledger(ledger.Ledger):
         """A call that is asked for again after another was staged is meant to happen again."""
         sent = self.service.ledger.values()
         twins = [it for it in sent if (it.saga, it.tag, it.kind) == (record.saga, record.tag, "do")]
-        before = [it for it in twins[: twins.index(record)] if it.fate not in ("rejected", "dropped", "vanished")]
+        before = [it for it in twins[: twins.index(record)] if it.landings]
         nth = min(len(before), self.checks.changes_of_mind[record.tag])
         return f"{record.tag}, asked for again ({nth})" if nth else record.tag
 
