@@ -250,6 +250,8 @@ class Calls:
             return refused
         if doubtful:
             _block(session, request, invoke.MAY_REPEAT)
+            if answer_gate.is_done(doubtful[0].saga, doubtful[1]):
+                self._queried.add((effect, digest_of(request.args)))
             return self._not_reworded(*doubtful)
         aborted = [it for it in ours if it.saga.backing_out and not it.saga.alone]
         if not is_made_again and (undone := self.unheard(aborted) or self._as_last_time(aborted, request, call_id)):
@@ -333,6 +335,8 @@ class Calls:
             news = ((it, op) for it in self.sagas.earlier for op in answer_gate.writes(it.saga) if not op.void)
             heard = ((it, op) for it, op in news if it.saga.gate.heard_by.get(op.n) == self.sagas.prefix)
             forgotten += [(it, op) for it, op in heard if op.key not in self.given]
+        known = ((it, op) for it in self.sagas.everything for op in answer_gate.writes(it.saga) if not op.void)
+        forgotten += [(it, op) for it, op in known if op.key in self._in_passing and not _is_about_another(op, request)]
         if any(not op.void and _same(op, effect, request.args) for _, op in writes) or self._insists(request):
             return None
         for execution, op in forgotten:

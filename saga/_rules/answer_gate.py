@@ -87,8 +87,13 @@ def writes(saga: SagaState) -> Iterator[Op]:
 
 def unheard(saga: SagaState, given: Mapping[str, str]) -> list[Op]:
     """The writes whose state changed since the model was last told. `given`, by key, is newer than the journal."""
-    last = ((op, given.get(op.key) or op.heard or "void") for op in writes(saga))
+    last = ((op, given.get(op.key) or op.heard or _at_worst(op)) for op in writes(saga))
     return [op for op, said in last if said != standing(saga, op)]
+
+
+def _at_worst(op: Op) -> str:
+    """The record that a model was told "done" is lost with the lease, if that goes while the call is out."""
+    return "confirmed" if op.state == "compensated" else "void"
 
 
 def heard_without_an_answer(saga: SagaState) -> list[Op]:

@@ -58,9 +58,11 @@ def awaiting_approval(saga: SagaState, now: float) -> list[Op]:
 
 def stands_alone(saga: SagaState) -> bool:
     """Whether it is a lone write that is done and only lacks its commit. Its caller may have been told that it is."""
-    if not saga.alone or saga.decided or saga.abort_reason:
-        return False
-    return any(op.state == "confirmed" and not (op.read_only or op.is_hold) for op in saga.ops)
+    return not (saga.decided or saga.abort_reason) and is_done_alone(saga)
+
+
+def is_done_alone(saga: SagaState) -> bool:
+    return saga.alone and any(op.state == "confirmed" and not (op.read_only or op.is_hold) for op in saga.ops)
 
 
 def may_repeat(earlier: Op, effect: str, writes: Collection[str] | None) -> bool:

@@ -12,7 +12,7 @@ from sqlalchemy import make_url
 from saga import Denied, Rejected
 from saga._agents import deduplication, invoke
 from saga.checks import confine
-from tests.settling.cancelling import CancelAt, sweep
+from tests.settling.cancelling import CancelAt, leases, sweep
 from tests.settling.world import World, on_sqlite, raises, recovered, until
 
 pytestmark = on_sqlite
@@ -258,6 +258,21 @@ def test_a_cancelled_call_that_is_made_again_happens_once(make, world):
     assert sorted(landed(world)) == [("seat", id) for id in sorted(turns)]
 
 
+def test_no_cancel_undoes_a_write_that_stands_alone(make, world):
+    world.tool("look", read_only=True, reads="stock")
+    world.tool("seat", writes="{data}", undo=True, idempotent=True)
+    coordinator = make(world.effects)
+
+    async def start(id):
+        turn = coordinator.turn(id, "1", atomic=False)
+        await turn.ainvoke("look")
+        return turn.ainvoke("seat", {"data": id})
+
+    asyncio.run(sweep(start))
+    until(lambda: not leases(coordinator))
+    assert set(world.ledger) == {"look", "seat"}
+
+
 # Labels.
 
 
@@ -334,6 +349,40 @@ def test_a_cancelled_write_that_another_process_committed_is_not_made_again(make
     turn = coordinator.turn("chat", "1", atomic=False)
     asyncio.run(run())
     assert world.ledger == ["credit"]
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_news_in_one_calls_refusal_does_not_let_a_rewording_in_the_same_response_through(make, world, atomic):
+    world.tool("credit", stageable=False, wait=0)
+    world.after["credit"] = raises(TimeoutError(), times=1)
+    coordinator = make(world.effects)
+    first = coordinator.turn("chat", "1", atomic=atomic)
+    key = first.invoke("credit", {"data": "for the delay"}).operation.key
+    answered(first)
+    coordinator.report(key, {"id": "credit-id"})
+    coordinator.recover()
+    turn = coordinator.turn("chat", "2", atomic=atomic)
+    for data in ("for the bag", "for being late"):
+        assert "may repeat your earlier call" in turn.invoke("credit", {"data": data}).text
+    assert turn.invoke("credit", {"data": "for the bag"}).state == "confirmed"
+    assert [data for _, data in landed(world)] == ["for the delay", "for the bag"]
+
+
+def test_a_write_that_is_undone_is_news_though_the_lease_was_lost_as_it_was_told(make, world, url):
+    def losing_the_lease(session, *args, **kwargs):
+        coordinator._runtime.drivers.run(session.execution.flush())
+        lose_the_lease(url)
+        return real(session, *args, **kwargs)
+
+    world.tool("seat", undo=True)
+    coordinator, real = make(world.effects), invoke.result_of
+    turn = coordinator.turn("chat", "1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(invoke, "result_of", losing_the_lease)
+        assert turn.invoke("seat", {"data": "A"}).state == "confirmed"
+    turn.abort()
+    assert "undone" in coordinator.turn("chat", "1").invoke("seat", {"data": "B"}).text
+    assert world.ledger == ["seat", "undo seat"]
 
 
 def test_a_withdrawn_call_does_not_stand_for_its_repeat_that_was_lost_with_the_lease(make, world, url, monkeypatch):

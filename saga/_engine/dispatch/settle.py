@@ -251,7 +251,8 @@ def _conclude(execution: Execution, interrupted: bool) -> Procedure[None]:
         raise
     except BaseException:
         with suppress(Exception):  # the interruption is the error to raise
-            if not execution.found_decided:  # one who only came to wait must not call off what another was promised
+            # One who only came to wait must not call off what another was promised.
+            if not (execution.found_decided or status.is_done_alone(execution.saga)):
                 execution.begin_abort("its caller was interrupted")
             if execution.saga.backing_out and not interrupted:
                 yield from conclude(execution, interrupted=True)

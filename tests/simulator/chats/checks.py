@@ -142,9 +142,10 @@ class Checks(checks.Checks):
     def on_reworded(self, originals, result, when):
         went = result.operation is not None and result.state != "failed"
         self.world.tally[f"call reworded {when}, and refused"] += bool(originals) and not went
-        if went and result.operation.key not in self.answered_before:
-            self.rewordings.append((result.operation.key, originals, when))
-        for record in self.service.standing() if went and when == "at once" else ():
+        if not went or result.operation.key in self.answered_before:
+            return
+        self.rewordings.append((result.operation.key, originals, when))
+        for record in self.service.standing() if when == "at once" else ():
             doubled = record.key in originals and not record.queued
             self.require(not doubled, "reworded", f"{record.key} was said to be unknown, and went again in other words")
 

@@ -107,6 +107,8 @@ class Conversation(Agent):
             is_seen_to_start = self._has_an_adapter or (self._reads_news and not self._has_paused)
             if is_seen_to_start and self.rng.random() < 0.5:
                 self._moves = [Move("call again", it.asks) if it.verb == "call" else it for it in self._moves]
+            if not (is_seen_to_start or self._retries):  # refused in the last run, it would look like insisting
+                self._moves = [it for it in self._moves if it.verb != "reword"]
         else:
             self.world.tally["turn run again from a checkpoint"] += 1
             for tag in [it for it in self.memory.asked if it.endswith(REWORDED) and self.memory.told[it] == "lost"]:
