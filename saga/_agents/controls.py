@@ -76,8 +76,8 @@ def _withdraw(sagas: TurnSagas, session: Session, named: str, tell: Tell) -> Pro
             for name, (it, op) in staged.items()
             if named in (name, op.effect, op.key) or op in it.saga.gate.call_ids.get(named, ())
         ]
-        gone = ((it, op) for it in sagas.everything for op in it.saga.deferred if op.withdrawn)
-        meant = meant or [(it, op) for it, op in gone if named == name_of(it.saga, op)][-1:]
+        namesakes = [(it, op) for it in sagas.everything for op in it.saga.deferred if named == name_of(it.saga, op)]
+        meant = meant or [(it, op) for it, op in namesakes[-1:] if op.withdrawn]
         if len(meant) != 1:
             return list(staged)
         ((execution, op),) = meant

@@ -203,7 +203,8 @@ class Calls:
         """What an earlier run staged after the model's last call did not come between, as far as the model knows."""
         if op.state == "staged" and op.key == self._last_staged:
             return True
-        return self.given.get(op.key, "open") == "open" and not (op.state == "staged" and self._remembers(saga, op))
+        is_taken_up_again = op.state == "staged" and self._remembers(saga, op) and op is not saga.gate.last_staged
+        return self.given.get(op.key, "open") == "open" and not is_taken_up_again
 
     def _from_other_sagas(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""

@@ -22,6 +22,7 @@ class GateState:
     prompts: str | None = None  # a digest of what the user had said, if the chat has no id
     paused = False  # its turn waits for a person, so whoever continues it has the model's history
     paused_at = 0  # how many operations that history has
+    last_staged: Op | None = None  # the staged call that a model last asked for
 
     def __init__(self) -> None:
         self.call_ids: dict[str, list[Op]] = {}  # by the id that a model gave a call
@@ -31,6 +32,8 @@ class GateState:
 
 def repeated(saga: SagaState, leg: Leg, event: Repeated | Called) -> None:
     leg.op.by_model = True
+    if leg.op.staged:
+        saga.gate.last_staged = leg.op
     if event["e"] == "repeated":
         saga.missing.asked_again(leg.op)
     if event["call_id"] is not None:

@@ -277,6 +277,31 @@ def test_after_feedback_a_repeat_of_an_earlier_turns_call_is_answered_from_it(ma
     assert (world.ledger, coordinator.approvals()) == (["refund"], [])
 
 
+def test_a_call_that_has_gone_is_not_taken_for_a_withdrawn_one_of_the_same_name(make, world):
+    world.tool("book")
+    coordinator = make(world.effects)
+    first, turn = (coordinator.turn("chat", id) for id in "12")
+    first.invoke("book")
+    assert first.invoke("withdraw_staged_call", {"call": "book#0"}).state == "confirmed"
+    answered(first)
+    assert 'call="book#0"' in turn.invoke("book").text
+    assert turn.finish("Done.").feedback
+    assert turn.invoke("withdraw_staged_call", {"call": "book#0"}).state == "failed"
+    assert world.ledger == ["book"]
+
+
+def test_a_repeat_is_no_change_of_mind_if_only_a_forgotten_run_staged_a_call_between(make, world):
+    world.tool("move")
+    coordinator = make(world.effects)
+    for remembered, calls in [([], {"a": "Oslo", "b": "Rome"}), ([], {"c": "Oslo"}), (["c"], {"d": "Oslo"})]:
+        turn = coordinator.turn("chat", "1")
+        turn._state.remember(remembered)
+        for id, city in calls.items():
+            turn.invoke("move", {"data": city}, id)
+    answered(turn)
+    assert [city for _, city in landed(world)] == ["Oslo", "Rome"]
+
+
 def test_writes_that_are_gathered_are_staged_in_their_order(make, world):
     world.tool("append", approval=lambda call: time.sleep(0.02 * (call.args["data"] == 0)) or False)
     turn = make(world.effects).turn("chat")
