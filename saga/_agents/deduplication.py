@@ -121,6 +121,7 @@ class Calls:
         is_new = op.n >= count and op.key not in self.given
         # What the model is told comes from the result, as the operation may have changed since.
         self.given[op.key] = said = answer_gate.coarsely(result.state)
+        self._in_passing.discard(op.key)
         execution.record({"e": "heard", "ops": [(op.n, said)]})
         (self.doubts.add if result.state == "unknown" and execution.saga.alone else self.doubts.discard)(op.key)
         if result.state == "staged":
@@ -204,7 +205,7 @@ class Calls:
         if op.state == "staged" and op.key == self._last_staged:
             return True
         is_taken_up_again = op.state == "staged" and self._remembers(saga, op) and op is not saga.gate.last_staged
-        return self.given.get(op.key, "open") == "open" and not is_taken_up_again
+        return (self.given.get(op.key, "open") == "open" or op.key in self._in_passing) and not is_taken_up_again
 
     def _from_other_sagas(self, session: Session, request: Request, call_id: str | None) -> Result | None:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""

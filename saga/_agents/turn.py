@@ -172,6 +172,7 @@ class TurnState:
                     if not ops:
                         yield from self.refuse(name, arguments, invoke.CANCELLED)
                     elif ops[-1].state == "confirmed" and not execution.saga.decided:
+                        self._calls.given[ops[-1].key] = "open"
                         left = leg_event(ops[-1].do, {"e": "left", "t": self.runtime.store.now()})
                         yield from self.runtime.post(uid, [left])
                 return

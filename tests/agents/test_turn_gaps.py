@@ -325,6 +325,34 @@ def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make,
     assert landed(world) == [("credit", "Ann")]
 
 
+def test_a_replay_that_was_told_as_unknown_is_news_at_the_gate(make, world, url, monkeypatch):
+    def losing_the_lease(*args):
+        monkeypatch.undo()
+        lose_the_lease(url)
+        session, *_ = args
+        session.execution.record({"e": "heard", "ops": []}, urgent=True)  # so that it has something to flush
+        return real(*args)
+
+    world.tool("credit", stageable=False)
+    turn, real = make(world.effects).turn("chat", "1"), invoke.arguments_of
+    turn.invoke("credit", {}, "first")
+    monkeypatch.setattr(deduplication, "arguments_of", losing_the_lease)
+    assert turn.invoke("credit", {}, "first").state == "unknown"
+    assert "credit-id" in turn.finish("I do not know if that went through.").feedback
+    assert world.ledger == ["credit"]
+
+
+def test_a_call_that_a_refusal_spoke_of_is_not_made_again_when_its_turn_is(make, world):
+    world.tool("credit", stageable=False)
+    coordinator = make(world.effects)
+    coordinator.turn("chat", "1").invoke("credit", {"data": "Ann"})
+    turn = coordinator.turn("chat", "1")
+    turn.news()
+    assert "may repeat your earlier call" in turn.invoke("credit", {"data": "Bob"}).text
+    assert "it was not done again" in turn.invoke("credit", {"data": "Ann"}).text
+    assert landed(world) == [("credit", "Ann")]
+
+
 def test_a_cancelled_write_that_another_process_committed_is_not_made_again(make, world, url):
     async def slow_at_first(saga):
         if not checking.is_set():
