@@ -52,6 +52,24 @@ def test_a_check_sees_the_whole_turn_before_a_write_that_stands_alone_is_sent(ma
 
 
 @on_sqlite
+@pytest.mark.parametrize("own_read", [False, True])
+def test_a_write_that_stands_alone_is_not_told_as_done_while_a_read_can_still_undo_it(make, world, own_read):
+    world.tool("stock", undo=True, writes="stock")
+    world.tool("count", read_only=True, reads="stock", wait=0)
+    world.tool("seat", undo=True, writes="seat", reads="stock" if own_read else (), wait=0)
+    coordinator = make(world.effects)
+    other, turn = coordinator.turn("other"), coordinator.turn("chat", atomic=False)
+    other.invoke("stock")
+    if not own_read:
+        turn.invoke("count")
+    told = turn.invoke("seat").state
+    other.abort("changed its mind")
+    turn.finish("Done.")
+    assert told == ("confirmed" if own_read else "staged")
+    assert [it for it in world.ledger if "seat" in it] == ["seat"] * own_read
+
+
+@on_sqlite
 def test_a_write_that_was_told_as_unknown_is_not_reworded_once_it_is_pending(make, world):
     world.tool("credit", wait=0)
     world.after["credit"] = raises(TimeoutError())

@@ -163,7 +163,7 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     physical = contract.transactional and saga.backout == "physical"
     if saga.profile:
         _check_profile(session, contract, physical)
-    waits = _waits_alone(saga, contract) if saga.alone else contract.waits_for_commit
+    waits = _waits_alone(saga, request) if saga.alone else contract.waits_for_commit
     staged = saga.enqueued or request.needs_approval or (waits and not (contract.read_only or physical))
     after, details = session.seen, extra or CallDetails()
     if request.uses or request.writes or request.reads or request.business_key is not None:
@@ -239,9 +239,9 @@ def _earlier_steps(saga: SagaState, contract: Contract) -> set[int]:
     return {op.n for op in staged if op.effect != contract.name}
 
 
-def _waits_alone(saga: SagaState, contract: Contract) -> bool:
+def _waits_alone(saga: SagaState, request: Request) -> bool:
     """A write that stands alone is staged only so that its commit, which follows at once, can still refuse it."""
-    return bool(saga.checks) or (contract.waits_for_commit and bool(saga.isolation.reads))
+    return bool(saga.checks or saga.isolation.reads or set(request.reads or ()).difference(request.writes or ()))
 
 
 def title_of(saga: SagaState, contract: Contract, arguments: Callable[[], dict[str, Any]]) -> str | None:
