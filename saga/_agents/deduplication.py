@@ -333,10 +333,12 @@ class Calls:
         )
         live = ((it, op) for it, op in writes if not op.void or answer_gate.has_no_final_outcome(it.saga, op))
         forgotten = [(it, op) for it, op in live if not op.do.paused and self._is_forgotten(it.saga, op)]
-        if not any(it.saga.gate.paused for it in self.sagas.ours):  # so is the news that its first run was given
-            news = ((it, op) for it in self.sagas.earlier for op in answer_gate.writes(it.saga) if not op.void)
-            heard = ((it, op) for it, op in news if it.saga.gate.heard_by.get(op.n) == self.sagas.prefix)
-            forgotten += [(it, op) for it, op in heard if op.key not in self.given]
+        # So is the news that its first run was given. A pause keeps the news, unless a restart came before it.
+        paused = any(it.saga.gate.paused for it in self.sagas.ours)
+        news = ((it, op) for it in self.sagas.earlier for op in answer_gate.writes(it.saga) if not op.void)
+        heard = ((it, op) for it, op in news if it.saga.gate.heard_by.get(op.n) == self.sagas.prefix)
+        lost = ((it, op) for it, op in heard if op.key not in self.given)
+        forgotten += [(it, op) for it, op in lost if not (paused and _is_about_another(op, request))]
         known = ((it, op) for it in self.sagas.everything for op in answer_gate.writes(it.saga) if not op.void)
         forgotten += [(it, op) for it, op in known if op.key in self._in_passing and not _is_about_another(op, request)]
         if any(not op.void and _same(op, effect, request.args) for _, op in writes) or self._insists(request):

@@ -396,6 +396,25 @@ def test_news_in_one_calls_refusal_does_not_let_a_rewording_in_the_same_response
     assert [data for _, data in landed(world)] == ["for the delay", "for the bag"]
 
 
+def test_a_pause_does_not_vouch_for_news_that_a_restart_had_lost(make, world):
+    world.tool("credit", stageable=False, wait=0)
+    world.tool("seat", undo=True)
+    world.after["credit"] = raises(TimeoutError(), times=1)
+    coordinator = make(world.effects)
+    first = coordinator.turn("chat", "1")
+    key = first.invoke("credit", {"data": "for the delay"}).operation.key
+    answered(first)
+    coordinator.report(key, {"id": "credit-id"})
+    coordinator.recover()
+    lost, restarted, resumed = (coordinator.turn("chat", "2") for _ in range(3))
+    assert "credit" in lost.news()
+    lost.pause()
+    restarted.invoke("seat", {"data": "A"})
+    restarted.pause()
+    assert "may repeat your earlier call" in resumed.invoke("credit", {"data": "for being late"}).text
+    assert landed(world) == [("credit", "for the delay"), ("seat", "A")]
+
+
 def test_a_write_that_is_undone_is_news_though_the_lease_was_lost_as_it_was_told(make, world, url):
     def losing_the_lease(session, *args, **kwargs):
         coordinator._runtime.drivers.run(session.execution.flush())
