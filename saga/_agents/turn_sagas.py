@@ -166,8 +166,8 @@ class TurnSagas:
             shown |= yield from conversation.labels_left(self.runtime, self.chat, gaps=self._gaps)
         if shown:
             options["shown"] = sorted(shown)
-        if taken := [saga.numbered_from + len(saga.ops) for saga in others if saga.approvals]:
-            options["numbered_from"] = max(taken)  # a later turn can withdraw their calls by name
+        if taken := max((saga.numbered_from + len(saga.ops) * bool(saga.deferred) for saga in others), default=0):
+            options["numbered_from"] = taken  # the model still has the names of their staged calls
         outer = self._outer
         while outer:
             outer.loaded, outer = False, outer._outer

@@ -277,17 +277,36 @@ def test_after_feedback_a_repeat_of_an_earlier_turns_call_is_answered_from_it(ma
     assert (world.ledger, coordinator.approvals()) == (["refund"], [])
 
 
-def test_a_call_that_has_gone_is_not_taken_for_a_withdrawn_one_of_the_same_name(make, world):
+def test_a_call_that_has_gone_is_not_taken_for_an_earlier_one_that_was_withdrawn(make, world):
     world.tool("book")
     coordinator = make(world.effects)
     first, turn = (coordinator.turn("chat", id) for id in "12")
     first.invoke("book")
     assert first.invoke("withdraw_staged_call", {"call": "book#0"}).state == "confirmed"
     answered(first)
-    assert 'call="book#0"' in turn.invoke("book").text
+    assert 'call="book#1"' in turn.invoke("book").text
     assert turn.finish("Done.").feedback
-    assert turn.invoke("withdraw_staged_call", {"call": "book#0"}).state == "failed"
+    assert turn.invoke("withdraw_staged_call", {"call": "book#1"}).state == "failed"
     assert world.ledger == ["book"]
+
+
+@pytest.mark.parametrize("turns_between", [0, 1])
+def test_the_name_of_a_call_that_has_gone_does_not_withdraw_a_later_call(make, world, turns_between):
+    world.tool("book")
+    world.tool("look", read_only=True)
+    coordinator = make(world.effects)
+    first = coordinator.turn("chat")
+    assert 'call="book#0"' in first.invoke("book", {"data": 1}).text
+    answered(first)
+    for _ in range(turns_between):
+        between = coordinator.turn("chat")
+        between.invoke("look")
+        answered(between)
+    turn = coordinator.turn("chat")
+    turn.invoke("book", {"data": 2})
+    assert turn.invoke("withdraw_staged_call", {"call": "book#0"}).state == "failed"
+    answered(turn)
+    assert world.ledger.count("book") == 2
 
 
 def test_a_repeat_is_no_change_of_mind_if_only_a_forgotten_run_staged_a_call_between(make, world):
