@@ -44,14 +44,16 @@ def written(saga: SagaState) -> set[str]:
 def _exposed(saga: SagaState) -> set[str]:
     """What the plan reads and does not overwrite. `isolation.lost_update` guards the rest.
 
-    It does not guard a read that a rerun came to only after the write.
+    It does not guard a read that a rerun came to only after the write, nor one that was made while the write still
+    waited for its lock.
     """
     if not (names := read(saga)):
         return names
     exclusive = [op for op in _kept(saga) if op.commutes is None]
-    overwritten = {name for op in exclusive for name, _ in op.lock_requests}
+    last_write = {name: op.n for op in exclusive for name, _ in op.lock_requests}
     unguarded = {name for op in exclusive for n in op.ahead_of for name in saga.ops[n].reads}
-    return names - (overwritten - unguarded) - saga.isolation.touches
+    unguarded |= {it.name for it in isolation.live_reads(saga) if it.stale and it.op.n > last_write.get(it.name, -1)}
+    return names - (last_write.keys() - unguarded) - saga.isolation.touches
 
 
 def is_possible(saga: SagaState) -> bool:

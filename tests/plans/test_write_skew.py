@@ -14,7 +14,7 @@ from saga._engine.core.locks import Locks
 from tests.settling.children import Children, exit_code
 from tests.settling.world import on_sqlite, recovered, until
 
-from .bank import beside, rows
+from .bank import beside, rows, until_waiting
 from .test_resources import bank, hold, make, run
 
 __all__ = ["bank", "make"]
@@ -352,3 +352,24 @@ def test_a_row_that_was_handed_on_is_not_taken_for_the_lock_on_what_a_saga_touch
         finish(coordinator, "ours", (put, "a", 2))
     assert bank.balance("a") == 1
     assert finish(coordinator, "holder") == "committed"
+
+
+@on_sqlite
+def test_a_write_that_still_waits_for_its_lock_does_not_excuse_a_read_beside_it(make, bank):
+    (get, put), close, add = bank.tools(), closer(bank), bank.tool("add", writes="account:{data}", commutes="sums")
+    coordinator = make(bank.effects)
+    hold(coordinator, "other", (get, "a"), (close, "a"))
+
+    def write():
+        with s.branch("write"):
+            put("a", 0)
+
+    with pytest.raises(Aborted, match="write skew"), coordinator.saga("ours") as s:
+        writing = beside(write)
+        until_waiting(coordinator, "ours")
+        with s.branch("read"):
+            get("a")
+            assert beside(coordinator.commit, "other").result(60).state == "committed"
+            writing.result(60)
+            add("a")
+    assert bank.balance("a") == 100
