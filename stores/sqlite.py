@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sqlite3
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,12 +18,12 @@ from .errors import StoreError
 from .fenced_write import COLUMNS, ON_CONFLICT, Write
 from .schema import VERSION_TABLE
 from .store import Store
+from .wal import WriteAheadLog
 
 _UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 11)}) {ON_CONFLICT} RETURNING mail"
 _VERSION = f"SELECT max(version_num) FROM {VERSION_TABLE}"
 _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
-_CHECKPOINT_WITHIN = 1.0  # seconds for which a checkpoint is tried again. Each try also waits for the URL's `timeout`
 
 
 _inherited_files: set[str] = set()  # those that were open when this process was forked
@@ -47,6 +46,10 @@ def _is_open(path: str) -> bool:
     return False
 
 
+def _driver(connection: Connection) -> Any:
+    return connection.connection.driver_connection
+
+
 def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
     if path in _inherited_files:
         raise StoreError(
@@ -54,7 +57,6 @@ def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
             " SQLite would lose writes. Before forking, end transactions on that file and dispose of your own engine"
         )
     connection.isolation_level = None
-    connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA secure_delete = ON")
 
@@ -67,6 +69,7 @@ class SqliteStore(Store):
         self._path = path = str(engine.url.database)
         event.listen(engine, "connect", partial(_configure, self._path))
         event.listen(engine, "do_connect", lambda *_: file_modes.create(path))
+        self._log = WriteAheadLog(engine)
         super().__init__(engine, migrate=migrate)
         self.clock = Clock(VirtualMachine(clock) if clock else None)
         self._writer: sqlite3.Connection | None = None
@@ -83,6 +86,7 @@ class SqliteStore(Store):
         forks.begin(self, self._path)
         try:
             with self._writer or self._open() as connection:
+                self._log.checkpoint_if_due(connection)
                 connection.execute("BEGIN IMMEDIATE")
                 migrate.require_current(*connection.execute(_VERSION).fetchall()[0])
                 for write in writes:
@@ -118,11 +122,8 @@ class SqliteStore(Store):
             with self.connection() as connection:
                 if changed or connection.exec_driver_sql("PRAGMA freelist_count").scalar():
                     connection.exec_driver_sql("VACUUM")
-                deadline = time.monotonic() + _CHECKPOINT_WITHIN
-                while connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy:
-                    if time.monotonic() > deadline:
-                        raise StoreError("another connection is in a transaction on it")
-                    time.sleep(0.02)
+                if not self._log.clear(_driver(connection)):
+                    raise StoreError("another connection is in a transaction on it")
         except StoreError as error:
             raise StoreError(
                 f"the old bytes may still be in {self._path} and its -wal file ({error}). Run this again once no"
@@ -160,6 +161,7 @@ class SqliteStore(Store):
         return self.engine.connect()
 
     def _begin(self, connection: Connection, idle: float = 10.0) -> None:
+        self._log.checkpoint_if_due(_driver(connection))
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def serialize(self, connection: Connection, stripes: list[int]) -> None:
@@ -170,3 +172,6 @@ class SqliteStore(Store):
 
     def _is_transient(self, error: BaseException) -> bool:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF in _TRANSIENT
+
+    def _after_error(self, error: BaseException) -> None:
+        """A new connection would do no better."""
