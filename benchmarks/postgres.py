@@ -253,10 +253,13 @@ def find_server(settings: Settings | None = None) -> Iterator[str]:
 
 
 @contextmanager
-def fresh_database(server_url: str) -> Iterator[str]:
+def fresh_database(server_url: str, encoding: str | None = None) -> Iterator[str]:
     """Yield the URL of a new, empty database, and drop it afterwards even if clients are still connected."""
     name = f"saga_test_{secrets.token_hex(8)}"
-    _execute(server_url, sql.SQL("CREATE DATABASE {} TEMPLATE template0").format(sql.Identifier(name)))
+    create = sql.SQL("CREATE DATABASE {} TEMPLATE template0").format(sql.Identifier(name))
+    if encoding:
+        create += sql.SQL(" ENCODING {} LC_COLLATE 'C' LC_CTYPE 'C'").format(encoding)
+    _execute(server_url, create)
     try:
         yield _plain_url(server_url, database=name)
     finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from sqlalchemy import URL, Engine, create_engine
+from sqlalchemy import URL, Engine, create_engine, event
 
 from . import file_modes, forks, patches, urls
 from .store import Store
@@ -89,7 +89,12 @@ def _check_schema(schema: object) -> None:
 
 def _connect_as(theirs: Engine) -> Any:
     """A new connection, made as the engine makes its own, with its arguments, creator and events, outside its pool."""
-    pooled = theirs.pool.recreate().connect()
+    pool = theirs.pool.recreate()
+    if theirs.driver == "psycopg":
+        from . import encodings
+
+        event.listen(pool, "connect", lambda connection, _: encodings.require_text(connection), insert=True)
+    pooled = pool.connect()
     connection: Any = pooled.dbapi_connection
     pooled.detach()
     connection.commit()  # what a listener has set

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Executable, delete, select, update
 from . import pruning
 from .schema import UNINDEXED, UNREADABLE, joins, sagas
 from .store import Event, Store
+from .writer import retried
 
 
 def add(store: Store, operation: str, uid: str) -> None:
@@ -35,6 +36,7 @@ def joined_by(store: Store, uid: str) -> list[str]:
         return list(connection.scalars(chosen))
 
 
+@retried
 def catch_up(store: Store, joined: Callable[[list[Event]], Iterable[str]]) -> list[str]:
     """Add the rows that release 0.1.0 did not write, and return the uids of the sagas that cannot be read for that.
 

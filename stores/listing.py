@@ -18,7 +18,6 @@ from .stored import HEAD, Stored, fill
 WINDOW = 10_000  # sagas that one page looks at, for a filter that has no index
 _OPENING_ROWS = 8
 _OPENING_BYTES = 50_000
-_LAST_CHARACTER = chr(0x10FFFF)
 
 
 class Head(NamedTuple):
@@ -64,7 +63,7 @@ def page(store: Store, wanted: Filter, after: str | None, limit: int, *, oldest_
     within = [] if after is None else [column > after if rising else column < after]
     among: list[ColumnElement[bool]] = [row.state.in_(wanted.states)] if wanted.states else []
     if wanted.prefix:
-        within += [row.id >= wanted.prefix, row.id < wanted.prefix + _LAST_CHARACTER]
+        within.append(store.starts_with(row.id, wanted.prefix))
     if wanted.from_uid:
         (among if wanted.prefix else within).append(row.uid >= wanted.from_uid)
     if wanted.to_uid:
@@ -96,7 +95,7 @@ def named(store: Store, uid: str, digest: str) -> list[Head]:
 def in_own_queues(store: Store, prefix: str, after: str | None, limit: int) -> list[str]:
     """The uids that have a lock row in the queue that is named by `prefix` and then that uid, oldest first."""
     queue = lock_rows.c.queue
-    chosen = select(lock_rows.c.uid).where(queue > prefix + (after or ""), queue < prefix + _LAST_CHARACTER)
+    chosen = select(lock_rows.c.uid).where(queue > prefix + (after or ""), store.starts_with(queue, prefix))
     with store.connection() as connection:
         return list(connection.scalars(chosen.order_by(queue).limit(limit)))
 

@@ -24,6 +24,7 @@ from ..effects.values import Encoder, canonical, decode
 from .durability import DURABLE
 from .file_modes import restrict_new_database
 from .sqlite import require_recent_sqlite
+from .sqlstates import UNTRANSLATABLE
 
 __all__ = ["BadToken", "Mismatch", "Record", "Undone", "create_table", "expire", "lookup", "metadata", "run", "undo"]
 
@@ -51,7 +52,7 @@ _tokens = sa.Table(
 
 
 class BadToken(SagaError, ValueError):
-    """The token is missing, too long or not printable. Nothing was done."""
+    """The token is missing, too long, not printable or not in the database's encoding. Nothing was done."""
 
 
 class Mismatch(SagaError):
@@ -116,7 +117,8 @@ def lookup(db: sa.Connection | Session, token: str, *, scope: str = "") -> Recor
     """What is recorded for a token. `None` is not proof of absence: its request may be on its way, or uncommitted."""
     _dialect(db)
     _check(scope, token)
-    row = db.execute(sa.select(_tokens).where(_is(scope, token))).first()
+    with _storable():
+        row = db.execute(sa.select(_tokens).where(_is(scope, token))).first()
     return None if row is None else _record(row)
 
 
@@ -130,7 +132,7 @@ def expire(db: sa.Connection | Session, older_than: Duration, *, limit: int = 10
     # Materialized, since PostgreSQL may otherwise run the subquery again and pass the limit.
     batch = old.with_for_update(skip_locked=True).cte(nesting=True).prefix_with("MATERIALIZED")
     delete = sa.delete(_tokens).where(sa.tuple_(*key).in_(sa.select(batch)))
-    return len(db.execute(delete.returning(_tokens.c.token)).all())
+    return len(db.execute(delete.returning(_tokens.c.requests)).all())
 
 
 @contextmanager
@@ -145,8 +147,23 @@ def _claim(db: sa.Connection | Session, scope: str, token: str) -> Iterator[sa.R
     durable = [sa.literal_column(DURABLE, sa.Text).label("durable")] if _dialect(db) == "postgresql" else []
     _begin(db)
     with db.begin_nested():
-        row = db.execute(upsert.returning(_tokens, *durable)).one()
+        with _storable():
+            row = db.execute(upsert.returning(_tokens, *durable)).one()
         yield None if row.requests == 1 else row
+
+
+@contextmanager
+def _storable() -> Iterator[None]:
+    """Around a statement whose only text is a token and its scope. The driver or the server may refuse those."""
+    try:
+        yield
+    except (UnicodeEncodeError, sa.exc.DBAPIError) as error:
+        if isinstance(error, sa.exc.DBAPIError) and getattr(error.orig, "sqlstate", None) != UNTRANSLATABLE:
+            raise
+        raise BadToken(
+            "the token or its scope has a character that the encoding of the database, or of this connection, lacks."
+            " Use ASCII, or give both the encoding UTF8"
+        ) from None
 
 
 def _begin(db: sa.Connection | Session) -> None:

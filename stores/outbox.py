@@ -13,7 +13,8 @@ from .schema import VERSION, history, sagas, version
 from .store import Store
 
 _KINDS = "a SQLAlchemy Connection or Session (sync or async), or a psycopg connection"
-_built: dict[type[Store], list[Any]] = {}
+_NAMES = ("id", "needs")  # the only values that may not be ASCII
+_built: dict[tuple[type[Store], str], list[Any]] = {}
 
 
 def is_async(connection: object) -> bool:
@@ -41,7 +42,7 @@ def add(store: Store, connection: Any, write: Write) -> bool:
         _check_file(store, connection)
     store.prepare_beside(connection)
     options = {"schema_translate_map": {None: store.schema}}
-    (log, row, unlog), values = _statements(store), _values(write)
+    (log, row, unlog), values = _statements(store), _values(store, write)
     connection.execute(log, values, execution_options=options)
     if not (added := bool(connection.execute(row, values, execution_options=options).all())):
         connection.execute(unlog, values, execution_options=options)
@@ -89,26 +90,28 @@ def _statements(store: Store) -> list[Any]:
 
     The history goes first, so that no worker finds a saga without one, even in autocommit mode.
     """
-    if type(store) not in _built:
+    if (kind := (type(store), store.encoding)) not in _built:
         row = {name: bindparam(f"new_{name}", type_=sagas.c[name].type) for name in Write._fields if name in sagas.c}
         log = {column.name: bindparam(f"new_{column.name}", type_=column.type) for column in history.c}
-        values = {**row, "due": store.at_once(row["due"])}
+        values = {**row, "due": store.at_once(row["due"]), **{name: store.verbatim(row[name]) for name in _NAMES}}
         adding = store.insert(sagas).from_select(
             values, select(*values.values()).where(version.c.version_num == VERSION)
         )
-        _built[type(store)] = [
+        _built[kind] = [
             history.insert().values(log),
             adding.on_conflict_do_nothing().returning(sagas.c.uid),
             history.delete().where(history.c.uid == log["uid"]),
         ]
-    return _built[type(store)]
+    return _built[kind]
 
 
-def _values(write: Write) -> dict[str, Any]:
-    return {f"new_{name}": value for name, value in write._asdict().items()}
+def _values(store: Store, write: Write) -> dict[str, Any]:
+    values = write._asdict()
+    values |= {name: store.encode(values[name]) for name in _NAMES if values[name] is not None}
+    return {f"new_{name}": value for name, value in values.items()}
 
 
 def _compiled(store: Store, write: Write) -> list[tuple[Any, Any]]:
     _check_kind(store, "postgresql")
     store.prepare()
-    return [(text, constants | _values(write)) for text, constants in map(store.compile, _statements(store))]
+    return [(text, constants | _values(store, write)) for text, constants in map(store.compile, _statements(store))]

@@ -68,6 +68,11 @@ def wrapped_pool(
     return Pool
 
 
+def expire_connections(engine: Engine) -> None:
+    """Have the pool replace each of its present connections, when that is next taken from it."""
+    engine.pool._invalidate(None)  # type: ignore[arg-type]
+
+
 def isolation_level(engine: Engine) -> str | None:
     """What the application asked for, with `execution_options` or `create_engine`."""
     on_connect: str | None = getattr(engine.dialect, "_on_connect_isolation_level")  # noqa: B009

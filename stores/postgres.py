@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import psycopg
 from pydantic_core import to_json
 from sqlalchemy import (
+    BindParameter,
     ColumnElement,
     Connection,
     Double,
     Engine,
+    LargeBinary,
     QueuePool,
     Table,
     any_,
@@ -21,12 +22,14 @@ from sqlalchemy import (
     event,
     func,
     inspect,
+    literal_column,
     select,
+    type_coerce,
 )
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
-from . import migrate, sockets
+from . import encodings, migrate, patches, sockets, sqlstates
 from .clock import ServerClock
 from .durability import DURABLE, cover_lone_statements
 from .errors import StoreError
@@ -37,10 +40,7 @@ from .store import Store
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
 _QUEUE_LOCKS = 0x5A6A_0002
-# A refusal to connect has no SQLSTATE. These do not pass with time; in another language they are only reported later.
-_REFUSED = re.compile(
-    r"authentication failed|no password supplied|does not exist|does not support SSL|certificate|invalid \S+ value"
-)
+_OLDEST = 12  # the first with MATERIALIZED
 
 # As in `at_once`.
 _DUE = "CASE WHEN NOT held AND due <= updated THEN least(due, date_part('epoch', clock_timestamp())) ELSE due END"
@@ -72,12 +72,18 @@ def _lock(stripes: list[int]) -> str:
     return f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n), {DURABLE} FROM unnest(ARRAY{stripes}) n"
 
 
+def require_recent_postgres(major: int) -> None:
+    if major < _OLDEST:
+        raise StoreError(f"the server is PostgreSQL {major}, and {_OLDEST} or later is needed. Upgrade it")
+
+
 class PostgresStore(Store):
     driver_error = psycopg.Error
     clock: ServerClock
+    _codec = "utf-8"  # Python's name for `encoding`
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
-        event.listen(engine, "connect", lambda connection, _: sockets.adopt(connection), insert=True)
+        event.listen(engine, "connect", self._adopt, insert=True)
         cover_lone_statements(engine)
         super().__init__(engine, schema=schema, migrate=migrate)
         self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
@@ -92,6 +98,16 @@ class PostgresStore(Store):
         self._batch = _BATCH.format(**names, also="").encode()
         self._checking_batch = _BATCH.format(**names, also=_STILL_IN_INBOX.format(**names)).encode()
         self._version = f"SELECT max(version_num) FROM {names['version']}".encode()
+
+    def _adopt(self, connection: psycopg.Connection[Any], _: object) -> None:
+        sockets.adopt(connection)
+        try:
+            require_recent_postgres(connection.info.server_version // 10000)
+            encodings.adopt(connection, self.schema)
+        except StoreError as error:
+            connection.close()
+            raise StoreError(f"the journal at {self.name} cannot be used: {error}") from None
+        self.encoding, self._codec = encodings.setting(connection, "client_encoding"), connection.info.encoding
 
     def now(self) -> float:
         return self.clock.now()
@@ -115,9 +131,9 @@ class PostgresStore(Store):
 
     def _write(self, writes: Sequence[Write]) -> dict[str, int]:
         statement = self._checking_batch if any(write.applied for write in writes) else self._batch
-        batch = to_json([write._asdict() for write in sorted(writes)]).decode()  # by id: rows are locked in one order
         try:
             cursor = self._cursor or self._open()
+            batch = to_json([self._row(write) for write in sorted(writes)]).decode()  # rows are locked in order of id
             asked = time.monotonic()
             rows = cursor.execute(statement, (batch,)).fetchall()
             if not rows:  # each saga has another owner, or the schema has changed
@@ -132,6 +148,13 @@ class PostgresStore(Store):
         if rows:
             self.clock.set(rows[0][2], asked)
         return {row[0]: row[1] for row in rows}
+
+    def _row(self, write: Write) -> dict[str, Any]:
+        """Its names are escaped here, since an escape that is added to JSON would not be valid there."""
+        row = write._asdict()
+        row["id"] = encodings.escape(write.id, self._codec)
+        row["needs"] = write.needs and encodings.escape(write.needs, self._codec)
+        return row
 
     def _open(self) -> psycopg.RawCursor[Any]:
         """The writer's own connection, outside the pool, so that a full pool cannot hold up a lease."""
@@ -176,6 +199,7 @@ class PostgresStore(Store):
     def _lend(self, connection: Any) -> None:
         # The application's SQL may be slow, or wait for a lock, for as long as the server answers others.
         sockets.adopt(connection, self._answers)
+        encodings.restore(connection)
 
     def _answers(self) -> bool:
         try:
@@ -193,6 +217,16 @@ class PostgresStore(Store):
     def _among(self, chosen: Any) -> ColumnElement[bool]:
         # As an array, the locking subquery runs exactly once, whatever the planner thinks of the table.
         return sagas.c.id == any_(func.array(chosen.correlate(None).scalar_subquery()))
+
+    def starts_with(self, column: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
+        return column.startswith(prefix, autoescape=True)  # which character sorts last depends on the encoding
+
+    def verbatim(self, parameter: BindParameter[Any]) -> ColumnElement[str]:
+        """Bytes are not converted, so the connection's own `client_encoding` makes no difference."""
+        return func.convert_from(type_coerce(parameter, LargeBinary), literal_column(f"'{self.encoding}'"))
+
+    def encode(self, name: str) -> bytes:
+        return encodings.escape(name, self._codec).encode(self._codec)
 
     def at_once(self, now: Any) -> Any:
         return func.least(now, _NOW)  # `now()` errs ahead, by more after one round trip than after the next
@@ -236,7 +270,9 @@ class PostgresStore(Store):
             connection.execute(CreateSchema(self.schema))
 
     def _is_transient(self, error: BaseException) -> bool:
-        if getattr(error, "sqlstate", None) is None and _REFUSED.search(str(error)):
-            return False
-        # 25006 is a write on a standby, which a failover ends. 25P03 is the timeout that `_begin` sets.
-        return isinstance(error, psycopg.OperationalError) or getattr(error, "sqlstate", None) in ("25006", "25P03")
+        return sqlstates.is_transient(error)
+
+    def _after_error(self, error: BaseException) -> None:
+        if getattr(error, "sqlstate", None) == sqlstates.READ_ONLY:  # each pool may have more on that server
+            for engine in self.engines:
+                patches.expire_connections(engine)

@@ -9,13 +9,26 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, exists, func, literal, select, union_all, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    Table,
+    delete,
+    exists,
+    func,
+    literal,
+    select,
+    union_all,
+    update,
+)
 
 from .errors import Unreadable
 from .schema import AT_REST, UNINDEXED, chat_labels, history, inbox, joins, keys, sagas
 from .store import Event, Store
+from .writer import retried
 
 WINDOW = 5000  # sagas that one query looks at
 BATCH = 500  # sagas in one transaction
@@ -40,16 +53,26 @@ def candidates(store: Store, prune_before: float, forget_before: float) -> Itera
     old = (~sagas.c.pruned & (sagas.c.updated < prune_before)) | (sagas.c.updated < forget_before)
     columns = (sagas.c[name] for name in Candidate._fields[:6])
     chosen = select(*columns, has_keys, func.coalesce(rows, 0)).where(AT_REST, old).order_by(sagas.c.uid)
-    with store.connection() as connection:
-        store.check_version(connection)
-        after, last_uid = "", connection.scalar(select(func.max(sagas.c.uid))) or ""
-    while after < last_uid:
+
+    @retried
+    def newest() -> str:
         with store.connection() as connection:
-            rest = select(sagas.c.uid).where(sagas.c.uid > after).order_by(sagas.c.uid)
-            edge = min(connection.scalar(rest.offset(WINDOW - 1).limit(1)) or last_uid, last_uid)
-            found = connection.execute(chosen.where(sagas.c.uid > after, sagas.c.uid <= edge)).all()
+            store.check_version(connection)
+            return connection.scalar(select(func.max(sagas.c.uid))) or ""
+
+    after, last_uid = "", newest()
+    while after < last_uid:
+        rest = select(sagas.c.uid).where(sagas.c.uid > after).order_by(sagas.c.uid)
+        edge = min([last_uid, *(row.uid for row in read(store, rest.offset(WINDOW - 1).limit(1)))])
+        found = read(store, chosen.where(sagas.c.uid > after, sagas.c.uid <= edge))
         yield from _batches([Candidate._make(row) for row in found])
         after = edge
+
+
+@retried
+def read(store: Store, query: Executable) -> Sequence[Any]:
+    with store.connection() as connection:
+        return connection.execute(query).all()
 
 
 def _batches(found: list[Candidate]) -> Iterator[list[Candidate]]:
@@ -65,6 +88,7 @@ def _batches(found: list[Candidate]) -> Iterator[list[Candidate]]:
         yield batch
 
 
+@retried
 def open_sagas(store: Store) -> list[str]:
     """Their uids. An open saga always has a lease or a deadline, so the index of due sagas finds them all."""
     with store.connection() as connection:
@@ -76,6 +100,7 @@ def _among(table: Table, uids: Collection[str]) -> ColumnElement[bool]:
     return table.c.uid.in_(uids) & (table.c.uid >= min(uids, default="")) & (table.c.uid <= max(uids, default=""))
 
 
+@retried
 def histories(store: Store, uids: Collection[str]) -> dict[str, list[Event] | None]:
     """The events of each saga that still exists, or None if they cannot be read here."""
     found: dict[str, list[Event]] = {}
@@ -92,6 +117,7 @@ def histories(store: Store, uids: Collection[str]) -> dict[str, list[Event] | No
     return found | unreadable
 
 
+@retried
 def remove(
     store: Store,
     batch: Sequence[Candidate],

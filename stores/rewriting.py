@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Table, bindparam, select, tuple_, update
 
+from . import pruning
 from .codec import Event
 from .errors import StoreError, Unreadable
 from .schema import history, inbox, sagas
 from .store import Store, Stored
+from .writer import retried
 
 _LOGS = history, inbox
 _BATCH = 100  # rows in one transaction
@@ -51,14 +53,18 @@ def rewrite(store: Store, uid: str, change: Callable[[Stored, Logs], Logs]) -> b
 
 def reencrypt(store: Store) -> Reencrypted:
     """Write every row again with the store's codec. Safe beside live work, and to interrupt."""
+
+    @retried
+    def replace(log: Table, changes: list[dict[str, object]]) -> None:
+        with store.transaction() as connection:
+            _replace(connection, log, changes)
+
     rewritten = unreadable = 0
     for log in _LOGS:
         after = "", 0
         while True:
             rest = select(log).where(tuple_(log.c.uid, log.c.seq) > after).order_by(log.c.uid, log.c.seq)
-            with store.connection() as connection:
-                rows = connection.execute(rest.limit(_BATCH)).all()
-            if not rows:
+            if not (rows := pruning.read(store, rest.limit(_BATCH))):
                 break
             changes: list[dict[str, object]] = []
             for uid, seq, old in rows:
@@ -68,8 +74,7 @@ def reencrypt(store: Store) -> Reencrypted:
                     unreadable += 1
                 else:
                     changes.append({"saga": uid, "number": seq, "old": old, "new": new})
-            with store.transaction() as connection:
-                _replace(connection, log, changes)
+            replace(log, changes)
             rewritten, after = rewritten + len(changes), (rows[-1].uid, rows[-1].seq)
     purge(store, f"{rewritten:,} rows were encrypted anew")
     return Reencrypted(rewritten, unreadable)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import (
+    BindParameter,
     ColumnElement,
     Connection,
     Engine,
@@ -57,6 +58,7 @@ _WRITES_AHEAD = 1000  # the most that an owner writes while it posts. Any furthe
 class Store(ABC):
     driver_error: type[Exception]
     clock: Clock
+    encoding = "UTF8"  # in which names are stored. It is known once the store has connected
     app_engine: Engine | None = None  # the application's, if the store was opened from one
 
     def __init__(self, engine: Engine, *, schema: str | None = None, migrate: bool = True) -> None:
@@ -137,8 +139,13 @@ class Store(ABC):
     @abstractmethod
     def _is_transient(self, error: BaseException) -> bool: ...
 
+    @abstractmethod
+    def _after_error(self, error: BaseException) -> None:
+        """Give the next try a chance, after an error of the driver's."""
+
     def translate(self, error: Exception) -> StoreError:
         cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
+        self._after_error(cause)
         text = describe(" ".join(str(cause).split()) or type(cause).__name__)
         if password := self.engine.url.password:
             text = text.replace(f'"{password}"', "***")
@@ -324,6 +331,17 @@ class Store(ABC):
             compiled = statement.compile(dialect=self.engine.dialect, **(where if self.schema else {}))
             self._compiled[statement] = compiled.string, compiled.params
         return self._compiled[statement]
+
+    def starts_with(self, column: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
+        """A condition that reads one range of the column's index."""
+        return (column >= prefix) & (column < prefix + chr(0x10FFFF))
+
+    def verbatim(self, parameter: BindParameter[Any]) -> ColumnElement[str]:
+        """Stands for a name that `encode` has prepared, in a statement for a connection of the application's."""
+        return parameter
+
+    def encode(self, name: str) -> str | bytes:
+        return name
 
     def at_once(self, now: Any) -> Any:
         """The `due` of work that any process must find due from here on, given this one's reading of the clock."""

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, delete, func, select, update
 from . import lock_queue, pruning
 from .schema import SETTLED, history, inbox, keys, lock_rows, sagas
 from .store import Event, Store, Stored
+from .writer import retried
 
 WINDOW = 10_000  # waiting sagas that one query looks at
 
@@ -31,6 +32,7 @@ class Closing(NamedTuple):
     """Pairs of a chat and a label."""
 
 
+@retried
 def among(store: Store, uids: Collection[str]) -> set[str]:
     """Those whose rows are not numbered from 1 without a gap. It reads no events."""
     with store.connection() as connection:

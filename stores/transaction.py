@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -18,16 +17,13 @@ from weakref import WeakKeyDictionary, ref
 from sqlalchemy import Connection, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
-from . import patches, sessions
+from . import patches, sessions, sqlstates
 from .errors import StoreError
 from .fenced_write import InboxRow
 from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, not_yours
 from .store import Store
 
 T = TypeVar("T")
-
-# A refusal to connect has no SQLSTATE. In another language it is taken for an outage.
-_FULL = re.compile(r"too many (clients|connections)|connection slots are reserved|no more connections allowed")
 
 _write_locks: WeakKeyDictionary[Store, ref[Transaction]] = WeakKeyDictionary()  # on SQLite: the last to take it
 
@@ -79,7 +75,7 @@ class Transaction:
             if self._outer is None:
                 self.use(self._open)
         except StoreError as error:
-            if error.transient and _FULL.search(str(error)):
+            if error.transient and sqlstates.is_full(error):
                 return False
             raise
         return True
@@ -133,9 +129,12 @@ class Transaction:
             raise RuntimeError(ENDED)
         self._session.screen(statement)
 
+    def _is_lost(self) -> bool:
+        return self.connection.invalidated or getattr(self._driver, "broken", False)
+
     def trouble(self) -> StoreError | None:
         """Why it can no longer commit, if that is known without asking the database."""
-        if self.connection.invalidated:
+        if self._is_lost():
             return StoreError("its connection was lost", transient=True)
         if not (self._outer and self._outer.is_active and self._driver):
             return StoreError(NOT_YOURS)
@@ -157,15 +156,19 @@ class Transaction:
             return self._explain(error)
 
     def explain(self, error: BaseException | None) -> StoreError | None:
-        """If it is an error of the application's SQL: that, without the statement's parameters."""
+        """If it is an error of the application's SQL, or may follow from one: that, without its parameters."""
         if isinstance(error, exc.SQLAlchemyError | self._store.driver_error):
             return self._explain(error)
+        if error and self._is_lost():
+            return self.trouble()
         return error if isinstance(error, StoreError) else None
 
     def _explain(self, error: BaseException) -> StoreError:
         cause = error.orig if isinstance(error, exc.StatementError) and error.orig else error
         text = describe(cause).replace("\\n", " ")
-        return self._session.explain(cause) or StoreError(text, self._store._is_transient(cause))
+        self._store._after_error(cause)
+        # Once the server has ended the session, whatever SQLAlchemy raises next says nothing of the call.
+        return self._session.explain(cause) or StoreError(text, self._store._is_transient(cause) or self._is_lost())
 
     def mark(self) -> StoreError | None:
         """Begin a part that can be rolled back alone.

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial, wraps
+from typing import ParamSpec, TypeVar
 
 from . import losses
 from .errors import StoreError
@@ -17,6 +18,7 @@ from .journal import Journal
 from .store import Store
 from .transaction import refuse_deadlock
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 PATIENCE = 10.0  # seconds for which a database that is down or busy is tried again
@@ -36,6 +38,11 @@ def retry_transient(work: Callable[[], T]) -> T:
                 raise
         time.sleep(pause)
         pause, first = min(2 * pause, 0.5), False
+
+
+def retried(work: Callable[P, T]) -> Callable[P, T]:
+    """`retry_transient` as a decorator, for one step of a job that is too long to begin again."""
+    return wraps(work)(lambda *args, **kwargs: retry_transient(partial(work, *args, **kwargs)))
 
 
 def write_all(store: Store, journals: Iterable[Journal]) -> list[Journal]:

@@ -80,3 +80,14 @@ def test_a_wrapped_pool_connects_inside_its_wrapper():
     engine.connect().close()
     engine.dispose()
     assert steps == ["getting", "connected", "returning"]
+
+
+def test_expired_connections_are_replaced(tmp_path):
+    engine, made = sa.create_engine(f"sqlite:///{tmp_path / 'app.db'}"), []
+    sa.event.listen(engine, "connect", lambda connection, _: made.append(connection))
+    engine.connect().close()
+    patches.expire_connections(engine)
+    for _ in range(2):
+        engine.connect().close()
+    engine.dispose()
+    assert len(made) == 2
