@@ -118,6 +118,8 @@ class Contract:
     preview: Function | None = None
     input_schema: dict[str, Any] | None = None  # for a tool whose arguments no signature describes
     description: str = ""  # for a model, in place of the docstring
+    mutex: bool = False  # what it writes only keeps other calls from running beside it
+    destination: dict[str, Any] | None = None  # which service it reaches. Each call keeps that of its first process
     is_a_frameworks: bool = False  # its function is that of a framework's tool
     registered: bool = field(default=False, repr=False)
 

@@ -85,7 +85,7 @@ class Coordinator:
         self._closed = False
         self._runtime = Runtime(
             open_store(database, schema=schema, migrate=migrate),
-            _register(effects),
+            register(effects),
             seconds(lease, "lease", positive=True),
             _deps_factory(deps),
             None if on_event is None else Function(on_event),
@@ -330,7 +330,7 @@ class Coordinator:
         return self._runtime
 
 
-def _register(effects: Iterable[Effect[..., Any]]) -> dict[str, Contract]:
+def register(effects: Iterable[Effect[..., Any]]) -> dict[str, Contract]:
     contracts: dict[str, Contract] = {}
     for effect in effects:
         if not isinstance(effect, Effect):

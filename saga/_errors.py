@@ -64,10 +64,17 @@ def in_saga(kind: type[E], saga_id: str, detail: str, *more: object) -> E:
     return error
 
 
-def not_sent(kind: type[E], saga_id: str, effect: str, why: str) -> E:
-    error = in_saga(kind, saga_id, f"{effect} was not sent. {why}")
-    error._why = why
+def not_sent(kind: type[E], saga_id: str, effect: str, why: str, advice: str = "") -> E:
+    """`advice` goes on from `why`. It is for a developer or an operator, and a model is not shown it."""
+    error = in_saga(kind, saga_id, f"{effect} was not sent. {why}{advice}")
+    error._detail, error._why = f"{effect} was not sent. {why}", why + advice
     return error
+
+
+def held_up(saga_id: str, effect: str, held: str) -> Busy:
+    """For a call that would wait for a saga that is itself waiting for a person."""
+    why = f"{held} and needs a person. Waiting will not help: try again once someone has settled it"
+    return not_sent(Busy, saga_id, effect, why, ". `saga attention` shows how")
 
 
 def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:

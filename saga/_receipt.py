@@ -137,7 +137,7 @@ def _masked(saga: SagaState, words: str | None) -> str | None:
     return words and masking.text(saga, words)
 
 
-def reason_of(saga: SagaState, op: Op) -> str | None:
+def reason_of(saga: SagaState, op: Op, *, flags: bool = True) -> str | None:
     """Everything that keeps an operation from being simply done."""
     masked = partial(_masked, saga)
     parts = [masked(op.do.reason)]
@@ -145,7 +145,7 @@ def reason_of(saga: SagaState, op: Op) -> str | None:
         if leg.kind != "do" and leg.state not in ("staged", "confirmed"):
             parts.append(f"its {leg.kind} is {leg.state}{f': {masked(leg.reason)}' if leg.reason else ''}")
         waived = "a person waived it" if leg.waived and not leg.passed_over else None
-        parts += [saga.flags.get(leg), masked(saga.disputes.get(leg)), waived]
+        parts += [saga.flags.get(leg) if flags else None, masked(saga.disputes.get(leg)), waived]
     if status.waits_for_approval(saga, op, saga.updated):
         parts.append("it waits for approval")
     if op.do.cut and op.do.cut != NOT_RECORDED and not saga.privacy.erased:

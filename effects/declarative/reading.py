@@ -197,6 +197,8 @@ def _explain(error: ErrorDetails, holder: type[BaseModel], top: type[BaseModel])
         return f"{last} is missing. Add it"
     if kind == "string_too_short":
         return "it is empty. Fill it in, or remove it"
+    if "approval" in error["loc"][-2:]:
+        return 'write true or false, with no quotes, or "client"'
     if kind in _KINDS:
         return f"write {_KINDS[kind]}" + (", or a number of seconds" if "idempotent" in error["loc"][-2:] else "")
     return error["msg"].removeprefix("Value error, ").replace("Input should", "it must")

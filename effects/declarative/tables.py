@@ -167,7 +167,8 @@ class Contract(Terms):
     """True waits for the commit, and false runs at once. Unset, it waits unless it can be taken back."""
     verify: bool = False
     """The reply is only a claim until the probe agrees."""
-    approval: bool = False
+    approval: bool | Literal["client"] = False
+    """A person must approve each call. With "client", the gateway may ask the user of the MCP client that made it."""
     sensitive: bool | str | list[str] = False
     """The arguments that operators' views mask, and "result". True is all of them."""
     hidden: bool = False

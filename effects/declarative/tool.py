@@ -28,7 +28,7 @@ from .templates import Unmapped, holds
 Work = Callable[[Call], Coroutine[Any, Any, Any]]
 
 FOR_A_MODEL = "text for a model"  # in a scope, if a reason must not quote all of `text`
-_SAME_OPTIONS = ("read_only", "open_world", "stageable", "verify", "approval", "sensitive", "commutes")
+_SAME_OPTIONS = ("read_only", "open_world", "stageable", "verify", "sensitive", "commutes")
 
 
 class ToolError(Exception):
@@ -291,6 +291,8 @@ class Tool(ABC):
         said = contract.model_fields_set
         options = {name: getattr(contract, name) for name in said.intersection(_SAME_OPTIONS)}
         options |= {name: list(map(self.names, getattr(contract, name))) for name in said & {"writes", "reads"}}
+        if "approval" in said:
+            options["approval"] = bool(contract.approval)
         if contract.business_key:
             options["key"] = self.business_key(contract.business_key)
         if contract.title:

@@ -74,21 +74,22 @@ def serve(
 ) -> None:
     """Offer the tools of the file's servers, over stdio or HTTP, with each call run as its contract says."""
     with _extra():
-        from ..mcp import _catalog, _config, _gateway, _serving
+        from ..mcp import _catalog, _config, _gateway, _journal, _serving
 
         file = file.expanduser()
         config = _config.read(file)
-        url = database or _config.database(config, file)
         token = os.environ.get(_TOKEN, "").strip() or None
         listener = None if http is None or check else _listen(http, token)
 
         async def describe_tools() -> None:
-            async with _catalog.opened(config, file) as catalog:
+            if not database:
+                _journal.url(config, file)  # its mistakes are the file's too
+            async with _catalog.opened(config, file, every=True) as catalog:
                 for name, entry in catalog.entries.items():
                     typer.echo(describe(f"{name}: {entry.summary}"))
 
         async def run() -> None:
-            async with _gateway.running(config, file, url, schema) as gateway:
+            async with _gateway.running(config, file, database, schema) as gateway:
                 stop = _stop_on_signal()
                 if listener is None:
                     return await _serving.over_stdio(gateway, stop)
@@ -158,7 +159,7 @@ def init(
         config = validate(Config, {"servers": {name: launch}}, source)
 
         async def ask() -> str:
-            async with _catalog.connected(config, source) as (upstream,):
+            async with _catalog.connected(config, source) as ([upstream], _):
                 return _draft.draft(name, launch, upstream.tools)
 
         text = asyncio.run(ask())

@@ -118,6 +118,8 @@ class CallDetails(TypedDict, total=False):
     writes: Sequence[str]
     reads: Sequence[str]
     commutes: str
+    mutex: bool  # its resources only keep other calls from running beside it: see `isolation.is_out_of_the_way`
+    destination: dict[str, Any]  # which service it is for, where effects of one name can reach several
     business_key: str
     branch: int
     ahead_of: Sequence[int]  # recorded reads that a run from the top had not come to when it made this write

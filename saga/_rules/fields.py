@@ -29,7 +29,7 @@ _STRUCTURE = """
     confined corrected count deadline delivery e effect enqueued epoch failed failure final gated group is isolated
     joined key_life labels lapsed leg mail name needs number op ops parent paused profile raw resume_within retry_after
     scope seen settles_within shown staged standing state still_running suspend t to trace traits until uses via
-    ahead_of branches clock closed withdrawn alone meant numbered_from subject added filters
+    ahead_of branches clock closed withdrawn alone meant numbered_from subject added filters mutex destination
 """
 
 FIELDS: dict[str, Holds] = {

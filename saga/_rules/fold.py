@@ -198,6 +198,7 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
     op.named_late = bool(op.uses) and op.filled is None
     op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
     op.commutes, op.business_key = event.get("commutes"), event.get("business_key")
+    op.mutex, op.destination = event.get("mutex", False), event.get("destination")
     if "branch" in event:
         op.branch = saga.branches[event["branch"]]
         op.branch.ops.append(op)

@@ -119,11 +119,18 @@ def _unfinished(saga: SagaState, op: Op) -> bool:
     return any(leg.state != "confirmed" and not leg.waived for leg in legs) and not (op.told or op.in_discarded_branch)
 
 
+def is_out_of_the_way(saga: SagaState, op: Op) -> bool:
+    """Whether a call that needs its locks only while it runs has answered with an error, and is left to a person."""
+    leg = op.do
+    is_left = op.mutex and leg.state == "unknown" and leg in saga.flags and not (leg.forced or leg.accepted)
+    return is_left and leg.raw and not leg.in_flight
+
+
 def needed(saga: SagaState) -> set[LockRequest]:
     """The lock rows that a saga must keep."""
     if saga.state in SETTLED:
         return set()
-    locking = (op for op in saga.ops if op.lock_requests)
+    locking = (op for op in saga.ops if op.lock_requests and not is_out_of_the_way(saga, op))
     ops = (op for op in locking if not (op.discarded or op.joined or (op.in_discarded_branch and op.void)))
     if past_return(saga):
         held = [(request, _unfinished(saga, op)) for op in ops for request in op.lock_requests]

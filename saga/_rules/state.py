@@ -134,6 +134,8 @@ class Op:
     writes: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     commutes: str | None = None
+    mutex = False  # its resources only keep other calls from running beside it
+    destination: dict[str, Any] | None = None  # which service it is for, as its contract put that
     before: Any = None
     has_before = False
     preview: Any = None

@@ -8,7 +8,6 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -17,13 +16,12 @@ from .._agents.invoke import Result
 from .._coordinator import Coordinator
 from .._engine.session.lifecycle import COMMIT_WITHIN
 from .._errors import Aborted, NotFound, Unsettled
-from .._internal import open_runtime_of, refusal_of
-from .._receipt import Receipt, receipt_of
+from .._internal import callers_receipt, refusal_of
+from .._receipt import Receipt
 from .._rules.transitions import OPEN, SETTLED
 from .._saga import Saga
 from ..effects.outcomes import SagaError
-from ..effects.values import decode
-from . import _replies
+from . import _approvals, _replies
 from ._catalog import Catalog, Entry
 from ._exchanges import Exchange, Exchanges
 from ._untold import MARKS_DELIVERY, WRITES, Noted, Untold
@@ -44,15 +42,6 @@ def attending(catalog: Catalog, id: str, exchange: Exchange) -> Iterator[None]:
             upstream.callers.pop(id, None)
 
 
-def client_receipt(coordinator: Coordinator, id: str) -> Receipt:
-    """With the real results. Masks are for those who look at the journal, and not for the client that asked."""
-    saga = open_runtime_of(coordinator).read_saga(id)
-    receipt = receipt_of(saga)
-    pairs = zip(receipt.operations, saga.ops, strict=True)
-    entries = [it if it.result is None else replace(it, result=decode(op.do.value)) for it, op in pairs]
-    return replace(receipt, operations=entries)
-
-
 def value_of(result: Result) -> Any:
     with suppress(SagaError):
         return result.operation.value if result.operation else None
@@ -65,7 +54,6 @@ class Calls:
     def __init__(self, coordinator: Coordinator, catalog: Catalog, exchanges: Exchanges, *, plans: bool) -> None:
         self._coordinator, self._catalog, self._exchanges, self._plans = coordinator, catalog, exchanges, plans
         self._untold = Untold(coordinator, catalog, exchanges)
-        self._context = catalog.context | {MARKS_DELIVERY: True}
         self._running: dict[str, asyncio.Task[Any]] = {}
 
     async def call(self, name: str, arguments: Json, exchange: Exchange) -> Json:
@@ -79,7 +67,7 @@ class Calls:
         exchange.on_leave = partial(self._untold.add, id)
         if exchange.gone:
             return _replies.refusal("Not done: the request was cancelled.")
-        saga = self._coordinator.saga(id, context=self._context, resume_within=0)
+        saga = self._coordinator.saga(id, context={MARKS_DELIVERY: True}, resume_within=0)
         self._running[id] = self._exchanges.spawn(self._run(saga, entry, arguments, exchange, []))
         try:
             result = await self._running[id]
@@ -88,7 +76,7 @@ class Calls:
             raise
         finally:
             del self._running[id]
-        receipt = await asyncio.to_thread(lambda: saga.receipt)
+        receipt = await asyncio.to_thread(callers_receipt, self._coordinator, id)
         if receipt.state not in SETTLED:
             self._untold.add(id)
         elif not _left_nothing(receipt):
@@ -105,6 +93,8 @@ class Calls:
                     early.append(await saga.ainvoke(entry.effect.name, arguments))
                     if early[0].state in OPEN:  # its caller has waited once already
                         saga.commit_later(COMMIT_WITHIN)
+                    elif early[0].state == "staged" and entry.contract.approval:
+                        await _approvals.ask(self._coordinator, self._catalog, saga.id, exchange)
         except (Aborted, Unsettled) as error:
             early.append(Result("failed", _replies.account(error.receipt)))
         return early[0]
@@ -136,7 +126,7 @@ class Calls:
         while True:
             running = id in self._running
             try:
-                receipt = await asyncio.to_thread(client_receipt, self._coordinator, id)
+                receipt = await asyncio.to_thread(callers_receipt, self._coordinator, id)
             except NotFound:
                 if not running:
                     self._untold.drop(noted)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
@@ -16,11 +17,15 @@ from ..effects.declarative.tables import Contract
 from ..effects.declare import Effect
 from ..effects.outcomes import NotSent
 from . import _config, _effects
+from ._destinations import Destination
 from ._format import META_KEY, Config
-from ._upstream import MARKS, Json, Upstream
+from ._upstream import Json, Upstream
+
+log = logging.getLogger("saga")
 
 HANDLE = "saga_handle"
 PLAN_TOOLS = ("saga_begin", "saga_commit", "saga_abort", "saga_status")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # between tries of a missing server
 
 
 @dataclass(frozen=True)
@@ -38,50 +43,98 @@ class Entry:
         return ", ".join([when, *(term for term in terms if getattr(contract, term))])
 
 
-@dataclass(frozen=True)
 class Catalog:
-    upstreams: list[Upstream]
-    entries: dict[str, Entry]
+    """The tools of the servers that are up."""
+
+    def __init__(self, config: Config, source: Path, upstreams: list[Upstream], missing: dict[Upstream, str]) -> None:
+        self.upstreams, self.missing = upstreams, missing
+        self.entries: dict[str, Entry] = {}
+        self._config, self._source = config, source
+        self._add([upstream for upstream in upstreams if upstream not in missing])
+
+    def _add(self, upstreams: list[Upstream]) -> list[Entry]:
+        entries = dict(self.entries)
+        problems = [it for upstream in upstreams for it in _enter(entries, upstream, self._config, self._source)]
+        if problems:
+            raise ConfigError(self._source, *problems)
+        self.entries = entries
+        return [entry for entry in entries.values() if entry.upstream in upstreams]
 
     @property
-    def context(self) -> Json:
-        """For each saga that writes: which servers it is for."""
-        return {MARKS: sorted({mark for upstream in self.upstreams for mark in upstream.marks})}
+    def absences(self) -> str:
+        """For the end of a message about a tool that is not here."""
+        return "".join(f". It may be a tool of the server {it.name}, which is not available" for it in self.missing)
+
+    async def await_server(self, upstream: Upstream) -> list[Entry]:
+        """Keep trying a missing server, and add its tools once it is up. Raises `ConfigError` if they do not fit."""
+        pause = _FIRST_PAUSE
+        while await _trouble(upstream):
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        added = self._add([upstream])
+        del self.missing[upstream]
+        return added
+
+
+async def _trouble(upstream: Upstream) -> str | None:
+    try:
+        await upstream.connect()
+    except NotSent as error:
+        command = upstream.server.command
+        fix = "Check its command, args and env" if command else "Check its url and headers"
+        if command and " " in command and not shutil.which(command):
+            fix = "The command is the program alone. Give each of its arguments apart, in args"
+        return f"{place('servers', upstream.name)}: {error}. {fix}"
+    return None
+
+
+async def _connect(upstreams: list[Upstream], patience: float | None) -> dict[Upstream, str]:
+    """Why each server that is not up is not. Once one is, the others have `patience` seconds more."""
+    tasks = {upstream: asyncio.create_task(_trouble(upstream)) for upstream in upstreams}
+    try:
+        for next_done in asyncio.as_completed(tasks.values()):
+            if await next_done is None:
+                break
+        await asyncio.wait(tasks.values(), timeout=patience)
+        troubles = {
+            upstream: task.result() if task.done() else f"{place('servers', upstream.name)}: it has not answered yet"
+            for upstream, task in tasks.items()
+        }
+        return {upstream: trouble for upstream, trouble in troubles.items() if trouble}
+    finally:
+        for task in tasks.values():
+            task.cancel()
 
 
 @asynccontextmanager
-async def connected(config: Config, source: Path) -> AsyncIterator[list[Upstream]]:
+async def connected(
+    config: Config, source: Path, *, every: bool = True, patience: float | None = None
+) -> AsyncIterator[tuple[list[Upstream], dict[Upstream, str]]]:
+    """The servers, and why some are missing. One must be up, or with `every`, all of them."""
     upstreams = [
-        Upstream(name, *_config.launchable(name, server, source), _config.marks(server, source))
+        Upstream(name, *_config.launchable(name, server, source), Destination(name, server, source))
         for name, server in config.servers.items()
     ]
     try:
-        outcomes = await asyncio.gather(*(upstream.connect() for upstream in upstreams), return_exceptions=True)
-        for upstream, outcome in zip(upstreams, outcomes, strict=True):
-            if isinstance(outcome, NotSent):
-                command = upstream.server.command
-                fix = "Check its command, args and env" if command else "Check its url and headers"
-                if command and " " in command and not shutil.which(command):
-                    fix = "The command is the program alone. Give each of its arguments apart, in args"
-                raise ConfigError(source, f"{place('servers', upstream.name)}: {outcome}. {fix}")
-        yield upstreams
+        missing = await _connect(upstreams, patience)
+        if missing and (every or len(missing) == len(upstreams)):
+            raise ConfigError(source, *missing.values())
+        for trouble in missing.values():
+            log.warning("%s: %s. Its tools are left out", source, trouble)
+        yield upstreams, missing
     finally:
         await asyncio.gather(*(upstream.close() for upstream in upstreams))
 
 
 @asynccontextmanager
-async def opened(config: Config, source: Path) -> AsyncIterator[Catalog]:
-    async with connected(config, source) as upstreams:
-        entries: dict[str, Entry] = {}
-        problems: list[str | Mistake] = []
-        for upstream in upstreams:
-            problems += _add(entries, upstream, config, source)
-        if problems:
-            raise ConfigError(source, *problems)
-        yield Catalog(upstreams, entries)
+async def opened(
+    config: Config, source: Path, *, every: bool = False, patience: float | None = None
+) -> AsyncIterator[Catalog]:
+    async with connected(config, source, every=every, patience=patience) as (upstreams, missing):
+        yield Catalog(config, source, upstreams, missing)
 
 
-def _add(entries: dict[str, Entry], upstream: Upstream, config: Config, source: Path) -> Iterator[str | Mistake]:
+def _enter(entries: dict[str, Entry], upstream: Upstream, config: Config, source: Path) -> Iterator[str | Mistake]:
     server, at = upstream.server, ("servers", upstream.name, "tools")
     for name in sorted(server.tools.keys() - upstream.tools.keys() - server._borrowed):
         yield Mistake((*at, name), f"the server has no such tool. {instead(name, upstream.tools)}")

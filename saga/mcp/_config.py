@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import quote
 
 from ..effects.declarative import reading
 from ..effects.declarative.reading import ConfigError, instead, place, validate
@@ -42,6 +40,10 @@ def read(path: Path) -> Config:
 
 def contracts(path: Path) -> Contracts:
     return validate(Contracts, reading.read(path), path)
+
+
+def variables_in(text: str) -> set[str]:
+    return set(filter(None, _VARIABLE.findall(text)))
 
 
 def expand(text: str, source: object, where: str, seen: set[str] | None = None) -> str:
@@ -89,18 +91,3 @@ def launchable(name: str, server: Server, source: Path) -> tuple[Server, set[str
         if not (value.isascii() and value.isprintable()):
             raise ConfigError(source, f"{place('servers', name, 'headers', key)}: it must be one line of ASCII")
     return ready, {value for value in secrets | set(ready.headers.values()) if not os.path.exists(value)}
-
-
-def marks(server: Server, source: Path) -> list[str]:
-    """Digests of the file's path and of how it reaches the server. Moving or editing the file keeps one of them."""
-    launch = server.model_dump_json(include={"command", "args", "env", "cwd", "url", "headers"})
-    return [hashlib.sha256(os.fsencode(text)).hexdigest()[:8] for text in (source.resolve(), launch)]
-
-
-def database(config: Config, source: Path) -> str:
-    """A client starts the gateway in any folder, so a relative path must not depend on that."""
-    own = f"sqlite:///{quote(source.name.removesuffix('.toml'))}.db"
-    url = own if config.database is None else expand(config.database, source, "database").strip()
-    file = url.removeprefix("sqlite:///")
-    folder = quote(str(source.absolute().parent))
-    return url if file == url else f"sqlite:///{os.path.join(folder, os.path.expanduser(file))}"

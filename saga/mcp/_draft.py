@@ -23,7 +23,9 @@ plans = false  # true adds saga_begin, saga_commit, saga_abort and saga_status
 """
 _GUIDE = """
 # A tool that writes, and has no undo, waits for the commit. After an error that `no_effect` does not match, its outcome
-# is unknown, and it holds what it `writes` until a probe or a person settles that. What you can add to a tool:
+# is unknown, until a probe or a person settles that. writes = "{{ server }}" runs such tools one at a time. To keep
+# other calls off a thing while its outcome is unknown, name it, as in "order:{{ args.id }}".
+# What you can add to a tool:
 #
 #   no_effect = ['^Not found']
 #   arguments = { idempotency_key = "{{ key }}" }

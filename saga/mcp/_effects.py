@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,17 +13,14 @@ from ..effects.declarative import served
 from ..effects.declarative.tables import Contract, FollowUp, Probe, Step, Terms
 from ..effects.declarative.tool import NoReply, Tool, ToolError, Work, offered_schema
 from ..effects.declare import Effect, effect
-from ..effects.outcomes import Absent, Failure, Pending, Rejected
+from ..effects.names import literal
+from ..effects.outcomes import Absent, Denied, Failure, Pending, Rejected
 from ..effects.replies import FailedReply, sign_in, vouch
 from ..effects.schemas import misfit
-from . import _tools
+from . import _arguments, _tools
 from ._upstream import Caller, Json, ServerError, Upstream
 
 _PATIENCE = 1.0  # a poll that is due sooner than this is waited for
-
-
-class ErrorReply(ServerError):
-    """A reply that says it failed, although it is not marked `isError`."""
 
 
 class _ServersTool(Tool):
@@ -31,7 +28,7 @@ class _ServersTool(Tool):
 
     def __init__(self, upstream: Upstream, name: str, contract: Contract) -> None:
         super().__init__(name, contract, upstream.tools, upstream.server, upstream.name)
-        self.upstream = upstream
+        self.upstream, self.offered = upstream, offered_schema(upstream.tools[name], contract)
 
     def function(self, work: Work, calls: Sequence[Step]) -> Callable[[Call], Any]:
         async def run(call: Call) -> Any:
@@ -52,12 +49,19 @@ class _ServersTool(Tool):
         return misfit(arguments, self.tools[tool]["inputSchema"])
 
     def misfit_of_caller(self, args: Json) -> str | None:
-        return misfit(args, offered_schema(self.tools[self.name], self.contract))
+        return _arguments.misfit(_arguments.as_meant(args, self.offered), self.offered)
+
+    def fill(self, step: Contract | Step, call: Call, untouched: Collection[str] = ()) -> tuple[Json, Json, str | None]:
+        """What a contract maps must fit exactly. A caller is allowed what servers allow."""
+        arguments, meta, problem = super().fill(step, call, untouched)
+        if problem and step is self.contract:
+            problem = _arguments.misfit(arguments, self.tools[self.name]["inputSchema"], exact=step.arguments)
+        return arguments, meta, problem
 
     def values(self, call: Call) -> Json:
         result = served.named("result", None if call.result is None else _tools.reply_of(call.result))
         before = served.before(self.contract.snapshot and self.contract.snapshot.keep, call.before)
-        return {"args": dict(call.args), **before, **result}
+        return {"args": _arguments.as_meant(dict(call.args), self.offered), **before, **result}
 
     def seen(self, reply: Json | None) -> Json:
         return {**served.named("reply", reply), "text": _tools.text_of(reply) if reply else ""}
@@ -66,15 +70,21 @@ class _ServersTool(Tool):
         return self.upstream.redact(text)
 
     def error_in(self, reply: Json) -> ToolError:
-        return ErrorReply(self.redact(_tools.text_of(reply) or str(_tools.data_of(reply))))
+        return ServerError(self.redact(_tools.text_of(reply) or str(_tools.data_of(reply))))
 
     def had_no_effect(self, terms: Terms, error: ToolError) -> bool:
         return self.contract.read_only or super().had_no_effect(terms, error)
 
     def unexplained(self, error: ToolError) -> Exception:
-        if isinstance(error, ErrorReply) and not self.contract.sensitive:  # an unforeseen error is masked if need be
-            return FailedReply(f"its reply says it failed ({error})")
-        return error
+        if not (isinstance(error, ServerError) and error.is_a_reply):
+            return error
+        # An unforeseen error may quote a sensitive result that never reached us.
+        return FailedReply(f"its reply says it failed ({'***' if self.hides_errors else error})")
+
+    @property
+    def hides_errors(self) -> bool:
+        marked = self.contract.sensitive
+        return marked is True or "result" in literal(marked or [], "sensitive")
 
     def action_options(self, terms: Terms) -> Json:
         return super().action_options(terms) | {"timeout": terms.timeout or self.upstream.server.timeout}
@@ -91,6 +101,8 @@ class _ServersTool(Tool):
             reply = await _tools.call(self.upstream, self.name, arguments, meta, self._caller(call))
             return self.accept(self.contract, reply, call)
         except ServerError as error:
+            if _arguments.were_refused(self.name, error, arguments, self.tools[self.name]["inputSchema"]):
+                raise Denied(f"the server refused its arguments: {error}") from None
             raise self.judge(self.contract, error, only_attempt=call.attempt == 1) from None
 
     async def probe(self, terms: Terms, call: Call) -> Json | Pending | Absent:
@@ -135,6 +147,12 @@ class _ServersTool(Tool):
         return known or reply or _tools.reply_of("Done.")
 
 
+def _only_takes_turns(contract: Contract) -> bool:
+    """A lock on the whole server keeps its calls apart. After an answer, only a call that has more to do needs it."""
+    locks_the_server = ["".join(name.split()) for name in contract.writes] == ["{{server}}"]
+    return locks_the_server and not (contract.undo or contract.confirm or contract.probe or contract.idempotent)
+
+
 def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json]:
     tool = _ServersTool(upstream, name, contract)
 
@@ -144,7 +162,9 @@ def build(upstream: Upstream, name: str, contract: Contract) -> Effect[..., Json
 
     send.__doc__ = upstream.tools[name].get("description")
     made: Effect[..., Json] = effect(send, name=upstream.server.prefix + name, **tool.options())
-    contract_of(made).input_schema = offered_schema(upstream.tools[name], contract)
+    declared = contract_of(made)
+    declared.input_schema, declared.destination = tool.offered, upstream.destination.record
+    declared.mutex = _only_takes_turns(contract)
     if not contract.read_only:
         made.preview(tool.check)
     tool.attach(made)

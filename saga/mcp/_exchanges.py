@@ -19,6 +19,7 @@ from mcp.shared.exceptions import MCPError
 from mcp.shared.message import ServerMessageMetadata
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from ..effects.outcomes import printable
 from ._upstream import Json, dump
 
 Context = ServerRequestContext[Any, Any]
@@ -27,8 +28,8 @@ Question = tuple[Json, "asyncio.Future[Json | None]"]
 _ANSWER_WITHIN = 900.0
 _DRAIN = 10.0
 _ASKED: dict[str, Any] = {
-    "elicitation/create": ("elicitation", types.ElicitRequest, types.ElicitResult),
-    "sampling/createMessage": ("sampling", types.CreateMessageRequest, types.CreateMessageResult),
+    "elicitation/create": (types.ElicitRequest, types.ElicitResult),
+    "sampling/createMessage": (types.CreateMessageRequest, types.CreateMessageResult),
 }
 
 
@@ -46,11 +47,49 @@ class Exchange:
         self.questions: asyncio.Queue[Question] = asyncio.Queue()
         self.waiting: list[asyncio.Future[Json | None]] = []
         self.gone = False
+        self._visits: dict[str, Json] = {}  # by URL
+
+    @property
+    def is_modern(self) -> bool:
+        return self.context.protocol_version in MODERN_PROTOCOL_VERSIONS
+
+    def takes(self, request: Json) -> bool:
+        """Whether the client has declared that it can answer such a question."""
+        declared, params = self.context.session.client_capabilities, request.get("params") or {}
+        match request.get("method"):
+            case "elicitation/create" if declared and (modes := declared.elicitation):
+                # One that names no mode is from before there were two.
+                return bool(modes.url if params.get("mode") == "url" else modes.form or not modes.url)
+            case "sampling/createMessage" if declared and declared.sampling:
+                return bool(declared.sampling.tools or not (params.get("tools") or params.get("toolChoice")))
+        return False
+
+    def note_visit(self, asked: Json) -> None:
+        self._visits[str(asked.get("url"))] = asked
+
+    def _visit(self, asked: Json) -> Json:
+        """A request to open a URL, in this client's protocol. Only the earlier ones have an id, and they need it."""
+        id = {} if self.is_modern else {"elicitationId": asked.get("elicitationId") or secrets.token_hex(8)}
+        return {"mode": "url", "url": str(asked.get("url")), "message": str(asked.get("message", "")), **id}
+
+    async def pass_on_visits(self, *, nothing_was_done: bool) -> str:
+        """Tell the user of the pages that they must visit, as this client allows. Returns the words for its reply."""
+        visits = [self._visit(asked) for asked in self._visits.values()]
+        for visit in visits:
+            if self.takes(question := {"method": "elicitation/create", "params": visit}):
+                if nothing_was_done and not self.is_modern:
+                    raise MCPError(types.URL_ELICITATION_REQUIRED, visit["message"], {"elicitations": visits})
+                await self.ask(question)
+        return "\n".join(printable(f"The server asks the user to open {it['url']} ({it['message']})") for it in visits)
 
     async def ask(self, request: Json) -> Json | None:
-        kind = _ASKED.get(request.get("method", ""))
-        if self.gone or not (kind and getattr(self.context.session.client_capabilities, kind[0], None)):
+        is_a_visit = (request.get("params") or {}).get("mode") == "url"
+        if self.gone or not self.takes(request):
+            if is_a_visit:
+                self.note_visit(request["params"])
             return None
+        if is_a_visit:
+            request = request | {"params": self._visit(request["params"])}
         answer: asyncio.Future[Json | None] = asyncio.get_running_loop().create_future()
         self.waiting.append(answer)
         self.questions.put_nowait((request, answer))
@@ -121,7 +160,7 @@ class Exchanges:
             exchange = self._take_up(context, params)
         try:
             while question := await _next_question(exchange):
-                if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                if exchange.is_modern:
                     return self._park(exchange, question)
                 await _ask_directly(exchange, question)
         except asyncio.CancelledError:
@@ -171,7 +210,7 @@ async def _next_question(exchange: Exchange) -> Question | None:
 
 async def _ask_directly(exchange: Exchange, question: Question) -> None:
     (request, answer), context = question, exchange.context
-    _, request_type, result_type = _ASKED[request["method"]]
+    request_type, result_type = _ASKED[request["method"]]
     related = ServerMessageMetadata(related_request_id=context.request_id)
     with suppress(MCPError, ValueError):  # the client cannot answer, or its protocol cannot carry the question
         sent = request_type.model_validate(request)

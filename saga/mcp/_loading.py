@@ -25,9 +25,12 @@ class Tools(Mapping[str, Effect[..., dict[str, Any]]]):
             catalog = stack.enter_context(portal.wrap_async_context_manager(_catalog.opened(config, path)))
             self._stack = stack.pop_all()
         self._effects = {name: entry.effect for name, entry in catalog.entries.items()}
+        self._absences = catalog.absences
         atexit.register(self.close)
 
     def __getitem__(self, name: str) -> Effect[..., dict[str, Any]]:
+        if name not in self._effects:
+            raise KeyError(f"there is no tool named {name!r}{self._absences}")
         return self._effects[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -52,6 +55,7 @@ def load(path: str | os.PathLike[str]) -> Tools:
     """Connect to the servers that a contract file names, and return their tools as async effects, by name.
 
     An effect takes the tool's arguments as keywords, and its result is the reply: `content`, and `structuredContent`
-    if there is any. A mistake in the file raises a `ValueError` that names its place.
+    if there is any. A mistake in the file raises a `ValueError` that names its place. A server that cannot be
+    reached is logged and left out, unless none can.
     """
     return Tools(Path(path).expanduser())

@@ -12,12 +12,12 @@ from weakref import WeakValueDictionary
 from .._agents.invoke import show
 from .._coordinator import Coordinator
 from .._errors import Aborted, NotFound, Pruned, Unsettled
-from .._internal import remarks_of
+from .._internal import callers_receipt, remarks_of
 from .._receipt import Receipt
 from ..effects.outcomes import InvalidCall
 from ..effects.schemas import misfit
-from . import _replies, _tools
-from ._calls import attending, client_receipt
+from . import _approvals, _replies, _tools
+from ._calls import attending
 from ._catalog import HANDLE, Catalog
 from ._exchanges import Exchange
 from ._upstream import Json
@@ -65,7 +65,7 @@ class Plans:
 
     async def _receipt(self, id: str) -> Receipt:
         try:
-            return await asyncio.to_thread(client_receipt, self._coordinator, id)
+            return await asyncio.to_thread(callers_receipt, self._coordinator, id)
         except Pruned:
             raise
         except NotFound:
@@ -102,13 +102,12 @@ class Plans:
                     await asyncio.to_thread(self._coordinator.abort, id)
                     return _report(await self._receipt(id), "aborted")
                 if receipt.state == "open":
-                    await self._commit(id, arguments.get("without", []))
+                    await self._commit(id, arguments.get("without", []), exchange)
                 return _report(await self._receipt(id), "committed")
 
     async def _begin(self) -> Json:
         handle = f"plan_{secrets.token_hex(16)}"
-        id, context = _saga_id(handle), self._catalog.context
-        async with self._coordinator.resume(id, context=context, resume_within=self._timeout) as saga:
+        async with self._coordinator.resume(_saga_id(handle), resume_within=self._timeout) as saga:
             saga.suspend(self._timeout)
         text = (
             f"The plan is open. Pass {HANDLE}={handle} to each of its calls, then to saga_commit or saga_abort. It is"
@@ -116,9 +115,10 @@ class Plans:
         )
         return _replies.stamped(_tools.reply_of(text) | {"structuredContent": {HANDLE: handle}}, saga.id, "open")
 
-    async def _commit(self, id: str, without: list[str]) -> None:
+    async def _commit(self, id: str, without: list[str], exchange: Exchange) -> None:
         if unknown := sorted(set(without) - self._catalog.entries.keys()):
             raise InvalidCall(f"without: there is no tool named {unknown[0][:80]!r}. The plan is still open")
+        await _approvals.ask(self._coordinator, self._catalog, id, exchange)
         with suppress(Aborted, Unsettled):
             async with self._coordinator.resume(id) as saga:
                 for name in without:

@@ -34,15 +34,16 @@ class Relay:
     def _offering(self, capability: str) -> list[Upstream]:
         return [upstream for upstream in self._upstreams if getattr(upstream.capabilities, capability)]
 
-    def attach(self, server: Server[Any]) -> None:
+    def attach(self, server: Server[Any], *, everything: bool) -> None:
+        """`everything` is for a server that is still to come, since a client is told only once what is offered."""
         for method, (capability, _) in _LISTS.items():
-            if self._offering(capability):
+            if everything or self._offering(capability):
                 server.add_request_handler(method, types.PaginatedRequestParams, self._list)
-        if self._offering("resources"):
+        if everything or self._offering("resources"):
             server.add_request_handler("resources/read", types.ReadResourceRequestParams, self._read)
-        if self._offering("prompts"):
+        if everything or self._offering("prompts"):
             server.add_request_handler("prompts/get", types.GetPromptRequestParams, self._prompt)
-        if self._offering("completions"):
+        if everything or self._offering("completions"):
             server.add_request_handler("completion/complete", types.CompleteRequestParams, self._complete)
 
     async def _list(self, context: Context, params: object) -> Json:
@@ -52,8 +53,8 @@ class Relay:
             try:
                 async with asyncio.timeout(upstream.server.timeout):
                     items = await upstream.pages(context.method, field)
-            except (ServerError, Failure, NoReply, TimeoutError) as error:
-                if not (isinstance(error, ServerError) and error.error and error.error.code == types.METHOD_NOT_FOUND):
+            except (MCPError, Failure, NoReply, TimeoutError) as error:
+                if not (isinstance(error, MCPError) and error.code == types.METHOD_NOT_FOUND):
                     log.warning("%s leaves out the server %s: %s", context.method, upstream.name, describe(error))
                 continue
             for item in items:
@@ -103,4 +104,6 @@ async def _first(method: str, asks: Sequence[tuple[Upstream, Json]], exchange: E
             problem = error.error or problem
         except (Failure, NoReply, TimeoutError) as error:
             problem = types.ErrorData(code=types.INTERNAL_ERROR, message=describe(error))
+    if exchange and (visits := await exchange.pass_on_visits(nothing_was_done=True)):
+        problem.message += f"\n{visits}"
     raise MCPError.from_error_data(problem)

@@ -80,7 +80,11 @@ def done(entry: Entry, value: Any, note: str, *, plans: bool) -> Json:
     schema = entry.tool.get("outputSchema")
     if schema and _may_be_notice(entry, plans) and misfit(reply.get("structuredContent"), schema):
         reply["structuredContent"] = {"saga": {"state": "confirmed", "text": _tools.text_of(reply)}}
-    return reply | {"content": [*reply["content"], *([_text(note)] if note else [])]}
+    return with_note(reply, note)
+
+
+def with_note(reply: Json, note: str) -> Json:
+    return reply | {"content": [*reply["content"], _text(note)]} if note else reply
 
 
 def staged(text: str) -> Json:

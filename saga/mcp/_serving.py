@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import uvicorn
-from mcp.server import Server
+from mcp.server import NotificationOptions, Server
 from mcp.server.stdio import stdio_server
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.responses import PlainTextResponse
@@ -53,7 +53,8 @@ async def _input_lines(gateway: Gateway, stop: asyncio.Event) -> AsyncIterator[s
 async def over_stdio(gateway: Gateway, stop: asyncio.Event) -> None:
     """While it runs, the SDK sends whatever else is written to stdout to stderr."""
     async with stdio_server(stdin=cast(Any, _input_lines(gateway, stop))) as (incoming, outgoing):
-        await gateway.server.run(incoming, outgoing, gateway.server.create_initialization_options())
+        options = gateway.server.create_initialization_options(NotificationOptions(tools_changed=True))
+        await gateway.server.run(incoming, outgoing, options)
 
 
 def is_loopback(host: str) -> bool:

@@ -11,7 +11,7 @@ from ..effects.declarative.served import reply_of as reply_of
 from ..effects.declarative.served import text_of as text_of
 from ..effects.declarative.tool import NoReply
 from ..effects.outcomes import Failure, Pending
-from ._upstream import Caller, Json, ServerError, Upstream
+from ._upstream import Caller, Json, ServerError, Upstream, kind_of, unknown_kind
 
 _POLL_MS = 1000
 
@@ -24,12 +24,14 @@ async def call(upstream: Upstream, tool: str, arguments: Json, meta: Json, calle
     result = await upstream.request("tools/call", params, caller)
     if result.get("resultType") == "task":
         return _pending(result, legacy=False)
-    if "task" in params and "task" in result:
+    if isinstance(result.get("task"), dict) and "taskId" in result["task"]:
         return _pending(result["task"], legacy=True)
     return _reply(upstream, result)
 
 
 def _reply(upstream: Upstream, result: Json) -> Json:
+    if kind_of(result) != "complete":
+        raise unknown_kind(kind_of(result))
     if result.get("isError"):
         raise ServerError(upstream.redact(text_of(result)) or "the tool reported an error")
     reply = {key: result[key] for key in ("content", "structuredContent") if key in result}
@@ -60,8 +62,14 @@ async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience
         task = await upstream.request("tasks/get", about)
         status = task.get("status")
         if legacy and status in ("completed", "failed", "input_required"):
-            # This also delivers its requests for input, and gives an error result for a task that counts as failed.
-            status, task["result"] = "completed", await upstream.request("tasks/result", about, caller)
+            result = await upstream.request("tasks/result", about, caller)  # this also delivers its requests for input
+            if status == "input_required":  # it has ended since, and only its status says how
+                task = await upstream.request("tasks/get", about)
+            status = task.get("status")
+            if status == "completed" or (status == "failed" and result.get("isError")):
+                status, task["result"] = "completed", result
+            elif status == "failed":
+                task["statusMessage"] = task.get("statusMessage") or text_of(result)
         elif status == "input_required":
             new = {key: it for key, it in (task.get("inputRequests") or {}).items() if key not in answered}
             if new:
@@ -70,6 +78,8 @@ async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience
     except ServerError as error:
         raise NoReply(f"the server cannot say how its task ended: {error}") from None
     if status == "completed":
+        if not isinstance(task.get("result"), dict) or task.get("error"):
+            raise NoReply("its task is completed, but has no result")
         return _reply(upstream, task["result"])
     if status in ("working", "input_required"):
         return _pending(about | task, legacy=legacy, answered=answered)

@@ -44,7 +44,8 @@ class Untold:
         found = []
         for stored in reversed(self._store.starting_with(WRITES, _MOST)):
             context = decode(stored.events[0].get("context")) or {} if stored.events else None
-            if context is None or not any(upstream.serves(context) for upstream in catalog.upstreams):
+            destination = next((it.get("destination") for it in stored.events if it["e"] == "called"), None)
+            if context is None or all(it.destination.differs(destination, context) for it in catalog.upstreams):
                 continue
             if stored.state not in SETTLED:
                 found.append(Noted(stored.id, self._store.now(), inherited=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -16,22 +16,26 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from pydantic import TypeAdapter
 
+from .._internal import destination_of
 from ..effects.call import Call
 from ..effects.declarative.tool import NoReply, ToolError
 from ..effects.outcomes import Denied, Failure, NotSent, describe
 from ..effects.retry_after import retry_after
+from ._destinations import Destination
 from ._format import Server
+from ._paging import all_pages
 
 T = TypeVar("T")
 Json = dict[str, Any]
 
 TASKS = "io.modelcontextprotocol/tasks"
-MARKS = "mcp_servers"
 _RAW: Any = TypeAdapter(Json)
 _MAX_ROUNDS = 20
-_MAX_PAGES = 1000
 _MAX_EVENT = 64 << 20
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+_KIND = "staged-saga/resultType"  # the SDK drops `resultType` from a handshake-era server's result
+# The SDK's own words for an HTTP response that holds no JSON-RPC message.
+_NOT_A_REPLY = ("Server returned an error response", "Failed to parse ", "Unexpected content type")
 
 
 class Caller(Protocol):
@@ -42,6 +46,9 @@ class Caller(Protocol):
     async def ask(self, request: Json) -> Json | None:
         """Its answer to a server's request for input, or None if it cannot give one."""
 
+    def note_visit(self, asked: Json) -> None:
+        """A server wants the user to open a URL, and nobody has told them."""
+
     async def progress(self, progress: float, total: float | None, message: str | None) -> None: ...
 
 
@@ -51,6 +58,11 @@ class ServerError(ToolError):
     def __init__(self, text: str, error: types.ErrorData | None = None) -> None:
         super().__init__(text)
         self.error = error
+
+    @property
+    def is_a_reply(self) -> bool:
+        """False for an error that a proxy may have given while the server works on."""
+        return self.error is None or not self.error.message.startswith(_NOT_A_REPLY)
 
 
 class _TurnedAway(httpx2.RequestError):
@@ -84,8 +96,8 @@ class _Link:
 class Upstream:
     """It lives on the event loop that made it. From any other, go through `run`."""
 
-    def __init__(self, name: str, server: Server, secrets: Collection[str], marks: list[str]) -> None:
-        self.name, self.server, self.marks = name, server, marks
+    def __init__(self, name: str, server: Server, secrets: Collection[str], destination: Destination) -> None:
+        self.name, self.server, self.destination = name, server, destination
         self.tools: dict[str, Json] = {}
         self.capabilities = types.ServerCapabilities()
         self.instructions: str | None = None
@@ -97,18 +109,11 @@ class Upstream:
         self._in_flight: list[Caller | None] = []
         self._closed = False
 
-    def serves(self, context: Mapping[str, Any]) -> bool:
-        """Gateways that share a journal take over each other's sagas, and their tools may be named alike."""
-        return not set(self.marks).isdisjoint(context.get(MARKS, self.marks))
-
     async def run(self, call: Call, work: Callable[[Call], Coroutine[Any, Any, T]]) -> T:
         if self._closed:
             raise Denied(f"the connection to the server {self.name} was closed")
-        if not self.serves(call.context):
-            raise NotSent(
-                "it is for the server of another contract file, whose gateway must carry it on. Give each file a"
-                " database of its own"
-            )
+        if elsewhere := self.destination.differs(destination_of(call), call.context):
+            raise NotSent(elsewhere)
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(call), self._loop))
 
     def redact(self, text: str) -> str:
@@ -161,14 +166,10 @@ class Upstream:
                 link.ready.exception()  # its caller may have gone
 
     async def _list_tools(self, client: Client) -> dict[str, Json]:
-        tools: dict[str, Json] = {}
-        cursor = None
-        for _ in range(_MAX_PAGES):
-            page = await client.list_tools(cursor=cursor)
-            tools |= {tool.name: dump(tool) for tool in page.tools}
-            if not (cursor := page.next_cursor):
-                return tools
-        raise ValueError(f"its list of tools has over {_MAX_PAGES} pages")
+        async def fetch(cursor: str | None) -> Json:
+            return dump(await client.list_tools(cursor=cursor))
+
+        return {tool["name"]: tool for tool in await all_pages(fetch, "tools")}
 
     def _cause(self, error: BaseException) -> str:
         while inner := (error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None):
@@ -207,7 +208,8 @@ class Upstream:
                 try:
                     async for item in incoming:
                         result = getattr(getattr(item, "message", None), "result", None)
-                        if isinstance(result, dict) and ("task" in result or result.get("resultType") == "task"):
+                        if isinstance(result, dict) and ("task" in result or kind_of(result) != "complete"):
+                            result[_KIND] = kind_of(result)
                             result.setdefault("content", [])  # without it, the SDK refuses a task in reply to a call
                         await send.send(item)
                 except (anyio.ClosedResourceError, anyio.BrokenResourceError):
@@ -223,8 +225,11 @@ class Upstream:
         """The result, after any rounds of input. Raises `NotSent` or `Denied` only if the server did not get it."""
         result = await self._send(method, params, caller)
         for _ in range(_MAX_ROUNDS):
-            if result.get("resultType") != "input_required":
-                return result
+            kind = result.pop(_KIND, "complete")
+            if kind == "complete" or (kind == "task" and method == "tools/call"):
+                return result | {"resultType": kind}
+            if kind != "input_required":
+                raise unknown_kind(kind)
             answers = await self.answers(result.get("inputRequests") or {}, caller)
             if not answers:
                 await asyncio.sleep(0.25)
@@ -253,8 +258,20 @@ class Upstream:
                 link.ended.set()
             raise self._no_answer(error) from None
         except MCPError as error:
+            if error.code == types.URL_ELICITATION_REQUIRED:
+                raise self._visit_first(error, caller) from None
             told = types.ErrorData(code=error.code, message=self.redact(error.message), data=error.data)
             raise ServerError(f"MCP error {told.code}: {told.message}", told) from None
+
+    def _visit_first(self, error: MCPError, caller: Caller | None) -> Denied:
+        """The request has not run, and will not until the user has been to a page."""
+        listed = error.data.get("elicitations") if isinstance(error.data, dict) else None
+        visits = [it for it in listed if isinstance(it, dict) and "url" in it] if isinstance(listed, list) else []
+        where = "a page" if caller or not visits else " and ".join(str(it["url"]) for it in visits)
+        if caller:
+            for visit in visits:
+                caller.note_visit(visit)  # not in the reason, which is journaled: the URL may stand for the user
+        return Denied(self.redact(f"the server {self.name} needs the user to visit {where} first: {error.message}"))
 
     def _no_answer(self, error: ConnectionClosedError) -> Exception:
         cause, words = error.__cause__, f"the server {self.name} did not answer: {self._cause(error)}"
@@ -304,15 +321,22 @@ class Upstream:
             return types.ErrorData(code=types.INVALID_REQUEST, message="The client does not offer sampling")
 
     async def pages(self, method: str, field: str) -> list[Json]:
-        items: list[Json] = []
-        params: Json = {}
-        for _ in range(_MAX_PAGES):
-            page = await self.request(method, params)
-            items += page[field]
-            if not page.get("nextCursor"):
-                return items
-            params = {"cursor": page["nextCursor"]}
-        raise NoReply(f"the server {self.name} gave over {_MAX_PAGES} pages for {method}")
+        async def fetch(cursor: str | None) -> Json:
+            try:
+                return await self.request(method, {} if cursor is None else {"cursor": cursor})
+            except ServerError as error:
+                raise MCPError.from_error_data(error.error) if error.error else error from None
+
+        return await all_pages(fetch, field)
+
+
+def kind_of(result: Json) -> Any:
+    """A result with no `resultType` is from before there were other kinds."""
+    return "complete" if result.get("resultType") is None else result["resultType"]
+
+
+def unknown_kind(kind: object) -> NoReply:
+    return NoReply(f"its result is of the type {str(kind)[:80]!r}, which does not say that it is done")
 
 
 def dump(model: Any) -> Json:

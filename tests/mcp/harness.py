@@ -69,7 +69,7 @@ async def gateway(path):
     from saga.mcp import _config, _gateway
 
     config = _config.read(path)
-    async with _gateway.running(config, path, _config.database(config, path), None) as running:
+    async with _gateway.running(config, path, None, None) as running:
         yield running.server
 
 

@@ -105,6 +105,11 @@ def write(name, args, meta):
         return said(f"Card declined for {os.environ['SHOP_KEY']}", isError=True)
     if fault == "soft":
         return said("Error: card declined")
+    if fault == "raw":  # the file has the whole of a result or an error
+        whole = json.loads((FOLDER / "reply").read_text())
+        if "code" in whole:
+            raise Error(whole["code"], whole["message"], whole.get("data"))
+        return whole
     if fault == "just-say":
         return scripted("reply")
     key = args.get("idempotency_key") or meta.get("shop/key")
@@ -114,6 +119,9 @@ def write(name, args, meta):
         record(name, id=id, key=key, args=args)
     if fault == "say":
         return scripted("reply")
+    if fault == "slow":
+        time.sleep(0.05)
+        record("end")
     if fault == "die":
         os._exit(1)
     while fault == "hang" and not (FOLDER / "go").exists():
@@ -135,7 +143,7 @@ def task_state(id):
     if ledger("export")[-1]["args"].get("ask") and not ledger("update"):
         return task(id, "input_required", inputRequests={"who": QUESTION})
     if end == "failed":
-        return task(id, "failed", error={"code": -32603, "message": "the worker crashed"})
+        return task(id, "failed", error={"code": -32603, "message": "the worker crashed"}, result=said("Half way"))
     result = said("Card declined", isError=True) if end == "declined" else data({"id": id})
     result = scripted("reply") if end == "say" else result
     return task(id, "completed", result=result) if end else task(id)
@@ -153,8 +161,9 @@ def asking(request, params, send, then):
 def signed(answer):
     if answer["action"] != "accept":
         return said("Not signed", isError=True)
-    record("sign", name=answer["content"]["name"])
-    return said(f"Signed by {answer['content']['name']}")
+    name = answer.get("content", {}).get("name")
+    record("sign", name=name)
+    return said(f"Signed by {name}")
 
 
 def call(params, send):
@@ -170,7 +179,8 @@ def call(params, send):
         found = [entry for entry in ledger("charge") if entry["key"] == args["key"]]
         return data({"id": found[0]["id"], "seen": True}) if found else said("No such charge", isError=True)
     if name == "sign":
-        return asking(QUESTION, params, send, signed)
+        own = (FOLDER / "question").exists()
+        return asking(json.loads((FOLDER / "question").read_text()) if own else QUESTION, params, send, signed)
     if name == "slogan":
         return asking(SAMPLE, params, send, lambda answer: said(answer["content"]["text"]))
     if name == "export":
@@ -190,13 +200,14 @@ def answer(method, params, send):
         return {"protocolVersion": "2025-11-25", "capabilities": capabilities, "serverInfo": info}
     match method:
         case "tools/list":
-            return {"tools": TOOLS[3:]} if params.get("cursor") else {"tools": TOOLS[:3], "nextCursor": "more"}
+            return {"tools": TOOLS[3:]} if "cursor" in params else {"tools": TOOLS[:3], "nextCursor": ""}
         case "tools/call":
             return call(params, send)
         case "tasks/get":
             record("poll")
             return {k: v for k, v in task_state(params["taskId"]).items() if MODERN or k != "result"}
         case "tasks/result":
+            record("update")  # a 2025 task has its input by now
             return task_state(params["taskId"])["result"]
         case "tasks/update":
             record("update", responses=params["inputResponses"])
@@ -225,7 +236,11 @@ def respond(message, send):
         usual = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"} if MODERN else {}
         return {"jsonrpc": "2.0", "id": message["id"], "result": usual | result}
     except Error as error:
-        return {"jsonrpc": "2.0", "id": message["id"], "error": {"code": error.args[0], "message": error.args[1]}}
+        return {
+            "jsonrpc": "2.0",
+            "id": message["id"],
+            "error": dict(zip(("code", "message", "data"), error.args, strict=False)),
+        }
 
 
 def emit(message):

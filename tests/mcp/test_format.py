@@ -80,7 +80,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("text", "words"), MISTAKES, ids=range(len(MISTAKES)))
 def test_a_mistake_names_its_place_and_its_fix(shop, text, words):
-    done = saga_mcp(shop.file(text))
+    done = saga_mcp(shop.file(text), *["--check"] * ("servers.b]" in text))
     assert (done.exit_code, done.stdout) == (2, "") and words in done.stderr and "hunter2" not in done.stderr
 
 
@@ -108,12 +108,13 @@ def test_contracts_are_checked_against_the_server_before_any_call(shop):
 
 
 def test_files_in_one_folder_have_a_journal_each(shop):
-    from saga.mcp._config import database, read
+    from saga.mcp._config import read
+    from saga.mcp._journal import url
     from saga.stores.urls import parse
 
     (folder := shop.folder / "why? 100%25").mkdir()
     path = shop.file().rename(folder / "my work.toml")
-    assert parse(database(read(path), path)).database == str(folder / "my work.db")
+    assert parse(url(read(path), path)).database == str(folder / "my work.db")
 
 
 def test_the_file_changes_borrowed_contracts_key_by_key(shop):

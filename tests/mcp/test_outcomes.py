@@ -63,7 +63,7 @@ async def test_the_client_is_told_what_is_known(shop, contract, faults, outcome,
 @in_loop
 async def test_arguments_that_do_not_fit_are_not_sent(shop):
     async with through(shop.file(CHARGE.replace("till", "till:{{ args.cents }}"))) as client:
-        for arguments, words in [({"cents": "9"}, "not of type 'integer'"), ({}, "'cents' is a required")]:
+        for arguments, words in [({"cents": "nine"}, "not of type 'integer'"), ({}, "'cents' is a required")]:
             result = await client.call_tool("charge", arguments)
             assert state(result) == "failed" and words in text(result), text(result)
         result = await client.call_tool("charge", {"cents": 9, "saga_handle": "plan_1"})

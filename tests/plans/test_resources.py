@@ -778,3 +778,24 @@ def test_a_resource_that_is_named_from_a_ref_is_locked_though_an_approver_saw_it
     assert "credit" not in bank.requests
     coordinator.commit("holder")
     recovered(coordinator, "late", "committed")
+
+
+@pytest.mark.parametrize("shared", [{"writes": "room:{room}"}, {"key": "{room}"}])
+def test_a_call_does_not_wait_for_a_saga_that_waits_for_a_person(make, shared):
+    booked = []
+
+    @effect(wait=3600, **shared)
+    def book(room: int) -> None:
+        booked.append(room)
+
+    @book.compensate
+    def cancel(call, result) -> None:
+        raise Rejected("the desk is closed")
+
+    coordinator = make([book])
+    hold(coordinator, "stuck", (book, 7))
+    coordinator.abort("stuck")
+    with pytest.raises(Busy, match=r"held by saga 'stuck', which is aborting and needs a person.*saga attention"):
+        run(coordinator, "next", (book, 7))
+    coordinator.waive(coordinator.receipt("stuck").operations[0].key, by="desk", why="cancelled by hand")
+    assert recovered(coordinator, "stuck").state == "aborted" and booked == [7]

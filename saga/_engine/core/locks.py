@@ -6,12 +6,12 @@ import hashlib
 import math
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..._errors import Busy, not_sent
+from ..._errors import Busy, held_up, not_sent
 from ..._rules import isolation, masking, write_skew
 from ..._rules.isolation import AWAIT, READ, WRITE, LockRequest
 from ..._rules.state import Op
@@ -19,6 +19,7 @@ from ..._rules.transitions import SETTLED
 from ...effects.values import canonical
 from ...stores import lock_queue, stored, torn
 from ...stores.lock_queue import LockRow
+from ...stores.stored import Stored
 from .steps import Pause, Procedure, Query, Signal, WouldBlock, sleep
 
 if TYPE_CHECKING:
@@ -34,6 +35,11 @@ _MAX_DETECT_BACKOFF = 4
 
 class Deadlock(Exception):
     """This saga is the youngest in a cycle of waits."""
+
+
+def is_idle(holder: LockRow | Stored, until: float) -> bool:
+    """Whether a saga will make no move of its own before that time."""
+    return not holder.held and (holder.due is None or holder.due > until)
 
 
 class Locks:
@@ -133,8 +139,14 @@ class Locks:
                 yield from self.find_deadlock()
                 interval = min(max(steady() - began, _LONGEST_PAUSE), _DETECT_EVERY)
                 detect_at = steady() + interval * min(max(len(ahead) - 2, 1), _MAX_DETECT_BACKOFF)
-            if steady() >= deadline:
-                raise self._busy(op, names[row.queue, row.mode], ahead, (yield from self._if_torn(ahead[0])))
+            until = execution.now() + deadline - steady()
+            flagged = (it for it in ahead if isinstance(it, LockRow) and it.needs_attention)
+            stuck = [it for it in flagged if is_idle(it, until)]
+            if stuck or steady() >= deadline:
+                cure = yield from self._if_torn((stuck or ahead)[0])
+                if stuck and not cure:
+                    raise held_up(saga.id, op.effect, self._held(names[row.queue, row.mode], stuck[0]))
+                raise self._busy(op, names[row.queue, row.mode], stuck or ahead, cure)
             timeout = min(detect_at, deadline) - steady()
             predecessor = execution.runtime.live.get(ahead[-1].uid)
             try:
@@ -157,18 +169,15 @@ class Locks:
         cure = stored.cure(holder.id, holder.uid)
         return f"That saga has lost part of its history, and will not settle by itself. {cure}"
 
-    def _busy(self, op: Op, name: str, ahead: list[isolation.LockRow], cure: str = "") -> Busy:
-        saga, first, name = self.execution.saga, ahead[0], masking.name(self.execution.saga, name)
-        assert isinstance(first, LockRow)
+    def _held(self, name: str, holder: isolation.LockRow) -> str:
+        assert isinstance(holder, LockRow)
+        return f"{masking.name(self.execution.saga, name)} is held by saga {holder.id!r}, which is {holder.state}"
+
+    def _busy(self, op: Op, name: str, ahead: Sequence[isolation.LockRow], cure: str = "") -> Busy:
         more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
         change = "name what it changes with writes=" if name == isolation.UNNAMED else "give the effect a longer wait="
-        return not_sent(
-            Busy,
-            saga.id,
-            op.effect,
-            f"{name} is held by saga {first.id!r}, which is"
-            f" {first.state}{more}. {cure or f'Try again once that has settled, or {change}'}",
-        )
+        why = f"{self._held(name, ahead[0])}{more}. {cure or 'Try again once that has settled'}"
+        return not_sent(Busy, self.execution.saga.id, op.effect, why, "" if cure else f", or {change}")
 
     @contextmanager
     def waiting_for(self, uid: str) -> Iterator[None]:

@@ -56,6 +56,8 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
             raise Denied(f"{contract.name} no longer has its {leg.kind}")
         if leg.op.uses:
             yield from lock_late_resources(execution, leg)
+        if leg.op.mutex and leg.forgiven:  # it may have given up its locks before a person asked for this attempt
+            yield from execution.locks.acquire(leg.op, action.wait)
         if leg.kind == "undo" and len(leg.op.do.attempts) > 1:
             for attempt in list(execution.runtime.running):
                 attempt.hold_back(leg)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from functools import partial
 
-from ..._errors import Busy, Conflict, not_sent
+from ..._errors import Busy, Conflict, held_up, not_sent
 from ..._rules.erasure import is_erased
 from ..._rules.events import KeyOwner, Reply
 from ..._rules.fold import outcome_event
@@ -17,6 +17,7 @@ from ...stores import joins
 from ...stores.store import Stored
 from ..core.execution import Execution
 from ..core.loading import view
+from ..core.locks import is_idle
 from ..core.steps import Procedure, Query, WouldBlock, sleep
 
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
@@ -142,6 +143,8 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
                 raise conflict(execution.saga, op.effect, owner)
             return owner.key
         held = f"Its business key is held by saga {saga.id!r}, which is {saga.state}"
+        if saga.needs_attention and is_idle(stored, deadline.at):
+            raise held_up(execution.saga.id, op.effect, held)
         if execution.now() >= deadline.at:
             raise not_sent(Busy, execution.saga.id, op.effect, f"{held}. Try again once that has settled")
         with execution.locks.waiting_for(saga.uid):

@@ -203,6 +203,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         details["staged"] = True
     if contract.title and (title := title_of(saga, contract, request.values)):
         details["title"] = title
+    if contract.destination:
+        details["destination"] = contract.destination
     if contract.labels:
         details["labels"] = contract.labels
     may_be_sensitive = contract.sensitive or contract.do.sensitive or saga.privacy.redactor
@@ -305,6 +307,8 @@ def _order(session: Session, request: Request, staged: bool, details: CallDetail
         details["reads"] = reads
     if contract.commutes:
         details["commutes"] = contract.commutes
+    if contract.mutex:
+        details["mutex"] = True
     if request.business_key is not None:
         details["business_key"] = request.business_key
     if writes or reads or request.business_key is not None:
