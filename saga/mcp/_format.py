@@ -59,7 +59,7 @@ class Config(Model):
     """The file that `saga mcp` reads."""
 
     database: Word | None = None
-    """The journal's URL. A relative path starts from this file's folder. For NAME.toml it is NAME.db, if that is free."""
+    """The journal's URL. A relative path starts from this file's folder. By default NAME.db, for NAME.toml."""
     lease: Positive = 30
     """Seconds after a crash until its sagas are taken over."""
     plans: bool = False

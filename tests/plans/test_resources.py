@@ -798,4 +798,5 @@ def test_a_call_does_not_wait_for_a_saga_that_waits_for_a_person(make, shared):
     with pytest.raises(Busy, match=r"held by saga 'stuck', which is aborting and needs a person.*saga attention"):
         run(coordinator, "next", (book, 7))
     coordinator.waive(coordinator.receipt("stuck").operations[0].key, by="desk", why="cancelled by hand")
-    assert recovered(coordinator, "stuck").state == "aborted" and booked == [7]
+    recovered(coordinator, "stuck", "aborted")
+    assert booked == [7]
