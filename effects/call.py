@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .earlier import Earlier
+
 
 @dataclass(slots=True)
 class Call:
@@ -32,7 +34,9 @@ class Call:
     _injected: Mapping[str, Any] | None = field(default=None, repr=False)
     _stored: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # `args`, as journaled
     _serves: Any = field(default=None, repr=False, compare=False)  # the contract and the kind of leg
+    _destination: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # as journaled
     _vouched: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # replies already judged to be done
+    _earlier: Earlier = field(default=Earlier(), repr=False, compare=False)
 
 
 def uid_of(key: str) -> str:

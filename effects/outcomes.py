@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 F = TypeVar("F", bound="Failure")
+E = TypeVar("E", bound=BaseException)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,17 @@ def raw(failure: F) -> F:
     """Mark a failure whose reason is a database's, a service's or ours. End users see only the application's words."""
     failure._raw = True
     return failure
+
+
+def unbounded(error: E, *, retry_after: float | None = None) -> E:
+    """Mark an error whose attempt no `settles_within` covers, so that `Absent` never writes it off."""
+    vars(error)["_unbounded"] = retry_after or 0.0
+    return error
+
+
+def pause_if_unbounded(error: BaseException) -> float | None:
+    """The `retry_after` that `unbounded` was given, or None if the error has no such mark."""
+    return vars(error).get("_unbounded")
 
 
 _CREDENTIAL = re.compile(

@@ -22,6 +22,7 @@ class Attempt:
     ended: float | None = None
     open: bool = True  # it may have had an effect
     written_off: bool = False  # closed by inference from a probe, not by its own reply
+    unbounded: bool = False  # by its own reply, no `settles_within` covers it
     landed_late: bool = False  # it was written off, and then took effect
     atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
     runs_until: float = 0.0  # its process has said that it is still running, and will say so again before this time
@@ -116,6 +117,8 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
         attempt.ended = event["t"]
     leg.replied = event["t"]
     elapsed.replied(leg, attempt, event)
+    if said == NO_REPLY and "settles_within" in event:
+        attempt.unbounded = True
     if said == NO_REPLY and "retry_after" in event:
         leg.not_before = event["t"] + event["retry_after"]
     if said in ("not_sent", "denied"):
@@ -133,9 +136,13 @@ def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
     return True
 
 
+def is_unbounded(leg: Leg) -> bool:
+    return any(it.open and it.unbounded for it in leg.attempts)
+
+
 def absent_at(leg: Leg, at_least: float = 0.0) -> float | None:
     """The time from which a probe's `Absent` counts. None if there is no bound, infinite while an attempt runs."""
-    if leg.settles_within is None:
+    if leg.settles_within is None or is_unbounded(leg):
         return None
     ended = (float("inf") if it.ended is None else max(it.ended, it.runs_until) for it in leg.attempts if it.open)
     return max(max(ended, default=leg.replied) + max(leg.settles_within, at_least), leg.absent_from)

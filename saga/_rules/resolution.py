@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..effects.contract import SAFE_SHARE, Action, Retry
 from .events import JournalEvent
-from .evidence import absent_at
+from .evidence import absent_at, is_unbounded
 from .fold import leg_event
 from .state import Leg, SagaState
 from .transitions import MoveKind, SagaPhase
@@ -24,6 +24,9 @@ _NOT_THROUGH = "no attempt has got through yet. It is still being tried, and thi
 _OVERTAKES = "it waits for an attempt at what it undoes, which is still running. This clears once that ends"
 _NO_PROBE = "it has no probe, and cannot be safely sent again"
 _FAILED = "an error does not prove that nothing happened. If this one does, declare it with refuses="
+_UNBOUNDED = (
+    "after such a reply, not finding it proves nothing. It is still being probed. Ask the service, and give a verdict"
+)
 _UNFINISHED = (
     "it has no probe to follow it. Attach one with probe_by, or if that reply means done, say so with classify="
 )
@@ -164,8 +167,7 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     probe, limit = action.probe, attempt_limit(leg, action.retry)
     spent = len(leg.attempts) - leg.forgiven >= limit
     send_at = _retry_at(leg, action)
-    may_send = not leg.accepted and (_wanted(saga, leg) or not leg.irreversible)
-    resend = may_send and key_alive(leg, action, max(send_at, now))
+    resend = _may_resend(saga, leg, action, max(send_at, now))
     has_no_task = leg.handle is None or (leg.raw and leg.state == "pending")  # then the handle is only its reply
     if probe is None or (probe.needs_handle and has_no_task):
         if resend:
@@ -180,20 +182,37 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     given_up = gives_up is not None and now >= gives_up
     next_move = move(saga, "probe", leg, _probe_at(leg, action, slowly=given_up and leg.changed >= (gives_up or 0)))
     # Each attempt delays the time from which "absent" counts, so once attempts are spent, let the probe conclude.
-    can_conclude = leg.settles_within is not None and leg.misses < limit
+    can_conclude = leg.settles_within is not None and not is_unbounded(leg) and leg.misses < limit
     if resend and leg.probes and send_at <= next_move.at and not (spent and can_conclude):
         next_move = move(saga, "send", leg, send_at)
 
     trouble = None
+    stalled = spent or not resend or leg.not_before > leg.replied + action.wait
     if leg.state == "unknown" and leg.accepted:
         trouble = _FAILED if leg.raw else "the service accepted it, and now has no trace of it"
     elif given_up:
         trouble = "its probe gave up"
+    elif leg.state == "unknown" and leg.misses and is_unbounded(leg) and (stalled or leg.misses >= limit):
+        trouble = _UNBOUNDED
     elif leg.misses >= limit:
         trouble = "its probe cannot tell what happened"
     elif leg.state == "unknown" and spent and (leg.probes or leg in saga.flags):
         trouble = _ran_out(leg)
     return Advice(next_move, review_at=None if given_up else gives_up), trouble
+
+
+def _may_resend(saga: SagaState, leg: Leg, action: Action, at: float) -> bool:
+    return not leg.accepted and (_wanted(saga, leg) or not leg.irreversible) and key_alive(leg, action, at)
+
+
+def rests_on_timer(saga: SagaState, leg: Leg, action: Action, now: float) -> bool:
+    """Whether `Absent` would write a leg off now, though its key can still be asked or its probe has no bound today."""
+    counts_from = absent_at(leg) if leg.state == "unknown" else None
+    if action.probe is None or counts_from is None or now < counts_from:
+        return False
+    spent = len(leg.attempts) - leg.forgiven >= attempt_limit(leg, action.retry)
+    can_ask = not spent and _may_resend(saga, leg, action, max(_retry_at(leg, action), now))
+    return can_ask or action.probe.settles_within is None
 
 
 def _ran_out(leg: Leg) -> str:

@@ -25,7 +25,7 @@ from ..core import routing
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
 from ..core.transaction import SagaTransaction
-from . import outcomes
+from . import earlier_attempts, outcomes
 
 
 def replace_in(value: Any, kinds: tuple[type, ...], by: Callable[[Any], Any], depth: int = 0) -> Any:
@@ -127,7 +127,7 @@ def make_call(
         else:
             args = arguments(contract, op)
         call = Call(leg.key, args, len(leg.attempts) + (intent is not None and tx is None), saga.id)
-        call._serves, call._stored = (contract, leg.kind), op.args
+        call._serves, call._stored, call._destination = (contract, leg.kind), op.args, op.destination
         if op.has_before:
             call.before = contract.snapshot.result.load(op.before) if contract.snapshot else ANY.load(op.before)
     except ValueError as error:
@@ -138,6 +138,8 @@ def make_call(
         call.last_read = _last_read(
             execution, op, needed=intent is not None and contract.do.function.mentions("last_read")
         )
+    if op.do.attempts:
+        call._earlier = earlier_attempts.of(execution, contract.action(leg.kind), leg)
     if leg.handle is not None:
         call.handle = ANY.load(leg.handle)
     if saga.context or saga.labels.in_use or execution.runtime.deps:

@@ -18,7 +18,19 @@ from ...effects.call import Call
 from ...effects.contract import Action, Contract
 from ...effects.expansion import shown
 from ...effects.lost import Lost
-from ...effects.outcomes import Absent, Denied, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
+from ...effects.outcomes import (
+    Absent,
+    Denied,
+    Failure,
+    NotSent,
+    Partial,
+    Pending,
+    Refusal,
+    Rejected,
+    Unknown,
+    describe,
+    pause_if_unbounded,
+)
 from ...effects.probe_by import Seen
 from ...effects.replies import Sign
 from ...effects.signatures import Function
@@ -232,6 +244,8 @@ def of_error(error: BaseException) -> Reply:
         return {"is": "denied", "reason": reason}
     if isinstance(error, NotSent):
         return {"is": "not_sent", "reason": reason, "retry_after": error.retry_after or 0.0}
+    if (pause := pause_if_unbounded(error)) is not None:
+        return {"is": NO_REPLY, "reason": reason, "retry_after": pause, "settles_within": None}
     if isinstance(error, Unknown) and error.retry_after:
         return {"is": NO_REPLY, "reason": reason, "retry_after": error.retry_after}
     if isinstance(error, replies.FailedReply):
