@@ -1,4 +1,4 @@
-"""What the ready-made effects share: their optional packages, and where their clients come from."""
+"""What the ready-made effects share: their optional packages, their clients, and when "not found" is proof."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 from .call import Call
-from .outcomes import Failure, NotSent, describe
+from .outcomes import Absent, Failure, NotSent, Unknown, describe
 
 C = TypeVar("C")
 
@@ -32,3 +32,10 @@ def client_for(call: Call, source: Any) -> Any:
         raise
     except Exception as error:
         raise NotSent(f"its client could not be had: {describe(error)}") from error
+
+
+def not_found(call: Call) -> Absent:
+    """For a probe of a service whose keys know more than its reads show, so that a re-send must be tried first."""
+    if call._earlier.rests_on_timer:
+        raise Unknown("it was not found, which proves nothing until a re-send with its key is answered")
+    return Absent()

@@ -2,6 +2,7 @@
 
 import json
 import time
+from email.utils import formatdate
 from urllib.parse import parse_qsl, urlsplit
 
 from sqlalchemy import create_engine
@@ -67,14 +68,30 @@ class KeyedStripe(Keyed):
     def __init__(self, folder):
         super().__init__(folder)
         self.intents, self.refunds, self.crash, self.refund_status = [], [], None, "succeeded"
+        self.now = time.time
+        self._unfinished = None
 
     def answer(self, request):
         url = urlsplit(request.path)
         parts, fields = url.path.split("/")[2:], dict(parse_qsl(url.query or request.body.decode()))
         if request.method == "GET":
-            return as_json(200, self._intent(parts[1]) if parts[1:] else self._page(parts[0], fields))
+            found = self._intent(parts[1]) if parts[1:] else self._page(parts[0], fields)
+            return as_json(200, found, {"Date": formatdate(self.now(), usegmt=True)})
         reply, replayed = self.once(request.headers["Idempotency-Key"], request, lambda: self._write(parts, fields))
-        return as_json(*reply, {"Idempotent-Replayed": "true"} if replayed else {})
+        headers = {"Idempotent-Replayed": "true"} if replayed else {}
+        return as_json(*reply, headers | ({"Stripe-Should-Retry": "false"} if reply[0] == 500 else {}))
+
+    def roll_forward(self):
+        """Complete the last write that crashed before its work."""
+        self._work(*self._unfinished)
+
+    def capture(self, amount, *, final=True):
+        """Somebody else captures some of the newest hold."""
+        intent = self.intents[-1]
+        left = 0 if final else intent["amount"] - amount
+        intent.update(
+            status="requires_capture" if left else "succeeded", amount_received=amount, amount_capturable=left
+        )
 
     def _intent(self, id):
         return next(it for it in self.intents if it["id"] == id)
@@ -88,6 +105,7 @@ class KeyedStripe(Keyed):
 
     def _write(self, parts, fields):
         crash, self.crash = self.crash, None
+        self._unfinished = (parts, fields) if crash == "before" else self._unfinished
         reply = None if crash == "before" else self._work(parts, fields)
         return (500, {"error": {"type": "api_error", "message": "Something went wrong"}}) if crash else reply
 
@@ -96,6 +114,8 @@ class KeyedStripe(Keyed):
             {"object": "payment_intent", "id": f"pi_{len(self.intents)}", "status": "requires_capture"}
             | {
                 "amount": amount,
+                "amount_capturable": amount,
+                "amount_received": 0,
                 "currency": "usd",
                 "created": int(created),
                 "metadata": {"saga_key": key} if key else {},
@@ -106,7 +126,7 @@ class KeyedStripe(Keyed):
     def _work(self, parts, fields):
         key = fields.get("metadata[saga_key]")
         if parts == ["payment_intents"]:
-            return 200, self.add_intent(time.time(), key, int(fields["amount"]))
+            return 200, self.add_intent(self.now(), key, int(fields["amount"]))
         if parts == ["refunds"]:
             self.refunds.append(
                 {"object": "refund", "id": f"re_{len(self.refunds)}", "status": self.refund_status}
@@ -117,6 +137,8 @@ class KeyedStripe(Keyed):
         if intent["status"] != "requires_capture":
             return 400, {"error": {"type": "invalid_request_error", "message": f"It is {intent['status']}"}}
         intent["status"] = {"capture": "succeeded", "cancel": "canceled"}[parts[2]]
+        intent["amount_received"] += intent["amount_capturable"] * (parts[2] == "capture")
+        intent["amount_capturable"] = 0
         return 200, intent
 
 
@@ -128,20 +150,28 @@ def ec2_error(status, code):
 
 
 class KeyedEc2(Keyed):
-    """Honours `ClientToken`. While `lagging`, its reads show no instance."""
+    """Honours `ClientToken`. While `lagging`, it knows of no instance. Nor does it know one that is `forgotten`."""
 
     def __init__(self, folder):
         super().__init__(folder)
         self.instances, self.lagging, self.first_state = {}, False, "running"
+        self.reason, self.forgotten, self.untagged = "", False, False
 
     def answer(self, request):
         fields = dict(parse_qsl(request.body.decode()))
+        known = () if self.lagging or self.forgotten else self.instances
         if fields["Action"] == "RunInstances":
-            xml = self._items([self.once(fields["ClientToken"], request, self._launch)[0]])
+            id, replayed = self.once(fields["ClientToken"], request, self._launch)
+            if replayed and self.instances[id] == "terminated":
+                return ec2_error(400, "IdempotentInstanceTerminated")
+            xml = self._items([id])
+        elif (id := fields.get("InstanceId.1")) and id not in known:
+            return ec2_error(400, "InvalidInstanceID.NotFound")
         elif fields["Action"] == "DescribeInstances":
-            xml = f"<reservationSet><item>{self._items(() if self.lagging else self.instances)}</item></reservationSet>"
+            found = [id] if id else () if self.untagged else known
+            xml = f"<reservationSet><item>{self._items(found)}</item></reservationSet>"
         else:
-            self.instances[fields["InstanceId.1"]] = "terminated"
+            self.instances[id] = "terminated"
             xml = "<instancesSet><item><currentState><name>shutting-down</name></currentState></item></instancesSet>"
         return Reply(200, f"<Response>{xml}</Response>".encode())
 
@@ -151,5 +181,7 @@ class KeyedEc2(Keyed):
         return id
 
     def _items(self, ids):
-        item = "<item><instanceId>{}</instanceId><instanceState><name>{}</name></instanceState></item>"
-        return f"<instancesSet>{''.join(item.format(id, self.instances[id]) for id in ids)}</instancesSet>"
+        reason = f"<stateReason><code>{self.reason}</code><message>{self.reason}: so</message></stateReason>"
+        item = "<item><instanceId>{}</instanceId><instanceState><name>{}</name></instanceState>{}</item>"
+        items = (item.format(id, self.instances[id], reason if self.reason else "") for id in ids)
+        return f"<instancesSet>{''.join(items)}</instancesSet>"

@@ -66,6 +66,7 @@ def test_the_token_launches_one_while_reads_lag_and_the_undo_outlasts_the_lag(ma
     proxy.answer("TerminateInstances", ec2_error(400, "InvalidInstanceID.NotFound"))
     with pytest.raises(ZeroDivisionError), make(ec2.effects).saga():
         launched = ec2.launch(IMAGE, "t3.micro").value
+        keyed.lagging = False
         raise ZeroDivisionError
     assert (keyed.instances, keyed.count("RunInstances")) == ({launched.id: "terminated"}, 2)
 

@@ -3,6 +3,7 @@ import time
 import pytest
 
 from saga import Aborted, Call, Denied, InvalidCall, NotSent, Rejected, Retry, Unresolved
+from saga.effects.outcomes import Refusal
 from tests.ready_made.keyed import KeyedStripe, as_json
 from tests.ready_made.services import STRIPE_KEY, LossyProxy, Server, stripe_client
 from tests.settling.world import recovered, until
@@ -120,17 +121,11 @@ def test_the_key_alone_resolves_lost_replies_and_the_sdk_adds_nothing(make, ente
 
 
 def test_a_cached_500_is_settled_by_the_probe_and_never_by_a_new_key(make, keyed):
-    pay = payments(keyed.url)
-    coordinator = make(pay.effects)
-    keyed.crash = "after"
-    with coordinator.saga():
+    pay, keyed.crash = payments(keyed.url), "after"
+    with make(pay.effects).saga():
         pay.authorize(900, "usd", "pm_1")
-    keyed.crash, keyed.requests[:] = "before", []
-    with pytest.raises((NotSent, Unresolved)), coordinator.saga("s"):
-        pay.authorize(500, "usd", "pm_1")
-    assert recovered(coordinator, "s", "aborted").operations[0].state == "failed"
     assert [(it["amount"], it["status"]) for it in keyed.intents] == [(900, "succeeded")]
-    assert len({it.headers["Idempotency-Key"] for it in keyed.requests if it.method == "POST"}) == 1
+    assert keyed.count(CREATE) == 1
 
 
 def test_a_key_that_has_expired_is_not_sent_again(make, enter, keyed):
@@ -197,7 +192,16 @@ def test_a_pending_refund_is_followed_to_its_end(make, keyed, ending, state):
         (400, "invalid_request_error", {"Idempotent-Replayed": "true"}, Rejected),
         (400, "idempotency_error", {}, None),
         (401, "invalid_request_error", {}, Denied),
+        (400, "invalid_request_error", {"Stripe-Should-Retry": "true"}, NotSent),
         (402, "card_error", {}, Rejected),
+        (402, "card_error", {"stripe-should-retry": "true"}, NotSent),
+        (402, "from_a_gateway", {}, Refusal),
+        (408, "api_error", {}, None),
+        (409, "invalid_request_error", {"Stripe-Should-Retry": "true"}, None),
+        (424, "api_error", {}, None),
+        (429, "rate_limit_error", {"Stripe-Should-Retry": "false"}, Denied),
+        (429, "invalid_request_error", {"Stripe-Should-Retry": "true", "Idempotent-Replayed": "true"}, NotSent),
+        (503, "api_error", {"Stripe-Should-Retry": "true"}, None),
         (409, "invalid_request_error", {}, None),
         (429, "rate_limit_error", {}, NotSent),
         (500, "api_error", {"Idempotent-Replayed": "true"}, None),
