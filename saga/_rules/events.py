@@ -229,7 +229,7 @@ class Reply(_Is, Inputs, total=False):
     retry_after: float
     still_running: bool | float  # the tool has not returned. For so many seconds, that stands without being said again
     paused: bool  # the tool stopped to ask a person
-    settles_within: float | None  # of the probe that said `absent`
+    settles_within: float | None  # of the probe that said `absent`. With no reply, None: no bound covers this attempt
     final: bool  # the joined operation's saga has settled
 
 
