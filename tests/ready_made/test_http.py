@@ -115,6 +115,7 @@ def test_a_refused_connection_is_not_sent(make, closed_port):
         (Reply(200, b"{", {"Content-Type": "application/json"}), Unresolved, 1),
         (Reply(401, f"bad key {TOKEN}".encode()), Denied, 1),
         (as_json(200, {"data": {"pay": {"userErrors": [{"message": "no"}]}}}), Unresolved, 1),
+        (Reply(406), Unresolved, 1),
         (Reply(408), Unresolved, 1),
         (Reply(402), Rejected, 1),
         (Reply(409), Rejected, 1),
