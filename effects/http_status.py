@@ -27,6 +27,8 @@ def classify(reply: object) -> Exception | None:
         verdict._of_a_read = getattr(request, "method", None) in READS
         if not verdict._of_a_read and (list(writes_before(reply)) or has_custom_transport(reply)):
             return after_a_write(verdict)
+        if isinstance(verdict, Refusal) and code in (404, 410):
+            verdict._found_nothing = getattr(request, "method", None) == "DELETE"
     return verdict
 
 

@@ -64,6 +64,7 @@ class Failure(SagaError):
 
     operation: Operation[Any] | None = None
     _raw = False  # see `raw`
+    _found_nothing = False  # to remove, which is an open attempt's own work if there is one
     _of_a_read = False  # a classifier saw only a GET, which says nothing of a write that the tool made before it
 
     def __init__(self, reason: object = "") -> None:

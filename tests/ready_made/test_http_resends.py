@@ -162,3 +162,17 @@ def test_a_mapping_keeps_its_order_when_another_coordinator_sends_it_again(make,
         s.commit_later(60)
     recovered(make([order]), "s", "committed")
     assert [it.body for it in server.requests] == [b'{"zebra":1,"a":{"y":1.0,"b":null}}'] * 2
+
+
+@pytest.mark.parametrize(("first", "state"), [(None, "confirmed"), (Reply(429), "failed")])
+def test_classify_finishes_a_delete_that_was_sent_again(make, enter, first, state):
+    from saga.effects.http import classify
+    from tests.ready_made.test_http import own_client
+
+    server = enter(scripted(first, Reply(404)))
+
+    @effect(classify=classify, idempotent=True, stageable=False, **QUICK)
+    def remove(item: str) -> None:
+        own_client("requests").delete(server.url).raise_for_status()
+
+    assert attempt(make, remove)[0] == state

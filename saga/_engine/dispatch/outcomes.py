@@ -50,6 +50,8 @@ def of_tool(
     if isinstance(error, Exception | None) and not isinstance(error, Failure):
         value, error = _as_declared(action, call, value, error)
     error = _as_error(value) if error is None else error
+    if others_open and isinstance(error, Refusal) and error._found_nothing:
+        value = error = None
     if error is not None:
         outcome: Reply = {**of_error(error), "reason": _error_reason(action, error)}
         return outcome | {"is": "denied"} if others_open and isinstance(error, Refusal) else outcome, None
