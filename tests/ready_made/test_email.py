@@ -32,6 +32,7 @@ class Inbox:
     async def handle_DATA(self, server, session, envelope):
         reply = self.faults["DATA"].pop(0) if self.faults["DATA"] else "250 OK"
         if reply in ("250 OK", None):
+            self.envelope = envelope
             self.mail.append((envelope.rcpt_tos, email.message_from_bytes(envelope.content, policy=email.policy.SMTP)))
         return reply or server.transport.abort() or "250 OK"
 
@@ -64,8 +65,8 @@ def inbox(enter):
     return enter(smtp_server())
 
 
-def mailer(port, *, skip_refused=False, **settings):
-    server = Server("127.0.0.1", port, sender="Shop <shop@example.com>", **{"tls": "none", **settings})
+def mailer(port, *, host="127.0.0.1", skip_refused=False, **settings):
+    server = Server(host, port, **{"sender": "Shop <shop@example.com>", "tls": "none", **settings})
     return sender(server, skip_refused=skip_refused, **QUICK)
 
 
@@ -97,6 +98,66 @@ def test_text_arrives_as_it_was_written(make, inbox, subject):
     assert (message["Subject"], message.get_content()) == (subject, body.replace("\n", "\r\n"))
     assert [it.display_name for it in message["To"].addresses] == ["Lee, Zoë", ""]
     assert "Bcc" not in message and "boss" not in str(message.items())
+
+
+def test_an_international_domain_is_its_own_a_label_everywhere(make, inbox, monkeypatch):
+    spellings = {
+        "xn--strae-oqa.example": ["straße.example", "STRA\u1e9eE.Example", "xn--strae-oqa.example"],
+        "xn--nxasmm1c.example": ["βόλος.example"],
+        "xn--bcher-kva.example": ["BÜCHER.example", "bu\u0308cher\u3002example"],
+        "xn--h2brj9c.example": ["भारत.example"],
+        "xn--mgba3gch31f060k.example": ["\u0646\u0627\u0645\u0647\u200c\u0627\u06cc.example"],
+        "r3--my_host.example": ["r3--my_host.example", "R3--MY_HOST.example"],
+    }
+    asked, real = [], socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *rest: asked.append(host) or real("127.0.0.1", *rest))
+    send = mailer(inbox.port, host="mail.faß.example", sender="Shop <shop@faß.example>")
+    sent = commit(make, send, [f"Ann@{domain}" for typed in spellings.values() for domain in typed])
+    ((recipients, message),) = inbox.mail
+    assert recipients == sent.accepted == [f"Ann@{domain}" for domain in spellings]
+    assert {it.domain.lower() for it in message["To"].addresses} == set(spellings)
+    assert inbox.envelope.mail_from == message["From"].addresses[0].addr_spec == "shop@xn--fa-hia.example"
+    assert (message["Message-ID"].partition("@")[2], asked) == ("xn--fa-hia.example>", ["mail.xn--fa-hia.example"])
+
+
+def test_an_address_that_could_reach_someone_else_is_refused_at_the_call(make, inbox):
+    send = mailer(inbox.port)
+    with make([send]).saga():
+        for address in (
+            "a@pay\u200dpal.example",
+            "a@b\uff20c.example",
+            "a\u200b@b.example",
+            "a@" + "ü" * 60 + ".example",
+        ):
+            with pytest.raises(InvalidCall, match=r"international domain|not one address"):
+                send(address, "Hi", "Hi")
+    with pytest.raises(ValueError, match="international domain"):
+        mailer(inbox.port, host="pay\u200dpal.example")
+
+
+def test_more_than_ascii_before_the_at_goes_only_to_a_server_that_offers_it(make, enter, inbox):
+    both, modern = ["zoe\u0308@bücher.example", "ann@example.com"], enter(smtp_server(enable_SMTPUTF8=True))
+    commit(make, mailer(modern.port), both)
+    assert modern.envelope.smtp_utf8 and modern.envelope.rcpt_tos == ["zoë@xn--bcher-kva.example", both[1]]
+    assert "To: zoë@xn--bcher-kva.example,".encode() in modern.envelope.content
+    for send, to in (mailer(inbox.port), both), (mailer(inbox.port, sender=both[0]), both[1]):
+        with pytest.raises(Aborted, match="SMTPUTF8"):
+            commit(make, send, to)
+    sent = commit(make, mailer(inbox.port, skip_refused=True), both)
+    assert (list(sent.refused), [to for to, _ in inbox.mail]) == (["zoë@xn--bcher-kva.example"], [both[1:]])
+    assert inbox.envelope.content.isascii()
+
+
+def test_long_names_and_an_empty_body_fit_the_servers_lines(make, inbox):
+    commit(make, mailer(inbox.port), ["語" * 370 + " <a@example.com>", r"A\B (C) <b@example.com>"], body="")
+    ((_, message),) = inbox.mail
+    assert [it.display_name.replace(" ", "") for it in message["To"].addresses] == ["語" * 370, r"A\B(C)"]
+    assert message.get_content() == ""
+
+
+def test_a_server_is_told_the_size_before_it_gets_the_message(make, enter):
+    with pytest.raises(Aborted, match=r"refused the sender .*552"):
+        commit(make, mailer(enter(smtp_server(data_size_limit=1000)).port), body="x" * 1000)
 
 
 def test_header_injection_is_refused_at_the_call(make, inbox):
