@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from typing import Annotated, Any, Unpack
 
 from pydantic import Field
 
+from . import applying
 from .call import Call, operation_of, uid_of
 from .declare import ActionOptions, Effect, SyncEffect, effect
 from .outcomes import NotSent, Rejected, Unknown, raw
-from .rooted import Root
+from .rooted import Root, require_posix
 from .shadow import Entry, Shadow, digest_of
 
 __all__ = ["Workspace"]
@@ -53,6 +53,7 @@ class Workspace:
         prefix: str = "",
         **options: Unpack[ActionOptions],
     ) -> None:
+        require_posix()
         given = Path(root).expanduser().absolute()
         folder = given.resolve()
         if not (os.fspath(root) and folder.is_dir()):
@@ -87,13 +88,11 @@ class Workspace:
         """For `Coordinator(checks=)`: finds a conflict before anything else in the plan is released."""
         for operation in plan.operations[:1]:
             with self._shadow(operation.key) as shadow:
-                self._require_unchanged(shadow.under(""))
+                self._require_applicable(shadow, shadow.under(""))
 
     @contextlib.contextmanager
     def _shadow(self, key: str) -> Iterator[Shadow]:
-        """Under a lock that every process shares, and that a crash lets go of."""
-        with self._root.descend("") as (root, _):
-            fcntl.flock(root, fcntl.LOCK_EX)
+        with self._root.locked():
             yield Shadow(self._home, uid_of(key))
 
     def _read(self, call: Call, path: _Path) -> File:
@@ -170,6 +169,7 @@ class Workspace:
                         content = None if text is None else _bounded(path, text.encode())
                         digest = None if content is None else digest_of(content)
                         entry = Entry(entries[-1].turn + 1 if entries else 0, call.key, path, base, digest)
+                        self._require_allowed(shadow, entry)
                         shadow.add(entry, content)
                 except Rejected:
                     shadow.remove(path, call.key)
@@ -179,7 +179,6 @@ class Workspace:
     def _base(self, call: Call, shadow: Shadow, path: str) -> str | None:
         """What the saga's first change to a file is made on top of."""
         base, seen = self._root.digest(path), call.last_read
-        self._root.require_writable(path)
         if isinstance(seen, File) and base != (digest_of(seen.text.encode()) if seen.exists else None):
             raise Rejected(f"someone else has changed {path} since it was read; read it again")
         if any(shadow.under(path)):
@@ -191,6 +190,7 @@ class Workspace:
 
     def _drop(self, call: Call, change: Change) -> None:
         with self._shadow(call.key) as shadow:
+            applying.remove_stray(self._root, change.path, operation_of(call.key))
             shadow.drop(change.path, operation_of(call.key))
 
     def _apply(self, call: Call, change: Change) -> None:
@@ -203,12 +203,15 @@ class Workspace:
                 if not entries and not self._is_in_place(change):
                     lost = f"the change to {change.path} is not in the shadow folder {self._home}"
                     raise raw(Rejected(lost)) if call.attempt == 1 else Unknown(lost)
-            elif not shadow.was_applied(entry):
-                self._require_unchanged([entry] if shadow.begun else shadow.under(""))
+            elif shadow.was_applied(entry):
+                if call.attempt == 1:
+                    raise raw(Rejected(f"the new text of {change.path} is not in the shadow folder {self._home}"))
+            elif shadow.is_overwriting(entry):
+                applying.resume(self._root, shadow, entry)
+            else:
+                self._require_applicable(shadow, [entry] if shadow.begun else shadow.under(""))
                 if entry is entries[-1]:  # only the last version of a file is ever seen
-                    self._move(shadow, entry)
-            elif call.attempt == 1:
-                raise raw(Rejected(f"the new text of {change.path} is not in the shadow folder {self._home}"))
+                    applying.apply(self._root, shadow, entry)
             if entry:
                 shadow.begin()
             shadow.remove(change.path, key)
@@ -218,23 +221,17 @@ class Workspace:
             return self._root.digest(change.path) == change.sha256
         return False
 
-    def _move(self, shadow: Shadow, entry: Entry) -> None:
-        try:
-            if entry.digest:
-                self._root.move_in(shadow.file(entry, "new"), entry.path)
-            elif entry.base:
-                self._root.move_out(entry.path, shadow.file(entry, "old"))
-        except OSError as error:
-            if shadow.was_applied(entry):
-                raise
-            raise raw(Rejected(f"{entry.path}: {error.strerror or error}")) from error
-
-    def _require_unchanged(self, entries: Iterable[Entry]) -> None:
+    def _require_applicable(self, shadow: Shadow, entries: Iterable[Entry]) -> None:
         for entry in entries:
             with _refusing(entry.path):
                 if self._root.digest(entry.path) != entry.base:
                     raise Rejected(f"someone else has changed {entry.path}, so it was left as it is")
-                self._root.require_writable(entry.path)
+                self._require_allowed(shadow, entry)
+
+    def _require_allowed(self, shadow: Shadow, entry: Entry) -> None:
+        self._root.require_writable(entry.path, deleting=entry.digest is None)
+        if entry.digest and not shadow.begun:  # a link made since, as by a backup, must not strand half a commit
+            self._root.require_one_name(entry.path)
 
 
 def _shadow_folder(root: Path, given: str | os.PathLike[str] | None) -> Path:
@@ -244,6 +241,8 @@ def _shadow_folder(root: Path, given: str | os.PathLike[str] | None) -> Path:
         home.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         raise ValueError(f"the shadow folder {home} cannot be made ({error.strerror}); {advice}") from None
+    if not os.access(home, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
+        raise ValueError(f"this user may not use the shadow folder {home}, which may be another user's; {advice}")
     if root.is_relative_to(home) or home.stat().st_dev != root.stat().st_dev:
         raise ValueError(f"files cannot be moved from {home} into {root}; {advice}")
     return home

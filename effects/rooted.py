@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -16,6 +17,17 @@ from .outcomes import Rejected
 _MAX_PATH = 1000
 _MAX_NAME = 255
 _MAX_DEPTH = 50
+
+
+def require_posix() -> None:
+    try:
+        from fcntl import flock  # noqa: F401
+        from os import O_DIRECTORY, O_NOFOLLOW  # noqa: F401
+    except ImportError:
+        raise NotImplementedError(
+            "a Workspace needs a POSIX system, such as Linux or macOS, to lock its folder and to keep links from"
+            " leading out of it. On Windows, run the program under WSL"
+        ) from None
 
 
 def _is_link(name: str, folder: int) -> bool:
@@ -65,6 +77,24 @@ class Root:
         finally:
             os.close(here)
 
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Under a lock that every process shares, and that a crash lets go of."""
+        import fcntl  # Windows has none
+
+        with self.descend("") as (root, _):
+            fcntl.flock(root, fcntl.LOCK_EX)
+            yield
+
+    @contextlib.contextmanager
+    def folder_of(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+        """A file's folder, and its name in that."""
+        folder, name = posixpath.split(path)
+        with self.descend(folder, create=create) as (here, whole):
+            if not whole:
+                raise FileNotFoundError(f"{folder} was removed")
+            yield here, name
+
     def _open(self, name: str, folder: int, flags: int) -> int | None:
         try:
             return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=folder)
@@ -96,14 +126,29 @@ class Root:
         with self.open(path) as file:
             return None if file is None else hashlib.file_digest(file, "sha256").hexdigest()
 
-    def require_writable(self, path: str) -> None:
+    def require_writable(self, path: str, *, deleting: bool = False) -> None:
         folder, name = posixpath.split(path)
         with self.descend(folder) as (here, whole):
-            if os.fstat(here).st_dev != self._hidden.st_dev:
+            around = os.fstat(here)
+            if around.st_dev != self._hidden.st_dev:
                 raise Rejected(f"{path} is on another file system than the shadow folder")
-            exists = whole and os.access(name, os.F_OK, dir_fd=here)
-            if not os.access(".", os.W_OK, dir_fd=here) or (exists and not os.access(name, os.W_OK, dir_fd=here)):
+            may = functools.partial(os.access, dir_fd=here, effective_ids=True)
+            exists = whole and may(name, os.F_OK)
+            if not may(".", os.W_OK) or (exists and not may(name, os.W_OK)):
                 raise Rejected(f"{path} is read-only")
+            if exists and deleting and around.st_mode & stat.S_ISVTX:
+                owners = (0, around.st_uid, os.stat(name, dir_fd=here, follow_symlinks=False).st_uid)
+                if os.geteuid() not in owners:
+                    raise Rejected(f"only its owner may delete {path}, as its folder has the sticky bit")
+
+    def require_one_name(self, path: str) -> None:
+        """A new file would leave the other names with the old text. Writing in place could reach outside the root."""
+        with self.open(path) as file:
+            if file and os.fstat(file.fileno()).st_nlink > 1:
+                raise Rejected(
+                    f"{path} has other names (hard links), which may be outside the workspace. To change this one"
+                    " alone, first replace it with a copy of itself"
+                )
 
     def names(self, folder: str) -> set[str] | None:
         """What a folder holds, with a slash after each folder."""
@@ -115,23 +160,11 @@ class Root:
                 return {it.name + "/" * it.is_dir(follow_symlinks=False) for it in shown}
 
     def move_in(self, source: Path, path: str) -> None:
-        """Atomically. A file that is replaced hands on its permissions, and its owner where that is allowed."""
-        folder, name = posixpath.split(path)
-        with self.descend(folder, create=True) as (here, whole):
-            if not whole:
-                raise FileNotFoundError(f"{folder} was removed as it was made")
-            with contextlib.suppress(FileNotFoundError):
-                old = os.stat(name, dir_fd=here, follow_symlinks=False)
-                os.chmod(source, old.st_mode & 0o777)
-                with contextlib.suppress(PermissionError):
-                    os.chown(source, old.st_uid, old.st_gid)
+        with self.folder_of(path, create=True) as (here, name):
             os.replace(source, name, dst_dir_fd=here)
             os.fsync(here)
 
     def move_out(self, path: str, target: Path) -> None:
-        folder, name = posixpath.split(path)
-        with self.descend(folder) as (here, whole):
-            if not whole:
-                raise FileNotFoundError(f"{folder} was removed")
+        with self.folder_of(path) as (here, name):
             os.replace(name, target, src_dir_fd=here)
             os.fsync(here)

@@ -2,18 +2,19 @@
 
 The saga's folder mirrors the paths that it changed, each part by its hash. There a change is `KEY.json`, with its text
 in `KEY.new`. It is applied by one rename, which is also the proof that it was: `KEY.new` is gone, or for a deletion
-`KEY.old` has appeared.
+`KEY.old` has appeared. `KEY.draft` and `KEY.overwriting` exist only while it is being applied: see `applying.py`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 
 class Entry(NamedTuple):
@@ -52,7 +53,7 @@ class Shadow:
 
     def add(self, entry: Entry, content: bytes | None) -> None:
         place = self._place(entry.path)
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # its files keep the mode that they will have
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         place.mkdir(parents=True, exist_ok=True)
         if content is not None:
             _save(self.file(entry, "new"), content)
@@ -63,6 +64,18 @@ class Shadow:
 
     def was_applied(self, entry: Entry) -> bool:
         return self.file(entry, "old").exists() if entry.digest is None else not self.file(entry, "new").exists()
+
+    def is_overwriting(self, entry: Entry) -> bool:
+        """Whether the real file may hold only the start of its new text."""
+        return self.file(entry, "overwriting").exists()
+
+    def begin_overwriting(self, entry: Entry) -> None:
+        self.file(entry, "overwriting").touch()
+        _sync(self._place(entry.path))
+
+    def end_overwriting(self, entry: Entry) -> None:
+        self.file(entry, "new").unlink()
+        _sync(self._place(entry.path))
 
     @property
     def begun(self) -> bool:
@@ -84,7 +97,7 @@ class Shadow:
     def remove(self, path: str, key: str) -> None:
         """Whatever there is of a change, and the folders that this leaves empty."""
         place = self._place(path)
-        for kind in "json", "part", "new", "old":
+        for kind in "json", "part", "new", "old", "draft", "overwriting":
             with contextlib.suppress(FileNotFoundError):
                 (place / f"{key}.{kind}").unlink()
                 _sync(place)  # were the record to outlast its text, it would seem to have been applied
@@ -105,10 +118,14 @@ def _load(record: Path) -> Entry:
 
 
 def _save(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+        write_durably(file, content)
+
+
+def write_durably(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _sync(folder: Path) -> None:

@@ -23,6 +23,8 @@ def create(path: str) -> None:
 
 def restrict(file: str | int) -> None:
     """For a new file that someone else had to create. A mode that keeps others out already was chosen, and stays."""
+    if os.name != "posix":  # a mode means nothing on Windows, where a file gets its folder's access list
+        return
     with suppress(OSError):
         mode = os.stat(file).st_mode
         if stat.S_ISREG(mode) and mode & stat.S_IROTH:
