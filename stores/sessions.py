@@ -75,13 +75,18 @@ class SqliteSession:
 
     isolation = "serializable"
     reusable = True
+    _refused = False
 
     def begin(self, connection: Connection, store: Store, idle: float) -> None:
         store._begin(connection, idle)
 
     def guard(self, driver: Any) -> None:
         def trace(statement: str) -> None:
-            if not driver.in_transaction or sql_text.commits_on_sqlite(statement):
+            commits = sql_text.commits_on_sqlite(statement)
+            if commits and driver.in_transaction:
+                driver.rollback()  # an older SQLite, such as 3.35, runs COMMIT and BEGIN in spite of an interrupt
+            if commits or self._refused or not driver.in_transaction:
+                self._refused = True
                 driver.interrupt()  # SQLite looks for this before a statement's first step
             elif _SETS_STATE.search(statement, 0, 1000):
                 self.reusable = False
@@ -99,7 +104,7 @@ class SqliteSession:
         """A connection that has changed is not used again."""
 
     def explain(self, error: BaseException) -> StoreError | None:
-        return StoreError(NOT_YOURS) if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_INTERRUPT else None
+        return StoreError(NOT_YOURS) if self._refused else None
 
 
 class PostgresSession:
