@@ -19,6 +19,7 @@ from sqlalchemy import Engine, event
 
 # In bytes. SQLite's default is 1,000 pages, or 4 MB, so the application's connections seldom come to checkpoint.
 LIMIT = 3_000_000
+LOOK_EVERY = 0.01  # seconds. Asking for the log's size before every write would add a tenth to a saga's CPU time
 _CLEAR_WITHIN = 1.0  # seconds for which clearing the log is tried, beyond the URL's `timeout`
 _HEADERS = 32 + 24  # bytes: the log's, and one frame's
 
@@ -27,6 +28,7 @@ class WriteAheadLog:
     """Each reset cuts the file back to `LIMIT`, so its size tells any process whether a checkpoint is due."""
 
     _path = ""
+    _next_look = 0.0
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -46,6 +48,9 @@ class WriteAheadLog:
 
     def checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
         """Call this before each write transaction, which can then reset the log."""
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + LOOK_EVERY
         if self._size() <= LIMIT:
             return
         try:

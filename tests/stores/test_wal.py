@@ -52,6 +52,7 @@ class Watched:
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.setattr(wal, "LIMIT", LIMIT)
+    monkeypatch.setattr(wal, "LOOK_EVERY", 0)
     (tmp_path / "link.db").symlink_to(tmp_path / "saga.db")  # the log is beside the real file
     return Watched(tmp_path / "link.db")
 
