@@ -12,6 +12,7 @@ from benchmarks.postgres import fresh_database
 from saga import Call, Coordinator, NotFound, StoreError, effect
 from saga.stores import listing, once, pruning
 from saga.stores.connect import open_store
+from tests import journals
 from tests.operating.conftest import run, saga_command  # noqa: F401
 from tests.settling.world import Dropped
 from tests.transactions.shop import driven_by
@@ -106,6 +107,22 @@ def test_a_name_that_the_encoding_holds_is_stored_as_it_is(url, given, stored):
     with Coordinator(client(url, given), background=False) as coordinator, coordinator.saga("Zoë"):
         pass
     assert sql(url, "SELECT convert_to(id, 'SQL_ASCII') FROM saga_sagas") == ["Zoë".encode(stored)]
+
+
+@pytest.mark.parametrize(
+    ("url", "given", "id"),
+    [("EUC_JP", "UTF8", "注文①\uff5e"), ("EUC_JP", "EUC_JP", "注文\u301c"), ("LATIN1", "UTF8", "Zoë")],
+    indirect=["url"],
+)
+def test_an_id_that_the_first_release_stored_is_still_found(url, given, id):
+    """PostgreSQL and Python read some bytes of EUC-JP as different characters, and Python lacks others."""
+    pinned = journals.restore(client(url, "UTF8"))
+    old = next(name for name, it in pinned.receipts.items() if it["state"] == "committed" and not it.get("pruned"))
+    with psycopg.connect(client(url, given)) as connection:
+        connection.execute("UPDATE saga_sagas SET id = %s WHERE id = %s", (id, old))
+    for place in client(url, given), url:
+        with Coordinator(place, background=False) as coordinator:
+            assert (coordinator.receipt(id).id, coordinator.receipt(id).state) == (id, "committed")
 
 
 @pytest.mark.parametrize(

@@ -33,3 +33,24 @@ def upgrade() -> None:
     uid = sa.table("saga_sagas", sa.column("uid"), schema=schema).c.uid
     last = sa.select(sa.literal("unindexed"), uid).order_by(uid.desc()).limit(1)
     op.execute(joins.insert().from_select(["operation", "uid"], last))
+    if op.get_bind().dialect.name == "postgresql":
+        _store_names_again(schema)
+
+
+def _store_names_again(schema: str | None) -> None:
+    """Release 0.1.0 let the server convert names. Its EUC tables differ from Python's, which are now used alone."""
+    connection, as_bytes = op.get_bind(), sa.func.convert_to
+    asked_for = "SELECT getdatabaseencoding(), reset_val FROM pg_settings WHERE name = 'client_encoding'"
+    server, client = connection.exec_driver_sql(asked_for).one()
+    if server not in ("EUC_CN", "EUC_JIS_2004", "EUC_JP", "EUC_KR"):
+        return
+    for table, name in ("saga_sagas", "id"), ("saga_sagas", "needs"), ("saga_places", "mode"):
+        rows = sa.table(table, column := sa.column(name, sa.Text), schema=schema)
+        not_ascii = sa.func.octet_length(column) > sa.func.length(column)
+        for stored in connection.scalars(sa.select(as_bytes(column, server)).where(not_ascii).distinct()).all():
+            ours = stored.decode(server.replace("EUC_CN", "gb2312"), "replace")
+            if client != "UTF8" and "\ufffd" not in ours:
+                continue  # Python wrote it
+            old = sa.func.convert_from(sa.literal(stored, sa.LargeBinary), server)
+            if (meant := connection.execute(sa.select(as_bytes(old, "UTF8"))).scalar_one().decode()) != ours:
+                connection.execute(rows.update().where(column == old).values({name: meant}))
