@@ -33,7 +33,7 @@ def secure(postgres_binaries):
     """The address of a server with a user for each password. `tls` is let in only over TLS."""
     if not shutil.which("openssl"):
         skip_or_fail("openssl is not installed")
-    with Cluster({"fsync": False}) as cluster:
+    with Cluster({"fsync": False, "password_encryption": "scram-sha-256"}) as cluster:
         key, certificate = cluster.data_dir / "server.key", cluster.data_dir / "server.crt"
         request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=localhost"
         subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)

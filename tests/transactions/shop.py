@@ -11,7 +11,7 @@ import pytest
 from sqlalchemy import NullPool, create_engine, event, make_url, text
 
 from saga import Call, effect
-from tests.settling.world import QUICK
+from tests.settling.world import QUICK, until
 from tests.stores.servers import Proxy
 
 INSERT = text("INSERT INTO entries (name) VALUES (:name)")
@@ -63,6 +63,11 @@ class Shop:
 
     def sessions(self, condition):
         return self.sql(f"SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND {condition}")
+
+    def end_sessions(self, condition):
+        pids = f"pid = ANY ('{{{','.join(map(str, self.sessions(condition)))}}}')"
+        self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {pids}")
+        until(lambda: not self.sessions(pids))
 
     @property
     def open_transactions(self):

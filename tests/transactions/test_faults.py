@@ -59,10 +59,7 @@ def test_a_commit_cut_off_happens_once(shop, url, lose, runs, async_caller):
 @on_postgres
 def test_connections_that_the_server_ends_are_replaced(make, shop):
     def end_the_others(_=None):
-        shop.sql(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
-            " WHERE datname = current_database() AND pid <> pg_backend_pid()"
-        )
+        shop.end_sessions("pid <> pg_backend_pid()")
 
     add = shop.tool(undo=True)
     shop.after["a"] = lambda _: len(shop.runs) > 1 or end_the_others()

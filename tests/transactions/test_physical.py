@@ -117,7 +117,7 @@ def test_a_lost_connection_aborts(make, shop, world, then):
     add, charge = shop.tool(), world.tool("charge", undo=True)
     with pytest.raises(Aborted), make([add, charge]).saga(**PHYSICAL):
         add("a"), charge()
-        shop.sql(f"SELECT pg_terminate_backend({shop.open_transactions[0]}, 5000)")
+        shop.end_sessions(f"pid = {shop.open_transactions[0]}")
         if then == "another call":
             add("b")
             pytest.fail("the call must raise")

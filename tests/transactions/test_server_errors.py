@@ -48,8 +48,7 @@ def wait_for_the_end(shop, connection):
 
 
 def end_session(shop, connection):
-    shop.sql(f"SELECT pg_terminate_backend({connection.connection.driver_connection.info.backend_pid})")
-    wait_for_the_end(shop, connection)
+    shop.end_sessions(f"pid = {connection.connection.driver_connection.info.backend_pid}")
 
 
 def test_each_sqlstate_is_tried_again_unless_it_is_the_calls_own_fault(make, shop):

@@ -62,7 +62,8 @@ def database(shop, how):
 @pytest.mark.parametrize("backout", ["compensate", "physical"])
 @pytest.mark.parametrize("how", ["url", "options", "connect", "checkout"])
 def test_what_a_call_sets_does_not_reach_the_next(shop, how, backout):
-    shop.sql("CREATE FUNCTION log_in(name text) RETURNS text RETURN set_config('app.tenant', name, false)")
+    body = "SELECT set_config('app.tenant', name, false)"
+    shop.sql(f"CREATE FUNCTION log_in(name text) RETURNS text LANGUAGE sql AS $$ {body} $$")
     execute = runner(shop)
     with Coordinator(database(shop, how), shop.effects, background=False) as coordinator:
         first = execute(coordinator, STATE)
@@ -197,9 +198,11 @@ def test_a_script_that_would_end_the_transaction_is_refused_before_it_runs(make,
 
 @on_postgres
 def test_a_script_that_only_mentions_an_ending_runs(make, shop):
-    script = """
+    has_bodies = int(shop.sql("SHOW server_version_num")[0]) >= 140000
+    function = "CREATE FUNCTION one() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END;"
+    script = f"""
         SAVEPOINT mine; INSERT INTO entries VALUES ('dropped'); ROLLBACK TO mine; -- ; commit
-        CREATE FUNCTION one() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; END;
+        {function if has_bodies else ""}
         DO $x$ BEGIN INSERT INTO entries VALUES ('; rollback;'); END $x$
     """
     add, shop.after["a"] = shop.tool(), lambda connection: connection.exec_driver_sql(script)
@@ -245,7 +248,8 @@ def test_postgres_agrees_on_which_scripts_end_a_transaction(postgres_url, escape
         for _ in range(1500):
             script = "; ".join(statement() for _ in range(3))
             connection.execute("BEGIN; SAVEPOINT s")
-            with suppress(psycopg.errors.SyntaxError):  # none of it has run
+            # After a syntax error none of it has run. Before PostgreSQL 14, a stray */ can be a postfix operator.
+            with suppress(psycopg.errors.SyntaxError, psycopg.errors.UndefinedFunction):
                 with suppress(psycopg.errors.NoActiveSqlTransaction):
                     connection.execute(script)
                 verdicts.append(ended := connection.info.transaction_status.name == "IDLE")
