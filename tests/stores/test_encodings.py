@@ -13,7 +13,7 @@ from saga import Call, Coordinator, NotFound, StoreError, effect
 from saga.stores import listing, once, pruning
 from saga.stores.connect import open_store
 from tests import journals
-from tests.operating.conftest import run, saga_command  # noqa: F401
+from tests.operating.conftest import client_of, console, run, saga_command  # noqa: F401
 from tests.settling.world import Dropped
 from tests.transactions.shop import driven_by
 from tests.transactions.test_enqueue import connected, done
@@ -179,6 +179,14 @@ def test_an_engine_that_would_give_bytes_for_text(url):
         with coordinator.saga(TEXT):
             pass
         assert coordinator.receipt(TEXT).id == TEXT
+
+
+@database("LATIN1")
+def test_the_console_searches_for_any_text(make, console):  # noqa: F811
+    with make().saga(TEXT):
+        pass
+    found, missing = (console.get("/sagas", params={"q": it}) for it in (TEXT[:-1], "Ελένη"))
+    assert (TEXT in found.text, TEXT in missing.text, missing.status_code) == (True, False, 200)
 
 
 @database("SQL_ASCII")
