@@ -139,7 +139,7 @@ def test_one_refusal_in_any_batch_stops_all_unless_it_may_be_skipped(make, relay
 @pytest.mark.parametrize("reply", ["452 4.2.2 Mailbox full", "452 Full", "552 Too many recipients", "530 Log in"])
 def test_only_a_final_word_on_the_recipient_is_skipped(relay, send_to, reply):
     relay.refusals[PEOPLE[5]] = reply
-    assert (send_to(skip_refused=True).state, relay.batches) == ("aborted", [])
+    assert (send_to(PEOPLE[4:], skip_refused=True).state, relay.batches) == ("aborted", [])
 
 
 @pytest.mark.parametrize("dot", [1, 2])
