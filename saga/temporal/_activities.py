@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import hashlib
+import math
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
@@ -24,16 +26,18 @@ from .._engine.dispatch import settle
 from .._engine.dispatch.operation_handle import Handle
 from .._engine.session import lifecycle, numbered_calls, requests
 from .._engine.session.state import Session
-from .._errors import Busy, Conflict, NotFound, Pruned
+from .._errors import Busy, Conflict, NotFound, Pruned, Unsettled
 from .._internal import open_runtime_of
-from .._rules.state import Op
+from .._rules.planner import plan
+from .._rules.state import Op, SagaState
+from .._rules.transitions import SETTLED
 from .._runtime import Runtime
 from ..effects.outcomes import InvalidCall, SagaError, describe
 from ..stores import due
 from ..stores.errors import StoreError
 from ..stores.writer import retry_transient
-from . import _operation, _wire
-from ._wire import Message
+from . import _earlier, _operation, _wire
+from ._wire import Message, NotYet
 
 _HEARTBEAT = 0.5  # the SDK sends only as many as the timeout needs
 _SHORTEST_WAIT = 0.25  # after a worker's pass that could do nothing
@@ -50,6 +54,7 @@ def activities(coordinator: Coordinator) -> list[Callable[..., Any]]:
         async def serve(raw: bytes) -> bytes:
             # On a thread of its own, since a worker's shutdown or a timeout must not read as the caller's Ctrl-C.
             runtime = open_runtime_of(coordinator)
+            _earlier.event_loop.set(asyncio.get_running_loop())
             done = asyncio.wrap_future(
                 runtime.drivers.threads.submit(partial(_answer, body, runtime, _wire.unpack(raw)))
             )
@@ -60,7 +65,14 @@ def activities(coordinator: Coordinator) -> list[Callable[..., Any]]:
 
         return serve
 
-    bodies = {_wire.BEGIN: _begin, _wire.CALL: _call, _wire.DECIDE: _decide, _wire.WORK: _work}
+    bodies = {
+        _wire.BEGIN: _begin,
+        _wire.CALL: _call,
+        _wire.DECIDE: _decide,
+        _wire.WORK: _work,
+        _wire.WAIT: _wait,
+        _wire.EARLIER: _earlier.find,
+    }
     return [*(define(name, body) for name, body in bodies.items()), _watch]
 
 
@@ -82,7 +94,9 @@ def _answer(body: Callable[[Runtime, Message], Message], runtime: Runtime, messa
     variables.acting_for.set(message.get("id") or message.get("uid"))  # its tools see this activity's context variables
     try:
         reply = body(runtime, message)
-    except (StoreError, Busy, _Again) as error:
+    except NotYet as error:
+        raise ApplicationError(describe(str(error)), type="NotYet", category=ApplicationErrorCategory.BENIGN) from None
+    except (StoreError, Busy, Unsettled, _Again) as error:
         raise ApplicationError(describe(str(error)), type=type(error).__name__.lstrip("_")) from None
     except SagaError as error:
         reply = {"error": _wire.error_out(error)}
@@ -162,7 +176,7 @@ def _outcome(runtime: Runtime, session: Session, call: Message, procedure: Proce
         return None
     try:
         answer, handle = {}, runtime.drivers.run(procedure)
-    except StoreError:
+    except (StoreError, Unsettled):
         raise
     except SagaError as error:
         answer, found = {"error": _wire.error_out(error)}, getattr(error, "operation", None)
@@ -174,17 +188,23 @@ def _outcome(runtime: Runtime, session: Session, call: Message, procedure: Proce
 
 
 def _decide(runtime: Runtime, message: Message) -> Message:
-    """Commit, `abort` or only `look`. With `within`, workers carry it out, and this does not wait."""
+    """Commit, `abort` or only `look`. With `within`, workers carry it out, and this does not wait.
+
+    For a workflow that `waits`, the commit is `held` until the approvals are in. So only a live workflow asks for it.
+    """
     execution, within = runtime.drivers.run(_own(runtime, message)), message.get("within")
     waits = within is None and "look" not in message
+    held = False
     try:
         if "count" in message:
             numbered_calls.close(execution, message["count"], message["doubts"])
-        if "look" not in message:
+        with execution.lock:
+            held = bool(message.get("waits")) and _waits_for_approval(runtime, execution.saga)
+        if "look" not in message and not held:
             runtime.drivers.run(lifecycle.decide_owned(execution, message.get("abort"), within))
     finally:
         _release_lease(runtime, execution)
-    queues = dict.fromkeys(runtime.routes.get(effect) for effect in execution.ahead if effect and waits)
+    queues = dict.fromkeys(runtime.routes.get(effect) for effect in execution.ahead if effect and waits and not held)
     receipt = execution.receipt()
     progress = repr([receipt.state, *((entry.state, entry.text) for entry in receipt.operations)])
     released = (
@@ -195,7 +215,27 @@ def _decide(runtime: Runtime, message: Message) -> Message:
         "operations": [it for it in _wire.fitting(released, _wire.ANSWER_ROOM - _wire.size(fields)) if it],
         "stage": hashlib.sha256(progress.encode()).hexdigest(),
         "queues": list(queues),
+        "held": held,
     }
+
+
+def _waits_for_approval(runtime: Runtime, saga: SagaState) -> bool:
+    """Whether an undecided saga lacks an approval, and would not abort anyway if it were asked to commit."""
+    unapproved = (op for op in saga.approvals if op.state == "staged" and not (op.joined or op.approval.by))
+    if saga.decided or not any(unapproved):
+        return False
+    asked = copy.copy(saga)
+    asked.deadline = math.inf
+    agenda = plan(asked, runtime.contracts, runtime.store.now(), checks=runtime.check_names)
+    return not any(event["e"] == "moved" for event in agenda.records)
+
+
+def _wait(runtime: Runtime, message: Message) -> Message:
+    """Answers once the saga is settled, or its commit need be held no longer. It only reads: workers do the work."""
+    saga = runtime.drivers.run(loading.read_saga(runtime, message["id"]))
+    if saga.state not in SETTLED and (saga.decided or _waits_for_approval(runtime, saga)):
+        raise NotYet(f"saga {saga.id!r} is {saga.state}. `saga show` says what it waits for")
+    return {}
 
 
 def _was_awaited(op: Op) -> bool:

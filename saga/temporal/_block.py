@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import json
 from collections.abc import Collection, Coroutine, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from inspect import CORO_CREATED, getcoroutinestate
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
@@ -20,37 +17,32 @@ from .._engine.session import requests
 from .._errors import Aborted, Unsettled, not_committed
 from .._internal import contract_of
 from .._receipt import Receipt
-from .._rules.planner import PARALLEL
-from .._rules.transitions import OPEN, SETTLED
+from .._rules.transitions import SETTLED
 from ..effects.contract import Contract
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
-from ..effects.operation import Operation, current, view
-from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe, printable
+from ..effects.operation import Operation, current
+from ..effects.outcomes import InvalidCall, NoSaga, SagaError, describe
 from ..effects.values import Ref
-from . import _wire, _workflows
-from ._operation import Reported, with_zone_files
+from . import _names, _wire
+from ._calls import Calls
+from ._link import Link
+from ._operation import with_zone_files
+from ._reruns import Unnamed
 from ._wire import Message
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _FOR_EVER = 100 * 365 * 86400.0  # the guard ends a saga whose workflow is gone, so no timeout need do it
-_REROUTE_PAUSE = 1.0
-
-
-@dataclass(eq=False)
-class _Call:
-    contract: Contract
-    message: Message
-    answer: asyncio.Future[Operation[Any]]
 
 
 class WorkflowSaga:
     """A saga in workflow code, for `async with`. Await each effect: it runs as an activity, and happens once.
 
-    Without an `id`, each block of each run is a new saga. `task_queue` is where its activities go, apart from the calls
-    of routed effects; it defaults to the workflow's own. The other options are those of `Coordinator.saga`.
+    Without an `id`, each block is a new saga, but a retry or a reset of the workflow reaches the one that an earlier
+    run committed. `task_queue` is where its activities go, apart from the calls of routed effects; it defaults to the
+    workflow's own. The other options are those of `Coordinator.saga`.
     """
 
     _watch_every = 60.0  # seconds between the guard's polls of its workflow
@@ -71,27 +63,28 @@ class WorkflowSaga:
         if _wire.PLUGGED_IN not in workflow.extern_functions():
             raise NoSaga("WorkflowSaga needs its plugin on the workflow's worker: Worker(plugins=[SagaPlugin(...)])")
         info, self._nonce = workflow.info(), workflow.uuid4().hex
-        self.id = f"{printable(info.workflow_id)[:200]}/{self._nonce[:16]}" if id is None else _id(id)
+        self._unnamed: Unnamed | None = None
+        if id is not None:
+            self.id = _id(id)
+        elif workflow.patched(_wire.NAMES_PATCH):
+            self._nonce = self._nonce[: _names.NONCE]
+            self._unnamed = Unnamed(self._nonce)
+            self.id = self._unnamed.fresh_id
+        else:
+            self.id = _names.released(info.workflow_id, self._nonce)
         with with_zone_files():
             options = dict(_options(scope, actor, context, _FOR_EVER, touches, profile))
         if _wire.size(options) > _wire.SIDE_ROOM:
             raise InvalidCall(
                 f"saga {self.id!r} was not begun: on Temporal, its context and touches must fit in 128 KiB"
             )
-        self._saga = {"id": self.id, "options": options}
-        self._home = task_queue or info.task_queue
-        self._routes: dict[str, str] = {}
-        self._lease = _workflows.FIRST_LEASE
-        self._entered = self._open = self._replaying = False
+        self._link = Link(self.id, options, task_queue or info.task_queue)
+        self._calls = Calls(self._link, self._nonce, self._admit)
+        self._entered = self._open = self._begun = self._replaying = False
         self._commit_within: float | None = None
         self._receipt: Receipt | None = None
         self._guard: str | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], str]] = []
-        self._count = self._batches = 0
-        self._waiting: list[_Call] = []
-        self._sender: asyncio.Task[None] | None = None
-        self._operations: dict[str, Reported] = {}
-        self._doubts: dict[str, None] = {}  # keys of the operations whose final outcomes this code has not been given
 
     def __repr__(self) -> str:
         return f"<saga {self.id!r} in a workflow>"
@@ -120,27 +113,49 @@ class WorkflowSaga:
         if self._entered:
             raise NoSaga("a saga's block can be entered once; make another WorkflowSaga")
         self._entered = True
-        self._guard = f"saga-guard/{self._nonce}"
-        await workflow.start_child_workflow(
-            _wire.GUARD,
-            args=[_wire.pack(self._saga), workflow.info().workflow_id, self._watch_every],
-            id=self._guard,
-            task_queue=self._home,
-            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-            cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
-        )
-        try:
-            reply = await self._run(_wire.BEGIN, self._home, {})
-        except (asyncio.CancelledError, FailureError) as error:
-            await self._abort(error)
-            raise
-        self._replaying = bool(reply.get("decided"))
-        if self._replaying or "error" in reply:  # it is not this run's to abort
+        likeliest = None
+        if self._unnamed:
+            likeliest = await self._unnamed.look_back(self._link)
+            self._link.id = self._unnamed.fresh_id
+        self.id = likeliest or self._link.id
+        if likeliest is None:  # otherwise its first call shows which saga it is
+            try:
+                await self._begin()
+            except (asyncio.CancelledError, FailureError) as error:
+                if self._begun:
+                    await self._abort(error)
+                raise
+        self._open, self._token = True, current.set(_Runner(self))
+        return self
+
+    async def _begin(self) -> None:
+        self.id = self._link.id
+        if not self._replaying:
+            self._guard = _names.GUARD + self._nonce
+            await workflow.start_child_workflow(
+                _wire.GUARD,
+                args=[_wire.pack(self._link.saga), workflow.info().workflow_id, self._watch_every],
+                id=self._guard,
+                task_queue=self._link.home,
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            )
+        self._begun = True
+        reply = await self._link.run(_wire.BEGIN, self._link.home, {}, id=self._unnamed and self._unnamed.begin_id)
+        if reply.get("decided") or "error" in reply:  # it is not this run's to abort
+            self._replaying = True
             await self._dismiss_guard()
         if "error" in reply:
             raise _wire.error_in(reply["error"])
-        self._open, self._token = True, current.set(_Runner(self))
-        return self
+
+    async def _admit(self, contract: Contract, args: Message) -> None:
+        if self._unnamed is None:
+            return
+        if not self._begun and (earlier := await self._unnamed.match(self._link.options, contract, args)):
+            self._link.id, self._replaying = earlier, True
+        await self._unnamed.check(contract, args)
+        if not self._begun:
+            await self._begin()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._open = False
@@ -152,6 +167,7 @@ class WorkflowSaga:
             try:
                 await self._commit()
             except (Aborted, Unsettled):
+                self._leave(repeated=True)
                 raise
             except (asyncio.CancelledError, Exception) as trouble:
                 await self._abort(trouble)
@@ -162,47 +178,64 @@ class WorkflowSaga:
                 raise InvalidCall(f"saga {self.id!r} was not committed: leave its block before continue_as_new")
 
     async def _commit(self) -> None:
-        if self._sender:
-            await asyncio.shield(self._sender)
+        await self._calls.finish()
         for name in (name for it, name in self._coroutines if getcoroutinestate(it) == CORO_CREATED):
             raise InvalidCall(
                 f"saga {self.id!r}: a call of {name} was never awaited, so the plan is not whole and was not"
                 " committed. In a workflow, await every effect"
             )
-        await self._decide({"count": self._count, "doubts": list(self._doubts), "within": self._commit_within})
+        if not self._begun:
+            await self._begin()
+        calls, waits = self._calls, self._commit_within is None
+        decision = {"count": calls.count, "doubts": list(calls.doubts), "within": self._commit_within, "waits": waits}
+        is_held = await self._decide(decision)
+        self._leave(repeated=True)
+        while waits and self.receipt.state not in SETTLED and (is_held or workflow.patched(_wire.WAIT_PATCH)):
+            await self._link.wait(_wire.WAIT, {})
+            is_held = await self._decide(decision)
+        await self._dismiss_guard()
         if self.receipt.state != "committed" and self._commit_within is None:
             raise not_committed(self.receipt)
 
     async def _abort(self, error: BaseException) -> None:
-        if self._sender:
-            self._sender.cancel()
+        self._calls.cancel()
+        self.id = self._link.id
+        self._leave(repeated=isinstance(error, Aborted))
         for coroutine, _ in self._coroutines:
             if getcoroutinestate(coroutine) == CORO_CREATED:
                 coroutine.close()
         why = "its workflow was cancelled" if is_cancelled_exception(error) else f"its plan raised {describe(error)}"
         with suppress(SagaError):
             await self._decide({"look": True} if self._replaying else {"abort": why})
+            # It was too late. Unless the whole workflow is cancelled, the code after the block must know how it ended.
+            goes_on = self.receipt.state == "committing" and workflow.cancellation_reason() is None
+            if goes_on and workflow.patched(_wire.WAIT_PATCH):
+                await self._link.wait(_wire.WAIT, {})
+                await self._decide({"look": True})
+            await self._dismiss_guard()
 
-    async def _decide(self, decision: Message) -> None:
-        """Follow the commit or the abort from queue to queue, until none can take it further within its wait."""
-        queue: str | None = self._home
+    async def _decide(self, decision: Message) -> bool:
+        """Follow the commit or the abort from queue to queue, until none can take it further within its wait.
+
+        Returns whether the commit was held back for an approval.
+        """
+        queue: str | None = self._link.home
         tried = set()
         while queue:
-            reply = await self._run(_wire.DECIDE, queue, decision)
+            reply = await self._link.run(_wire.DECIDE, queue, decision)
             if "error" in reply:
                 raise _wire.error_in(reply["error"])
             self._receipt = _wire.receipt_in(reply["receipt"])
             stage = reply["stage"]
             tried.add((queue, stage))
-            wanted = () if self._receipt.state in SETTLED else (it or self._home for it in reply["queues"])
+            wanted = () if self._receipt.state in SETTLED else (it or self._link.home for it in reply["queues"])
             queue = next((it for it in wanted if (it, stage) not in tried), None)
-        for entry in self.receipt.operations:
-            if known := self._operations.get(entry.key):
-                known.latest.entry = entry
-        for report in reply["operations"]:
-            if known := self._operations.get(report["entry"]["key"]):
-                known.update(report)
-        await self._dismiss_guard()
+        self._calls.update(self.receipt, reply["operations"])
+        return bool(reply.get("held"))
+
+    def _leave(self, *, repeated: bool) -> None:
+        if self._unnamed:
+            self._unnamed.leave(repeated=repeated)
 
     async def _dismiss_guard(self) -> None:
         guard, self._guard = self._guard, None
@@ -211,13 +244,8 @@ class WorkflowSaga:
                 # Not as a child: after a reset, Temporal no longer takes this run for its parent.
                 await workflow.get_external_workflow_handle(guard).signal(_wire.DISMISS)
 
-    async def _run(self, name: str, queue: str, message: Message, **options: Any) -> Message:
-        reply = await _workflows.run(name, queue, self._saga | message, self._lease, **options)
-        self._routes, self._lease = reply["routes"], reply["lease"]
-        return reply
-
     def _check_open(self, consequence: str) -> None:
-        if not self._open:
+        if not self._open or self._calls.failed:
             raise NoSaga(
                 f"saga {self.id!r}: its block has {'ended' if self._entered else 'not begun'}, so {consequence}"
             )
@@ -250,88 +278,7 @@ class WorkflowSaga:
 
     async def _call(self, contract: Contract, message: Message) -> Operation[Any]:
         self._check_open(f"{contract.name} was not sent")
-        call = _Call(contract, message | {"number": self._count}, asyncio.get_running_loop().create_future())
-        self._count += 1
-        self._waiting.append(call)
-        self._sender = self._sender or asyncio.create_task(self._send())
-        return await call.answer
-
-    async def _send(self) -> None:
-        """A saga has one owner, so it has one activity at a time. Calls that wait together go in the same one."""
-        try:
-            while batch := self._next_batch():
-                queue = self._queue(batch[0])
-                message = {"calls": [call.message for call in batch], "doubts": list(self._doubts)}
-                summary = ", ".join(dict.fromkeys(call.contract.name for call in batch))[:150]
-                reply = await self._run(_wire.CALL, queue, message, id=self._next_id(batch), summary=summary)
-                answers = [reply] * len(batch) if "error" in reply else reply["answers"]
-                for call, answer in zip(batch, answers, strict=True):
-                    if answer:
-                        self._waiting.remove(call)
-                        self._hand_over(call, answer)
-                    else:
-                        call.message["again"] = True
-                if not any(answers):  # workers disagree on its route, as they may during a deploy
-                    await workflow.sleep(_REROUTE_PAUSE)
-        except (FailureError, SagaError) as error:
-            # The activity was given up, or its answer cannot be read. Nothing is known of its calls, so no commit.
-            for call in self._waiting:
-                if not call.answer.done():
-                    call.answer.set_exception(error)
-            self._open = False
-            if not is_cancelled_exception(error):
-                raise
-        else:
-            self._sender = None
-        finally:
-            for call in self._waiting:
-                call.answer.cancel()
-
-    def _next_id(self, batch: list[_Call]) -> str:
-        """A replay compares only an activity's type and id, so without the effects' names in the id, changed code
-        would be handed the outcome of another effect."""
-        self._batches += 1
-        names = [call.contract.name for call in batch]
-        digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:8]
-        return f"{names[0][:40]}-{digest}-{self._nonce[:16]}-{self._batches}"
-
-    def _queue(self, call: _Call) -> str:
-        return self._routes.get(call.contract.name, self._home)
-
-    def _next_batch(self) -> list[_Call]:
-        self._waiting = [call for call in self._waiting if "again" in call.message or not call.answer.cancelled()]
-        batch: list[_Call] = []
-        room = _wire.ROOM
-        for call in self._waiting[:PARALLEL]:
-            room -= _wire.size(call.message)
-            if batch and (room < 0 or self._queue(call) != self._queue(batch[0])):
-                break
-            batch.append(call)
-        return batch
-
-    def _hand_over(self, call: _Call, answer: Message) -> None:
-        operation = self._note(call, answer["operation"]) if "operation" in answer else None
-        error = _wire.error_in(answer["error"], operation) if "error" in answer else None
-        if operation and answer["own"]:
-            if call.answer.cancelled() or (error and operation.state in (*OPEN, "partial")):
-                self._doubts[operation.key] = None
-            else:
-                self._doubts.pop(operation.key, None)
-        if call.answer.cancelled():
-            return
-        if error:
-            call.answer.set_exception(error)
-        else:
-            assert operation
-            call.answer.set_result(view(operation, returned=True))
-
-    def _note(self, call: _Call, report: Message) -> Reported:
-        key = report["entry"]["key"]
-        if key in self._operations:
-            self._operations[key].update(report)
-        else:
-            self._operations[key] = Reported(self.id, call.contract, call.message["args"], report)
-        return self._operations[key]
+        return await self._calls.make(contract, message)
 
 
 class _Runner:

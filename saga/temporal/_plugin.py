@@ -6,32 +6,20 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import (
-    ExecuteWorkflowInput,
-    Interceptor,
-    Worker,
-    WorkerConfig,
-    WorkflowInboundInterceptor,
-    WorkflowInterceptorClassInput,
-    WorkflowRunner,
-)
+from temporalio.worker import ReplayerConfig, Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from .._coordinator import Coordinator
-from .._errors import Unsettled
 from .._internal import open_runtime_of, runtime_of
-from ..effects.operation import Unresolved
 from ..effects.outcomes import SagaError
 from ..stores.codec import Codec, Rows
 from ._activities import activities
+from ._interceptor import SagaInterceptor
 from ._relay import Relay
 from ._sealing import sealed
-from ._wire import PLUGGED_IN
 from ._workflows import Guard, Settlement
 
 
@@ -53,7 +41,7 @@ class SagaPlugin(SimplePlugin):
         super().__init__(
             "saga",
             data_converter=partial(sealed, self._codec) if self._codec else None,
-            interceptors=[_Interceptor()],
+            interceptors=[SagaInterceptor()],
             activities=activities(coordinator) if coordinator else None,
             workflows=[Guard, Settlement] if coordinator else None,
             workflow_runner=self._runner,
@@ -79,6 +67,12 @@ class SagaPlugin(SimplePlugin):
             config["client"] = Client(**client)
         return super().configure_worker(config)
 
+    def configure_replayer(self, config: ReplayerConfig) -> ReplayerConfig:
+        """Our own workflows replay with no coordinator."""
+        if not self._coordinator:
+            config["workflows"] = [*config.get("workflows", ()), Guard, Settlement]
+        return super().configure_replayer(config)
+
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         runtime = open_runtime_of(self._coordinator) if self._coordinator else None
         if runtime is None or worker.task_queue in runtime.routes.values():
@@ -88,19 +82,3 @@ class SagaPlugin(SimplePlugin):
             await next(worker)
         finally:
             relay.cancel()
-
-
-class _Interceptor(Interceptor):
-    def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type[WorkflowInboundInterceptor]:
-        input.unsafe_extern_functions[PLUGGED_IN] = lambda: None
-        return _NoRetryWhileUnsettled
-
-
-class _NoRetryWhileUnsettled(WorkflowInboundInterceptor):
-    """The saga may yet commit, or its call may have happened, so a retry with a new saga could do the work twice."""
-
-    async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-        try:
-            return await super().execute_workflow(input)
-        except (Unsettled, Unresolved) as error:
-            raise ApplicationError(str(error), type=type(error).__name__, non_retryable=True) from None

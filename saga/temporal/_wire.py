@@ -19,6 +19,8 @@ Message = dict[str, Any]
 
 # Names in Temporal's histories, which running workflows depend on.
 BEGIN, CALL, DECIDE, WORK, WATCH = "saga.begin", "saga.call", "saga.decide", "saga.work", "saga.watch"
+WAIT, EARLIER = "saga.wait", "saga.earlier"
+NAMES_PATCH, WAIT_PATCH = "saga-names", "saga-waits"  # histories of release 0.1.0 have neither
 GUARD, DISMISS, SETTLEMENT, WAKE = "saga.guard", "dismiss", "saga.settlement", "wake"
 PLUGGED_IN = "saga.plugin"  # by this name, workflow code finds out that its worker has the plugin
 PLAIN, SEALED = b"staged-saga:json:", b"staged-saga:encrypted:"
@@ -32,6 +34,10 @@ _ERRORS = {
     kind.__name__: kind
     for kind in (Rejected, Denied, NotSent, InvalidCall, NoSaga, Busy, Conflict, Diverged, SagaError)
 }
+
+
+class NotYet(Exception):
+    """An activity has no answer until something else happens. Temporal shows this text, and tries it again."""
 
 
 def pack(message: Message) -> bytes:

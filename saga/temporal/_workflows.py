@@ -33,6 +33,7 @@ async def run(
     id: str | None = None,
     summary: str | None = None,
     patience: timedelta | None = None,
+    retry: RetryPolicy = _RETRY,
 ) -> Message:
     """Run one of our activities until it answers. All are safe to repeat."""
     reply = await workflow.execute_activity(
@@ -44,7 +45,7 @@ async def run(
         start_to_close_timeout=_NO_LIMIT,
         schedule_to_start_timeout=patience,
         heartbeat_timeout=timedelta(seconds=max(lease, _SHORTEST_HEARTBEAT)),
-        retry_policy=_RETRY,
+        retry_policy=retry,
         summary=summary,
     )
     return _wire.unpack(reply)

@@ -8,8 +8,11 @@ import time
 from collections import Counter
 from pathlib import Path
 from unittest import mock
+from uuid import uuid4
 
 import httpx
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
 from typer.testing import CliRunner
 
@@ -98,6 +101,27 @@ class Fleet:
     async def failure(self, plan, subject):
         return await failure_of(await self.start(plan, subject))
 
+    async def waiting(self, handle, activity="saga.wait", tries=2):
+        """Returns the workflow's description, once that activity has found nothing to answer."""
+        while True:
+            found = await handle.describe()
+            assert found.close_time is None, f"the workflow is {found.status.name}"
+            pending = found.raw_description.pending_activities
+            if any(it.activity_type.name == activity and it.attempt >= tries for it in pending):
+                return found
+            await asyncio.sleep(0.5)
+
+    async def reset(self, handle, point):
+        await self.client.workflow_service.reset_workflow_execution(
+            ResetWorkflowExecutionRequest(
+                namespace="default",
+                workflow_execution=WorkflowExecution(workflow_id=handle.id),
+                workflow_task_finish_event_id=point.event_id,
+                request_id=str(uuid4()),
+            )
+        )
+        return self.client.get_workflow_handle(handle.id)
+
     async def entries(self, subject):
         return [it for it in await asyncio.to_thread(self.service.ledger) if it.intention.startswith(f"{subject}/")]
 
@@ -125,6 +149,12 @@ class Fleet:
 
     def settlement(self, id):
         return self.client.get_workflow_handle(f"saga-settlement/{self.coordinator._runtime.store.load(id).uid}")
+
+
+def scenarios_in(names):
+    """The public coroutine functions that a module has defined so far."""
+    found = (it for name, it in names.items() if asyncio.iscoroutinefunction(it) and name[0] != "_")
+    return [it for it in found if it.__module__ == names["__name__"]]
 
 
 async def until(condition):

@@ -7,7 +7,7 @@ from decimal import Decimal
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
-from saga import Aborted, InvalidCall, Rejected, SagaError, Unresolved, Unsettled
+from saga import Aborted, InvalidCall, Rejected, SagaError, Unresolved
 from saga.temporal import WorkflowSaga
 
 with workflow.unsafe.imports_passed_through():
@@ -27,6 +27,7 @@ with workflow.unsafe.imports_passed_through():
         meet,
         password,
         pay_out,
+        post,
         repeat,
         ship,
         wire,
@@ -135,13 +136,10 @@ class Flow:
             await ship(subject)
 
     async def unresolved(self, subject):
-        async def plan():
-            async with self.saga(subject):
-                errors.extend([await raised(Unresolved, lambda: fax(subject)) for _ in range(2)])
-
-        errors = []
-        end = await raised(Unsettled, plan)
-        return [[(it.operation.key, it.operation.state) for it in errors], end.receipt.needs_attention]
+        async with self.saga(subject) as s:
+            errors = [await raised(Unresolved, lambda: fax(subject)) for _ in range(2)]
+            told = [(it.operation.key, it.operation.state) for it in errors]
+        return [told, s.receipt.state]
 
     async def faxes(self, subject):
         async with self.saga():
@@ -154,11 +152,33 @@ class Flow:
         return []
 
     async def needs_approval(self, subject):
-        async with self.saga(subject):
+        async with self.saga(subject) as s:
             for call, words in ((lambda: wire(subject, f"{CARD}?"), "is not a card"), (password, "record=False")):
                 said = str(await raised(InvalidCall, call))
                 assert words in said and CARD not in said
-            assert (await wire(subject, CARD)).args["card"] == CARD
+            wired = await wire(subject, CARD)
+            assert wired.args["card"] == CARD
+        return [s.receipt.state, wired.value]
+
+    async def approves(self, subject):
+        async with self.saga(subject):
+            await ship(subject)
+            await wire(subject, CARD)
+        return []
+
+    async def gives_up(self, subject):
+        """Stops waiting for its block when it is told to."""
+
+        async def plan():
+            async with s:
+                await (wire(subject, CARD) if subject == "unapproved" else post(subject))
+
+        s = self.saga(subject)
+        block = asyncio.create_task(plan())
+        await workflow.wait_condition(lambda: self.go)
+        block.cancel()
+        await raised(asyncio.CancelledError, lambda: block)
+        return [s.receipt.state]
 
     async def commits_slowly(self, subject):
         async with self.saga(subject) as s:
@@ -208,13 +228,6 @@ class Flow:
         async with self.saga(subject):
             await ship(subject)
             workflow.continue_as_new(args=["order", subject])
-
-    async def retried(self, subject):
-        async with self.saga():
-            await ship(subject)
-            if workflow.info().attempt == 1:
-                raise ApplicationError("try again")
-        return []
 
     async def impatient(self, subject):
         async with self.saga(subject) as s:

@@ -5,12 +5,9 @@ import signal
 import time
 from datetime import timedelta
 from unittest import mock
-from uuid import uuid4
 
 import pytest
 from temporalio import workflow
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import CancelledError
 from temporalio.exceptions import TimeoutError as WorkflowTimeout
@@ -22,7 +19,7 @@ from saga.temporal import SagaPlugin, WorkflowSaga, _wire, _workflows
 from saga.temporal._serving import Serving
 
 from . import shop
-from .fleet import ROOT, events, failure_of, first_events, until
+from .fleet import ROOT, events, failure_of, first_events, scenarios_in, until
 from .flows import Flow
 
 ORDER = {"charge": 1, "ship": 1, "pay_out": 1, "email": 1}
@@ -36,7 +33,8 @@ async def an_order_commits_and_its_history_replays(fleet):
     assert (await fleet.entries("o"))[-1].args["text"] == "ch-o"
     assert text == str(fleet.coordinator.receipt(id))
     await _replay(await handle.fetch_history())
-    await (await _guard(fleet, handle)).result()
+    await (guard := await _guard(fleet, handle)).result()
+    await _replay(await guard.fetch_history())
 
 
 async def _replay(history):
@@ -79,10 +77,11 @@ async def a_second_run_under_one_id_gets_the_recorded_outcomes(fleet):
 
 async def an_unknown_outcome_is_joined_and_waits_for_a_verdict(fleet):
     fleet.service.script({"u/fax": Script(faults=["lost_reply"])})
-    (first, second), flagged = await fleet.run("unresolved", "u")
-    assert first == second and first[1] == "unknown" and flagged
-    fleet.operator("resolve", first[0], "done", "--result", "ok")
-    assert (await fleet.settled("u")).state == "committed"
+    handle = await fleet.start("unresolved", "u")
+    await fleet.waiting(handle)
+    (flagged,) = fleet.coordinator.receipt("u").operations
+    fleet.operator("resolve", flagged.key, "done", "--result", "ok")
+    assert await handle.result() == [[[flagged.key, "unknown"]] * 2, "committed"]
     assert await fleet.done("u") == {"fax": 1}
 
 
@@ -93,16 +92,44 @@ async def a_workflow_is_not_retried_over_an_unknown_outcome(fleet):
     assert await fleet.done("nr") == {"fax": 1}
 
 
-async def an_approval_outlives_its_workflow_and_the_history_keeps_no_secret(fleet):
-    handle = await fleet.start("needs_approval", "a", retry_policy=RetryPolicy(maximum_attempts=2))
-    failure = await failure_of(handle)
-    assert (failure.type, failure.non_retryable) == ("Unsettled", True) and not await fleet.done("a")
-    history = b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
-    assert b"saga.call" in history and shop.CARD.encode() not in history
-    (wanted,) = fleet.coordinator.receipt("a").operations
-    fleet.operator("approve", wanted.key)
-    assert (await fleet.settled("a")).state == "committed"
+async def a_workflow_waits_for_an_approval_and_the_history_keeps_no_secret(fleet):
+    handle = await fleet.start("needs_approval", "a")
+    length = (await fleet.waiting(handle)).history_length
+    assert (await fleet.waiting(handle, tries=5)).history_length == length and not await fleet.done("a")
+    _approve(fleet, "a")
+    assert await handle.result() == ["committed", "ok"]
     assert [entry.args["card"] for entry in await fleet.entries("a")] == [shop.CARD]
+    history = await handle.fetch_history()
+    stored = b"".join(event.SerializeToString() for event in history.events)
+    assert b"saga.call" in stored and shop.CARD.encode() not in stored
+    await _replay(history)
+
+
+def _approve(fleet, id, verdict="approve"):
+    fleet.operator(verdict, fleet.coordinator.receipt(id).operations[-1].key)
+
+
+async def a_wait_for_an_approval_ends_with_a_denial_or_a_cancellation(fleet):
+    denied, cancelled = [await fleet.start("approves", subject) for subject in ("denied", "called-off")]
+    await fleet.waiting(denied)
+    _approve(fleet, "denied", "deny")
+    await fleet.waiting(cancelled)
+    await cancelled.cancel()
+    assert (await failure_of(denied)).type == "Aborted"
+    assert isinstance(await failure_of(cancelled), CancelledError)
+    assert await fleet.done("denied") == await fleet.done("called-off") == {"ship": 1, "recall": 1}
+
+
+async def a_block_that_is_given_up_ends_with_its_saga_settled(fleet):
+    fleet.service.script({"too-late/post": Script(faults=["lost_reply"])})
+    early, late = [await fleet.start("gives_up", subject) for subject in ("unapproved", "too-late")]
+    for handle in (early, late):
+        await fleet.waiting(handle)
+        await handle.signal("proceed")
+    assert await early.result() == ["aborted"] and not await fleet.done("unapproved")
+    await first_events(late, "activity_task_completed", 4)  # the abort, which came too late
+    fleet.operator("resolve", fleet.coordinator.receipt("too-late").operations[0].key, "done", "--result", "ok")
+    assert await late.result() == ["committed"] and await fleet.done("too-late") == {"post": 1}
 
 
 async def a_refused_release_is_undone_on_another_queue(fleet):
@@ -189,15 +216,7 @@ async def _reset(fleet, subject, *, inside):
     assert fleet.coordinator._runtime.store.load(id).due > time.time() + 10 * 365 * 86400
     after = done[0].event_id if inside else 0
     point = next(it for it in await events(handle, "workflow_task_completed") if it.event_id > after)
-    await fleet.client.workflow_service.reset_workflow_execution(
-        ResetWorkflowExecutionRequest(
-            namespace="default",
-            workflow_execution=WorkflowExecution(workflow_id=handle.id),
-            workflow_task_finish_event_id=point.event_id,
-            request_id=str(uuid4()),
-        )
-    )
-    return fleet.client.get_workflow_handle(handle.id), id
+    return await fleet.reset(handle, point), id
 
 
 async def a_reset_into_the_block_repeats_nothing(fleet):
@@ -274,11 +293,6 @@ async def a_plan_that_is_not_whole_aborts(fleet):
         assert await fleet.done(plan) == {"ship": 1, "recall": 1}
 
 
-async def a_workflow_retry_is_a_new_saga(fleet):
-    await fleet.run("retried", "again", retry_policy=RetryPolicy(timedelta(seconds=0.1), maximum_attempts=2))
-    assert [entry.tool for entry in await fleet.entries("again")] == ["ship", "recall", "ship"]
-
-
 async def changed_code_is_not_given_the_outcome_of_another_effect(fleet):
     handle = await fleet.start("faxes", "edit")
     await handle.result()
@@ -332,8 +346,7 @@ async def the_example_runs(fleet):
     assert "committed. It is complete" in output and "- charge: undone" in output and "charges: [900]" in output
 
 
-CALM = [value for name, value in list(globals().items()) if asyncio.iscoroutinefunction(value) and name[0] != "_"]
-CALM = [scenario for scenario in CALM if scenario.__module__ == __name__]
+CALM = scenarios_in(globals())
 
 
 async def kills_and_a_restart(fleet):
@@ -346,9 +359,16 @@ async def kills_and_a_restart(fleet):
         "stall-recall": "fails",
     }
     handles = {subject: await fleet.start(plan, subject) for subject, plan in plans.items()}
+    kept, gone = [await fleet.start("approves", subject) for subject in ("kept", "gone")]
     for subject in plans:
         await fleet.stalled(subject)
+    for handle in (kept, gone):
+        await fleet.waiting(handle)
     fleet.kill()
+    await gone.terminate()  # its guard has no worker, so the approval comes first
+    for subject in ("kept", "gone"):
+        _approve(fleet, subject)
+    assert not any(event["e"] == "commit_requested" for event in fleet.coordinator._runtime.store.load("gone").events)
     fleet.server.kill()
     with fleet.coordinator.saga("outage") as s:  # committed to the database while there is no Temporal to tell
         s.call(shop.pay_out, "outage")
@@ -364,6 +384,10 @@ async def kills_and_a_restart(fleet):
         (id,) = await handles[subject].result()
         assert await fleet.done(subject) == {"ship": 1, "email": 1}
         assert len(fleet.coordinator.receipt(id).operations) == 2
+
+    await kept.result()
+    assert (await fleet.settled("gone")).state == "aborted"
+    assert [await fleet.done("kept"), await fleet.done("gone")] == [{"ship": 1, "wire": 1}, {"ship": 1, "recall": 1}]
 
     # All this time a saga was due and its queue had no worker: nobody else made its call, or kept signalling it.
     assert not await fleet.done("outage")

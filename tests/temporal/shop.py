@@ -104,6 +104,12 @@ def fax(call: Call, subject: str) -> str:
     return write(subject, "fax")
 
 
+@effect(open_world=True, wait=0.2)
+def post(subject: str) -> str:
+    """Staged, with no key and no probe."""
+    return write(subject, "post")
+
+
 @effect(read_only=True, retry=Retry(attempts=1))
 def meet(subject: str, me: str, other: str) -> str:
     """Returns only if the other call is in flight at the same time."""
@@ -163,6 +169,6 @@ def password() -> str:
     return "hunter2"
 
 
-EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book, amend]
+EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book, amend, post]
 ROUTES = {"payments": [charge, pay_out]}
 CODEC = Fernet(b"0" * 43 + b"=")

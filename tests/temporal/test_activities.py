@@ -17,9 +17,8 @@ def deliver():
     def deliver(coordinator, name, activity="1", attempt=1, **message):
         environment = ActivityEnvironment()
         environment.info = replace(environment.info, activity_id=activity, attempt=attempt)
-        functions = dict(
-            zip(("begin", "call", "decide", "work", "watch"), _activities.activities(coordinator), strict=True)
-        )
+        names = ("begin", "call", "decide", "work", "wait", "earlier", "watch")
+        functions = dict(zip(names, _activities.activities(coordinator), strict=True))
         saga = {"id": "s", "options": {"scope": None, "resume_within": 1e9}, "doubts": []}
         return _wire.unpack(asyncio.run(environment.run(functions[name], _wire.pack(saga | message))))
 

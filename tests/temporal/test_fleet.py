@@ -45,9 +45,10 @@ def test_sagas_on_a_fleet(fleet, subtests):
 
     from saga.temporal import SagaPlugin
 
-    from . import scenarios, shop
+    from . import reruns, scenarios, shop
     from .fleet import PATIENCE
     from .flows import Flow
+    from .rerun_flows import Rerun
 
     async def side_by_side(some):
         tasks = [asyncio.ensure_future(asyncio.wait_for(scenario(fleet), PATIENCE)) for scenario in some]
@@ -60,9 +61,10 @@ def test_sagas_on_a_fleet(fleet, subtests):
         fleet.client = await Client.connect(fleet.server.address)
         await fleet.ready()
         # Debug mode only turns off the deadlock detector, which a loaded machine would trip.
-        plugins = [SagaPlugin(codec=shop.CODEC)]
-        async with Worker(fleet.client, task_queue="flows", workflows=[Flow], plugins=plugins, debug_mode=True):
-            await side_by_side(scenarios.CALM)
+        options = {"plugins": [SagaPlugin(codec=shop.CODEC)], "debug_mode": True}
+        options["patch_activation_callback"] = reruns.is_upgraded
+        async with Worker(fleet.client, task_queue="flows", workflows=[Flow, Rerun], **options):
+            await side_by_side(scenarios.CALM + reruns.CALM)
             for scenario in scenarios.IN_TURN:
                 await side_by_side([scenario])
 
