@@ -28,9 +28,11 @@ class LockRow(NamedTuple):
     epoch: int
     held: bool
     mail: int
+    needs_attention: bool
+    due: float | None
 
 
-_HEAD = (sagas.c.id, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.mail)
+_HEAD = (sagas.c.id, sagas.c.state, sagas.c.epoch, sagas.c.held, sagas.c.mail, sagas.c.needs_attention, sagas.c.due)
 _LOCK_ROWS = select(lock_rows, *_HEAD).join(sagas, sagas.c.uid == lock_rows.c.uid)
 _NAMES = bindparam("names", expanding=True, type_=lock_rows.c.uid.type)
 _IN_QUEUES = _LOCK_ROWS.where(lock_rows.c.queue.in_(_NAMES))

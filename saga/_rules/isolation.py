@@ -122,8 +122,8 @@ def _unfinished(saga: SagaState, op: Op) -> bool:
 def is_out_of_the_way(saga: SagaState, op: Op) -> bool:
     """Whether a call that needs its locks only while it runs has answered with an error, and is left to a person."""
     leg = op.do
-    is_left = op.mutex and leg.state == "unknown" and leg in saga.flags and not (leg.forced or leg.accepted)
-    return is_left and leg.raw and not leg.in_flight
+    is_left = op.mutex and leg.state == "unknown" and leg in saga.flags
+    return is_left and leg.raw and not (leg.forced or leg.in_flight)
 
 
 def needed(saga: SagaState) -> set[LockRequest]:

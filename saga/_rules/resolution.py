@@ -23,7 +23,10 @@ _SLOWEST = 1800.0
 _NOT_THROUGH = "no attempt has got through yet. It is still being tried, and this clears once one does"
 _OVERTAKES = "it waits for an attempt at what it undoes, which is still running. This clears once that ends"
 _NO_PROBE = "it has no probe, and cannot be safely sent again"
-_FAILED = "an error does not prove that nothing happened. If this one does, declare it with refuses="
+_FAILED = (
+    "an error does not prove that nothing happened. If this one does, declare it with refuses=, or in a contract file"
+    " with no_effect"
+)
 _UNBOUNDED = (
     "after such a reply, not finding it proves nothing. It is still being probed. Ask the service, and give a verdict"
 )
@@ -169,7 +172,8 @@ def _in_doubt(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Ad
     send_at = _retry_at(leg, action)
     resend = _may_resend(saga, leg, action, max(send_at, now))
     has_no_task = leg.handle is None or (leg.raw and leg.state == "pending")  # then the handle is only its reply
-    if probe is None or (probe.needs_handle and has_no_task):
+    task_failed = leg.state == "unknown" and leg.accepted and leg.raw and leg.probes  # it has no more to tell
+    if probe is None or (probe.needs_handle and (has_no_task or task_failed)):
         if resend:
             return Advice(move(saga, "send", leg, send_at)), _ran_out(leg) if spent else None
         if leg.state == "pending" and not saga.backs_out(leg.op):

@@ -35,8 +35,6 @@ async def ask(coordinator: Coordinator, catalog: Catalog, id: str, exchange: Exc
             continue
         shown = "\n".join(map(printable, arguments.split("\n")))
         answer = await exchange.ask(_question(f"Approve this call of {printable(wanted.effect)}?\n{shown}"))
-        if answer is None and not exchange.gone:
-            continue
         is_yes = answer and answer.get("action") == "accept" and (answer.get("content") or {}).get("approve") is True
         why = "" if answer else "the question was not answered"
         verdict = partial(coordinator.approve if is_yes else coordinator.deny, wanted.key, by=_BY, why=why)

@@ -86,6 +86,8 @@ def misfit(arguments: Json, schema: Json, exact: Collection[str] = ()) -> str | 
 def _may_pass(error: ValidationError, arguments: Json, schema: Json) -> bool:
     if error.instance is None and error.absolute_path and isinstance(error.absolute_path[-1], str):
         return not _is_required(tuple(error.absolute_path), arguments, schema)
+    if error.validator == "type" and type(error.instance) in (int, float):  # as a count of seconds
+        return isinstance(error.schema, dict) and error.schema.get("format") in ("date-time", "duration")
     if error.validator == "oneOf" and not error.context:  # it fits more than one
         return True
     has_a_way = any(all(_may_pass(it, arguments, schema) for it in errors) for errors in _branches(error))
@@ -108,13 +110,15 @@ def _is_required(path: Path, arguments: Json, schema: Json) -> bool:
 def were_refused(tool: str, error: ServerError, arguments: Json, schema: Json) -> bool:
     """Whether an error came from checking the arguments, before the tool ran: by the words of the common SDKs."""
     name, text = re.escape(tool), str(error)
+    its_own = "|".join(map(re.escape, schema.get("properties") or ()))
     naming_it = (
-        rf"Error executing tool {name}: \d+ validation errors? for {name}Arguments\n",
+        rf"Error executing tool {name}: \d+ validation errors? for \w+Arguments\n({its_own})[.\n]",
+        rf"Error executing tool {name}: Resolver for parameter \S+ could not resolve: elicitation was ",
         rf"\d+ validation errors? for call\[{name}\]",
         rf"(MCP error -32602: )*(Input validation error: )?Invalid arguments for tool {name}: ",
     )
     if any(re.match(pattern, text) for pattern in naming_it):
         return True
     # A tool may raise these itself, after it has acted.
-    in_general = "Input validation error: ", "MCP error -32602: (?!.*[Oo]utput)", r".*errors? for \w+Arguments\n"
+    in_general = "Input validation error: ", "MCP error -32602: (?!.*[Oo]utput)"
     return any(re.match(pattern, text) for pattern in in_general) and bool(errors_in(arguments, schema))

@@ -150,7 +150,8 @@ class Calls:
         if receipt.state == "committed":
             reply = _replies.done(entry, value, note, plans=self._plans)
         elif _left_nothing(receipt):
-            reply = _replies.refusal(_not_done((operation and operation.reason) or receipt.reason))
+            own = operation and state != "discarded" and operation.reason
+            reply = _replies.refusal(_not_done(own or receipt.reason))
         else:
             known = f"What is known: {operation.reason}" if operation and operation.reason else ""
             lead = "Not confirmed. Do not try it another way, and do not say that it is done."

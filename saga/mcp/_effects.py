@@ -18,9 +18,11 @@ from ..effects.outcomes import Absent, Denied, Failure, Pending, Rejected
 from ..effects.replies import FailedReply, sign_in, vouch
 from ..effects.schemas import misfit
 from . import _arguments, _tools
-from ._upstream import Caller, Json, ServerError, Upstream
+from ._callers import Caller, Hurried
+from ._upstream import Json, ServerError, Upstream
 
 _PATIENCE = 1.0  # a poll that is due sooner than this is waited for
+_ANSWER_SHARE = 0.8  # of an attempt's time. The rest is for the server to finish, once a question is cancelled
 
 
 class _ServersTool(Tool):
@@ -43,7 +45,9 @@ class _ServersTool(Tool):
         return await _tools.finish(self.upstream, reply, self._caller(call))
 
     def _caller(self, call: Call) -> Caller | None:
-        return self.upstream.callers.get(call.saga_id)
+        client = self.upstream.callers.get(call.saga_id)
+        seconds = self.contract.timeout or self.upstream.server.timeout
+        return client and Hurried(client, _ANSWER_SHARE * seconds)
 
     def misfit(self, tool: str, arguments: Json) -> str | None:
         return misfit(arguments, self.tools[tool]["inputSchema"])
@@ -128,7 +132,9 @@ class _ServersTool(Tool):
                     if whole and isinstance(self.judge(terms, error, only_attempt=True), Failure):
                         raise Rejected(error) from None
                 if terms.probe is None:
-                    raise
+                    if isinstance(error, _tools.TaskEnded):
+                        raise FailedReply("its task did not succeed" if self.hides_errors else str(error)) from None
+                    raise (self.unexplained(error) if isinstance(error, ServerError) else error) from None
         elif call.handle is not None and own and known is None:
             known = call.result = _tools.reply_of(call.handle)  # it has the id to ask after, and to undo by
         if terms.probe is None:

@@ -47,7 +47,8 @@ class Exchange:
         self.questions: asyncio.Queue[Question] = asyncio.Queue()
         self.waiting: list[asyncio.Future[Json | None]] = []
         self.gone = False
-        self._visits: dict[str, Json] = {}  # by URL
+        self.is_settling = False
+        self._visits: list[Json] = []
 
     @property
     def is_modern(self) -> bool:
@@ -64,36 +65,42 @@ class Exchange:
                 return bool(declared.sampling.tools or not (params.get("tools") or params.get("toolChoice")))
         return False
 
-    def note_visit(self, asked: Json) -> None:
-        self._visits[str(asked.get("url"))] = asked
+    def note_visits(self, asked: list[Json]) -> None:
+        if self.is_settling and not (self._visits or self.gone):  # it keeps trying, and so must not wait for its reply
+            for question in filter(self.takes, map(self._visit, asked)):
+                self._put(question)
+        self._visits = asked
 
     def _visit(self, asked: Json) -> Json:
         """A request to open a URL, in this client's protocol. Only the earlier ones have an id, and they need it."""
         id = {} if self.is_modern else {"elicitationId": asked.get("elicitationId") or secrets.token_hex(8)}
-        return {"mode": "url", "url": str(asked.get("url")), "message": str(asked.get("message", "")), **id}
+        params = {"mode": "url", "url": str(asked.get("url")), "message": str(asked.get("message", "")), **id}
+        return {"method": "elicitation/create", "params": params}
 
     async def pass_on_visits(self, *, nothing_was_done: bool) -> str:
         """Tell the user of the pages that they must visit, as this client allows. Returns the words for its reply."""
-        visits = [self._visit(asked) for asked in self._visits.values()]
-        for visit in visits:
-            if self.takes(question := {"method": "elicitation/create", "params": visit}):
-                if nothing_was_done and not self.is_modern:
-                    raise MCPError(types.URL_ELICITATION_REQUIRED, visit["message"], {"elicitations": visits})
-                await self.ask(question)
-        return "\n".join(printable(f"The server asks the user to open {it['url']} ({it['message']})") for it in visits)
+        questions = [self._visit(asked) for asked in self._visits]
+        visits = [question["params"] for question in questions]
+        for question in [] if self.is_settling else filter(self.takes, questions):
+            if nothing_was_done and not self.is_modern:
+                raise MCPError(types.URL_ELICITATION_REQUIRED, visits[0]["message"], {"elicitations": visits})
+            await self.ask(question)
+        lines = [printable(f"The server asks the user to open {it['url']} ({it['message']})") for it in visits]
+        return "\n".join(lines + ["Once they have, send the call again."] * bool(lines and nothing_was_done))
 
     async def ask(self, request: Json) -> Json | None:
         is_a_visit = (request.get("params") or {}).get("mode") == "url"
         if self.gone or not self.takes(request):
             if is_a_visit:
-                self.note_visit(request["params"])
+                self.note_visits([request["params"]])
             return None
-        if is_a_visit:
-            request = request | {"params": self._visit(request["params"])}
+        return await self._put(self._visit(request["params"]) if is_a_visit else request)
+
+    def _put(self, request: Json) -> asyncio.Future[Json | None]:
         answer: asyncio.Future[Json | None] = asyncio.get_running_loop().create_future()
         self.waiting.append(answer)
         self.questions.put_nowait((request, answer))
-        return await answer
+        return answer
 
     async def progress(self, progress: float, total: float | None, message: str | None) -> None:
         if not self.gone:
@@ -120,7 +127,7 @@ class Exchanges:
     """Work goes on when its client leaves: stopping a call in flight would only make its outcome unknown."""
 
     def __init__(self) -> None:
-        self._parked: dict[str, tuple[Exchange, asyncio.Future[Json | None], asyncio.TimerHandle]] = {}
+        self._parked: dict[str, tuple[Exchange, Question, asyncio.TimerHandle]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._lingering: set[asyncio.Task[Any]] = set()
         self._deadline: float | None = None
@@ -155,6 +162,8 @@ class Exchanges:
     ) -> Json:
         if params.request_state is None:
             exchange = Exchange(context)
+            if asked_again := self._ask_again(exchange):
+                return asked_again
             exchange.work = self.spawn(work(exchange))
         else:
             exchange = self._take_up(context, params)
@@ -162,7 +171,12 @@ class Exchanges:
             while question := await _next_question(exchange):
                 if exchange.is_modern:
                     return self._park(exchange, question)
-                await _ask_directly(exchange, question)
+                asking = asyncio.create_task(_ask_directly(exchange, question))
+                ends: list[asyncio.Future[Any]] = [question[1], exchange.work]  # it may lapse, or not be waited for
+                try:
+                    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    asking.cancel()
         except asyncio.CancelledError:
             exchange.leave()
             raise
@@ -174,8 +188,20 @@ class Exchanges:
     def _park(self, exchange: Exchange, question: Question) -> Json:
         token = secrets.token_urlsafe(24)
         timer = asyncio.get_running_loop().call_later(_ANSWER_WITHIN, self._expire, token)
-        self._parked[token] = exchange, question[1], timer
+        self._parked[token] = exchange, question, timer
         return {"resultType": "input_required", "inputRequests": {"input": question[0]}, "requestState": token}
+
+    def _ask_again(self, new: Exchange) -> Json | None:
+        """A 2026 client that drops a question says nothing. It sends its request anew, and that takes its place."""
+        for token, (exchange, question, timer) in list(self._parked.items()):
+            if (exchange.client, exchange.subject) == (new.client, new.subject):
+                if question[1].done() or not new.takes(question[0]):
+                    self._expire(token)
+                    continue
+                timer.cancel()
+                del self._parked[token]
+                return self._park(exchange, question)
+        return None
 
     def _expire(self, token: str) -> None:
         exchange, _, timer = self._parked.pop(token)
@@ -190,7 +216,7 @@ class Exchanges:
                 "No such request is waiting for input: it has expired, or the gateway was restarted. The answer was"
                 " not passed on, and the request may have had an effect. Check before repeating it.",
             )
-        exchange, answer, timer = self._parked.pop(token)
+        exchange, (_, answer), timer = self._parked.pop(token)
         timer.cancel()
         exchange.context = context
         given = (params.input_responses or {}).get("input")

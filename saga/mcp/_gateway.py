@@ -89,8 +89,14 @@ class Gateway:
 
     async def _answer(self, name: str, arguments: Json, exchange: Exchange) -> Json:
         reply = await self._work(name, arguments, exchange)
-        failed = reply.get("_meta", {}).get(_replies.SAGA_KEY, {}).get("state") == "failed"
-        return _replies.with_note(reply, await exchange.pass_on_visits(nothing_was_done=failed))
+        state = reply.get("_meta", {}).get(_replies.SAGA_KEY, {}).get("state")
+        if state != "committed":
+            reply = _replies.with_note(reply, await exchange.pass_on_visits(nothing_was_done=state == "failed"))
+        if name in _plans.TOOLS and state in ("open", "committing", "aborting") and name != "saga_begin":
+            for upstream in self._catalog.missing:
+                away = f"The server {upstream.name} is not available. What waits for it goes on once it is back."
+                reply = _replies.with_note(reply, away)
+        return reply
 
     async def _work(self, name: str, arguments: Json, exchange: Exchange) -> Json:
         try:
@@ -112,7 +118,7 @@ class Gateway:
 def _on_event(event: Event) -> None:
     for op in event.receipt.operations:
         if event.kind == "attention" and op.needs_attention:
-            known = f"{op.effect} ({op.key}) is {op.state}: {op.reason}".replace("with refuses=", "in no_effect")
+            known = f"{op.effect} ({op.key}) is {op.state}: {op.reason}"
             log.warning("%s needs a person (see `saga attention`): %s", event.saga_id, known)
         elif event.kind == "approval" and op.state == "staged" and op.reason:
             log.warning("%s: %s (%s): %s", event.saga_id, op.effect, op.key, op.reason)

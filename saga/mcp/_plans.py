@@ -17,6 +17,7 @@ from .._receipt import Receipt
 from ..effects.outcomes import InvalidCall
 from ..effects.schemas import misfit
 from . import _approvals, _replies, _tools
+from ._callers import PLANS
 from ._calls import attending
 from ._catalog import HANDLE, Catalog
 from ._exchanges import Exchange
@@ -55,7 +56,7 @@ def _saga_id(handle: object) -> str:
     """An id is shown to operators, and to whoever waits for the plan's resources. It must not give the handle away."""
     if not (isinstance(handle, str) and handle.isascii()):
         raise InvalidCall(f"{HANDLE} must be the text that saga_begin gave")
-    return f"mcp-plan/{hashlib.sha256(handle.strip().encode()).hexdigest()[:32]}"
+    return f"{PLANS}{hashlib.sha256(handle.strip().encode()).hexdigest()[:32]}"
 
 
 class Plans:
@@ -97,6 +98,7 @@ class Plans:
             return _report(await self._receipt(id), None)
         async with self._locks.setdefault(id, asyncio.Lock()):
             receipt = await self._receipt(id)
+            exchange.is_settling = True
             with attending(self._catalog, id, exchange):
                 if name == "saga_abort":
                     await asyncio.to_thread(self._coordinator.abort, id)

@@ -6,14 +6,21 @@ import asyncio
 import time
 from typing import Any
 
+from mcp import types
+
 from ..effects.declarative.served import data_of as data_of
 from ..effects.declarative.served import reply_of as reply_of
 from ..effects.declarative.served import text_of as text_of
 from ..effects.declarative.tool import NoReply
 from ..effects.outcomes import Failure, Pending
-from ._upstream import Caller, Json, ServerError, Upstream, kind_of, unknown_kind
+from ._callers import Caller
+from ._upstream import Json, ServerError, Upstream, kind_of, unknown_kind
 
 _POLL_MS = 1000
+
+
+class TaskEnded(NoReply):
+    """It failed, was cancelled or is forgotten. That is final, and does not show that nothing happened."""
 
 
 async def call(upstream: Upstream, tool: str, arguments: Json, meta: Json, caller: Caller | None) -> Json | Pending:
@@ -30,8 +37,6 @@ async def call(upstream: Upstream, tool: str, arguments: Json, meta: Json, calle
 
 
 def _reply(upstream: Upstream, result: Json) -> Json:
-    if kind_of(result) != "complete":
-        raise unknown_kind(kind_of(result))
     if result.get("isError"):
         raise ServerError(upstream.redact(text_of(result)) or "the tool reported an error")
     reply = {key: result[key] for key in ("content", "structuredContent") if key in result}
@@ -58,6 +63,7 @@ async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience
         return Pending(handle)
     await asyncio.sleep(early)
     about, legacy, answered = {"taskId": handle["task"]}, handle["legacy"], list(handle["answered"])
+    status = None
     try:
         task = await upstream.request("tasks/get", about)
         status = task.get("status")
@@ -76,15 +82,19 @@ async def poll(upstream: Upstream, handle: Json, caller: Caller | None, patience
                 await upstream.request("tasks/update", about | {"inputResponses": await upstream.answers(new, caller)})
                 answered += new
     except ServerError as error:
-        raise NoReply(f"the server cannot say how its task ended: {error}") from None
+        is_final = status == "failed" or (error.error and error.error.code == types.INVALID_PARAMS)
+        raise (TaskEnded if is_final else NoReply)(f"the server cannot say how its task ended: {error}") from None
     if status == "completed":
         if not isinstance(task.get("result"), dict) or task.get("error"):
-            raise NoReply("its task is completed, but has no result")
+            raise TaskEnded("its task is completed, but has no result")
+        if kind_of(task["result"]) != "complete":
+            raise TaskEnded(str(unknown_kind(kind_of(task["result"]))))
         return _reply(upstream, task["result"])
     if status in ("working", "input_required"):
         return _pending(about | task, legacy=legacy, answered=answered)
     why = upstream.redact(str((task.get("error") or {}).get("message") or task.get("statusMessage") or ""))
-    raise NoReply(f"its task is {status}{why and f' ({why})'}, which does not show that nothing happened")
+    kind = TaskEnded if status in ("failed", "cancelled") else NoReply
+    raise kind(f"its task is {status}{why and f' ({why})'}, which does not show that nothing happened")
 
 
 async def finish(upstream: Upstream, reply: Json | Pending, caller: Caller | None) -> Json:

@@ -6,7 +6,7 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import anyio
 import httpx2
@@ -21,6 +21,7 @@ from ..effects.call import Call
 from ..effects.declarative.tool import NoReply, ToolError
 from ..effects.outcomes import Denied, Failure, NotSent, describe
 from ..effects.retry_after import retry_after
+from ._callers import PLANS, Caller
 from ._destinations import Destination
 from ._format import Server
 from ._paging import all_pages
@@ -31,25 +32,12 @@ Json = dict[str, Any]
 TASKS = "io.modelcontextprotocol/tasks"
 _RAW: Any = TypeAdapter(Json)
 _MAX_ROUNDS = 20
+_VISIT_TAKES = 1.0  # seconds, at the least
 _MAX_EVENT = 64 << 20
 _NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _KIND = "staged-saga/resultType"  # the SDK drops `resultType` from a handshake-era server's result
 # The SDK's own words for an HTTP response that holds no JSON-RPC message.
 _NOT_A_REPLY = ("Server returned an error response", "Failed to parse ", "Unexpected content type")
-
-
-class Caller(Protocol):
-    """The client on whose behalf a request is made."""
-
-    client: object
-
-    async def ask(self, request: Json) -> Json | None:
-        """Its answer to a server's request for input, or None if it cannot give one."""
-
-    def note_visit(self, asked: Json) -> None:
-        """A server wants the user to open a URL, and nobody has told them."""
-
-    async def progress(self, progress: float, total: float | None, message: str | None) -> None: ...
 
 
 class ServerError(ToolError):
@@ -63,6 +51,10 @@ class ServerError(ToolError):
     def is_a_reply(self) -> bool:
         """False for an error that a proxy may have given while the server works on."""
         return self.error is None or not self.error.message.startswith(_NOT_A_REPLY)
+
+
+class _VisitFirst(Denied):
+    """The request has not run, and will not until the user has been to a page."""
 
 
 class _TurnedAway(httpx2.RequestError):
@@ -114,7 +106,13 @@ class Upstream:
             raise Denied(f"the connection to the server {self.name} was closed")
         if elsewhere := self.destination.differs(destination_of(call), call.context):
             raise NotSent(elsewhere)
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(call), self._loop))
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(call), self._loop))
+        except _VisitFirst as error:
+            caller = self.callers.get(call.saga_id)
+            if call.saga_id.startswith(PLANS) and (caller is None or caller.is_settling):  # no client can repeat it
+                raise NotSent(error.reason, retry_after=_VISIT_TAKES) from None
+            raise
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -264,14 +262,14 @@ class Upstream:
             raise ServerError(f"MCP error {told.code}: {told.message}", told) from None
 
     def _visit_first(self, error: MCPError, caller: Caller | None) -> Denied:
-        """The request has not run, and will not until the user has been to a page."""
         listed = error.data.get("elicitations") if isinstance(error.data, dict) else None
         visits = [it for it in listed if isinstance(it, dict) and "url" in it] if isinstance(listed, list) else []
         where = "a page" if caller or not visits else " and ".join(str(it["url"]) for it in visits)
         if caller:
-            for visit in visits:
-                caller.note_visit(visit)  # not in the reason, which is journaled: the URL may stand for the user
-        return Denied(self.redact(f"the server {self.name} needs the user to visit {where} first: {error.message}"))
+            caller.note_visits(visits)  # not in the reason, which is journaled: a URL may stand for the user
+        return _VisitFirst(
+            self.redact(f"the server {self.name} needs the user to visit {where} first: {error.message}")
+        )
 
     def _no_answer(self, error: ConnectionClosedError) -> Exception:
         cause, words = error.__cause__, f"the server {self.name} did not answer: {self._cause(error)}"

@@ -160,6 +160,7 @@ def asking(request, params, send, then):
 
 def signed(answer):
     if answer["action"] != "accept":
+        record("unsigned")
         return said("Not signed", isError=True)
     name = answer.get("content", {}).get("name")
     record("sign", name=name)

@@ -121,3 +121,25 @@ async def test_over_http_with_a_token(shop):
         output, errors = process.communicate()
     assert (process.returncode, output) == (0, "") and TOKEN not in errors and "Traceback" not in errors
     assert len(shop.did("refund")) == 1
+
+
+@in_loop
+async def test_a_client_that_drops_a_question_is_asked_again_when_it_repeats_its_call(shop):
+    from mcp import Client, StdioServerParameters, types
+
+    asked = []
+
+    async def answer(context, params):
+        asked.append(params.message)
+        if len(asked) == 1:
+            await asyncio.Event().wait()
+        return types.ElicitResult(action="accept", content={"approve": True})
+
+    file = shop.file(CHARGE + 'approval = "client"\nwait = 1')
+    command = StdioServerParameters(command=sys.executable, args=["-m", "saga", "mcp", str(file)])
+    async with Client(command, elicitation_callback=answer) as client:
+        first = asyncio.create_task(client.call_tool("charge", {"cents": 900}))
+        await until(lambda: asked)
+        first.cancel()
+        assert state(await client.call_tool("charge", {"cents": 900})) == "confirmed"
+    assert (len(asked), len(shop.did("charge"))) == (2, 1)

@@ -9,6 +9,7 @@ from tests.mcp.harness import CHARGE, UNDO, Plan, in_loop, launch, state, text, 
 
 SERVER = """
 import json
+from datetime import timedelta
 from typing import Annotated, Literal
 
 from mcp.server import MCPServer
@@ -33,8 +34,8 @@ class Address(BaseModel):
 server = MCPServer("orders")
 
 
-@server.tool()
-def order(
+@server.tool(name="order")
+def place(
     number: int,
     lines: list[Line] = [],
     gift: bool = False,
@@ -44,6 +45,7 @@ def order(
     note: str | None = None,
     speed: Literal["slow", "fast"] = "slow",
     address: Address | None = None,
+    within: timedelta | None = None,
 ) -> str:
     return json.dumps([number, [dict(it) for it in lines], gift, price, sorted(tags), floor, note, speed])
 
@@ -52,7 +54,7 @@ server.run()
 """
 CALLS = [
     {"number": "7", "gift": "true", "price": "19.99", "floor": "3"},
-    {"number": 7.0, "gift": 1, "price": 19.99, "floor": "null", "note": "12"},
+    {"number": 7.0, "gift": 1, "price": 19.99, "floor": "null", "note": "12", "within": 60},
     {"number": 7, "lines": '[{"sku": "12", "count": "2"}]', "note": '{"a": 1}'},
     {"number": 7, "lines": [{"sku": "a", "count": "2", "colour": "red"}], "tags": ["a", "a"], "unknown": 1},
     {"number": "seven"},

@@ -179,20 +179,18 @@ async def test_a_task_is_polled_no_faster_than_its_server_asks(shop, era):
     assert min(later - earlier for earlier, later in pairwise(times)) > 0.29
 
 
-@pytest.mark.parametrize(("end", "outcome"), [("declined", "failed"), ("failed", "pending"), ("forgotten", "pending")])
+@pytest.mark.parametrize(("end", "outcome"), [("declined", "failed"), ("failed", "unknown"), ("forgotten", "unknown")])
 @in_loop
 async def test_a_task_that_fails_or_is_forgotten_proves_nothing(shop, end, outcome):
     shop.set("end", end)
-    contract = (
-        '[servers.shop.tools.export]\nno_effect = "declined"\nretry = { attempts = 1, max_backoff = 1 }\nwait = 0.5'
-    )
+    whole = 'writes = "{{ server }}", wait = 3600'
+    contract = f'tools.export = {{ no_effect = "declined", retry.attempts = 1, {whole} }}\ntools.tip = {{ {whole} }}'
     async with through(shop.file(contract)) as client:
         result = await client.call_tool("export")
-        while state(result) == "pending" and "A person" not in text(result):
-            result = await client.call_tool("export")
+        assert state(await client.call_tool("tip", {"cents": 1})) == "confirmed"
     assert (state(result), result.is_error) == (outcome, True)
     assert len(shop.did("export")) == 1 or outcome == "failed"  # which may be tried again
-    assert ("A person needs to look" in text(result)) == (outcome == "pending")
+    assert ("A person needs to look" in text(result)) == (outcome == "unknown")
 
 
 @in_loop

@@ -95,6 +95,7 @@ async def test_a_client_may_approve_where_the_file_allows_it(shop, era, action, 
     assert state(reply) == outcome and reply.is_error == (outcome != "confirmed"), text(reply)
     assert asked == ['Approve this call of charge?\n{\n  "cents": 900,\n  "note": "a\\nb\\u202e"\n}']
     assert len(shop.did("charge")) == (outcome == "confirmed")
+    assert ("the client's user denied it" in text(reply)) == reply.is_error
 
 
 @pytest.mark.parametrize(("approval", "can_answer"), [("true", True), ('"client"', False)])

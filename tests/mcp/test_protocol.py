@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.mcp.harness import CHARGE, MODES, gateway, in_loop, state, text, through
+from tests.mcp.harness import CHARGE, MODES, Plan, gateway, in_loop, state, text, through, until
 
 URL = "https://shop.example/connect?token=a1b2c3d4e5f6a7b8c9"
 VISIT = {"mode": "url", "url": URL, "message": "Connect your account"}
@@ -39,17 +39,17 @@ async def test_a_task_that_was_not_asked_for_is_followed(shop):
     shop.set("fault", "raw")
     shop.set("reply", json.dumps({"task": {"taskId": "task-1", "status": "working", "pollInterval": 1}}))
     shop.set("end", "forgotten")
-    async with through(shop.file("tools.tip.wait = 0.3", "2025")) as client:
-        assert state(await client.call_tool("tip", {"cents": 9})) == "pending"
+    async with through(shop.file("", "2025")) as client:
+        assert state(await client.call_tool("tip", {"cents": 9})) == "unknown"
     assert shop.did("poll")
 
 
 @pytest.mark.parametrize("asks", [False, True])
-@pytest.mark.parametrize(("end", "outcome"), [("failed", "pending"), ("done", "confirmed")])
+@pytest.mark.parametrize(("end", "outcome"), [("failed", "unknown"), ("done", "confirmed")])
 @in_loop
 async def test_a_2025_task_is_judged_by_its_status_and_not_only_by_its_result(shop, asks, end, outcome):
     shop.set("end", end)
-    async with through(shop.file("tools.export = { wait = 0.8, retry.backoff = 0.01 }", "2025")) as client:
+    async with through(shop.file("tools.export.retry.backoff = 0.01", "2025")) as client:
         assert state(await client.call_tool("export", {"ask": asks})) == outcome
 
 
@@ -125,3 +125,33 @@ async def test_a_question_goes_only_to_a_client_that_takes_its_mode(shop, server
         reply, (question,) = await sign("url")
         assert (state(reply), question.url) == ("confirmed", URL) and URL not in text(reply)
         assert bool(question.elicitation_id) == (client_era == "2025")
+
+
+@pytest.mark.parametrize("era", MODES)
+@in_loop
+async def test_a_commit_goes_on_once_the_user_has_made_a_visit(shop, era):
+    asked = []
+    shop.set("fault", "fine raw")
+    shop.set("reply", json.dumps(VISIT_FIRST))
+    async with through(shop.file(CHARGE, "2025", "plans = true"), era, **user(asked, "url")) as client:
+        plan = await Plan.begin(client)
+        await plan("charge", cents=1)
+        await plan("charge", cents=2)
+        reply = await plan("saga_commit")
+    assert state(reply) == "committed" and URL not in text(reply) and [it.url for it in asked] == [URL]
+    assert [it["args"]["cents"] for it in shop.did("charge")] == [1, 2]
+
+
+@pytest.mark.parametrize("era", MODES)
+@in_loop
+async def test_a_question_that_nobody_answers_is_cancelled_before_its_attempt_times_out(shop, era):
+    async def late(context, params):
+        from mcp import types
+
+        await until(lambda: shop.did("unsigned"))
+        return types.ElicitResult(action="accept", content={"name": "too late"})
+
+    file = shop.file("tools.sign = { no_effect = 'Not signed', timeout = 2 }")
+    async with through(file, era, elicitation_callback=late) as client:
+        assert state(await client.call_tool("sign")) == "failed"
+    assert not shop.did("sign")

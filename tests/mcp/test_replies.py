@@ -97,7 +97,7 @@ async def test_what_a_probe_finds_stands_whatever_its_reply_reads_as(shop, fault
 
 
 @pytest.mark.parametrize(
-    ("reply", "outcome"), [("Error: no such report", "failed"), ("Error: disk full", "pending"), ("queued", "pending")]
+    ("reply", "outcome"), [("Error: no such report", "failed"), ("Error: disk full", "unknown"), ("queued", "pending")]
 )
 @in_loop
 async def test_a_tasks_result_is_read_alike(shop, reply, outcome):

@@ -175,6 +175,8 @@ class Locks:
 
     def _busy(self, op: Op, name: str, ahead: Sequence[isolation.LockRow], cure: str = "") -> Busy:
         more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
+        if isinstance(ahead[0], LockRow) and ahead[0].needs_attention:
+            more = f" and needs attention{more}"
         change = "name what it changes with writes=" if name == isolation.UNNAMED else "give the effect a longer wait="
         why = f"{self._held(name, ahead[0])}{more}. {cure or 'Try again once that has settled'}"
         return not_sent(Busy, self.execution.saga.id, op.effect, why, "" if cure else f", or {change}")
