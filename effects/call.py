@@ -20,7 +20,7 @@ class Call:
     handle: Any = None
     """What the tool gave to `Pending`."""
     result: Any = None
-    """The reply under verification, or the result being undone or confirmed."""
+    """The reply under verification, the result being undone or confirmed, or the partial one being retried."""
     before: Any = None
     """What the snapshot read before the first attempt."""
     connection: Any = field(default=None, repr=False)

@@ -106,6 +106,8 @@ def rule(
         if not can_retry(saga, leg):
             raise refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")
         event = leg_event(leg, {"e": "retried"}, seen)
+        if leg.state == "partial":
+            event["keeps_part"] = True
     else:
         event = leg_event(leg, {"e": "waived"}, seen)
     yield from post(access, saga, event)

@@ -7,6 +7,7 @@ import typer
 
 from .._admin import retention
 from ..stores.schema import VERSION
+from ..stores.writer import retry_transient
 from . import options
 
 commands = typer.Typer()
@@ -17,7 +18,7 @@ def migrate(as_json: options.Json = False, database: options.Database = None, sc
     """Create the journal's tables, or upgrade them to this release."""
     with options.journal(database, schema, migrate=True) as store:
         found, place = store.version_if_any(), options.place(store)
-        store.prepare()
+        retry_transient(store.prepare)
     if as_json:
         typer.echo(json.dumps({"journal": place, "found": found, "version": VERSION}))
     elif found is None:

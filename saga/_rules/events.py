@@ -431,6 +431,7 @@ class Ruled(AboutLeg, Verdict):
     """A person asks for another attempt, or lets the saga go on without the leg."""
 
     e: Literal["retried", "waived"]
+    keeps_part: NotRequired[bool]  # the leg was `partial`, and is so again if this retry comes to nothing
 
 
 class Disputed(AboutLeg, Signed):

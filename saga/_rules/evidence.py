@@ -214,6 +214,7 @@ def _take_on_trust(saga: SagaState, leg: Leg, fact: Fact, event: Outcome) -> Non
     """A person's verdict, or the state of the operation that this one joined, stands whatever was known."""
     _note_answer(leg, fact, event)
     leg.waived = False
+    leg.keeps_part &= fact != "rejected"
     settle_dispute(saga, leg)
     if event["via"] == "owner":
         leg.op.told = False
@@ -223,7 +224,8 @@ def _take_on_trust(saga: SagaState, leg: Leg, fact: Fact, event: Outcome) -> Non
 
 
 def learn(saga: SagaState, leg: Leg, fact: Fact) -> None:
-    become(saga, leg, CALL[leg.state].get(fact, leg.state))
+    state = CALL[leg.state].get(fact, leg.state)
+    become(saga, leg, "partial" if state == "failed" and leg.keeps_part else state)
 
 
 def become(saga: SagaState, leg: Leg, state: LegState) -> None:

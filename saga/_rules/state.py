@@ -58,6 +58,7 @@ class Leg:
     disputed_by: frozenset[str] = frozenset()  # "audit" or "person", until a verdict
     dismissed = False  # a person has waived what an audit found, so it is not audited again
     was_partial = False
+    keeps_part = False  # it is being retried after part of it happened, so it cannot end as `failed`
     exceeds_undo = False  # more of it may have landed than its undo takes back
     paused = False  # its tool stopped to ask a person, so it is sent again only by its caller
     group: tuple[Leg, ...] = ()  # the releases that share its database transaction, itself among them

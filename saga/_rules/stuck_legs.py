@@ -33,6 +33,7 @@ def retried(saga: SagaState, leg: Leg, event: Ruled) -> None:
     if event["seen"] != leg.state or leg.waived:
         return  # the leg changed after the person read it, so the verdict is stale
     for member in _together(leg):
+        member.keeps_part |= event.get("keeps_part", False)
         _retry(saga, member)
 
 

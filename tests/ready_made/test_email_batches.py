@@ -236,3 +236,26 @@ def test_an_answer_that_comes_after_the_effects_timeout_still_commits(make, rela
     answer.set()
     recovered(coordinator, "s", "committed")
     assert relay.copies == Counter(PEOPLE)
+
+
+@pytest.mark.parametrize("answer", [b"554 Spam\r\n", b""])
+def test_a_persons_retry_of_a_partial_result_sends_only_to_the_rest(make, relay, answer):
+    relay.dots[2] = answer
+    coordinator = make([send := mailer(relay.port, retry=Retry(attempts=1))])
+    (operation,) = run(coordinator, send).operations
+    if operation.state == "unknown":
+        coordinator.resolve(operation.key, Partial(Sent("", list(relay.copies), {})), by="me", why="its log")
+        coordinator.recover()
+    coordinator.retry(operation.key, by="me", why="fixed")
+    recovered(coordinator, "s", "committed")
+    assert relay.copies == Counter(PEOPLE)
+
+
+def test_a_retry_that_is_refused_too_leaves_it_partial(make, relay):
+    relay.dots[2] = relay.dots[3] = b"554 Spam\r\n"
+    coordinator = make([send := mailer(relay.port, retry=Retry(attempts=1))])
+    (operation,) = run(coordinator, send).operations
+    coordinator.retry(operation.key, by="me", why="fixed")
+    coordinator.recover()
+    (again,) = coordinator.receipt("s").operations
+    assert (again.state, again.needs_attention, again.result["accepted"]) == ("partial", True, list(relay.copies))

@@ -84,7 +84,8 @@ def stored_result(execution: Execution, op: Op) -> Any:
     if contract is None:
         return decode(op.do.value)
     function = contract.do.function
-    return (function.partial if op.do.state == "partial" else function.result).load(op.do.value)
+    is_partial = op.do.state == "partial" or (op.do.keeps_part and op.do.state in ("running", "unknown"))
+    return (function.partial if is_partial else function.result).load(op.do.value)
 
 
 def whole_result(execution: Execution, op: Op) -> Procedure[Any]:
@@ -154,7 +155,7 @@ def make_call(
         )
     if leg.kind != "do":
         call.result = yield from whole_result(execution, op)
-    elif (leg.accepted == "unverified" or leg.state in LANDED) and not leg.cut:
+    elif (leg.accepted == "unverified" or leg.state in LANDED or (intent and leg.keeps_part)) and not leg.cut:
         try:
             call.result = stored_result(execution, op)
         except ValueError:
