@@ -49,13 +49,18 @@ class SagaPlugin(SimplePlugin):
         )
 
     def _runner(self, runner: WorkflowRunner | None) -> WorkflowRunner:
-        """The sandbox would import the effects' modules again for each run, and with them clients and coordinators."""
+        """The sandbox would import the effects' modules again for each run, and with them clients and coordinators.
+
+        It would also crash on the usual codec's `cryptography`, whose extension cannot be imported twice.
+        """
         runner = runner or SandboxedWorkflowRunner()
         if not isinstance(runner, SandboxedWorkflowRunner):
             return runner
         contracts = runtime_of(self._coordinator).contracts.values() if self._coordinator else ()
         modules = {getattr(contract.do.function.inner, "__module__", "saga") for contract in contracts} - {"__main__"}
-        return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("saga", *modules))
+        return replace(
+            runner, restrictions=runner.restrictions.with_passthrough_modules("saga", "cryptography", *modules)
+        )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         if self._coordinator:

@@ -15,7 +15,7 @@ from .flows import Order
 
 
 @pytest.mark.parametrize(("journal", "count"), [("plain", 9), ("encrypted", 3)])
-def test_the_pinned_histories_replay(journal, count, tmp_path):
+def test_the_pinned_histories_replay(journal, count):
     paths = sorted((DATA / RELEASE / "temporal").glob(f"{journal}-*.json.gz"))
     assert len(paths) == count
 
@@ -24,11 +24,9 @@ def test_the_pinned_histories_replay(journal, count, tmp_path):
             pinned = json.loads(gzip.decompress(path.read_bytes()))
             yield WorkflowHistory.from_json(pinned["id"], pinned["history"])
 
-    async def replay(coordinator):
-        replayer = Replayer(workflows=[Order], plugins=[SagaPlugin(coordinator)], debug_mode=True)
+    async def replay():
+        plugin = SagaPlugin(codec=shop.CODEC if journal == "encrypted" else None)
+        replayer = Replayer(workflows=[Order], plugins=[plugin], debug_mode=True)
         return await replayer.replay_workflows(histories(), raise_on_replay_failure=False)
 
-    # Only a plugin that has a coordinator registers the library's own workflows.
-    codec = shop.CODEC if journal == "encrypted" else None
-    with shop.coordinator(f"sqlite:///{tmp_path / 'saga.db'}", None, codec=codec) as coordinator:
-        assert asyncio.run(replay(coordinator)).replay_failures == {}
+    assert asyncio.run(replay()).replay_failures == {}
