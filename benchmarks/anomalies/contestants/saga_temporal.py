@@ -19,9 +19,10 @@ class Order:
     @workflow.run
     async def run(self, order: str, steps: list[str], item: str | None) -> None:
         with suppress(SagaError):
-            async with WorkflowSaga(order, touches=item or ()):
+            async with WorkflowSaga(order, touches=item or ()) as s:
                 for tool in steps:
                     await EFFECTS[tool](order, item)
+                s.commit_later(24 * 3600)
 
 
 @asynccontextmanager
