@@ -81,12 +81,15 @@ class Exchange:
         """Tell the user of the pages that they must visit, as this client allows. Returns the words for its reply."""
         questions = [self._visit(asked) for asked in self._visits]
         visits = [question["params"] for question in questions]
-        for question in [] if self.is_settling else filter(self.takes, questions):
+        unasked = [question for question in questions if self.takes(question) and not self.is_settling]
+        for question in unasked:
             if nothing_was_done and not self.is_modern:
                 raise MCPError(types.URL_ELICITATION_REQUIRED, visits[0]["message"], {"elicitations": visits})
             await self.ask(question)
         lines = [printable(f"The server asks the user to open {it['url']} ({it['message']})") for it in visits]
-        return "\n".join(lines + ["Once they have, send the call again."] * bool(lines and nothing_was_done))
+        if lines and nothing_was_done:
+            lines.append("Once they have, send the call again.")
+        return "\n".join(lines)
 
     async def ask(self, request: Json) -> Json | None:
         is_a_visit = (request.get("params") or {}).get("mode") == "url"
