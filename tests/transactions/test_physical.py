@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 import pytest
 from sqlalchemy import text
 
-from saga import Aborted, Call, Conflict, Coordinator, InvalidCall, NotSent, Rejected, SagaError, Unsettled
+from saga import Aborted, Call, Conflict, Coordinator, InvalidCall, NotSent, Pruned, Rejected, SagaError, Unsettled
 from tests.settling.world import Dropped, World, raises, recovered, states, until
 
 from .shop import BUMP, CommitCutter, Shop, at_commit, die, each_tool, once_committed, run
@@ -278,3 +278,19 @@ def test_sqlite_and_unknown_kinds_are_refused(tmp_path):
         for backout, complaint in (("physical", "needs PostgreSQL"), ("rollback", '"compensate" or "physical"')):
             with pytest.raises(InvalidCall, match=complaint):
                 coordinator.saga(backout=backout)
+
+
+@pytest.mark.parametrize("removal", ["pruned", "erased"])
+def test_a_run_after_pruning_or_erasure_is_told_how_the_saga_ended(make, shop, removal):
+    add = shop.tool(writes="entries")
+    coordinator = make(shop.effects)
+    options = {"scope": "shop", "actor": "ann", "context": {"n": 1}, "touches": ["entries"], "profile": "unknown-safe"}
+    run(coordinator.saga("order", **options, **PHYSICAL), [(add, "a")])
+    coordinator.prune(0) if removal == "pruned" else coordinator.erase("order", by="ann", why="asked")
+    for change in PHYSICAL, {}, {"profile": "speculation-safe"}, {"touches": ["other"]}:
+        with pytest.raises(Pruned, match=rf"was committed.*{removal}"):
+            run(coordinator.saga("order", **options | change), [(add, "a")])
+    for stranger in {"scope": "bank"}, {"actor": "bob"}:
+        with pytest.raises(Conflict, match=r"another (scope|actor)"):
+            run(coordinator.saga("order", **options | stranger, **PHYSICAL), [(add, "a")])
+    assert shop.runs == ["a"]

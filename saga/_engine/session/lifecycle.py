@@ -42,10 +42,12 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
 
     saga = yield from read_saga(runtime, id, even_pruned=True)
     check_party(runtime, saga, options)
-    if from_the_top and options.get("backout", "compensate") != saga.backout:
-        raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
-    if (new := [it for it in options.get("profile", ()) if it not in saga.profile]) and saga.pruned is None:
-        raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
+    # With its history gone, no options would let it run again, and its caller must hear how it ended.
+    if saga.pruned is None and not (saga.privacy.erased or saga.closed):
+        if from_the_top and options.get("backout", "compensate") != saga.backout:
+            raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
+        if new := [it for it in options.get("profile", ()) if it not in saga.profile]:
+            raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
     execution = yield from acquire(runtime, id)
     return (yield from guarded(execution, _entering(execution, _attend(execution, options, from_the_top))))
 
