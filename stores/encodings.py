@@ -20,6 +20,8 @@ from .errors import StoreError
 _ESCAPE = re.compile("\x1a(0[0-9a-f]{5})")
 _NOT_ASCII = re.compile(r"[^\0-\x7f]")
 _NO_CODEC = ("SQL_ASCII", "EUC_TW", "MULE_INTERNAL")  # psycopg cannot decode these. The first means "any bytes"
+# From a client in one of these, a SQL_ASCII database takes only ASCII.
+_CLIENT_ONLY = ("BIG5", "GB18030", "GBK", "JOHAB", "SHIFT_JIS_2004", "SJIS", "UHC")
 
 # What a connection had before `adopt`: its client encoding, and its adapters for text.
 _before: WeakKeyDictionary[psycopg.Connection[Any], tuple[str, Any, Any]] = WeakKeyDictionary()
@@ -65,7 +67,10 @@ def adopt(connection: psycopg.Connection[Any], schema: str | None) -> None:
     """Set up a new connection for the journal."""
     require_text(connection)
     server, client = setting(connection, "server_encoding"), setting(connection, "client_encoding")
-    _set_client_encoding(connection, client if server in _NO_CODEC else server)
+    if server == "SQL_ASCII" and client in _CLIENT_ONLY:
+        _set_client_encoding(connection, "UTF8")
+    else:
+        _set_client_encoding(connection, client if server in _NO_CODEC else server)
     codec, adapters = connection.info.encoding, connection.adapters
     if schema and escape(schema, codec) != schema:
         raise StoreError(f"the database's encoding, {server}, cannot hold the schema's name {schema!r}. Choose another")

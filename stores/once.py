@@ -117,8 +117,7 @@ def lookup(db: sa.Connection | Session, token: str, *, scope: str = "") -> Recor
     """What is recorded for a token. `None` is not proof of absence: its request may be on its way, or uncommitted."""
     _dialect(db)
     _check(scope, token)
-    with _storable():
-        row = db.execute(sa.select(_tokens).where(_is(scope, token))).first()
+    row = _row_of(db, scope, token, sa.select(_tokens).where(_is(scope, token)))
     return None if row is None else _record(row)
 
 
@@ -147,23 +146,26 @@ def _claim(db: sa.Connection | Session, scope: str, token: str) -> Iterator[sa.R
     durable = [sa.literal_column(DURABLE, sa.Text).label("durable")] if _dialect(db) == "postgresql" else []
     _begin(db)
     with db.begin_nested():
-        with _storable():
-            row = db.execute(upsert.returning(_tokens, *durable)).one()
+        row = _row_of(db, scope, token, upsert.returning(_tokens, *durable))
+        assert row
         yield None if row.requests == 1 else row
 
 
-@contextmanager
-def _storable() -> Iterator[None]:
-    """Around a statement whose only text is a token and its scope. The driver or the server may refuse those."""
+def _row_of(db: sa.Connection | Session, scope: str, token: str, statement: sa.Executable) -> sa.Row[Any] | None:
+    """The token and its scope must come back as they were sent: an encoding may store two characters alike."""
     try:
-        yield
-    except (UnicodeEncodeError, sa.exc.DBAPIError) as error:
-        if isinstance(error, sa.exc.DBAPIError) and getattr(error.orig, "sqlstate", None) != UNTRANSLATABLE:
+        row = db.execute(statement).first()
+        if row is None or (row.scope, row.token) == (scope, token):
+            return row
+    except UnicodeError:
+        pass
+    except sa.exc.DBAPIError as error:
+        if getattr(error.orig, "sqlstate", None) not in UNTRANSLATABLE:
             raise
-        raise BadToken(
-            "the token or its scope has a character that the encoding of the database, or of this connection, lacks."
-            " Use ASCII, or give both the encoding UTF8"
-        ) from None
+    raise BadToken(
+        "the token or its scope has a character that the encoding of the database, or of this connection, lacks."
+        " Use ASCII, or give both the encoding UTF8"
+    )
 
 
 def _begin(db: sa.Connection | Session) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-UNTRANSLATABLE = "22P05"  # a character that an encoding lacks
+UNTRANSLATABLE = ("22P05", "22021")  # a character that an encoding lacks, or bytes that it does not allow
 READ_ONLY = "25006"  # a write on a standby, as after a failover. Only a new connection can find the primary
 _TRANSIENT = (
     "08",  # the connection failed. PgBouncer gives all its own errors this class

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -174,6 +174,19 @@ def test_enqueue_stores_an_id_as_the_journal_does_whatever_its_connection(make, 
 
 
 @database("SQL_ASCII")
+@pytest.mark.parametrize("given", ["sjis", "big5", "gb18030"])
+def test_a_client_encoding_in_which_the_server_takes_only_ascii(url, world, given):
+    url, mail = client(url, given), world.tool("mail")
+    with Coordinator(url, [mail], background=False) as coordinator:
+        with psycopg.connect(url) as connection:
+            coordinator.saga("日").enqueue(connection, mail)
+        coordinator.recover()
+        with coordinator.saga(TEXT):
+            mail()
+    assert [row["saga"] for row in world.rows("landed")] == ["日", TEXT]
+
+
+@database("SQL_ASCII")
 def test_an_engine_that_would_give_bytes_for_text(url):
     with Coordinator(sa.create_engine(driven_by(url))) as coordinator:
         with coordinator.saga(TEXT):
@@ -226,3 +239,30 @@ def test_once_keeps_any_reply_and_refuses_a_token_that_it_cannot_store(url, give
     with engine.connect() as db, pytest.raises(once.BadToken, match="encoding"):
         once.lookup(db, "Zoë", scope="日本")
     assert (ran, [json.loads(it) for it in sql(url, "SELECT reply FROM once_tokens")]) == ([1], [TEXT])
+
+
+@pytest.mark.parametrize(
+    ("url", "given", "held", "lacking"),
+    [
+        ("EUC_JP", "EUC_JP", "日\\", "日¥"),  # the driver sends both alike
+        ("UTF8", "SJIS", "日~", "日\u203e"),
+        ("EUC_JP", "UTF8", "\uffe4", "¦"),  # the server stores both alike
+        ("EUC_KR", "EUC_KR", "한", "한\u3164"),  # the driver cannot read back what it sends
+        ("SQL_ASCII", "SJIS", "a", "日"),
+    ],
+    indirect=["url"],
+)
+def test_once_takes_no_token_or_scope_for_another(url, given, held, lacking):
+    engine, ran = sa.create_engine(driven_by(client(url, given)), poolclass=sa.NullPool), []
+    with engine.begin() as db:
+        once.create_table(db)
+        for token, scope in (lacking, held), (held, lacking):
+            with pytest.raises(once.BadToken, match="encoding"):
+                once.run(db, token, [], ran.append, scope=scope)
+            assert once.run(db, held, [], lambda _: ran.append(1) or "reply", scope=held) == "reply"
+            with pytest.raises(once.BadToken, match="encoding"):
+                once.undo(db, token, lambda *_: ran.append("undo"), scope=scope)
+            with suppress(once.BadToken), db.begin_nested():
+                assert once.lookup(db, token, scope=scope) is None
+        assert once.lookup(db, held, scope=held) == once.Record("reply", undone=False)
+    assert (ran, sql(url, "SELECT count(*) FROM once_tokens")) == ([1], [1])
