@@ -25,7 +25,7 @@ from sqlalchemy import (
     update,
 )
 
-from .errors import Unreadable
+from .errors import StoreError, Unreadable
 from .schema import AT_REST, UNINDEXED, chat_labels, history, inbox, joins, keys, sagas
 from .store import Event, Store
 from .writer import retried
@@ -117,7 +117,6 @@ def histories(store: Store, uids: Collection[str]) -> dict[str, list[Event] | No
     return found | unreadable
 
 
-@retried
 def remove(
     store: Store,
     batch: Sequence[Candidate],
@@ -127,8 +126,25 @@ def remove(
     """Prune the sagas that have `remains`, and forget the others. Returns those that it was done to.
 
     `labels` has the chat and the labels of each saga that leaves some to its chat. A saga that was claimed or posted
-    to since it was chosen is left alone.
+    to since it was chosen is left alone. A batch that fails is halved, since it may be too large for a timeout.
     """
+    if len(batch) <= 1:
+        return retried(_remove)(store, batch, remains, labels)
+    try:
+        return _remove(store, batch, remains, labels)
+    except StoreError as error:
+        if not error.transient:
+            raise
+    half = len(batch) // 2
+    return remove(store, batch[:half], remains, labels) + remove(store, batch[half:], remains, labels)
+
+
+def _remove(
+    store: Store,
+    batch: Sequence[Candidate],
+    remains: Mapping[str, Event],
+    labels: Mapping[str, tuple[str, Collection[str]]],
+) -> list[Candidate]:
     with store.transaction() as connection:
         still = select(sagas.c.uid, sagas.c.epoch).where(_among(sagas, [saga.uid for saga in batch]), AT_REST)
         epochs = {row.uid: row.epoch for row in connection.execute(still.with_for_update(skip_locked=True))}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import sqlite3
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
 
@@ -75,6 +76,7 @@ class SqliteSession:
 
     isolation = "serializable"
     reusable = True
+    last_error = None  # the driver does not report it
     _refused = False
 
     def begin(self, connection: Connection, store: Store, idle: float) -> None:
@@ -133,12 +135,18 @@ class PostgresSession:
 
     def guard(self, driver: Any) -> None:
         patches.replace_commit(driver, not_yours)
-        self._cursor_factory = driver.cursor_factory
+        self._driver, self._cursor_factory = driver, driver.cursor_factory
         driver.cursor_factory = _screened(self._cursor_factory)
 
     def unguard(self, driver: Any) -> None:
         patches.restore(driver)
+        driver.saga_error = None
         driver.cursor_factory = self._cursor_factory
+
+    @property
+    def last_error(self) -> Exception | None:
+        """Of the last statement that the server tried to run, whatever the application then did with it."""
+        return getattr(self._driver, "saga_error", None)
 
     def screen(self, statement: str) -> None:
         """Its cursors do that."""
@@ -168,13 +176,22 @@ def _screened(factory: Any) -> Any:
         if sql_text.ends_on_postgres(script, escapes=escapes):
             not_yours()
 
+    def run(driver: Any, execute: Callable[..., Any], query: Any, /, *args: Any, **kwargs: Any) -> Any:
+        screen(driver, query)
+        if status(driver) != IN_TRANSACTION:  # an error now only follows from an earlier one
+            return execute(query, *args, **kwargs)
+        driver.saga_error = None
+        try:
+            return execute(query, *args, **kwargs)
+        except Exception as error:
+            driver.saga_error = error
+            raise
+
     class Cursor(factory):  # type: ignore[misc]
         def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-            screen(self.connection, query)
-            return super().execute(query, *args, **kwargs)
+            return run(self.connection, super().execute, query, *args, **kwargs)
 
         def executemany(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-            screen(self.connection, query)
-            return super().executemany(query, *args, **kwargs)
+            return run(self.connection, super().executemany, query, *args, **kwargs)
 
     return Cursor

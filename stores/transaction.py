@@ -156,12 +156,29 @@ class Transaction:
             return self._explain(error)
 
     def explain(self, error: BaseException | None) -> StoreError | None:
-        """If it is an error of the application's SQL, or may follow from one: that, without its parameters."""
+        """The error of the application's SQL that is behind a failed call, if any, without its parameters.
+
+        One that another try may not meet counts even if the function wrapped it, or caught it and cannot commit.
+        """
+        last = self._session.last_error
+        # If no statement failed, an error's context is whatever the saga's caller was handling.
+        cause = last if last and self.trouble() else self._driver_error_in(error, or_context=last is not None)
+        if cause and self._store._is_transient(cause):
+            return self._explain(cause)
         if isinstance(error, exc.SQLAlchemyError | self._store.driver_error):
             return self._explain(error)
-        if error and self._is_lost():
+        if self._is_lost():
             return self.trouble()
         return error if isinstance(error, StoreError) else None
+
+    def _driver_error_in(self, error: BaseException | None, *, or_context: bool) -> BaseException | None:
+        seen = set()
+        while error is not None and id(error) not in seen:
+            if isinstance(error, self._store.driver_error):
+                return error
+            seen.add(id(error))
+            error = error.__cause__ or (error.__context__ if or_context else None)
+        return None
 
     def _explain(self, error: BaseException) -> StoreError:
         cause = error.orig if isinstance(error, exc.StatementError) and error.orig else error

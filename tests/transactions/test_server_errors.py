@@ -1,13 +1,13 @@
 """The server ends a statement, a transaction or a session through no fault of the call, which is then tried again."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import psycopg
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from saga import Aborted, Rejected, StoreError
+from saga import Aborted, Call, Rejected, StoreError
 from saga.stores import once, postgres
 from saga.stores.connect import open_store
 from tests.settling.world import Dropped, until
@@ -117,6 +117,59 @@ def test_an_ended_session_is_tried_again_whatever_error_it_leads_to(make, shop):
     assert shop.entries == sorted(reactions)
 
 
+def test_an_error_is_tried_again_however_the_function_passes_it_on(make, shop):
+    @shop.declare(stageable=False)
+    def add(call: Call, how: str, fault: str) -> str:
+        connection = call.connection
+        shop.write(connection, name := f"{how}: {fault}")
+        try:
+            with connection.begin_nested() if "savepoint" in how else nullcontext():
+                if shop.runs.count(name) == 1:
+                    if fault == "ended":
+                        end_session(shop, connection)
+                    execute = connection.connection.execute if "driver" in how else connection.exec_driver_sql
+                    execute(raising("22012" if fault == "ended" else fault))
+        except (sa.exc.DBAPIError, psycopg.Error) as error:
+            if "text" in how:
+                return f"Error: {error}"
+            if "wraps" in how:
+                raise LookupError("the repository failed") from error
+            if "hides" in how:
+                raise LookupError("the repository failed") from None
+            if how == "rejects":
+                raise Rejected("busy") from error
+            if how == "goes on":
+                connection.exec_driver_sql("SELECT 1")
+        if how == "savepoint, then a fault":
+            raise ValueError("no such account")
+        return name
+
+    ways = ["text", "driver's text", "wraps", "hides", "savepoint, wraps", "savepoint, hides", "ignores", "goes on"]
+    retried = [(how, fault) for how in ways for fault in ("57014", "40P01", "ended")]
+    failed = [*((how, "22012") for how in ways), ("rejects", "57014"), ("savepoint, then a fault", "57014")]
+    with make(shop.effects).saga():
+        for case in [*retried, ("savepoint", "57014")]:
+            add(*case)
+        for case in failed:
+            with pytest.raises(Rejected):
+                add(*case)
+    assert shop.entries == sorted(map(": ".join, [*retried, ("savepoint", "57014")]))
+    assert shop.runs.count("savepoint: 57014") == 1
+
+
+def test_a_timeout_that_the_caller_is_handling_is_not_taken_for_the_calls(make, shop):
+    add = shop.tool(undo=True)
+    shop.after |= {"python": lambda _: 1 / 0, "sql": lambda connection: connection.exec_driver_sql("SELECT 1 / 0")}
+    with make(shop.effects).saga():
+        try:
+            shop.sql(raising("57014"))
+        except sa.exc.DBAPIError:
+            for name in shop.after:
+                with pytest.raises(Rejected):
+                    add(name)
+    assert shop.runs == ["python", "sql"]
+
+
 def test_a_timeout_aborts_a_physical_saga_and_a_calls_own_fault_does_not(make, shop):
     add = shop.tool()
     coordinator = make(shop.effects)
@@ -148,6 +201,20 @@ def test_the_journals_own_work_goes_on_through_timeouts(make, shop, world):
     coordinator.erase("order", by="ann", why="asked")
     assert coordinator.prune(0) == (1, 0)
     assert all(was_met() for was_met in met)
+
+
+def test_prune_takes_fewer_sagas_at_a_time_when_a_batch_times_out(make, shop):
+    coordinator = make()
+    for _ in range(7):
+        run(coordinator.saga(), [])
+    shop.sql(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
+        " IF (SELECT count(DISTINCT uid) FROM gone) > 2 THEN RAISE 'as asked' USING ERRCODE = '57014'; END IF;"
+        " RETURN NULL; END $$",
+        "CREATE TRIGGER slow AFTER DELETE ON saga_history REFERENCING OLD TABLE AS gone EXECUTE FUNCTION slow()",
+    )
+    assert coordinator.prune(0) == (7, 0)
+    assert shop.sql("SELECT count(*) FROM saga_sagas WHERE pruned") == [7]
 
 
 def test_a_migration_that_times_out_is_tried_again(make, shop, world):

@@ -132,7 +132,7 @@ def _attempt(execution: Execution, tx: SagaTransaction, leg: Leg) -> Procedure[R
     outcome = attempts.named(contract, leg, call, outcome, result)
     if outcome["is"] == "done" and error is None:
         if trouble := tx.trouble():
-            raise _failure(trouble)
+            raise _failure(tx.explain(None) or trouble)
         tx.results[leg] = result
         return {**outcome, **journaled}
     if outcome["is"] == "not_sent":
