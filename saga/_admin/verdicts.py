@@ -105,9 +105,7 @@ def rule(
     elif verdict == "retry":
         if not can_retry(saga, leg):
             raise refusal(saga, leg, "the evidence about it conflicts, so resolve or waive it instead")
-        event = leg_event(leg, {"e": "retried"}, seen)
-        if leg.state == "partial":
-            event["keeps_part"] = True
+        event = leg_event(leg, {"e": "retried", "keeps_part": leg.state == "partial"}, seen)
     else:
         event = leg_event(leg, {"e": "waived"}, seen)
     yield from post(access, saga, event)
