@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
+from weakref import WeakSet
 
 from .call import Call
 from .outcomes import Absent, Failure, NotSent, Unknown, describe
@@ -13,6 +15,9 @@ C = TypeVar("C")
 
 Source: TypeAlias = C | Callable[[Call], C]
 """A client, or a function that finds one, such as `lambda call: call.deps.stripe`. Neither is journaled."""
+
+background_loops: WeakSet[AbstractEventLoop] = WeakSet()
+"""The coordinators' own event loops, on which a client of the application's is only borrowed."""
 
 
 @contextmanager

@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-import re
+import asyncio
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 from . import replies
 from .call import Call
 from .clients import Source, client_for, extra
+from .http_attempt import after_a_write, is_an_undo, is_in_doubt, is_read_only, within_attempt
 from .http_earlier import READS
-from .http_status import account, after_a_write, classify, of_status
+from .http_status import account, classify, of_a_page, of_status
 from .outcomes import Absent, Denied, Failure, NotSent, Pending, Refusal, Rejected, Unknown, describe, raw
 from .replies import FailedReply
-from .reply_words import DONE, UNFINISHED
 from .retry_after import retry_after
 
 with extra("http", "httpx"):
     import httpx
 
-    from . import http_lookup, http_request
+    from . import http_jobs, http_lookup, http_request
     from .http_body import Bodies
     from .http_delivery import Answer, Delivery
+    from .http_loops import for_this_loop
     from .http_response import body_of, json_of, link_in
 
 __all__ = ["Service", "classify"]
 
-_Exchange = Generator[httpx.Request, Answer, Any]
+_Exchange = Generator[httpx.Request | float, Answer, Any]  # it yields a request to send, or seconds to wait
 _Where = Callable[[Any], object] | None
 
-_WROTE = object()  # kept among a call's judged replies, once a write of that attempt may have had its effect
+_PAUSES = 0.2, 1.0  # before each repeat of a read
+_LONGEST_PAUSE = 5.0
 
 
 class Service:
@@ -60,11 +62,11 @@ class Service:
         `path` is a template over the call's arguments, `result` and `call`. `request` is for httpx: `json`, `params`,
         `headers`, `data`, `content`, `files` or `timeout`.
         """
-        with _within_attempt(call, method), Bodies(call) as bodies:
+        with within_attempt(call, method), Bodies(call) as bodies:
             return self._run(call, lambda client: self._send(client, call, method, path, request, bodies))
 
     async def asend(self, call: Call, method: str, path: str, **request: Any) -> Any:
-        with _within_attempt(call, method), Bodies(call) as bodies:
+        with within_attempt(call, method), Bodies(call) as bodies:
             request = await bodies.without_async_content(request)
             return await self._arun(call, lambda client: self._send(client, call, method, path, request, bodies))
 
@@ -80,36 +82,42 @@ class Service:
 
         With `where`, the path is that of a list. The first item that it accepts, on any page, is returned.
         """
-        with _within_attempt(call, "GET"), Bodies(call) as bodies:
+        with within_attempt(call, "GET"), Bodies(call) as bodies:
             return self._run(call, lambda client: self._find(client, call, path, where, request, bodies))
 
     async def afind(self, call: Call, path: str, *, where: _Where = None, **request: Any) -> Any:
-        with _within_attempt(call, "GET"), Bodies(call) as bodies:
+        with within_attempt(call, "GET"), Bodies(call) as bodies:
             return await self._arun(call, lambda client: self._find(client, call, path, where, request, bodies))
 
     def _run(self, call: Call, begin: Callable[[Any], _Exchange]) -> Any:
         client = self._client_for(call, httpx.Client, "send, poll and find")
-        exchange, answer = begin(client), None
+        exchange = _delivering(begin(client), is_async=False)
+        got: httpx.Response | Exception | None = None
         try:
             while True:
-                delivery = Delivery(exchange.send(answer), is_async=False)  # type: ignore[arg-type]
+                if isinstance(step := exchange.send(got), float):
+                    time.sleep(step)
+                    continue
                 try:
-                    answer = delivery.answered(client.send(delivery.request, follow_redirects=False))
-                except httpx.HTTPError as error:
-                    answer = delivery.failed(error)
+                    got = client.send(step, follow_redirects=False)
+                except Exception as error:
+                    got = error
         except StopIteration as end:
             return end.value
 
     async def _arun(self, call: Call, begin: Callable[[Any], _Exchange]) -> Any:
-        client = self._client_for(call, httpx.AsyncClient, "asend, apoll and afind")
-        exchange, answer = begin(client), None
+        client = for_this_loop(self._client_for(call, httpx.AsyncClient, "asend, apoll and afind"))
+        exchange = _delivering(begin(client), is_async=True)
+        got: httpx.Response | Exception | None = None
         try:
             while True:
-                delivery = Delivery(exchange.send(answer), is_async=True)  # type: ignore[arg-type]
+                if isinstance(step := exchange.send(got), float):
+                    await asyncio.sleep(step)
+                    continue
                 try:
-                    answer = delivery.answered(await client.send(delivery.request, follow_redirects=False))
-                except httpx.HTTPError as error:
-                    answer = delivery.failed(error)
+                    got = await client.send(step, follow_redirects=False)
+                except Exception as error:
+                    got = error
         except StopIteration as end:
             return end.value
 
@@ -130,13 +138,15 @@ class Service:
         is_write = request.method not in READS
         if self._key and is_write:
             request.headers[self._key_header] = f'"{call.key}"' if self._key == "quoted" else call.key
-        response, is_to_a_repeat = yield request
-        if not is_write and _is_in_doubt(call):  # it may be asked in order to learn whether the write happened
+        response, is_to_a_repeat = (yield request) if is_write else (yield from _read(request, call))
+        if not is_write and is_in_doubt(call):  # it may be asked in order to learn whether the write happened
             http_lookup.check_is_fresh(response, call.key)
         if verdict := self._verdict(response, call):
             return verdict[0]
         if request.method == "DELETE" and _has_removed_it(response, call, is_to_a_repeat):
             return None
+        if response.status_code == 201 and not response.content and _needs_a_result(call):
+            response = yield from _with_what_it_made(client, response)
         try:
             return _outcome(response, call, is_write=is_write)
         except Failure as failure:
@@ -147,12 +157,12 @@ class Service:
     def _find(
         self, client: httpx.Client, call: Call, path: str, where: _Where, options: dict[str, Any], bodies: Bodies
     ) -> _Exchange:
-        def fetch(link: str | None) -> Generator[httpx.Request, Answer, httpx.Response]:
+        def fetch(link: str | None) -> _Exchange:
             request = _request(client, call, "GET", path, options, bodies)
             request.headers.update(http_request.FROM_THE_ORIGIN)
             if link:
                 request.url = http_request.page_at(client, request.url, link)
-            response = (yield request).response
+            response = (yield from _read(request, call)).response
             # A cached page may hold the key and still lack the item that `where` looks for.
             http_lookup.check_is_fresh(response, None if where else call.key)
             return response
@@ -168,7 +178,10 @@ class Service:
 
     def _poll(self, client: httpx.Client, call: Call) -> _Exchange:
         if not (isinstance(call.handle, Mapping) and call.handle.get("url")):
-            raise Unknown("the service has given no status URL")
+            raise Unknown(
+                "there is no status URL to ask: the write's reply was lost, or was a 202 with no Location, or was a"
+                " success that does not fit the function's return type"
+            )
         if time.time() < call.handle.get("not_before", 0):
             return Pending()
         response, _ = yield http_request.get(client, call.handle["url"])
@@ -180,16 +193,18 @@ class Service:
             if verdict := self._verdict(response, call):
                 return verdict[0]
             if response.status_code == 200:
+                if doubt := of_a_page(response):
+                    raise doubt
                 return body_of(response)
-        status = _status(response) if response.status_code in (200, 201, 202) else None
+        status = http_jobs.status_of(response, call.handle) if response.status_code in (200, 201, 202) else None
         if status in ("rejected", "declined"):  # the job was turned down, whereas one that failed may be half done
             raise raw(Rejected(account(response)))
-        if status and (sign := replies.sign_in(body_of(response), call)) and sign.says == "failed":
+        if status is not None and (sign := replies.sign_in(body_of(response), call)) and sign.says == "failed":
             raise _failed(response)
-        if status in DONE and response.status_code != 202:
+        if status == "done" and response.status_code != 202:
             return body_of(response)
-        if response.status_code == 202 or status in UNFINISHED or retry_after(response.headers):
-            return _pending(response, call.handle["url"])
+        if response.status_code == 202 or status in http_jobs.UNFINISHED or retry_after(response.headers):
+            return http_jobs.pending(response, call.handle)
         raise Unknown(f"its status URL does not say how it ended. {account(response)}")
 
     def _verdict(self, response: httpx.Response, call: Call) -> list[Any]:
@@ -200,21 +215,54 @@ class Service:
         return [] if verdict is None else [replies.vouch(call, body_of(response) if verdict is response else verdict)]
 
 
-@contextmanager
-def _within_attempt(call: Call, method: str) -> Iterator[None]:
-    """Once a function has made its write, the failure of another request does not make the attempt a failure."""
-    follows_a_write = replies.is_vouched(call, _WROTE)
-    may_write = str(method).upper() not in READS and not (call._serves and call._serves[0].read_only)
+def _delivering(exchange: _Exchange, *, is_async: bool) -> Generator[httpx.Request | float, Any, Any]:
+    """Takes what the client returned or raised for each request, and tells the exchange what that amounts to."""
+    resume: Callable[[Any], Any] = exchange.send
+    answer: Any = None
+    while True:
+        try:
+            step = resume(answer)
+        except StopIteration as end:
+            return end.value
+        delivery = None if isinstance(step, float) else Delivery(step, is_async=is_async)
+        got = yield step
+        try:
+            resume = exchange.send
+            answer = delivery and (delivery.failed(got) if isinstance(got, Exception) else delivery.answered(got))
+        except Exception as error:
+            resume, answer = exchange.throw, error
+
+
+def _read(request: httpx.Request, call: Call) -> Generator[httpx.Request | float, Answer, Answer]:
+    """The function may have written by other means, so it cannot be run again. Its read can, as a probe's will be."""
+    is_of_a_write = call._serves and not is_read_only(call) and not is_in_doubt(call)
+    for pause in _PAUSES if is_of_a_write else ():
+        with suppress(httpx.TransportError):
+            answer = yield request
+            pause = retry_after(answer.response.headers) or pause
+            if answer.response.status_code < 500 or pause > _LONGEST_PAUSE:
+                return answer
+        yield pause
+    return (yield request)
+
+
+def _needs_a_result(call: Call) -> bool:
     try:
-        yield
-    except Failure as failure:
-        may_write = False
-        if follows_a_write:
-            raise after_a_write(failure) from failure
-        raise
-    finally:
-        if may_write:
-            replies.vouch(call, _WROTE)
+        if call._serves:
+            call._serves[0].action(call._serves[1]).function.result.validate(None)
+    except ValueError:
+        return True
+    return False
+
+
+def _with_what_it_made(client: httpx.Client, response: httpx.Response) -> _Exchange:
+    """An empty 201, with the record at its `Location` for a body. The write is done, whether or not that is read."""
+    with suppress(Exception):
+        if location := link_in(response, "Location"):
+            made, _ = yield http_request.get(client, location)
+            if made.status_code == 200 and isinstance(record := json_of(made), dict):
+                return httpx.Response(201, headers={"Location": location}, json=record, request=response.request)
+    return response
 
 
 def _request(
@@ -226,45 +274,37 @@ def _request(
         raise Denied(f"its request cannot be made: {describe(str(error))}") from None
 
 
-def _is_in_doubt(call: Call) -> bool:
-    """Whether an earlier attempt may have had an effect, as in any probe. A call made by hand has only its number."""
-    return call.attempt > 1 if call._stored is None else call._earlier.in_doubt
-
-
-def _is_an_undo(call: Call) -> bool:
-    return bool(call._serves and call._serves[1] == "undo")
-
-
 def _has_removed_it(response: httpx.Response, call: Call, is_to_a_repeat: bool) -> bool:
     """For a DELETE. With no earlier attempt to explain it, a 404 may be for a wrong path or a lack of rights."""
     if response.status_code not in (404, 410):
         return False
-    if response.status_code == 410 and _is_an_undo(call):
+    if response.status_code == 410 and is_an_undo(call):
         return True
-    return (is_to_a_repeat or _is_in_doubt(call)) and isinstance(of_status(response, first=False), Refusal)
+    return (is_to_a_repeat or is_in_doubt(call)) and isinstance(of_status(response, first=False), Refusal)
 
 
 def _outcome(response: httpx.Response, call: Call, *, is_write: bool) -> Any:
-    code, status_url = response.status_code, link_in(response, "Operation-Location", "Location", "Content-Location")
-    if code == 202:
-        return _pending(response, status_url)
-    if not response.is_success or code == 207:
+    if response.status_code == 202:
+        return http_jobs.accepted(response, call)
+    if not response.is_success or response.status_code == 207:
         raise _refusal(response, call, is_write=is_write)
+    if is_write and not is_read_only(call) and (doubt := of_a_page(response)):
+        raise doubt
     body = body_of(response)
     sign = replies.sign_in(body, call) if is_write else None
     if sign and sign.says == "failed":
         raise _failed(response)
-    return _pending(response, status_url) if sign else body
+    return http_jobs.accepted(response, call) if sign else body
 
 
 def _refusal(response: httpx.Response, call: Call, *, is_write: bool) -> Exception:
-    refusal = of_status(response, first=not _is_in_doubt(call))
+    refusal = of_status(response, first=not is_in_doubt(call))
     if not isinstance(refusal, Rejected):
         return refusal
     # In a probe, the refusal of its own request would be taken for the last word on the write.
-    if not is_write or (isinstance(refusal, Refusal) and _is_in_doubt(call)):
+    if not is_write or (isinstance(refusal, Refusal) and is_in_doubt(call)):
         return Denied(refusal.reason)
-    if (response.request.method, response.status_code) == ("DELETE", 404) and _is_an_undo(call):
+    if (response.request.method, response.status_code) == ("DELETE", 404) and is_an_undo(call):
         why = "It may be gone already, or the path or the credentials may be wrong. If it is gone, resolve this as done"
         return raw(type(refusal)(f"{refusal.reason}. {why}"))
     return refusal
@@ -272,13 +312,3 @@ def _refusal(response: httpx.Response, call: Call, *, is_write: bool) -> Excepti
 
 def _failed(response: httpx.Response) -> FailedReply:
     return FailedReply(f"its reply says it failed ({account(response)})", body_of(response))
-
-
-def _status(response: httpx.Response) -> str:
-    fields = data if isinstance(data := json_of(response), dict) else {}
-    return re.sub(r"[ _-]", "", str(fields.get("status", fields.get("state")))).lower()
-
-
-def _pending(response: httpx.Response, url: str | None) -> Pending:
-    wait = retry_after(response.headers)
-    return Pending({"url": url, "not_before": time.time() + wait if wait else 0.0} if url else None)

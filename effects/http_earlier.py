@@ -7,6 +7,7 @@ requests by their classes' names, and imports none of them.
 
 from __future__ import annotations
 
+import re
 import socket
 from collections.abc import Iterator
 from traceback import walk_tb
@@ -36,8 +37,25 @@ def never_connected(error: object) -> bool:
     while isinstance(error, BaseException):
         if isinstance(error, ConnectionRefusedError | socket.gaierror) or type(error).__name__ in _NO_CONNECTION:
             return True
+        if _is_a_refused_tunnel(error):
+            return True
         error = error.__cause__ or getattr(error, "reason", None) or next(iter(error.args), None)
     return False
+
+
+def _is_a_refused_tunnel(error: BaseException) -> bool:
+    """The `ProxyError` of requests can also come after the request has gone out."""
+    if type(error) is OSError:
+        return str(error).startswith("Tunnel connection failed")
+    return type(error).__name__ == "ProxyError" and type(error).__module__.startswith(("httpx", "httpcore"))
+
+
+def is_an_oauth_grant(request: Any) -> bool:
+    """Whether it asks for an access token, by the field that every such request has."""
+    fields = getattr(request, "__dict__", {})
+    body = fields.get("_content") or fields.get("body")
+    body = body.encode(errors="replace") if isinstance(body, str) else body
+    return isinstance(body, bytes) and bool(re.search(rb'(?:^|&)grant_type=|^\{[^{]*"grant_type"', body[:8192]))
 
 
 def request_of(it: object) -> Any:
@@ -49,6 +67,14 @@ def request_of(it: object) -> Any:
 
 def writes_before(reply: object) -> Iterator[Any]:
     """The requests behind an error or a response that may have had an effect, with None for one that is not known."""
+    for item in held_by(reply):
+        yield from (request for request in _writes_in(item) if getattr(request, "method", None) not in READS)
+    if came_through(reply, "_send_request_body"):
+        yield None  # it is the error of what the body was being read from
+
+
+def held_by(reply: object) -> Iterator[Any]:
+    """An error, the variables in its traceback from the outermost frame in, and the errors that led to it."""
     frames = _frames(reply)
     held = [reply, *(value for frame in frames for value in list(frame.f_locals.values()))]
     link = reply
@@ -56,10 +82,16 @@ def writes_before(reply: object) -> Iterator[Any]:
         if link.__traceback__.tb_frame in frames:  # else the saga's caller was handling it
             held.append(link)
     for value in held:
-        for item in value if type(value) is list else [value]:
-            yield from (request for request in _writes_in(item) if getattr(request, "method", None) not in READS)
-    if any(frame.f_code.co_name == "_send_request_body" for frame in frames):
-        yield None  # it is the error of what the body was being read from
+        yield from value if type(value) is list else [value]
+
+
+def came_through(error: object, function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame in _frames(error))
+
+
+def under_way(error: object) -> list[Any]:
+    """The requests that httpx had handed to a transport when the error was raised."""
+    return [frame.f_locals.get("request") for frame in _frames(error) if frame.f_code.co_name == "_send_single_request"]
 
 
 def has_custom_transport(error: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from .http_response import holds, is_cached, json_of
-from .http_status import account
+from .http_status import account, of_a_page
 from .outcomes import Absent, Unknown
 
 _MOST_PAGES = 200
@@ -37,7 +37,7 @@ def is_absent(response: httpx.Response, key: str, *, has_query: bool) -> bool:
     # An empty reply is how some services say "it exists", and how others say "no match".
     is_empty = response.text.strip() in ("{}", "null") or data == []
     is_empty |= not response.content.strip() and (has_query or key in url.path)
-    is_a_web_page = data is None and "html" in response.headers.get("Content-Type", "").lower()
+    is_a_web_page = data is None and ("html" in response.headers.get("Content-Type", "").lower() or of_a_page(response))
     if is_empty or is_a_web_page or (is_search and not holds(data, key)):
         raise Unknown(
             f"the reply does not hold its key, so it may mean that nothing was found. {_BY_HAND}. {account(response)}"
@@ -48,8 +48,8 @@ def is_absent(response: httpx.Response, key: str, *, has_query: bool) -> bool:
 def first_match(
     response: httpx.Response,
     where: Callable[[Any], object],
-    fetch: Callable[[str | None], Generator[httpx.Request, Any, httpx.Response]],
-) -> Generator[httpx.Request, Any, Any]:
+    fetch: Callable[[str | None], Generator[httpx.Request | float, Any, httpx.Response]],
+) -> Generator[httpx.Request | float, Any, Any]:
     """Look through a list, from its first page. `fetch` gets the page at a link, or with None the first."""
     pages: list[tuple[str | None, list[Any]]] = []
     link = None

@@ -18,6 +18,7 @@ from .outcomes import Unknown
 
 # Without them, a cache may answer a probe with what was so before the write.
 FROM_THE_ORIGIN = {"Cache-Control": "no-cache", "Pragma": "no-cache"}
+_OPTIONS = "json", "params", "headers", "data", "content", "files", "timeout", "cookies", "extensions"
 
 
 def fill(template: str, call: Call) -> str:
@@ -41,6 +42,9 @@ def fill(template: str, call: Call) -> str:
 def build(client: httpx.Client, method: str, path: str, options: dict[str, Any], bodies: Bodies) -> httpx.Request:
     if not re.fullmatch(r"[A-Za-z-]+", method):
         raise ValueError(f"{method!r:.40} is not an HTTP method")
+    for name in (it for it in options if it not in _OPTIONS):
+        cure = "Redirects are never followed" if name == "follow_redirects" else "Set anything else on the httpx client"
+        raise ValueError(f"it takes {', '.join(_OPTIONS)}, and not {name}. {cure}")
     # Given any params, httpx drops the query that a URL already has.
     path, _, query = path.partition("?")
     params = httpx.QueryParams(query).merge(options.get("params"))

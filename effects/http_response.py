@@ -11,16 +11,21 @@ import httpx
 _CACHE_HEADERS = "Cache-Status", "X-Cache", "X-Cache-Status", "X-Proxy-Cache", "CF-Cache-Status", "X-Vercel-Cache"
 # `RefreshHit` and `fwd=stale` say that the cache did ask the origin.
 _FROM_A_CACHE = re.compile(r"(?<![a-z])(?<!refresh_)(?<!fwd=)(?:hit|stale|updating)", re.IGNORECASE)
+_TEXT = re.compile(r"^text/|^message/|[/+](?:xml|yaml|x-yaml|javascript|jwt|csv)\b|urlencoded")
 
 
 def body_of(response: httpx.Response) -> Any:
-    """JSON if it says that it is, else text, or None if it is empty."""
+    """JSON if it says that it is, else text or bytes, or None if it is empty."""
     try:
         if not response.content:
             return None
     except httpx.ResponseNotRead:  # a hook raised before it was read
         return None
-    return response.json() if "json" in response.headers.get("Content-Type", "").lower() else response.text
+    kind = response.headers.get("Content-Type", "").lower()
+    if "json" in kind:
+        return response.json()
+    is_text = _TEXT.search(kind) if kind else "\ufffd" not in response.text
+    return response.text if is_text else response.content
 
 
 def json_of(response: httpx.Response) -> Any:

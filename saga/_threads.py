@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from .effects.clients import background_loops
+
 T = TypeVar("T")
 _Job = tuple[Future[Any], Callable[[], Any]]
 
@@ -147,6 +149,7 @@ class Threads:
                     coroutine.close()
                     raise
                 self._loop = loop
+                background_loops.add(loop)
         future: Future[T] = Future()
 
         async def relay() -> None:

@@ -118,6 +118,9 @@ def test_a_refused_connection_is_not_sent(make, closed_port):
         (Reply(406), Unresolved, 1),
         (Reply(408), Unresolved, 1),
         (Reply(402), Rejected, 1),
+        (Reply(403, headers={"Retry-After": "0"}), NotSent, 5),
+        (Reply(403, headers={"X-RateLimit-Remaining": "0"}), NotSent, 5),
+        (Reply(403, headers={"X-RateLimit-Remaining": "59"}), Denied, 1),
         (Reply(409), Rejected, 1),
         (Reply(422), Rejected, 1),
         (Reply(429, headers={"Retry-After": "soon"}), NotSent, 5),
@@ -371,6 +374,8 @@ def test_mistakes_in_a_request_are_named_before_it_is_sent(enter):
     for path, problem in ("/a/{nope}", "uses {nope}"), (f"{server.url}/a", "relative"):
         with pytest.raises(Denied, match=problem):
             service(server.url).send(Call("k"), "POST", path)
+    with pytest.raises(Denied, match=r"not auth\. Set anything else on the httpx client"):
+        service(server.url).send(Call("k"), "POST", "/a", auth=("me", TOKEN))
     with pytest.raises(Denied, match="base_url"):
         service("").send(Call("k"), "POST", "/a")
     with pytest.raises(Denied, match="AsyncClient"):

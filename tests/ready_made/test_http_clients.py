@@ -11,7 +11,7 @@ import pytest
 import requests
 from urllib3 import Retry
 
-from saga import Call, NotSent, Rejected, Unresolved, effect
+from saga import Absent, Call, Denied, NotSent, Rejected, Unresolved, effect
 from saga.effects.http import Service, classify
 from saga.effects.outcomes import Unknown
 from tests.ready_made.keyed import as_json
@@ -94,7 +94,7 @@ def test_a_request_hook_that_cannot_connect_has_sent_nothing(make, enter, nobody
 
 def test_a_hook_behind_a_mock_transport_or_on_an_async_client(enter, nobody):
     mocked = {"transport": httpx.MockTransport(lambda request: httpx.Response(201))}
-    with pytest.raises(Unknown, match="earlier request"):
+    with pytest.raises(Unknown, match="another request"):
         service(nobody, mocked | {"event_hooks": {"response": [audit(nobody)]}}).send(Call("k"), "POST", "/orders")
 
     async def hook(response):
@@ -106,7 +106,7 @@ def test_a_hook_behind_a_mock_transport_or_on_an_async_client(enter, nobody):
         ) as it:
             await Service(it).asend(Call("k"), "POST", "/orders")
 
-    with pytest.raises(Unknown, match="earlier request"):
+    with pytest.raises(Unknown, match="another request"):
         asyncio.run(main())
 
 
@@ -153,16 +153,116 @@ def test_a_transport_whose_second_try_cannot_connect(make, enter, closed_port, o
 
 
 @pytest.mark.parametrize("second", [409, 422, 429, 403])
-def test_a_transport_whose_second_try_is_refused(make, enter, second):
+def test_a_transport_whose_second_try_is_refused(make, enter, order_with, second):
     server = enter(scripted(None, Reply(second)))
-    assert (kind_of(make, ordering(service(server.url, {"transport": Twice()}))), len(server.requests)) == (
-        Unresolved,
-        2,
-    )
+    assert (kind_of(make, order_with(server.url, transport=Twice())), len(server.requests)) == (Unresolved, 2)
+
+
+@pytest.mark.parametrize(("first", "kind"), [(502, Unknown), (429, Rejected)])
+@pytest.mark.parametrize("library", [httpx, httpx2])
+def test_classify_sees_the_retries_behind_a_returned_response(enter, library, first, kind):
+    class Again(library.AsyncHTTPTransport):
+        async def handle_async_request(self, request):
+            await (await super().handle_async_request(request)).aclose()
+            return await super().handle_async_request(request)
+
+    async def post():
+        async with library.AsyncClient(transport=Again(verify=NO_TLS), **PLAIN) as client:
+            return await client.post(enter(scripted(Reply(first), Reply(409))).url)
+
+    assert isinstance(classify(asyncio.run(post())), kind)
 
 
 def test_a_transport_that_never_connects_has_sent_nothing(make, nobody):
     assert kind_of(make, ordering(service(nobody, {"transport": Twice()}))) is NotSent
+
+
+def oauth(url, *, by_itself=False):
+    def flow(request):
+        grant = {"grant_type": "client_credentials"}
+        if by_itself:
+            httpx.post(f"{url}/token", data=grant, **PLAIN).raise_for_status()
+        else:
+            (yield httpx.Request("POST", f"{url}/token", data=grant)).raise_for_status()
+        yield request
+
+    return Flow(flow)
+
+
+@pytest.mark.parametrize("by_itself", [False, True])
+@pytest.mark.parametrize(("reply", "kind"), [(Reply(503), NotSent), (None, NotSent), (Reply(401), Denied)])
+def test_a_write_that_got_no_token_was_not_sent(make, enter, reply, kind, by_itself):
+    server, auth = enter(scripted(MADE)), oauth(enter(scripted(reply)).url, by_itself=by_itself)
+    assert (kind_of(make, ordering(service(server.url, {"auth": auth}))), server.requests) == (kind, [])
+
+
+def test_a_token_does_not_hide_the_refusal_of_the_write(make, enter, order_with):
+    server = enter(scripted(as_json(200, {"access_token": "t"}), Reply(422)))
+    assert kind_of(make, order_with(server.url, auth=oauth(server.url))) is Rejected
+
+
+@pytest.mark.parametrize("first", [MADE, Reply(503), None])
+def test_a_write_that_an_auth_flow_has_moved_is_not_taken_for_a_sign_in(make, enter, first):
+    def flow(request):
+        (yield httpx.Request("POST", f"{server.url}/signed")).raise_for_status()
+        (yield httpx.Request("POST", f"{server.url}/token")).raise_for_status()
+
+    server = enter(scripted(first, Reply(401)))
+    assert (kind_of(make, ordering(service(server.url, {"auth": Flow(flow)}))), server.count("signed")) == (
+        Unresolved,
+        1,
+    )
+
+
+class ApiError(Exception):
+    pass
+
+
+def fail(it):
+    raise ApiError
+
+
+@pytest.mark.parametrize(
+    ("hook", "status", "kind", "requests"),
+    [
+        ("request", 201, NotSent, 0),
+        ("response", 422, Rejected, 1),
+        ("response", 503, Unresolved, 1),
+        ("response", 201, Unresolved, 1),
+    ],
+)
+def test_a_hook_that_raises_an_error_of_its_own(make, enter, hook, status, kind, requests):
+    server = enter(scripted(Reply(status)))
+    order = ordering(service(server.url, {"event_hooks": {hook: [fail]}}))
+    assert (kind_of(make, order), len(server.requests)) == (kind, requests)
+
+
+def test_find_sees_the_404_behind_a_hooks_own_error(enter):
+    api = service(enter(scripted(Reply(404))).url, {"event_hooks": {"response": [fail]}})
+    assert api.find(Call("k"), "/orders/{call.key}") == Absent()
+
+
+@pytest.mark.parametrize("how", ["own error", "token", "no connection"])
+def test_an_error_of_an_application_in_this_process_refutes_nothing(make, enter, nobody, how):
+    def handler(request):
+        if how != "own error":
+            httpx.post(f"{enter(scripted(None)).url if how == 'token' else nobody}/token", **PLAIN)
+        raise ApiError
+
+    assert kind_of(make, ordering(service(nobody, {"transport": httpx.MockTransport(handler)}))) is Unresolved
+
+
+@pytest.mark.parametrize("by", ["Service", "httpx", "requests"])
+def test_a_proxy_that_refuses_the_tunnel_has_sent_nothing(make, enter, nobody, by):
+    proxy, url = enter(scripted(Reply(407))), nobody.replace("http", "https")
+    handler = proxy._server.RequestHandlerClass
+    handler.do_CONNECT = handler.handle_any
+    orders = {
+        "Service": lambda: ordering(service(url, {"proxy": proxy.url})),
+        "httpx": lambda: by_own_client(lambda: httpx.post(url, proxy=proxy.url, **PLAIN)),
+        "requests": lambda: by_own_client(lambda: own_client("requests").post(url, proxies={"https": proxy.url})),
+    }
+    assert (kind_of(make, orders[by]()), proxy.count("CONNECT")) == (NotSent, 5)
 
 
 def test_the_callers_own_trace_still_runs(enter):
