@@ -140,7 +140,7 @@ class Instances:
         given = self._parameters.get("TagSpecifications", [])
         listed = [tag for it in given if it.get("ResourceType") == "instance" for tag in it.get("Tags", ())]
         fixed = {tag["Key"]: tag.get("Value", "") for tag in listed}
-        every = [{"Key": k, "Value": v} for k, v in sorted({**(tags or {}), **fixed, TAG: call.key}.items())]
+        every = [{"Key": k, "Value": v} for k, v in sorted({**fixed, **(tags or {}), TAG: call.key}.items())]
         others = [it for it in given if it.get("ResourceType") != "instance"]
         request = self._parameters | {
             "ImageId": image,

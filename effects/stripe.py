@@ -14,7 +14,7 @@ from .call import Call
 from .clients import Source, client_for, extra, not_found
 from .declare import ActionOptions, Effect, SyncEffect, effect
 from .durations import Duration
-from .http_status import never_connected
+from .http_earlier import never_connected
 from .outcomes import (
     Absent,
     Denied,
@@ -42,6 +42,10 @@ _READ = {"max_network_retries": 0}
 _SLACK = 15 * 60  # in how far back a probe reads, for the time that its own request takes
 _WRONG_ZONE = 15 * 3600  # more slack, where only this machine's clock is at hand
 _IN_THE_BROWSER = (None, "use_stripe_sdk", "redirect_to_url")  # actions that nobody is given the means to take
+_NEEDS_SYNC = (
+    "its StripeClient can make only async requests. Give it the default http_client, or"
+    " stripe.HTTPXClient(allow_sync_methods=True)"
+)
 
 _Amount = Annotated[int, Field(strict=True, gt=0, description="In the currency's smallest unit, such as cents.")]
 _Currency = Annotated[str, Field(pattern=r"^[A-Za-z]{3}$")]
@@ -136,6 +140,8 @@ class Payments:
     ) -> None:
         if not (callable(client) or isinstance(client, stripe.StripeClient)):
             raise TypeError("client must be a stripe.StripeClient, or a function from a call to one")
+        if not callable(client) and _is_async_only(client):
+            raise ValueError(_NEEDS_SYNC)
         stripe.enable_telemetry = False  # the SDK has only this one switch, for the whole process
         self._client, self._parameters = client, dict(parameters or {})
         terms: Any = {"idempotent": _DAY, "classify": classify, **options}
@@ -161,7 +167,9 @@ class Payments:
         self.effects: list[Effect[..., Any]] = [self.authorize, self.capture, self.cancel, self.refund]
 
     def _api(self, call: Call) -> Any:
-        return client_for(call, self._client).v1
+        if _is_async_only(client := client_for(call, self._client)):
+            raise Denied(_NEEDS_SYNC)
+        return client.v1
 
     def _intent(self, call: Call) -> Any:
         """The PaymentIntent that a call is about, as it is now."""
@@ -263,6 +271,8 @@ class Payments:
             intent = self._intent(call)
         except stripe.StripeError as error:
             raise classify(error) or error from None
+        if intent.status == "succeeded":
+            raise _already_captured(intent)
         if intent.status != "requires_capture":
             raise raw(Rejected(f"{intent.id} holds no money: its status is {intent.status}"))
         return _payment(intent)
@@ -282,6 +292,11 @@ class Payments:
             if not page.has_more:
                 return not_found(call)
             query["starting_after"] = page.data[-1].id
+
+
+def _is_async_only(client: Any) -> bool:
+    http = getattr(getattr(client, "_requestor", None), "_client", None)
+    return isinstance(http, stripe.AIOHTTPClient) or (isinstance(http, stripe.HTTPXClient) and http._client is None)
 
 
 def _earliest_now(response: Any) -> float:
@@ -320,6 +335,11 @@ def _holds_nothing(intent: Any) -> Rejected:
     return raw(Rejected(f"{intent.id} holds no money: {why}"))
 
 
+def _already_captured(intent: Any) -> Rejected:
+    taken = f"{_received(intent)} of {intent.amount} has been captured from {intent.id}"
+    return raw(Rejected(f"{taken}, and no more is held. Only a refund gives that back"))
+
+
 def _authorized(intent: Any, asked: int) -> _PaymentOutcome:
     secured = _received(intent)
     if intent.status == "requires_capture":
@@ -351,8 +371,7 @@ def _canceled(intent: Any, call: Call) -> _PaymentOutcome | None:
     """None if it has been neither canceled nor captured."""
     taken = _received(intent)
     if intent.status == "succeeded":
-        cure = "Only a refund gives that back"
-        raise raw(Rejected(f"{taken} of {intent.amount} has been captured from {intent.id}. {cure}"))
+        raise _already_captured(intent)
     return _measured(_payment(intent, intent.amount - taken), intent.amount) if intent.status == "canceled" else None
 
 

@@ -27,9 +27,10 @@ def keyed(enter, tmp_path):
 def test_on_moto_the_probe_alone_launches_exactly_one(make, enter, moto_url, journal):
     """One test, since each process that runs one starts moto. It ignores tokens, so the effects are told that."""
     proxy, truth = enter(LossyProxy(moto_url)), aws_client("ec2", moto_url)
+    tags = [{"Key": "a", "Value": "b"}, {"Key": "Name", "Value": "unless the call gives one"}]
     fixed = {
         "UserData": "s3cr3t",
-        "TagSpecifications": [{"ResourceType": "instance", "Tags": [{"Key": "a", "Value": "b"}]}],
+        "TagSpecifications": [{"ResourceType": "instance", "Tags": tags}],
     }
     ec2 = instances(proxy.url, idempotent=False, parameters=fixed)
     coordinator = make(ec2.effects)

@@ -94,8 +94,25 @@ def test_a_hold_can_be_captured_or_canceled_by_a_later_saga(make, local):
         assert pay.capture(first).preview.amount == 900
         pay.cancel(second)
     assert {it.id: it.status for it in local.intents()} == {first: "succeeded", second: "canceled"}
+    for move in pay.capture, pay.cancel:
+        with pytest.raises(Rejected, match="900 of 900 has been captured"), coordinator.saga():
+            move(first)
     with pytest.raises(Rejected, match="holds no money"), coordinator.saga():
-        pay.capture(first)
+        pay.capture(second)
+
+
+@pytest.mark.parametrize("kind", ["HTTPXClient", "AIOHTTPClient"])
+def test_a_client_that_is_only_async_is_refused(make, keyed, kind):
+    import stripe
+
+    from saga.effects.stripe import Payments
+
+    client = stripe_client(keyed.url, http_client=getattr(stripe, kind)())
+    with pytest.raises(ValueError, match="allow_sync_methods"):
+        Payments(client)
+    pay = Payments(lambda call: client, **QUICK)
+    with pytest.raises(Denied, match="allow_sync_methods"), make(pay.effects).saga():
+        pay.authorize(900, "usd", "pm_1")
 
 
 def test_the_key_alone_resolves_lost_replies_and_the_sdk_adds_nothing(make, enter, keyed):
