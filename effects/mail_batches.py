@@ -35,6 +35,7 @@ class Batches:
     def __post_init__(self) -> None:
         self._connection: Connection | None = None
         self._message = b""
+        self._most = len(self.recipients)  # to offer in a transaction, for a server that drops one with too many
 
     def send(self) -> None:
         """Raises a `Failure` only if nobody can have got the message."""
@@ -81,10 +82,16 @@ class Batches:
         if not envelope:
             return False
         try:
-            self._connect().send(self._message)
+            too_many = self._connect().send(self._message)
         except Unknown as error:
             self.in_doubt |= dict.fromkeys(envelope, describe(error))
             raise
+        if too_many:
+            if len(envelope) == 1:
+                raise too_many.failure("the message")
+            self._most = len(envelope) // 2
+            self._disconnect()
+            return False
         self.accepted.update(envelope)
         return True
 
@@ -124,16 +131,21 @@ class Batches:
         is_ascii = self._message.isascii() and all(map(str.isascii, candidates))
         connection.begin(len(self._message), utf8=not is_ascii)
         envelope = []
-        for address in candidates:
+        for offered, address in enumerate(candidates[: self._most]):
             reply = connection.offer(address)
             if reply.is_yes:
                 envelope.append(address)
-            elif reply.may_be_a_limit and not (is_new and address == candidates[0]):
+            elif reply.hangs_up_at_a_limit and is_new and offered:
+                self._most = offered
+                return []
+            elif reply.may_be_a_limit and (offered or not is_new):
                 break
             elif reply.refuses_the_recipient:
                 self.refused[address] = str(reply)
             elif reply.code == 552:  # a limit, so it stands for 452
                 raise raw(NotSent(f"the server refused {address}: {reply}"))
+            elif self.skip_refused and reply.code < 500:
+                raise reply.failure(f"{address} for now, and skip_refused skips only a refusal for good")
             else:
                 raise reply.failure(address)
         return envelope

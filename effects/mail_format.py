@@ -15,7 +15,7 @@ import idna
 _ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~\x80-\U0010ffff-]+"
 _USER = re.compile(rf"{_ATOM}(\.{_ATOM})*")
 _DOMAIN = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
-_NAMED = re.compile(r'(?:"(?P<quoted>[^"]*)"|(?P<name>[^<>@"]*?)) *<(?P<address>[^<>]*)>')
+_NAMED = re.compile(r'(?:"(?P<quoted>[^"]*)"|(?P<name>[^<>"]*?)) *<(?P<address>[^<>]*)>')
 _MAX_TYPED = 400
 _MAX_ADDRESS = 254  # bytes
 _MAX_NAME_LINE = 700  # with an address after it, a line stays within SMTP's 998 bytes
@@ -24,6 +24,12 @@ _MAX_NAME_LINE = 700  # with an address after it, a line stays within SMTP's 998
 class Mailbox(NamedTuple):
     name: str
     address: str  # its domain is ASCII
+
+    @property
+    def identity(self) -> str:
+        """Case makes no difference in a domain, but may before the @."""
+        user, _, domain = self.address.partition("@")
+        return f"{user}@{domain.lower()}"
 
 
 def encodable(text: str) -> str:
@@ -53,28 +59,31 @@ def parse(mailbox: str) -> Mailbox:
         named = _NAMED.fullmatch(text)
         user, _, domain = (named["address"].strip() if named else text).partition("@")
         user = unicodedata.normalize("NFC", user)
+        # A name with an @ could be a second address, unless it only repeats this one.
+        name = (named["name"] or "") if named else ""
+        is_one = "@" not in name or name.lower() == f"{user}@{domain}".lower()
         is_legible = all(c.isascii() or unicodedata.category(c)[0] in "LMN" for c in user)
-        if is_legible and _USER.fullmatch(user) and "@" not in domain:
+        if is_one and is_legible and _USER.fullmatch(user) and "@" not in domain:
             domain = ascii_domain(domain)
             if _DOMAIN.fullmatch(domain) and len(f"{user}@{domain}".encode()) <= _MAX_ADDRESS:
-                return Mailbox((named["quoted"] or named["name"] or "") if named else "", f"{user}@{domain}")
+                return Mailbox((named["quoted"] or name) if named else "", f"{user}@{domain}")
     raise ValueError(
         f"{mailbox!r:.80} is not one address, such as ann@example.com or Ann <ann@example.com>. Give several as a list"
     )
 
 
-def distinct(mailboxes: Iterable[Mailbox]) -> list[str]:
-    """Each address once. Case makes no difference in a domain, but may before the @."""
-    found: dict[tuple[str, str], str] = {}
+def distinct(mailboxes: Iterable[Mailbox]) -> dict[str, str]:
+    """Each address as it was first given, by its identity."""
+    found: dict[str, str] = {}
     for mailbox in mailboxes:
-        user, _, domain = mailbox.address.partition("@")
-        found.setdefault((user, domain.lower()), mailbox.address)
-    return list(found.values())
+        found.setdefault(mailbox.identity, mailbox.address)
+    return found
 
 
 def compose(message_id: str, people: Mapping[str, list[Mailbox]], subject: str, body: str) -> bytes:
     """It is ASCII, unless an address is not. The body is in base64, so no line starts with a dot."""
     headers = {name: ",\r\n ".join(map(_in_header, mailboxes)) for name, mailboxes in people.items() if mailboxes}
+    headers.setdefault("To", "undisclosed-recipients:;")
     # Text that looks like an encoded word is encoded itself, or a reader would decode it.
     plain = subject.isascii() and "=?" not in subject and len(subject) < 69
     headers |= {

@@ -71,15 +71,19 @@ class Reply(NamedTuple):
         """Of a reply to RCPT. A bare 452 or 552 can mean either "too many recipients" or "this mailbox is full"."""
         if self.code < 400 or self.code in _ABOUT_THE_SESSION:
             return False
-        return self._names_a_limit or (self.code in (452, 552) and not _FULL_MAILBOX.match(self.text))
+        return self.names_a_limit or (self.code in (452, 552) and not _FULL_MAILBOX.match(self.text))
 
     @property
     def refuses_the_recipient(self) -> bool:
-        return self.code >= 500 and self.code not in _ABOUT_THE_SESSION and not self._names_a_limit
+        return self.code >= 500 and self.code not in _ABOUT_THE_SESSION and not self.names_a_limit
 
     @property
-    def _names_a_limit(self) -> bool:
-        return bool(_LIMIT.search(self.text))
+    def names_a_limit(self) -> bool:
+        return self.code >= 400 and bool(_LIMIT.search(self.text))
+
+    @property
+    def hangs_up_at_a_limit(self) -> bool:
+        return self.code in _CLOSING and self.names_a_limit
 
     def failure(self, what: str) -> Failure:
         """A 5xx is final for this attempt, and says nothing of an earlier one whose reply was lost."""
@@ -145,9 +149,11 @@ class Connection:
     def offer(self, recipient: str) -> Reply:
         return self._ask(f"RCPT TO:<{recipient}>")
 
-    def send(self, message: bytes) -> None:
-        """Hand the message over, for the recipients that this transaction has accepted."""
-        if (reply := self._ask("DATA")).code != 354:
+    def send(self, message: bytes) -> Reply | None:
+        """Hand the message over, for this transaction's recipients. Returns the refusal if they are too many."""
+        if (reply := self._ask("DATA")).names_a_limit:
+            return reply
+        if reply.code != 354:
             raise reply.failure("the message")
         with before_the_dot():
             for start in range(0, len(message), _BLOCK):
@@ -162,10 +168,13 @@ class Connection:
         self._has_envelope = False
         with contextlib.suppress(OSError):
             self._smtp.sock.settimeout(self._timeout)
+        if reply.names_a_limit:
+            return reply
         if reply.code >= 400:
             raise reply.failure("the message")
         if not reply.is_yes:
             raise Unknown(f"the server's answer to the final dot means neither yes nor no: {reply}")
+        return None
 
     def close(self) -> None:
         """The answer to QUIT changes nothing, so it is not waited for."""

@@ -101,7 +101,8 @@ def retry_of(saga: SagaState, leg: Leg, now: float) -> Action:
     if leg.state in OPEN and leg.accepted:
         return Action("retry", "Ask its probe again, if it has one. What the service accepted is never sent again.")
     if leg.state == "partial":
-        return Action("retry", "Send it again. The part that has happened may happen twice.", risky=True)
+        text = "Send it again. The part that has happened may happen twice, unless its tool skips that part."
+        return Action("retry", text, risky=True)
     if not leg.in_doubt or leg.state == "failed" or leg.op.read_only:
         return Action("retry", "Send it again, once the cause is fixed. No attempt so far had any effect.")
     unwanted = " Its saga no longer wants it." if saga.backs_out(leg.op) and leg.kind != "undo" else ""

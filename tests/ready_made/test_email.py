@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from saga import Aborted, InvalidCall, Retry, Unsettled
+from saga import Aborted, InvalidCall, Retry, Unsettled, effect
 from saga.effects.email import Server, sender
 
 PASSWORD = "c0rrect-h0rse"
@@ -158,6 +158,22 @@ def test_long_names_and_an_empty_body_fit_the_servers_lines(make, inbox):
 def test_a_server_is_told_the_size_before_it_gets_the_message(make, enter):
     with pytest.raises(Aborted, match=r"refused the sender .*552"):
         commit(make, mailer(enter(smtp_server(data_size_limit=1000)).port), body="x" * 1000)
+
+
+def test_an_address_as_its_own_name_and_a_message_for_bcc_alone(make, inbox):
+    commit(make, mailer(inbox.port), "Ann@example.com <ann@example.com>", cc=None)
+    commit(make, mailer(inbox.port), [], bcc="bob@example.com")
+    assert [(list(to), message["To"]) for to, message in inbox.mail] == [
+        (["ann@example.com"], '"Ann@example.com" <ann@example.com>'),
+        (["bob@example.com"], "undisclosed-recipients:;"),
+    ]
+
+
+def test_recipients_may_come_from_an_operation_that_has_yet_to_run(make, inbox):
+    send, look_up = mailer(inbox.port), effect(lambda: ["ann@example.com"], name="look_up")
+    with make([send, look_up]).saga():
+        send([], "Hi", "Hi", bcc=look_up())
+    assert [list(to) for to, _ in inbox.mail] == [["ann@example.com"]]
 
 
 def test_header_injection_is_refused_at_the_call(make, inbox):

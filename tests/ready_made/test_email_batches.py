@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from saga import Aborted, Call, Coordinator, Partial, Retry, Unsettled
+from saga import Aborted, Call, Coordinator, Denied, Partial, Retry, Unsettled
 from saga.effects.email import Sent, Server, sender
 from tests.settling.children import Children
 from tests.settling.world import recovered, until
@@ -27,6 +27,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
     too_many, counts_by_connection, messages_a_connection = "452 4.5.3 Too many recipients", False, 99
+    limit_at = b"RCPT"  # or b"DATA", or b"."
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Session)
@@ -61,20 +62,30 @@ class Session(socketserver.StreamRequestHandler):
                     envelope = None
                 case b"RCPT":
                     address = line.decode().strip().removeprefix("RCPT TO:<").removesuffix(">")
-                    reply = relay.too_many if taken >= 3 else relay.refusals.get(address, reply)
+                    reply = (
+                        relay.too_many
+                        if taken >= 3 and relay.limit_at == b"RCPT"
+                        else relay.refusals.get(address, reply)
+                    )
                     if reply.startswith("250"):
                         envelope.append(address)
                         taken += 1
+                case b"DATA" if taken > 3 and relay.limit_at == b"DATA":
+                    reply = relay.too_many
                 case b"DATA":
                     self.wfile.write(b"354 Go on\r\n")
                     if b".\r\n" not in self.rfile:
                         return
+                    if taken > 3:
+                        return self.wfile.write(f"{relay.too_many}\r\n".encode())
                     answer, envelope = relay.take(envelope), None
                     if answer is not OK:
                         return self.wfile.write(answer)
                 case b"QUIT":
                     return
             self.wfile.write(f"{reply}\r\n".encode())
+            if reply.startswith("421"):
+                return
 
 
 @pytest.fixture
@@ -116,6 +127,18 @@ def test_past_a_limit_the_rest_are_sent_separately(make, relay, reply, skip_refu
         sent = send(PEOPLE, "News", "Text")
     assert relay.batches == [PEOPLE[:3], PEOPLE[3:6], PEOPLE[6:]]
     assert (sent.value.accepted, sent.value.refused) == (PEOPLE, {})
+
+
+@pytest.mark.parametrize(("step", "code"), [(b"RCPT", 421), (b"DATA", 452), (b"DATA", 421), (b".", 452), (b".", 552)])
+def test_a_limit_that_costs_the_whole_transaction_is_met_with_smaller_ones(relay, send_to, step, code):
+    relay.limit_at, relay.too_many, relay.refusals[PEOPLE[6]] = step, f"{code} Too many recipients", "550 Gone"
+    receipt = send_to(skip_refused=True, retry=Retry(attempts=1))
+    assert (receipt.state, relay.copies) == ("committed", Counter(PEOPLE[:6]))
+
+
+def test_a_limit_that_even_one_recipient_is_past_is_a_refusal(relay, send_to):
+    relay.dots = dict.fromkeys(range(99), b"554 Too many recipients\r\n")
+    assert (send_to().state, relay.batches) == ("aborted", [])
 
 
 @pytest.mark.parametrize("limit", [{"counts_by_connection": True}, {"messages_a_connection": 1}])
@@ -169,6 +192,8 @@ def test_given_a_partial_result_it_sends_only_to_the_rest(relay, closed_port):
     assert (first.value.accepted, list(first.value.refused)) == (PEOPLE[:3], PEOPLE[3:])
     again = Call("key", attempt=2, result=first.value), PEOPLE, "News", "Text", [], []
     assert isinstance(mailer(closed_port).fn(*again), Partial)
+    with pytest.raises(Denied, match="cannot be read"):
+        mailer(relay.port).fn(Call("key", result={"accepted": "some"}), *again[1:])
     assert (mailer(relay.port).fn(*again), relay.copies) == (Sent("<key@example.com>", PEOPLE, {}), Counter(PEOPLE))
 
 
@@ -179,6 +204,21 @@ def test_a_lost_answer_leaves_one_batch_in_doubt_and_the_others_go(relay, send_t
     (operation,) = receipt.operations
     assert (operation.state, receipt.needs_attention, relay.copies) == ("unknown", True, Counter(PEOPLE))
     assert PEOPLE[3 * dot - 3] in operation.reason.partition("In doubt")[2]
+
+
+def test_the_reason_names_exactly_those_in_doubt(relay, send_to):
+    relay.dots[2], relay.refusals[PEOPLE[4]] = b"", "550 Gone"
+    doubted = ", ".join(PEOPLE[n] for n in (3, 5, 6))
+    reason = send_to(skip_refused=True).operations[0].reason
+    assert f"In doubt: {doubted}. Not sent: {PEOPLE[4]}. Accepted: the other 3." in reason
+
+
+def test_a_list_too_long_for_a_reason_is_given_as_unbroken_runs(relay, send_to):
+    many = [f"p{n}@example.com" for n in range(90)]
+    relay.dots = {1: b""} | dict.fromkeys(range(2, 99), b"554 Spam\r\n")
+    relay.refusals[many[1]] = "550 Gone"
+    reason = send_to(many, skip_refused=True).operations[0].reason
+    assert f"Not sent: 87, in the order of to, cc and bcc: {many[1]}, {many[4]} through {many[89]}. " in reason
 
 
 @pytest.mark.parametrize(
@@ -249,6 +289,27 @@ def test_a_persons_retry_of_a_partial_result_sends_only_to_the_rest(make, relay,
     coordinator.retry(operation.key, by="me", why="fixed")
     recovered(coordinator, "s", "committed")
     assert relay.copies == Counter(PEOPLE)
+
+
+def test_a_retry_waits_for_a_partial_result_that_names_only_recipients(make, relay):
+    relay.dots = {1: b"", 2: b"554 Spam\r\n"}
+    coordinator = make([send := mailer(relay.port)])
+    to = ["A <a@Example.com>", "B <b@straße.example>", "c@example.com", "d@example.com"]
+    key = run(coordinator, send, to).operations[0].key
+
+    def retried(accepted):
+        coordinator.resolve(key, Partial(Sent("", accepted, {})), by="me", why="its log")
+        coordinator.recover()
+        coordinator.retry(key, by="me", why="fixed")
+        coordinator.recover()
+        return coordinator.receipt("s").operations[0]
+
+    for accepted in ["a@example.com, c@example.com"], ["A@example.com"], ["e@example.com"]:
+        operation = retried(accepted)
+        assert (operation.state, operation.needs_attention, len(relay.batches)) == ("partial", True, 1)
+        assert "Resolve it again" in operation.reason
+    assert retried(["a@example.com", to[1], " c@EXAMPLE.com"]).state == "confirmed"
+    assert relay.batches[1:] == [["d@example.com"]]
 
 
 def test_a_retry_that_is_refused_too_leaves_it_partial(make, relay):
