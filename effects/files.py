@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, Unpack
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from . import applying
 from .call import Call, operation_of, uid_of
 from .declare import ActionOptions, Effect, SyncEffect, effect
-from .outcomes import NotSent, Rejected, Unknown, raw
+from .outcomes import NotSent, Rejected, raw
 from .rooted import Root, require_posix
 from .shadow import Entry, Shadow, digest_of
 
@@ -22,7 +23,15 @@ __all__ = ["Workspace"]
 
 MAX_BYTES = 2 * 1024 * 1024  # so that the journal can hold any such text, however it is escaped
 
-_Path = Annotated[str, Field(description="Relative to the workspace, such as notes/plan.md.")]
+
+def _as_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+_Given = str | os.PathLike[str]
+_Path = Annotated[
+    str, BeforeValidator(_as_text), Field(description="Relative to the workspace, such as notes/plan.md.")
+]
 
 
 @dataclass(frozen=True)
@@ -65,22 +74,22 @@ class Workspace:
         def change(fn: Any, name: str) -> Any:
             declared = effect(fn, name=prefix + name, writes=self.resource, **terms)
             declared.compensate(**terms)(self._drop)
-            declared.confirm(**terms)(self._apply)
+            declared.confirm(**terms | {"idempotent": terms["idempotent"] and applying.KEY_LIFE})(self._apply)
             return declared
 
         reading: Any = {"read_only": True, **options}
-        self.read: SyncEffect[[str], File] = effect(
+        self.read: SyncEffect[[_Given], File] = effect(
             self._read, name=f"{prefix}read_file", reads=self.resource, isolated=True, **reading
         )
         self.list: SyncEffect[..., list[str]] = effect(self._list, name=f"{prefix}list_files", **reading)
-        self.write: SyncEffect[[str, str], Change] = change(self._write, "write_file")
-        self.edit: SyncEffect[[str, str, str], Change] = change(self._edit, "edit_file")
-        self.delete: SyncEffect[[str], Change] = change(self._delete, "delete_file")
+        self.write: SyncEffect[[_Given, str], Change] = change(self._write, "write_file")
+        self.edit: SyncEffect[[_Given, str, str], Change] = change(self._edit, "edit_file")
+        self.delete: SyncEffect[[_Given], Change] = change(self._delete, "delete_file")
         self.effects: list[Effect[..., Any]] = [self.read, self.list, self.write, self.edit, self.delete]
 
-    def resource(self, path: str) -> str:
+    def resource(self, path: _Given) -> str:
         """A file's name as a resource, for `saga(touches=[...])`."""
-        if not isinstance(path, str):
+        if not isinstance(path := _as_text(path), str):
             raise ValueError("a path cannot come from an operation that is not confirmed")
         return f"file:{self._root.folder / self._root.relative(path)}"
 
@@ -104,6 +113,7 @@ class Workspace:
 
     def _text(self, shadow: Shadow, path: str) -> str | None:
         content = None
+        _require_folders(shadow, posixpath.dirname(path))
         if not (entries := shadow.at(path)):
             with self._root.open(path) as file:
                 content = None if file is None else file.read(MAX_BYTES + 1)
@@ -115,6 +125,7 @@ class Workspace:
         """List a folder, with your own changes to it. The names of folders end in a slash."""
         with _refusing(folder), self._shadow(call.key) as shadow:
             folder = self._root.relative(folder)
+            _require_folders(shadow, folder)
             real = self._root.names(folder)
             names = set(real or ())
             for entry in shadow.under(folder):
@@ -153,6 +164,8 @@ class Workspace:
         return self._hold(call, path, lambda shadow, path: None)
 
     def _hold(self, call: Call, path: str, compose: Callable[[Shadow, str], str | None]) -> Change:
+        if path.endswith(("/", "/.")):
+            raise Rejected(f"{path} names a folder, not a file. A folder is made by writing a file in it")
         path = self._root.relative(path)
         with self._shadow(call.key) as shadow:
             if shadow.was_dropped(path, call.key):
@@ -178,14 +191,14 @@ class Workspace:
 
     def _base(self, call: Call, shadow: Shadow, path: str) -> str | None:
         """What the saga's first change to a file is made on top of."""
+        _require_folders(shadow, posixpath.dirname(path))
         base, seen = self._root.digest(path), call.last_read
         if isinstance(seen, File) and base != (digest_of(seen.text.encode()) if seen.exists else None):
             raise Rejected(f"someone else has changed {path} since it was read; read it again")
         if any(shadow.under(path)):
-            raise Rejected(f"{path} is a folder")
-        for folder in PurePosixPath(path).parents[:-1]:
-            if shadow.at(str(folder)):
-                raise Rejected(f"{folder} is a file, not a folder")
+            raise Rejected(
+                f"{path} is a folder in this saga's changes, so it cannot be a file until they are committed"
+            )
         return base
 
     def _drop(self, call: Call, change: Change) -> None:
@@ -202,7 +215,7 @@ class Workspace:
             if entry is None:  # an earlier attempt finished, or the shadow was lost
                 if not entries and not self._is_in_place(change):
                     lost = f"the change to {change.path} is not in the shadow folder {self._home}"
-                    raise raw(Rejected(lost)) if call.attempt == 1 else Unknown(lost)
+                    raise raw(Rejected(lost)) if call.attempt == 1 else applying.needs_a_person(lost)
             elif shadow.was_applied(entry):
                 if call.attempt == 1:
                     raise raw(Rejected(f"the new text of {change.path} is not in the shadow folder {self._home}"))
@@ -212,6 +225,8 @@ class Workspace:
                 self._require_applicable(shadow, [entry] if shadow.begun else shadow.under(""))
                 if entry is entries[-1]:  # only the last version of a file is ever seen
                     applying.apply(self._root, shadow, entry)
+                else:
+                    shadow.pass_over(entry)
             if entry:
                 shadow.begin()
             shadow.remove(change.path, key)
@@ -229,9 +244,18 @@ class Workspace:
                 self._require_allowed(shadow, entry)
 
     def _require_allowed(self, shadow: Shadow, entry: Entry) -> None:
-        self._root.require_writable(entry.path, deleting=entry.digest is None)
-        if entry.digest and not shadow.begun:  # a link made since, as by a backup, must not strand half a commit
-            self._root.require_one_name(entry.path)
+        self._root.require_writable(entry.path, unlinking=shadow.unlinks(entry))
+        if not shadow.begun:  # a link made since, as by a backup, must not strand half a commit
+            applying.require_no_other_names(self._root, shadow, entry)
+
+
+def _require_folders(shadow: Shadow, folder: str) -> None:
+    while folder:
+        if shadow.at(folder):
+            raise Rejected(
+                f"{folder} is a file in this saga's changes, so it cannot be a folder until they are committed"
+            )
+        folder = posixpath.dirname(folder)
 
 
 def _shadow_folder(root: Path, given: str | os.PathLike[str] | None) -> Path:

@@ -17,6 +17,7 @@ from .outcomes import Rejected
 _MAX_PATH = 1000
 _MAX_NAME = 255
 _MAX_DEPTH = 50
+_SEARCH = getattr(os, "O_PATH", os.O_RDONLY)  # on Linux, passing through a folder takes no right to list it
 
 
 def require_posix() -> None:
@@ -35,6 +36,23 @@ def _is_link(name: str, folder: int) -> bool:
         return stat.S_ISLNK(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
     except OSError:
         return False
+
+
+@contextlib.contextmanager
+def _readable(folder: int) -> Iterator[int]:
+    handle = os.open(".", os.O_RDONLY, dir_fd=folder)
+    try:
+        yield handle
+    finally:
+        os.close(handle)
+
+
+def sync(folder: int) -> None:
+    try:
+        with _readable(folder) as handle:
+            os.fsync(handle)
+    except PermissionError:  # a folder that may be written and not listed
+        os.sync()
 
 
 class Root:
@@ -57,16 +75,12 @@ class Root:
         return "" if parts == ["."] else "/".join(parts)
 
     @contextlib.contextmanager
-    def descend(self, folder: str, *, create: bool = False) -> Iterator[tuple[int, bool]]:
+    def descend(self, folder: str) -> Iterator[tuple[int, bool]]:
         """The deepest folder on the way that exists, and whether it is the one that was asked for."""
-        here, whole = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY), True
+        here, whole = os.open(self.folder, _SEARCH | os.O_DIRECTORY), True
         try:
             for name in filter(None, folder.split("/")):
-                if create:
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(name, dir_fd=here)
-                        os.fsync(here)
-                if (inner := self._open(name, here, os.O_DIRECTORY)) is None:
+                if (inner := self._open(name, here, _SEARCH | os.O_DIRECTORY)) is None:
                     whole = False
                     break
                 os.close(here)
@@ -82,15 +96,15 @@ class Root:
         """Under a lock that every process shares, and that a crash lets go of."""
         import fcntl  # Windows has none
 
-        with self.descend("") as (root, _):
-            fcntl.flock(root, fcntl.LOCK_EX)
+        with self.descend("") as (root, _), _readable(root) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX)
             yield
 
     @contextlib.contextmanager
-    def folder_of(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+    def folder_of(self, path: str) -> Iterator[tuple[int, str]]:
         """A file's folder, and its name in that."""
         folder, name = posixpath.split(path)
-        with self.descend(folder, create=create) as (here, whole):
+        with self.descend(folder) as (here, whole):
             if not whole:
                 raise FileNotFoundError(f"{folder} was removed")
             yield here, name
@@ -126,7 +140,8 @@ class Root:
         with self.open(path) as file:
             return None if file is None else hashlib.file_digest(file, "sha256").hexdigest()
 
-    def require_writable(self, path: str, *, deleting: bool = False) -> None:
+    def require_writable(self, path: str, *, unlinking: bool) -> None:
+        """Without `unlinking`, a file that exists can be written in place, whatever its folder allows."""
         folder, name = posixpath.split(path)
         with self.descend(folder) as (here, whole):
             around = os.fstat(here)
@@ -134,37 +149,34 @@ class Root:
                 raise Rejected(f"{path} is on another file system than the shadow folder")
             may = functools.partial(os.access, dir_fd=here, effective_ids=True)
             exists = whole and may(name, os.F_OK)
-            if not may(".", os.W_OK) or (exists and not may(name, os.W_OK)):
+            if exists and not may(name, os.W_OK):
                 raise Rejected(f"{path} is read-only")
-            if exists and deleting and around.st_mode & stat.S_ISVTX:
+            if (unlinking or not exists) and not self.may_rename(path):
+                raise Rejected(f"{path} cannot be {'deleted' if exists else 'created'}, as its folder is read-only")
+            if exists and unlinking and around.st_mode & stat.S_ISVTX:
                 owners = (0, around.st_uid, os.stat(name, dir_fd=here, follow_symlinks=False).st_uid)
                 if os.geteuid() not in owners:
                     raise Rejected(f"only its owner may delete {path}, as its folder has the sticky bit")
 
-    def require_one_name(self, path: str) -> None:
-        """A new file would leave the other names with the old text. Writing in place could reach outside the root."""
-        with self.open(path) as file:
-            if file and os.fstat(file.fileno()).st_nlink > 1:
-                raise Rejected(
-                    f"{path} has other names (hard links), which may be outside the workspace. To change this one"
-                    " alone, first replace it with a copy of itself"
-                )
+    def may_rename(self, path: str) -> bool:
+        with self.descend(posixpath.dirname(path)) as (here, _):
+            return os.access(".", os.W_OK, dir_fd=here, effective_ids=True)
 
     def names(self, folder: str) -> set[str] | None:
         """What a folder holds, with a slash after each folder."""
         with self.descend(folder) as (here, whole):
             if not whole:
                 return None
-            with os.scandir(here) as entries:
+            with _readable(here) as handle, os.scandir(handle) as entries:
                 shown = (it for it in entries if not os.path.samestat(it.stat(follow_symlinks=False), self._hidden))
                 return {it.name + "/" * it.is_dir(follow_symlinks=False) for it in shown}
 
     def move_in(self, source: Path, path: str) -> None:
-        with self.folder_of(path, create=True) as (here, name):
+        with self.folder_of(path) as (here, name):
             os.replace(source, name, dst_dir_fd=here)
-            os.fsync(here)
+            sync(here)
 
     def move_out(self, path: str, target: Path) -> None:
         with self.folder_of(path) as (here, name):
             os.replace(name, target, src_dir_fd=here)
-            os.fsync(here)
+            sync(here)

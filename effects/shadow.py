@@ -3,6 +3,7 @@
 The saga's folder mirrors the paths that it changed, each part by its hash. There a change is `KEY.json`, with its text
 in `KEY.new`. It is applied by one rename, which is also the proof that it was: `KEY.new` is gone, or for a deletion
 `KEY.old` has appeared. `KEY.draft` and `KEY.overwriting` exist only while it is being applied: see `applying.py`.
+A path's folder inherits nothing, so it records the user, group and umask of whoever first staged a change there.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from .file_attributes import stop_inheritance
 
 
 class Entry(NamedTuple):
@@ -33,7 +36,7 @@ class Shadow:
     """The caller holds the workspace's lock."""
 
     def __init__(self, home: Path, uid: str) -> None:
-        self._home, self._folder = home, home / uid
+        self.home, self._folder = home, home / uid
         self._begun = self._folder / "begun"
 
     def _place(self, path: str) -> Path:
@@ -54,13 +57,28 @@ class Shadow:
     def add(self, entry: Entry, content: bytes | None) -> None:
         place = self._place(entry.path)
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        stop_inheritance(self._folder)
         place.mkdir(parents=True, exist_ok=True)
         if content is not None:
             _save(self.file(entry, "new"), content)
         _save(self.file(entry, "part"), json.dumps(entry).encode())
         self.file(entry, "part").replace(self.file(entry, "json"))
-        for folder in (place, *self._above(place), self._home):
+        for folder in (place, *self._above(place), self.home):
             _sync(folder)
+
+    def stager(self, entry: Entry) -> os.stat_result:
+        return self._place(entry.path).stat()
+
+    def unlinks(self, entry: Entry) -> bool:
+        """Whether the real file goes, even if a new one is then written under its name."""
+        earlier = [it for it in self.at(entry.path) if it.turn < entry.turn]
+        return not all(it.digest for it in (*earlier, entry)) or any(self._place(entry.path).glob("*.deleted"))
+
+    def pass_over(self, entry: Entry) -> None:
+        """For a change that a later one replaces. That one must still know of a deletion."""
+        if entry.digest is None:
+            self.file(entry, "deleted").touch()
+            _sync(self._place(entry.path))
 
     def was_applied(self, entry: Entry) -> bool:
         return self.file(entry, "old").exists() if entry.digest is None else not self.file(entry, "new").exists()
@@ -70,6 +88,7 @@ class Shadow:
         return self.file(entry, "overwriting").exists()
 
     def begin_overwriting(self, entry: Entry) -> None:
+        self.begin()
         self.file(entry, "overwriting").touch()
         _sync(self._place(entry.path))
 
@@ -101,7 +120,7 @@ class Shadow:
             with contextlib.suppress(FileNotFoundError):
                 (place / f"{key}.{kind}").unlink()
                 _sync(place)  # were the record to outlast its text, it would seem to have been applied
-        for mark in [] if any(place.glob("*.json")) else list(place.glob("*.dropped")):
+        for mark in [] if any(place.glob("*.json")) else [*place.glob("*.dropped"), *place.glob("*.deleted")]:
             mark.unlink()
         for folder in (place, *self._above(place)):
             if folder == self._folder and self.begun and os.listdir(folder) == [self._begun.name]:

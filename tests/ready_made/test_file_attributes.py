@@ -90,16 +90,17 @@ def test_a_replaced_file_has_what_an_ordinary_write_at_the_commit_would_leave(ma
 
 @pytest.mark.parametrize("has_defaults", [False, True])
 def test_new_files_and_folders_get_what_their_folder_gives_at_the_commit(make, root, files, has_defaults):
-    umask = os.umask(0o022)
+    umask = os.umask(0o027)
     try:
         with make(files.effects).saga():
             files.write("ours.txt", "new")
             files.write("ours/deep/a.txt", "new")
-            os.umask(0o027)
+            os.umask(0o022)  # that of whoever commits is not the one that counts
             if has_defaults:
                 os.chown(root, -1, another_group())
                 root.chmod(0o2775)
                 os.setxattr(root, DEFAULT, access_list(GUEST))
+        os.umask(0o027)
         (root / "twin/deep").mkdir(parents=True)
         for path in "twin.txt", "twin/deep/a.txt":
             (root / path).write_text("new")
@@ -123,18 +124,44 @@ def test_staged_text_is_private_and_the_time_of_change_is_the_commits(make, root
     assert min((root / it).stat().st_mtime_ns for it in ("old", "new")) >= (root / "built").stat().st_mtime_ns
 
 
-def test_a_file_with_other_names_is_refused_before_anything_is_applied(make, root, files):
+def test_a_write_leaves_a_files_other_names_with_the_old_text(make, root, files):
+    os.link(old_file(root / "a", 0o750), outside := root.parent / "outside")
+    with make(files.effects).saga():
+        files.write("a", "new")
+    assert (texts(root), outside.read_text()) == ({"a": "new"}, "old text")
+    assert attributes(root / "a") == attributes(outside)
+
+
+def test_a_write_in_place_never_reaches_a_files_other_names(make, root, files, in_place):
     old_file(root / "a"), old_file(root / "b")
     with pytest.raises(Aborted, match="hard links"), make(files.effects).saga():
         files.write("a", "new")
         files.write("b", "new")
         os.link(root / "b", root.parent / "outside")
-    assert (root / "a").read_text() == (root / "b").read_text() == "old text"
+    assert texts(root) == {"a": "old text", "b": "old text"}
     with make(files.effects).saga():
-        with pytest.raises(Rejected, match="a copy of itself"):
+        with pytest.raises(Rejected, match="delete it first"):
             files.write("b", "new")
         files.delete("b")
-    assert (os.listdir(root), (root.parent / "outside").read_text()) == (["a"], "old text")
+        files.write("b", "new")
+    assert (texts(root), (root.parent / "outside").read_text()) == ({"a": "old text", "b": "new"}, "old text")
+
+
+def test_a_file_that_is_deleted_and_written_is_a_new_one_unless_the_deletion_is_discarded(make, root, files):
+    for name in "again", "kept":
+        os.setxattr(old_file(root / name, 0o700, group=another_group()), "user.origin", b"scanner")
+    before = attributes(root / "kept")
+    with make(files.effects).saga() as s:
+        files.delete("again")
+        files.write("again", "draft")
+        files.write("again", "new")
+        with s.branch("lost") as lost:
+            files.delete("kept")
+        lost.discard()
+        files.write("kept", "new")
+    (root / "twin").write_text("new")
+    assert (attributes(root / "again"), attributes(root / "kept")) == (attributes(root / "twin"), before)
+    assert os.listdir(root.parent / ".root.shadow") == []
 
 
 def as_editor(root, plan):
@@ -142,11 +169,11 @@ def as_editor(root, plan):
 
     def run(folder, plan):
         files = Workspace(folder)
-        with Coordinator(f"sqlite:///{folder}.db", effects=files.effects, background=False) as it, it.saga():
-            plan(files)
+        with Coordinator(f"sqlite:///{folder}.db", effects=files.effects, background=False) as it, it.saga("s") as s:
+            plan(files, s)
 
     (warm := root.parent / "warm").mkdir()
-    run(warm, lambda files: files.write("a", ""))
+    run(warm, lambda files, s: files.write("a", ""))
     os.setgroups([TEAM])
     os.setgid(EDITOR)
     os.setuid(EDITOR)
@@ -155,7 +182,7 @@ def as_editor(root, plan):
         Workspace(warm)
 
 
-def edit_for_the_team(files):
+def edit_for_the_team(files, s):
     for path in "theirs", "listed", "mine", "mine in their group", "sticky/theirs", "new":
         files.write(path, "new")
     with pytest.raises(Rejected, match="read-only"):
@@ -184,6 +211,59 @@ def test_a_member_of_the_group_takes_nobodys_access_away(root):
         assert children.run(as_editor, root, edit_for_the_team) == 0
     assert [(path.read_text(), attributes(path)) for path in edited] == before
     assert (attributes(root / "new")[:2], (root / "read-only").read_text()) == ((EDITOR, TEAM), "old text")
+
+
+def use_closed_folders(files, s):
+    for path in "read-only/a", "unlisted/open/new/a", "drop/a":
+        files.write(path, "new")
+    assert files.read("unlisted/a").value.text == "old text"
+    for call in lambda: files.write("read-only/b", ""), lambda: files.delete("read-only/a"):
+        with pytest.raises(Rejected, match="its folder is read-only"):
+            call()
+    with pytest.raises(Rejected, match="Permission denied"):
+        files.list("unlisted")
+
+
+@as_root
+def test_a_folder_forbids_only_what_it_would_forbid_an_ordinary_write(root):
+    for folder, mode in ("read-only", 0o755), ("unlisted", 0o711), ("unlisted/open", 0o777), ("drop", 0o733):
+        (root / folder).mkdir()
+        (root / folder).chmod(mode)
+    old_file(root / "read-only/a", owner=EDITOR, group=EDITOR), old_file(root / "unlisted/a")
+    with Children() as children:
+        assert children.run(as_editor, root, use_closed_folders) == 0
+    assert {(root / path).read_text() for path in ("read-only/a", "unlisted/open/new/a", "drop/a")} == {"new"}
+
+
+def stage_beside_twins(files, s):
+    root = Path(files.resource("").removeprefix("file:"))
+    os.umask(0o027)
+    for folder in "plain", "setgid", "listed":
+        (root / folder / "twin").mkdir()
+        for path in "{}.txt", "{}/a.txt":
+            files.write(f"{folder}/{path.format('ours')}", "new")
+            (root / folder / path.format("twin")).write_text("new")
+    files.write("ours", "new")
+    (root / "twin").write_text("new")
+    s.suspend(60)
+
+
+@as_root
+def test_what_root_commits_for_a_user_is_as_that_users_own_write_would_leave_it(root):
+    for folder, mode in ("plain", 0o777), ("setgid", 0o2777), ("listed", 0o777):
+        (root / folder).mkdir()
+        os.chown(root / folder, OWNER, TEAM)
+        (root / folder).chmod(mode)
+    os.setxattr(root / "listed", DEFAULT, access_list(GUEST))
+    old_file(root / "ours", 0o6775, OWNER, TEAM), old_file(root / "twin", 0o6775, OWNER, TEAM)
+    with Children() as children:
+        assert children.run(as_editor, root, stage_beside_twins) == 0
+    with Coordinator(f"sqlite:///{root}.db", effects=Workspace(root).effects, background=False) as coordinator:
+        assert coordinator.commit("s").state == "committed"
+    twins = [path for path in root.rglob("*") if "twin" in str(path.relative_to(root))]
+    assert len(twins) == 10
+    for twin in twins:
+        assert attributes(root / str(twin.relative_to(root)).replace("twin", "ours")) == attributes(twin), twin
 
 
 def commit_and_die(url, root, step):
@@ -236,13 +316,26 @@ def test_an_abort_after_a_crash_leaves_no_draft(make, url, root, files):
     assert texts(root) == {"b": "theirs"}
 
 
-def test_a_half_written_file_that_someone_has_changed_is_left_to_a_person(make, url, root, files):
+@pytest.mark.parametrize("verdict", ["retry", "waive"])
+def test_a_half_written_file_that_someone_has_changed_is_left_to_a_person(make, url, root, verdict):
     old_file(root / "a")
     killed(url, root, "overwrite")
     (root / "a").write_text("theirs")
-    receipt = recovered(make(files.effects), "s", "flagged")
+    coordinator = make(Workspace(root).effects)  # by default, attempts take an hour to run out
+    receipt = recovered(coordinator, "s", "flagged")
     assert (receipt.state, texts(root)) == ("committing", {"a": "theirs"})
     assert "may be incomplete" in receipt.operations[0].reason
+    if verdict == "retry":
+        (root / "a").write_text("")
+    getattr(coordinator, verdict)(receipt.operations[0].key, by="me", why="looked")
+    recovered(coordinator, "s", "committed")
+    assert texts(root) == {"a": "new text" if verdict == "retry" else "theirs", "b": "new text"}
+
+
+def test_a_folder_that_a_crash_left_unnamed_is_cleared_away(make, root, files):
+    with make(files.effects).saga():
+        (root / f".{files.write('new/a', 'text').key}.draft").mkdir()
+    assert os.listdir(root) == ["new"]
 
 
 def fill_the_disk(monkeypatch, is_full):

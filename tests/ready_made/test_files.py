@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -268,6 +269,20 @@ def test_a_file_from_windows_keeps_its_mark_and_line_ends(make, root, files):
         files.read("w.txt")
         files.edit("w.txt", "one\ntwo", "one\n2")
     assert (root / "w.txt").read_bytes() == b"\xef\xbb\xbfone\r\n2\r\n"
+
+
+def test_a_path_may_be_a_path_object_and_may_not_name_a_folder(make, root, files):
+    with make(files.effects).saga(touches=[files.resource(Path("b.txt"))]):
+        files.write(Path("docs") / "c.txt", "new")
+        files.delete(root / "a.txt")
+        assert (files.read(Path("docs/c.txt")).value.text, files.list(Path("docs")).value) == ("new", ["c.txt"])
+        for path in "new/", "new/.", "b.txt/":
+            with pytest.raises(Rejected, match="names a folder"):
+                files.write(path, "")
+        for call in files.read, files.list, lambda path: files.write(path, ""):
+            with pytest.raises(Rejected, match="cannot be a folder until"):
+                call("a.txt/b")
+    assert tree(root) == {"b.txt": "old b", "docs": None, "docs/c.txt": "new"}
 
 
 def test_a_model_is_told_what_is_true(make, root, files):
