@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import inspect
 import json
 import os
+import sqlite3
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,18 +87,14 @@ def read(path: Path) -> dict[str, Any]:
 
 def save(path: Path, contract: Contract, found: Mapping[str, Standing]) -> None:
     """Replace one effect's results. Tests that run side by side take turns."""
-    import fcntl  # POSIX only, and every command imports this module
-
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+    user = hashlib.sha256(os.fsencode(os.path.expanduser("~") + os.getenv("USER", ""))).hexdigest()[:16]
+    with contextlib.closing(sqlite3.connect(Path(tempfile.gettempdir(), f"saga-{user}.lock"), timeout=60)) as lock:
+        lock.execute("BEGIN EXCLUSIVE")  # a file lock that every system has, and that a crash lets go of
         results = {name: it._asdict() for name, it in found.items() if it.status != "declared"}
         saved = read(path) | {contract.name: {"contract": fingerprint(contract), "found": results}}
         draft = path.with_name(f".{path.name}.new")
         draft.write_text(json.dumps(saved, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         draft.replace(path)
-    finally:
-        os.close(folder)
 
 
 def standings(contract: Contract, saved: Mapping[str, Any]) -> dict[str, Standing]:

@@ -41,7 +41,7 @@ def test_each_can_be_offered_to_a_model_and_is_safe_after_a_lost_reply(make, tmp
 
 
 WITHOUT_POSIX = """
-import asyncio, importlib, os, pkgutil, signal, sys, tempfile
+import asyncio, importlib, os, pathlib, pkgutil, signal, sys, tempfile
 
 for name in ("fcntl", "grp", "pwd", "resource", "termios"):
     sys.modules[name] = None
@@ -64,6 +64,7 @@ done = []
 pay = saga.effect(lambda: done.append(1), name="pay")
 with saga.Coordinator("sqlite:///saga.db", effects=[pay]) as coordinator, coordinator.saga() as s:
     pay()
+saga.effects.tested.save(pathlib.Path("results.json"), pay._contract, {})
 print(s.receipt.state, done)
 try:
     Workspace("root")
@@ -77,6 +78,7 @@ def test_without_posix_the_modules_import_a_saga_runs_and_a_workspace_is_refused
     (tmp_path / "root").mkdir()
     said = subprocess.check_output([sys.executable, "-c", WITHOUT_POSIX], cwd=tmp_path, text=True).splitlines()
     assert said[0] == "committed [1]" and "needs a POSIX system" in said[1]
+    assert '"pay"' in (tmp_path / "results.json").read_text()
     assert not (tmp_path / ".root.shadow").exists()
 
 
