@@ -312,6 +312,20 @@ def test_a_retry_waits_for_a_partial_result_that_names_only_recipients(make, rel
     assert relay.batches[1:] == [["d@example.com"]]
 
 
+@pytest.mark.parametrize("typed", [None, {"accepted": PEOPLE[:3]}])
+def test_a_partial_result_that_cannot_be_read_stops_the_retry(make, relay, typed):
+    relay.dots = {1: b"", 2: b"554 Spam\r\n"}
+    coordinator = make([send := mailer(relay.port)])
+    key = run(coordinator, send).operations[0].key
+    make([]).resolve(key, Partial(typed), by="me", why="its log")  # like the command, it has no type to check it by
+    coordinator.recover()
+    coordinator.retry(key, by="me", why="fixed")
+    coordinator.recover()
+    (operation,) = coordinator.receipt("s").operations
+    assert (operation.state, relay.batches) == ("partial", [PEOPLE[:3]])
+    assert "cannot be read" in operation.reason
+
+
 def test_a_retry_that_is_refused_too_leaves_it_partial(make, relay):
     relay.dots[2] = relay.dots[3] = b"554 Spam\r\n"
     coordinator = make([send := mailer(relay.port, retry=Retry(attempts=1))])

@@ -137,3 +137,15 @@ def test_a_shared_async_client_serves_a_saga_that_ends_on_another_loop(make, ent
 
     asyncio.run(main())
     assert [it.path for it in server.requests[-2:]] == ["/bookings/1" if aborts else "/mail", "/after"]
+
+
+def test_a_refusal_does_not_speak_for_a_write_that_began_after_it(make, enter):
+    shop = service(enter(scripted(Reply(422), MADE)).url)
+
+    @effect(stageable=False, **QUICK)
+    def order(call: Call, item: str) -> None:
+        with ThreadPoolExecutor(1) as pool:
+            sent = [pool.submit(shop.send, call, "POST", path) for path in ("/a", "/b")]
+        sent[0].result()
+
+    assert kind_of(make, order) is Unresolved

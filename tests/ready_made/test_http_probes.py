@@ -141,3 +141,19 @@ def test_pages_are_asked_of_our_own_origin_alone(enter):
 def test_a_list_that_was_not_read_whole_does_not_show_absence(enter, replies, problem):
     with pytest.raises(Unknown, match=problem):
         service(enter(scripted(*replies)).url).find(CALL, "/orders", where=lambda item: False)
+
+
+@pytest.mark.parametrize("how", ["one record", "a list", "taken by the probe"])
+def test_the_one_match_of_a_search_is_the_result_of_an_effect_that_returns_one_record(make, enter, how):
+    def answer(request):
+        return as_json(200, [{"ref": request.path.partition("=")[2]}]) if request.method == "GET" else None
+
+    api, returns = service(enter(Server(answer)).url), list if how == "a list" else dict
+
+    @effect(stageable=False, **QUICK)
+    def order(call: Call, item: str) -> returns:
+        return api.send(call, "POST", "/orders")
+
+    order.probe(lambda call: api.find(call, SEARCH)[0] if how == "taken by the probe" else api.find(call, SEARCH))
+    state, value = attempt(make, order)
+    assert (state, type(value)) == ("confirmed", returns)

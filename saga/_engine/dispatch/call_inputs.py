@@ -155,7 +155,12 @@ def make_call(
         )
     if leg.kind != "do":
         call.result = yield from whole_result(execution, op)
-    elif (leg.accepted == "unverified" or leg.state in LANDED or (intent and leg.keeps_part)) and not leg.cut:
+    elif intent is not None and leg.keeps_part:
+        try:
+            call.result = stored_result(execution, op)
+        except ValueError as error:  # None would say that nothing has happened yet
+            call.result = Lost(f"its partial result is not at hand: {describe(str(error))}")
+    elif (leg.accepted == "unverified" or leg.state in LANDED) and not leg.cut:
         try:
             call.result = stored_result(execution, op)
         except ValueError:

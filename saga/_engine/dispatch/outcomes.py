@@ -17,6 +17,7 @@ from ...effects import envelopes, refusals, replies
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
 from ...effects.expansion import shown
+from ...effects.http_attempt import beside_other_writes
 from ...effects.lost import Lost
 from ...effects.outcomes import (
     Absent,
@@ -50,6 +51,8 @@ def of_tool(
     if isinstance(error, Exception | None) and not isinstance(error, Failure):
         value, error = _as_declared(action, call, value, error)
     error = _as_error(value) if error is None else error
+    if isinstance(error, Failure):  # a write may have begun since it was raised
+        error = beside_other_writes(error, call)
     if others_open and isinstance(error, Refusal) and error._found_nothing:
         value = error = None
     if error is not None:
@@ -170,7 +173,10 @@ def of_probe(action: Action, kind: LegKind, value: Any, error: BaseException | N
         elif doubt := _doubt(action, call, value, is_report=False):
             return doubt, None
     declared = action.function if kind == "do" and action.function.result is not ANY else own
-    return without_secrets(action, *of_value(declared, value, "error", action))
+    outcome, result = of_value(declared, value, "error", action)
+    if outcome["is"] == "error" and type(value) is list and len(value) == 1 and call.key in shown(value[0]):
+        return of_probe(action, kind, value[0], None, call)  # a search's one match, where one record is declared
+    return without_secrets(action, outcome, result)
 
 
 def _is_a_result(action: Action, value: Any) -> bool:
