@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from . import replies
+from ._http.attempt import after_a_write, is_an_undo, is_in_doubt, is_read_only, within_attempt
+from ._http.earlier import READS
 from .call import Call
 from .clients import Source, client_for, extra
-from .http_attempt import after_a_write, is_an_undo, is_in_doubt, is_read_only, within_attempt
-from .http_earlier import READS
 from .http_status import account, classify, of_a_page, of_status
 from .outcomes import Absent, Denied, Failure, NotSent, Pending, Refusal, Rejected, Unknown, describe, raw
 from .replies import FailedReply
@@ -21,11 +21,11 @@ from .retry_after import retry_after
 with extra("http", "httpx"):
     import httpx
 
-    from . import http_jobs, http_lookup, http_request
-    from .http_body import Bodies
-    from .http_delivery import Answer, Delivery
-    from .http_loops import for_this_loop
-    from .http_response import body_of, json_of, link_in
+    from ._http import building, jobs, lookup
+    from ._http.body import Bodies
+    from ._http.delivery import Answer, Delivery
+    from ._http.loops import for_this_loop
+    from ._http.response import body_of, json_of, link_in
 
 __all__ = ["Service", "classify"]
 
@@ -140,7 +140,7 @@ class Service:
             request.headers[self._key_header] = f'"{call.key}"' if self._key == "quoted" else call.key
         response, is_to_a_repeat = (yield request) if is_write else (yield from _read(request, call))
         if not is_write and is_in_doubt(call):  # it may be asked in order to learn whether the write happened
-            http_lookup.check_is_fresh(response, call.key)
+            lookup.check_is_fresh(response, call.key)
         if verdict := self._verdict(response, call):
             return verdict[0]
         if request.method == "DELETE" and _has_removed_it(response, call, is_to_a_repeat):
@@ -159,20 +159,20 @@ class Service:
     ) -> _Exchange:
         def fetch(link: str | None) -> _Exchange:
             request = _request(client, call, "GET", path, options, bodies)
-            request.headers.update(http_request.FROM_THE_ORIGIN)
+            request.headers.update(building.FROM_THE_ORIGIN)
             if link:
-                request.url = http_request.page_at(client, request.url, link)
+                request.url = building.page_at(client, request.url, link)
             response = (yield from _read(request, call)).response
             # A cached page may hold the key and still lack the item that `where` looks for.
-            http_lookup.check_is_fresh(response, None if where else call.key)
+            lookup.check_is_fresh(response, None if where else call.key)
             return response
 
         response = yield from fetch(None)
         if verdict := self._verdict(response, call):
             return verdict[0]
         if where:
-            return (yield from http_lookup.first_match(response, where, fetch))
-        if http_lookup.is_absent(response, call.key, has_query="?" in path or bool(options.get("params"))):
+            return (yield from lookup.first_match(response, where, fetch))
+        if lookup.is_absent(response, call.key, has_query="?" in path or bool(options.get("params"))):
             return Absent()
         return _outcome(response, call, is_write=False)
 
@@ -184,27 +184,27 @@ class Service:
             )
         if time.time() < call.handle.get("not_before", 0):
             return Pending()
-        response, _ = yield http_request.get(client, call.handle["url"])
-        http_lookup.check_is_fresh(response, call.key)
+        response, _ = yield building.get(client, call.handle["url"])
+        lookup.check_is_fresh(response, call.key)
         if verdict := self._verdict(response, call):
             return verdict[0]
         if response.status_code == 303 and (location := link_in(response, "Location")):
-            response, _ = yield http_request.get(client, location)  # the job is over, and this is what it made
+            response, _ = yield building.get(client, location)  # the job is over, and this is what it made
             if verdict := self._verdict(response, call):
                 return verdict[0]
             if response.status_code == 200:
                 if doubt := of_a_page(response):
                     raise doubt
                 return body_of(response)
-        status = http_jobs.status_of(response, call.handle) if response.status_code in (200, 201, 202) else None
+        status = jobs.status_of(response, call.handle) if response.status_code in (200, 201, 202) else None
         if status in ("rejected", "declined"):  # the job was turned down, whereas one that failed may be half done
             raise raw(Rejected(account(response)))
         if status is not None and (sign := replies.sign_in(body_of(response), call)) and sign.says == "failed":
             raise _failed(response)
         if status == "done" and response.status_code != 202:
             return body_of(response)
-        if response.status_code == 202 or status in http_jobs.UNFINISHED or retry_after(response.headers):
-            return http_jobs.pending(response, call.handle)
+        if response.status_code == 202 or status in jobs.UNFINISHED or retry_after(response.headers):
+            return jobs.pending(response, call.handle)
         raise Unknown(f"its status URL does not say how it ended. {account(response)}")
 
     def _verdict(self, response: httpx.Response, call: Call) -> list[Any]:
@@ -259,7 +259,7 @@ def _with_what_it_made(client: httpx.Client, response: httpx.Response) -> _Excha
     """An empty 201, with the record at its `Location` for a body. The write is done, whether or not that is read."""
     with suppress(Exception):
         if location := link_in(response, "Location"):
-            made, _ = yield http_request.get(client, location)
+            made, _ = yield building.get(client, location)
             if made.status_code == 200 and isinstance(record := json_of(made), dict):
                 return httpx.Response(201, headers={"Location": location}, json=record, request=response.request)
     return response
@@ -269,7 +269,7 @@ def _request(
     client: httpx.Client, call: Call, method: str, path: str, options: dict[str, Any], bodies: Bodies
 ) -> httpx.Request:
     try:
-        return http_request.build(client, method, http_request.fill(path, call), options, bodies)
+        return building.build(client, method, building.fill(path, call), options, bodies)
     except (ValueError, TypeError, OSError, httpx.InvalidURL) as error:
         raise Denied(f"its request cannot be made: {describe(str(error))}") from None
 
@@ -285,7 +285,7 @@ def _has_removed_it(response: httpx.Response, call: Call, is_to_a_repeat: bool) 
 
 def _outcome(response: httpx.Response, call: Call, *, is_write: bool) -> Any:
     if response.status_code == 202:
-        return http_jobs.accepted(response, call)
+        return jobs.accepted(response, call)
     if not response.is_success or response.status_code == 207:
         raise _refusal(response, call, is_write=is_write)
     if is_write and not is_read_only(call) and (doubt := of_a_page(response)):
@@ -294,7 +294,7 @@ def _outcome(response: httpx.Response, call: Call, *, is_write: bool) -> Any:
     sign = replies.sign_in(body, call) if is_write else None
     if sign and sign.says == "failed":
         raise _failed(response)
-    return http_jobs.accepted(response, call) if sign else body
+    return jobs.accepted(response, call) if sign else body
 
 
 def _refusal(response: httpx.Response, call: Call, *, is_write: bool) -> Exception:

@@ -6,8 +6,8 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from .http_attempt import after_a_write
-from .http_earlier import (
+from ._http.attempt import after_a_write
+from ._http.earlier import (
     READS,
     has_custom_transport,
     is_an_oauth_grant,
@@ -16,7 +16,6 @@ from .http_earlier import (
     request_of,
     writes_before,
 )
-from .http_tries import was_repeated
 from .outcomes import Denied, Failure, NotSent, Refusal, Rejected, Unknown, raw
 from .retry_after import retry_after
 
@@ -52,7 +51,7 @@ def classify(reply: object) -> Exception | None:
 def _follows_a_write(reply: object, request: Any) -> bool:
     """The request for an access token only prepares the write, unless that is another such request."""
     others = [it for it in writes_before(reply) if is_an_oauth_grant(request) or not is_an_oauth_grant(it)]
-    return bool(others) or has_custom_transport(reply) or was_repeated(request)
+    return bool(others) or has_custom_transport(reply)
 
 
 def _doubt_of_a_success(response: Any) -> Unknown | None:

@@ -10,11 +10,11 @@ from typing import Annotated, Any, TypeVar, Unpack
 
 from pydantic import Field
 
+from ._http.earlier import never_connected
 from .call import Call
 from .clients import Source, client_for, extra, not_found
 from .declare import ActionOptions, Effect, SyncEffect, effect
 from .durations import Duration
-from .http_earlier import never_connected
 from .outcomes import (
     Absent,
     Denied,

@@ -153,24 +153,10 @@ def test_a_transport_whose_second_try_cannot_connect(make, enter, closed_port, o
 
 
 @pytest.mark.parametrize("second", [409, 422, 429, 403])
-def test_a_transport_whose_second_try_is_refused(make, enter, order_with, second):
+def test_a_transport_whose_second_try_is_refused(make, enter, second):
     server = enter(scripted(None, Reply(second)))
-    assert (kind_of(make, order_with(server.url, transport=Twice())), len(server.requests)) == (Unresolved, 2)
-
-
-@pytest.mark.parametrize(("first", "kind"), [(502, Unknown), (429, Rejected)])
-@pytest.mark.parametrize("library", [httpx, httpx2])
-def test_classify_sees_the_retries_behind_a_returned_response(enter, library, first, kind):
-    class Again(library.AsyncHTTPTransport):
-        async def handle_async_request(self, request):
-            await (await super().handle_async_request(request)).aclose()
-            return await super().handle_async_request(request)
-
-    async def post():
-        async with library.AsyncClient(transport=Again(verify=NO_TLS), **PLAIN) as client:
-            return await client.post(enter(scripted(Reply(first), Reply(409))).url)
-
-    assert isinstance(classify(asyncio.run(post())), kind)
+    order = ordering(service(server.url, {"transport": Twice()}))
+    assert (kind_of(make, order), len(server.requests)) == (Unresolved, 2)
 
 
 def test_a_transport_that_never_connects_has_sent_nothing(make, nobody):

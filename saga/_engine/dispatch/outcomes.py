@@ -14,10 +14,10 @@ from ..._rules.redactor import MASK
 from ..._rules.state import Leg
 from ..._rules.transitions import NO_REPLY, LegKind, OutcomeKind
 from ...effects import envelopes, refusals, replies
+from ...effects._http.attempt import beside_other_writes
 from ...effects.call import Call
 from ...effects.contract import Action, Contract
 from ...effects.expansion import shown
-from ...effects.http_attempt import beside_other_writes
 from ...effects.lost import Lost
 from ...effects.outcomes import (
     Absent,

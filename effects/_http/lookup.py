@@ -7,9 +7,9 @@ from typing import Any
 
 import httpx
 
-from .http_response import holds, is_cached, json_of
-from .http_status import account, of_a_page
-from .outcomes import Absent, Unknown
+from ..http_status import account, of_a_page
+from ..outcomes import Absent, Unknown
+from .response import holds, is_cached, json_of
 
 _MOST_PAGES = 200
 _BY_HAND = "In the probe, GET it with send, and return what matches or Absent()"

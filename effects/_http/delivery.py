@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from .http_attempt import after_a_write
-from .http_earlier import (
+from ..http_status import of_status
+from ..outcomes import Denied, NotSent, Rejected, SagaError, Unknown, describe
+from .attempt import after_a_write
+from .earlier import (
     came_through,
     has_custom_transport,
     held_by,
@@ -18,8 +20,6 @@ from .http_earlier import (
     under_way,
     writes_before,
 )
-from .http_status import of_status
-from .outcomes import Denied, NotSent, Rejected, SagaError, Unknown, describe
 
 _NO_CONNECTION = httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout | httpx.ProxyError
 _SIGN_IN = re.compile(r"(?:token|login|auth|authenticate)/?$", re.IGNORECASE)

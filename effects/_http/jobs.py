@@ -9,12 +9,12 @@ from typing import Any
 
 import httpx
 
-from . import reply_words as words
-from .call import Call
-from .http_attempt import is_an_undo
-from .http_response import json_of, link_in
-from .outcomes import Pending
-from .retry_after import retry_after
+from .. import reply_words as words
+from ..call import Call
+from ..outcomes import Pending
+from ..retry_after import retry_after
+from .attempt import is_an_undo
+from .response import json_of, link_in
 
 UNFINISHED = words.UNFINISHED | {"waiting", "scheduled"}
 

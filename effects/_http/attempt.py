@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from . import replies
-from .call import Call
-from .http_earlier import READS
-from .outcomes import Failure, Unknown
+from .. import replies
+from ..call import Call
+from ..outcomes import Failure, Unknown
+from .earlier import READS
 
 
 @dataclass

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import httpx
 
-from .call import Call
-from .outcomes import Denied, describe
+from ..call import Call
+from ..outcomes import Denied, describe
 
 _CHUNK = 1 << 16
 _IN_MEMORY = 1 << 23

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, ref
 
 import httpx
 
-from .clients import background_loops
+from ..clients import background_loops
 
 _homes: WeakKeyDictionary[httpx.AsyncClient, ref[asyncio.AbstractEventLoop]] = WeakKeyDictionary()
 

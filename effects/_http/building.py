@@ -10,11 +10,11 @@ from urllib.parse import quote
 
 import httpx
 
-from . import names
-from .call import Call
-from .http_body import Bodies
-from .http_earlier import READS
-from .outcomes import Unknown
+from .. import names
+from ..call import Call
+from ..outcomes import Unknown
+from .body import Bodies
+from .earlier import READS
 
 # Without them, a cache may answer a probe with what was so before the write.
 FROM_THE_ORIGIN = {"Cache-Control": "no-cache", "Pragma": "no-cache"}
