@@ -14,7 +14,7 @@ from temporalio.exceptions import FailureError, is_cancelled_exception
 
 from .._coordinator import _id, _options
 from .._engine.session import requests
-from .._errors import Aborted, Unsettled, not_committed
+from .._errors import Aborted, Diverged, Unsettled, not_committed
 from .._internal import contract_of
 from .._receipt import Receipt
 from .._rules.transitions import SETTLED
@@ -27,8 +27,9 @@ from ..effects.values import Ref
 from . import _names, _wire
 from ._calls import Calls
 from ._link import Link
+from ._matching import Unnamed
 from ._operation import with_zone_files
-from ._reruns import Unnamed
+from ._reruns import Run
 from ._wire import Message
 
 P = ParamSpec("P")
@@ -65,35 +66,42 @@ class WorkflowSaga:
         info, self._nonce = workflow.info(), workflow.uuid4().hex
         self._unnamed: Unnamed | None = None
         if id is not None:
-            self.id = _id(id)
+            self._id = _id(id)
         elif workflow.patched(_wire.NAMES_PATCH):
             self._nonce = self._nonce[: _names.NONCE]
             self._unnamed = Unnamed(self._nonce)
-            self.id = self._unnamed.fresh_id
+            self._id = self._unnamed.fresh_id
         else:
-            self.id = _names.released(info.workflow_id, self._nonce)
+            self._id = _names.released(info.workflow_id, self._nonce)
         with with_zone_files():
             options = dict(_options(scope, actor, context, _FOR_EVER, touches, profile))
         if _wire.size(options) > _wire.SIDE_ROOM:
             raise InvalidCall(
-                f"saga {self.id!r} was not begun: on Temporal, its context and touches must fit in 128 KiB"
+                f"saga {self._id!r} was not begun: on Temporal, its context and touches must fit in 128 KiB"
             )
-        self._link = Link(self.id, options, task_queue or info.task_queue)
+        self._link = Link(self._id, options, task_queue or info.task_queue)
         self._calls = Calls(self._link, self._nonce, self._admit)
         self._entered = self._open = self._begun = self._replaying = False
+        self._ids_read: set[str] = set()
         self._commit_within: float | None = None
         self._receipt: Receipt | None = None
         self._guard: str | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], str]] = []
 
     def __repr__(self) -> str:
-        return f"<saga {self.id!r} in a workflow>"
+        return f"<saga {self._id!r} in a workflow>"
+
+    @property
+    def id(self) -> str:
+        """The saga's id. A generated one is known once the block is entered."""
+        self._ids_read.add(self._id)
+        return self._id
 
     @property
     def receipt(self) -> Receipt:
         """Where the saga stood when the block ended."""
         if self._receipt is None:
-            raise NoSaga(f"saga {self.id!r}: a workflow has its receipt only once the block has ended")
+            raise NoSaga(f"saga {self._id!r}: a workflow has its receipt only once the block has ended")
         return self._receipt
 
     def acall(self, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Operation[T]]:
@@ -117,7 +125,7 @@ class WorkflowSaga:
         if self._unnamed:
             likeliest = await self._unnamed.look_back(self._link)
             self._link.id = self._unnamed.fresh_id
-        self.id = likeliest or self._link.id
+        self._id = likeliest or self._link.id
         if likeliest is None:  # otherwise its first call shows which saga it is
             try:
                 await self._begin()
@@ -129,7 +137,7 @@ class WorkflowSaga:
         return self
 
     async def _begin(self) -> None:
-        self.id = self._link.id
+        self._id = self._link.id
         if not self._replaying:
             self._guard = _names.GUARD + self._nonce
             await workflow.start_child_workflow(
@@ -146,15 +154,23 @@ class WorkflowSaga:
             self._replaying = True
             await self._dismiss_guard()
         if "error" in reply:
-            raise _wire.error_in(reply["error"])
+            error = _wire.error_in(reply["error"])
+            if isinstance(error, Aborted):  # before this block, so another attempt would find the same
+                Run.current().final.append(error)
+            raise error
 
     async def _admit(self, contract: Contract, args: Message) -> None:
-        if self._unnamed is None:
-            return
-        if not self._begun and (earlier := await self._unnamed.match(self._link.options, contract, args)):
-            self._link.id, self._replaying = earlier, True
-        await self._unnamed.check(contract, args)
-        if not self._begun:
+        if self._unnamed:
+            await self._go_to(await self._unnamed.admit(contract, args, can_move=self._can_move))
+
+    @property
+    def _can_move(self) -> bool:
+        return self._calls.can_move and self._link.id not in self._ids_read
+
+    async def _go_to(self, id: str) -> None:
+        """Begin the block's own saga, or reach an earlier run's."""
+        if self._unnamed and not (self._begun and id == self._link.id):
+            self._link.id, self._replaying = id, id != self._unnamed.fresh_id
             await self._begin()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -166,26 +182,37 @@ class WorkflowSaga:
         if error is None:
             try:
                 await self._commit()
-            except (Aborted, Unsettled):
+            except (Aborted, Unsettled) as trouble:
+                self._reword(trouble)
                 self._leave(repeated=True)
                 raise
             except (asyncio.CancelledError, Exception) as trouble:
+                self._reword(trouble)
                 await self._abort(trouble)
                 raise
         else:
+            self._reword(error)
             await self._abort(error)
             if isinstance(error, workflow.ContinueAsNewError):  # the next run would take its effects to be in place
-                raise InvalidCall(f"saga {self.id!r} was not committed: leave its block before continue_as_new")
+                raise InvalidCall(f"saga {self._id!r} was not committed: leave its block before continue_as_new")
+
+    def _reword(self, error: BaseException) -> None:
+        """The usual advice is for a saga that was given an id."""
+        if self._unnamed and isinstance(error, Aborted | Diverged):
+            text = str(error).replace("To try again, use a new id", "To try again, enter a new WorkflowSaga block")
+            cure = "Keep a block's calls the same in every attempt, or give each WorkflowSaga an id that names its work"
+            error.args = (text.replace("New work needs a new saga id", cure),)
 
     async def _commit(self) -> None:
         await self._calls.finish()
         for name in (name for it, name in self._coroutines if getcoroutinestate(it) == CORO_CREATED):
             raise InvalidCall(
-                f"saga {self.id!r}: a call of {name} was never awaited, so the plan is not whole and was not"
+                f"saga {self._id!r}: a call of {name} was never awaited, so the plan is not whole and was not"
                 " committed. In a workflow, await every effect"
             )
-        if not self._begun:
-            await self._begin()
+        if self._unnamed:
+            await self._go_to(await self._unnamed.end(can_move=self._can_move))
+            await self._calls.finish()
         calls, waits = self._calls, self._commit_within is None
         decision = {"count": calls.count, "doubts": list(calls.doubts), "within": self._commit_within, "waits": waits}
         is_held = await self._decide(decision)
@@ -199,7 +226,7 @@ class WorkflowSaga:
 
     async def _abort(self, error: BaseException) -> None:
         self._calls.cancel()
-        self.id = self._link.id
+        self._id = self._link.id
         self._leave(repeated=isinstance(error, Aborted))
         for coroutine, _ in self._coroutines:
             if getcoroutinestate(coroutine) == CORO_CREATED:
@@ -247,14 +274,14 @@ class WorkflowSaga:
     def _check_open(self, consequence: str) -> None:
         if not self._open or self._calls.failed:
             raise NoSaga(
-                f"saga {self.id!r}: its block has {'ended' if self._entered else 'not begun'}, so {consequence}"
+                f"saga {self._id!r}: its block has {'ended' if self._entered else 'not begun'}, so {consequence}"
             )
 
     def _prepare(
         self, effect: Any, args: Any, kwargs: Any, wait_for_pending: bool
     ) -> Coroutine[Any, Any, Operation[Any]]:
         if not isinstance(effect, Effect):
-            raise InvalidCall(f"saga {self.id!r}: {effect!r:.80} is not an effect. Declare it with @effect")
+            raise InvalidCall(f"saga {self._id!r}: {effect!r:.80} is not an effect. Declare it with @effect")
         self._check_open(f"{effect.name} was not sent")
         contract = contract_of(effect)
         try:
@@ -271,7 +298,7 @@ class WorkflowSaga:
                 raise ValueError("its arguments are larger than the 1 MiB that can pass through Temporal")
         except ValueError as error:
             said = describe(str(error))
-            raise InvalidCall(f"saga {self.id!r}: {effect.name} was not sent: {said}") from None
+            raise InvalidCall(f"saga {self._id!r}: {effect.name} was not sent: {said}") from None
         coroutine = self._call(contract, {"effect": contract.name, "args": stored, "patient": wait_for_pending})
         self._coroutines.append((coroutine, contract.name))
         return coroutine

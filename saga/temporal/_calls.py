@@ -31,10 +31,15 @@ class _Call:
     contract: Contract
     message: Message
     answer: asyncio.Future[Operation[Any]]
+    is_admitted: bool = False
+    given: Reported | None = None  # what the block's code has for it
 
 
 class Calls:
-    """`admit` is awaited with each call's contract and arguments before it is sent. If it raises, all calls fail."""
+    """`admit` is awaited with each call's contract and arguments before it is sent. If it raises, all calls fail.
+
+    If it moves the link to another saga, the calls that have been answered are made again there.
+    """
 
     def __init__(self, link: Link, nonce: str, admit: Callable[[Contract, Message], Awaitable[None]]) -> None:
         self._link, self._nonce, self._admit = link, nonce, admit
@@ -44,6 +49,13 @@ class Calls:
         self._waiting: list[_Call] = []
         self._sender: asyncio.Task[None] | None = None
         self._operations: dict[str, Reported] = {}
+        self._answered: list[_Call] = []
+        self._has_raised = False
+
+    @property
+    def can_move(self) -> bool:
+        """Whether the block's code has learnt nothing from the answers, apart from that its calls returned."""
+        return not (self._has_raised or any(known.latest.is_used for known in self._operations.values()))
 
     async def make(self, contract: Contract, message: Message) -> Operation[Any]:
         call = _Call(contract, message | {"number": self.count}, asyncio.get_running_loop().create_future())
@@ -53,6 +65,8 @@ class Calls:
         return await call.answer
 
     async def finish(self) -> None:
+        if not self._sender and self._move():
+            self._sender = asyncio.create_task(self._send())
         if self._sender:
             await asyncio.shield(self._sender)
 
@@ -74,7 +88,11 @@ class Calls:
         try:
             while batch := self._next_batch():
                 for call in batch:
-                    await self._admit(call.contract, call.message["args"])
+                    if not call.is_admitted:
+                        await self._admit(call.contract, call.message["args"])
+                        call.is_admitted = True
+                if self._move():
+                    continue
                 queue = self._queue(batch[0])
                 message = {"calls": [call.message for call in batch], "doubts": list(self.doubts)}
                 summary = ", ".join(dict.fromkeys(call.contract.name for call in batch))[:150]
@@ -102,6 +120,13 @@ class Calls:
             for call in self._waiting:
                 call.answer.cancel()
 
+    def _move(self) -> bool:
+        """Queue again the calls that another saga answered."""
+        if all(known.latest.saga_id == self._link.id for known in self._operations.values()):
+            return False
+        self._waiting[:0], self._answered, self._operations = self._answered, [], {}
+        return True
+
     def _next_id(self, batch: list[_Call]) -> str:
         """A replay compares only an activity's type and id, so without the effects' names in the id, changed code
         would be handed the outcome of another effect."""
@@ -127,12 +152,17 @@ class Calls:
     def _hand_over(self, call: _Call, answer: Message) -> None:
         operation = self._note(call, answer["operation"]) if "operation" in answer else None
         error = _wire.error_in(answer["error"], operation) if "error" in answer else None
+        is_again, call.given = call.given is not None, operation
+        self._answered.append(call)
+        self._has_raised |= error is not None or call.answer.cancelled()
         if operation and answer["own"]:
             if call.answer.cancelled() or (error and operation.state in (*OPEN, "partial")):
-                self.doubts[operation.key] = None
+                self.doubts[operation.entry.key] = None
             else:
-                self.doubts.pop(operation.key, None)
-        if call.answer.cancelled():
+                self.doubts.pop(operation.entry.key, None)
+        if is_again and error:  # the block's code has gone past this call, so it cannot go on
+            raise error
+        if call.answer.done():
             return
         if error:
             call.answer.set_exception(error)
@@ -142,6 +172,8 @@ class Calls:
 
     def _note(self, call: _Call, report: Message) -> Reported:
         key = report["entry"]["key"]
+        if call.given:
+            self._operations[key], call.given.latest.saga_id = call.given, self._link.id
         if key in self._operations:
             self._operations[key].update(report)
         else:

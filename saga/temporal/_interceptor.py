@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
 
 from temporalio import workflow
-from temporalio.api.common.v1 import Payload
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ChildWorkflowError
 from temporalio.worker import (
+    ContinueAsNewInput,
     ExecuteWorkflowInput,
     HandleSignalInput,
     HandleUpdateInput,
@@ -24,6 +26,9 @@ from ..effects.operation import Unresolved
 from . import _names, _reruns
 from ._wire import GUARD, PLUGGED_IN
 
+_FINAL = Diverged, Unresolved, Unsettled
+_FINAL_TYPES = {kind.__name__ for kind in (*_FINAL, Aborted)}
+
 
 class SagaInterceptor(Interceptor):
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type[WorkflowInboundInterceptor]:
@@ -33,10 +38,24 @@ class SagaInterceptor(Interceptor):
 
 class _Outbound(WorkflowOutboundInterceptor):
     async def start_child_workflow(self, input: StartChildWorkflowInput) -> workflow.ChildWorkflowHandle[Any, Any]:
-        if input.workflow != GUARD:
-            header = Payload(metadata={"encoding": b"json/plain"}, data=_reruns.Run.current().header_for(input.id))
-            input.headers = {**input.headers, _reruns.HEADER: header}
-        return await super().start_child_workflow(input)
+        if input.workflow == GUARD:
+            return await super().start_child_workflow(input)
+        run = _reruns.Run.current()
+        parent = replace(run.place, is_rerun=run.is_rerun)
+        return await run.children.start(parent, _reruns.handler.get(), input, super().start_child_workflow)
+
+    def continue_as_new(self, input: ContinueAsNewInput) -> NoReturn:
+        if (run := _reruns.Run.current()).place.path:
+            input.headers = {**input.headers, **run.continued().header()}
+        super().continue_as_new(input)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
 
 
 class _Inbound(WorkflowInboundInterceptor):
@@ -49,10 +68,23 @@ class _Inbound(WorkflowInboundInterceptor):
         self._run.main = asyncio.current_task()
         try:
             return await super().execute_workflow(input)
-        except (Aborted, Diverged, Unresolved, Unsettled) as error:
-            if isinstance(error, Aborted) and not (error.receipt.residue and error.receipt.id in self._run.ours):
-                raise
-            raise ApplicationError(str(error), type=type(error).__name__, non_retryable=True) from None
+        except Exception as error:
+            if final := self._final(error):
+                raise final from None
+            causes = list(_causes(error))
+            if reports := [nonce for nonce, handled in self._run.handling.items() if handled in causes]:
+                workflow.upsert_memo({_names.FAILURE + nonce: True for nonce in reports})
+            raise
+
+    def _final(self, error: Exception) -> ApplicationError | None:
+        is_left = isinstance(error, Aborted) and error.receipt.residue and error.receipt.id in self._run.ours
+        if is_left or isinstance(error, _FINAL) or error in self._run.final:
+            return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+        if isinstance(error, ChildWorkflowError) and workflow.info().retry_policy:  # Temporal would not look inside it
+            for cause in _causes(error):
+                if isinstance(cause, ApplicationError) and cause.non_retryable and cause.type in _FINAL_TYPES:
+                    return ApplicationError(cause.message, type=cause.type, non_retryable=True)
+        return None
 
     async def handle_signal(self, input: HandleSignalInput) -> None:
         """A reset delivers a run's signals again. A retry does not, so a signal that it gets is a new request."""

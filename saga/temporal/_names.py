@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..effects.outcomes import printable
@@ -10,6 +11,8 @@ from ..effects.values import comparable
 
 GUARD = "saga-guard/"  # then its block's nonce
 BEGIN = "saga-begin/"  # an activity's id: then the origin, and its block's nonce
+FAILURE = "saga-reports-failure/"  # a key in a failed run's memo: then the nonce of a block that handled its error
+CALL = 16  # hex digits of a call's digest
 NONCE = 16  # hex digits. The guard of a saga with an id of the user's, or of release 0.1.0, has 32
 
 
@@ -31,22 +34,40 @@ def released(workflow_id: str, nonce: str) -> str:
     return prefix(workflow_id, "") + nonce[:NONCE]
 
 
+class Start(NamedTuple):
+    """One start of a child, in its pool."""
+
+    slot: str  # tags its arguments, and how many starts had them before
+    first: str  # tags its workflow id, unless the run has started that id before
+
+    @classmethod
+    def of(cls, fields: Mapping[str, str]) -> Start:
+        return cls(fields["slot"], fields["first"])
+
+
 class Name(NamedTuple):
     """What follows the prefix."""
 
     handler: str  # empty in the workflow's main code
     position: int  # how many blocks came before it there
     nonce: str
+    is_handling: bool = False  # its block was made while an exception was being handled
+    starts: tuple[Start, ...] = ()  # those that led to its workflow
 
     def __str__(self) -> str:
-        return "-".join(filter(None, map(str, self)))
+        position = f"{self.position}e" if self.is_handling else str(self.position)
+        block = "-".join(filter(None, (self.handler, position, self.nonce)))
+        return "/".join([*map(".".join, self.starts), block])
 
     @classmethod
     def parse(cls, text: str) -> Name | None:
-        *handler, position, nonce = ["", *text.split("-")]
-        return cls("".join(handler), int(position), nonce) if position.isdecimal() and len(nonce) == NONCE else None
+        *starts, block = text.split("/")
+        *handler, position, nonce = ["", *block.split("-")]
+        if not position.removesuffix("e").isdecimal() or len(nonce) != NONCE:
+            return None
+        path = tuple(Start(*start.partition(".")[::2]) for start in starts)
+        return cls("".join(handler), int(position.removesuffix("e")), nonce, position.endswith("e"), path)
 
 
-def opening(scope: str | None, actor: str | None, context: object, call: str) -> str:
-    """What tells one block from another: its party, and the digest of its first call."""
-    return tag(scope, actor, str(comparable(context or {})), call[:32])
+def party(scope: str | None, actor: str | None, context: object) -> str:
+    return tag(scope, actor, str(comparable(context or {})))

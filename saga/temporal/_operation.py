@@ -52,16 +52,22 @@ class _Latest:
 
     report: Message
     entry: Entry
+    saga_id: str
+    is_used: bool = False  # the workflow's code has something of it that another saga's operation would not share
 
 
 class Reported(Operation[Any]):
     def __init__(self, saga_id: str, contract: Contract, args: Message, report: Message) -> None:
         self._hash = []
-        self._saga_id, self._contract, self._args = saga_id, contract, args
-        self.latest = _Latest(report, _wire.entry_in(report["entry"]))
+        self._contract, self._args = contract, args
+        self.latest = _Latest(report, _wire.entry_in(report["entry"]), saga_id)
 
     def update(self, report: Message) -> None:
         self.latest.report, self.latest.entry = report, _wire.entry_in(report["entry"])
+
+    @property
+    def _saga_id(self) -> str:
+        return self.latest.saga_id
 
     @property
     def entry(self) -> Entry:
@@ -77,6 +83,7 @@ class Reported(Operation[Any]):
 
     @property
     def key(self) -> str:
+        self.latest.is_used = True
         return self.entry.key
 
     @property
@@ -96,6 +103,7 @@ class Reported(Operation[Any]):
     @property
     @with_zone_files()
     def value(self) -> Any:
+        self.latest.is_used = True
         if self.state != "confirmed":
             raise error_of(self._saga_id, self, self._report["failure"], self._report["reason"] or self.reason)
         if "result" not in self._report:
@@ -105,6 +113,7 @@ class Reported(Operation[Any]):
     @property
     @with_zone_files()
     def preview(self) -> Any:
+        self.latest.is_used = True
         if "preview" not in self._report:
             raise self._not_at_hand("preview")
         stored, function = self._report["preview"], self._contract.preview

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
 from saga import Unresolved
 from saga.temporal import WorkflowSaga
@@ -28,10 +28,14 @@ async def one(subject):
     return s.id
 
 
+def child(plan, subject, id=None):
+    return workflow.execute_child_workflow("Rerun", args=[plan, subject], id=id)
+
+
 @workflow.defn(failure_exception_types=[Exception])
 class Rerun:
     def __init__(self):
-        self.go = False
+        self.go, self.verdict = False, None
 
     @workflow.run
     async def run(self, plan: str, subject: str) -> list:
@@ -41,6 +45,10 @@ class Rerun:
     async def parcel(self, subject: str):
         await one(subject)
         self.go = True
+
+    @workflow.signal
+    def rule(self, verdict: str):
+        self.verdict = verdict
 
     @workflow.update
     async def order(self, subject: str) -> str:
@@ -85,6 +93,67 @@ class Rerun:
         fail_in(1)
         return []
 
+    async def batch(self, subject):
+        """The blocks open with the same write. Attempt 1 aborts a, and commits b and c. Attempt 2 has c before b."""
+        keys = []
+        for name in "abc" if workflow.info().attempt == 1 else "acb":
+            with suppress(ApplicationError):
+                async with saga() as s:
+                    shipped = await ship(subject)
+                    await email(f"{subject}/{name}")
+                    if name == "a":
+                        fail_in(1)
+                keys.append(shipped.key == s.receipt.operations[0].key)
+        fail_in(1)
+        return keys
+
+    async def batch_that_looks(self, subject):
+        """Likewise, but a block has the result of its first call before its second shows which saga it is."""
+        for name in "ab":
+            with suppress(ApplicationError):
+                async with saga():
+                    assert (await ship(subject)).value
+                    await email(f"{subject}/{name}")
+                    if name == "a":
+                        fail_in(1)
+        fail_in(1)
+
+    async def cut_short(self, subject):
+        """Attempt 1 aborts a before the call that tells it from b."""
+
+        async def block(name):
+            async with saga():
+                shipped = await ship(subject)
+                if name == "a":
+                    fail_in(1)
+                await email(f"{subject}/{name}", shipped.value)
+
+        await asyncio.gather(block("a"), block("b"), return_exceptions=True)
+        fail_in(1)
+        return []
+
+    async def apologises(self, subject):
+        try:
+            fail_in(1)
+        except ApplicationError:
+            await one(f"{subject}/sorry")
+            raise
+        return [await one(f"{subject}/thanks")]
+
+    async def falls_back(self, subject):
+        """Attempt 1 recovers from its error, and fails later. So its saga was the work, and no report of a failure."""
+        try:
+            fail_in(1)
+            await one(f"{subject}/by-air")
+        except ApplicationError:
+            await one(f"{subject}/by-sea")
+        fail_in(1)
+
+    async def named(self, subject):
+        async with WorkflowSaga(subject, task_queue="saga"):
+            await ship(subject)
+            fail_in(1)
+
     async def random(self, subject):
         async with saga():
             await length(str(workflow.uuid4()))
@@ -117,6 +186,49 @@ class Rerun:
             await workflow.execute_child_workflow("Rerun", args=["child", subject], id=f"child-{subject}")
         fail_in(1)
         return []
+
+    async def restarts(self, subject):
+        """In attempt 1 the child's first start aborts, and its second commits."""
+        for verdict in ("no", "yes") if workflow.info().attempt == 1 else ("yes",):
+            handle = await workflow.start_child_workflow("Rerun", args=["fickle", subject], id=f"child-{subject}")
+            await handle.signal("rule", verdict)
+            with suppress(ChildWorkflowError):
+                await handle
+        fail_in(1)
+        return []
+
+    async def fickle(self, subject):
+        async with saga():
+            await ship(subject)
+            await workflow.wait_condition(lambda: self.verdict)
+            if self.verdict == "no":
+                raise ApplicationError("no")
+        return []
+
+    async def pages(self, subject):
+        """The child continues as new after each page in attempt 1, and after two in attempt 2."""
+        await child("page", f"{subject} 0 {workflow.info().attempt}", f"child-{subject}")
+        fail_in(1)
+        return []
+
+    async def page(self, words):
+        subject, first, size = words.split()
+        for page in range(int(first), min(end := int(first) + int(size), 3)):
+            await one(f"{subject}/{page}")
+        if end < 3:
+            workflow.continue_as_new(args=["page", f"{subject} {end} {size}"])
+        return []
+
+    async def fans_out(self, subject):
+        """Children with no id. Attempt 2 has another order, and one more of each kind."""
+        names = "ab" if workflow.info().attempt == 1 else "cbaa"
+        await asyncio.gather(*(child("child", f"{subject}/{name}") for name in names))
+        fail_in(1)
+        return []
+
+    async def random_child(self, subject):
+        await child("child", f"{subject}/{workflow.uuid4()}")
+        fail_in(1)
 
     async def child(self, subject):
         return [await one(subject)]

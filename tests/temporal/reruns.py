@@ -31,6 +31,16 @@ async def _retried(handle):
         await asyncio.sleep(0.3)
 
 
+async def _done(fleet, subject):
+    return Counter(entry.intention.removeprefix(f"{subject}/") for entry in await fleet.entries(subject))
+
+
+async def _refusal(fleet, plan, subject):
+    failure = await failure_of(await _start(fleet, plan, subject))
+    assert failure.non_retryable
+    return failure
+
+
 async def a_retry_repeats_what_aborted_and_not_what_committed(fleet):
     handle = await _start(fleet, "loop", "loop")
     ids = await handle.result()
@@ -52,6 +62,35 @@ async def blocks_that_open_alike_are_told_apart(fleet):
     assert done == {"alike/a/ship": 2, "alike/a/recall": 1, "alike/b/ship": 1}
 
 
+async def blocks_that_open_with_the_same_write_are_told_apart(fleet):
+    assert await (await _start(fleet, "batch", "batch")).result() == [True] * 3
+    assert await _done(fleet, "batch") == {"ship": 4, "recall": 1, "a/email": 1, "b/email": 1, "c/email": 1}
+
+
+async def a_block_that_has_used_another_sagas_result_is_refused(fleet):
+    failure = await _refusal(fleet, "batch_that_looks", "looks")
+    assert failure.type == "Diverged" and "an id that names its work" in failure.message
+    assert await _done(fleet, "looks") == {"ship": 2, "recall": 1, "b/email": 1}
+
+
+async def a_block_that_aborted_leaves_a_saga_to_the_block_beside_it(fleet):
+    await (await _start(fleet, "cut_short", "short")).result()
+    assert await _done(fleet, "short") == {"ship": 3, "recall": 1, "a/email": 1, "b/email": 1}
+
+
+async def a_report_of_the_failure_does_not_stop_the_retry_but_a_fallback_does(fleet):
+    await (await _start(fleet, "apologises", "sorry")).result()
+    assert await _done(fleet, "sorry") == {"sorry/ship": 1, "thanks/ship": 1}
+    assert (await _refusal(fleet, "falls_back", "fallback")).type == "Diverged"
+    assert await _done(fleet, "fallback") == {"by-sea/ship": 1}
+
+
+async def retries_end_at_a_saga_id_that_has_aborted(fleet):
+    failure = await _refusal(fleet, "named", "named")
+    assert failure.type == "Aborted" and "use a new id" in failure.message
+    assert await fleet.done("named") == {"ship": 1, "recall": 1}
+
+
 async def a_retry_with_other_arguments_is_refused(fleet):
     failure = await failure_of(await _start(fleet, "random", "random"))
     assert (failure.type, failure.non_retryable) == ("Diverged", True) and "uuid4" in failure.message
@@ -60,7 +99,7 @@ async def a_retry_with_other_arguments_is_refused(fleet):
 
 async def a_retry_does_not_repeat_what_an_abort_left(fleet):
     failure = await failure_of(await _start(fleet, "residue", "residue"))
-    assert failure.non_retryable and "could not take back: fax" in failure.message
+    assert failure.non_retryable and "could not take back: fax" in failure.message and "new id" not in failure.message
     assert await fleet.done("residue") == {"fax": 1}
 
 
@@ -90,6 +129,23 @@ async def a_reset_repeats_nothing_but_continuing_and_starting_again_are_new_work
 async def a_child_that_a_retry_starts_again_reaches_its_saga(fleet):
     await (await _start(fleet, "parent", "family")).result()
     assert await fleet.done("family") == {"ship": 2}
+
+
+async def a_child_reaches_the_saga_of_its_second_start(fleet):
+    await (await _start(fleet, "restarts", "twice")).result()
+    assert await fleet.done("twice") == {"ship": 2, "recall": 1}
+
+
+async def a_child_that_continues_as_new_reaches_its_sagas(fleet):
+    await (await _start(fleet, "pages", "pages")).result()
+    assert await _done(fleet, "pages") == {"0/ship": 1, "1/ship": 1, "2/ship": 1}
+
+
+async def children_with_no_id_are_known_by_their_arguments(fleet):
+    await (await _start(fleet, "fans_out", "fan")).result()
+    assert await _done(fleet, "fan") == {"a/ship": 2, "b/ship": 1, "c/ship": 1}
+    assert (await _refusal(fleet, "random_child", "stray")).type == "Diverged"
+    assert await fleet.done("stray") == {"ship": 1}
 
 
 async def a_retry_knows_an_update_by_its_id_and_takes_a_signal_for_new_work(fleet):

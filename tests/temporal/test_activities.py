@@ -1,11 +1,12 @@
 """Deliveries in orders that a server makes only rarely, played straight to the activities."""
 
 import asyncio
+import time
 from dataclasses import replace
 
 import pytest
 
-from saga import Call, Rejected, SagaError, effect
+from saga import Call, Pending, Rejected, SagaError, effect
 
 
 @pytest.fixture
@@ -75,6 +76,51 @@ def test_a_failure_that_the_workflow_never_heard_of_spoils_the_commit(deliver, p
     deliver(post.coordinator, "call", calls=calls(0))
     reply = deliver(post.coordinator, "decide", count=1, within=None, doubts=[] if heard else post.keys)
     assert reply["receipt"]["state"] == state
+
+
+@pytest.fixture
+def payer(make):
+    @effect(approval=True, wait=0)
+    def pay(to: str) -> None:
+        pay.paid.append(to)
+
+    @effect(stageable=False, wait=0)
+    def book() -> str | Pending:
+        return Pending()
+
+    pay.paid, pay.coordinator = [], make([pay, book])
+    return pay
+
+
+def _pay(number):
+    return {"effect": "pay", "args": {"to": str(number)}, "patient": True, "number": number}
+
+
+def test_a_commit_is_held_for_an_approval_that_has_lapsed(deliver, payer):
+    coordinator, commit = payer.coordinator, {"count": 2, "within": None, "waits": True}
+    deliver(coordinator, "call", calls=[_pay(0), _pay(1)])
+    first, second = coordinator.approvals()
+    coordinator.approve(first.key, by="ada", expires_in=0.001)
+    coordinator.approve(second.key, by="ada")
+    while not coordinator.approvals():
+        time.sleep(0.001)
+    deliver(coordinator, "wait")
+    assert deliver(coordinator, "decide", **commit)["held"]
+    with pytest.raises(Exception, match="is open"):
+        deliver(coordinator, "wait")
+    coordinator.approve(first.key, by="ada")
+    coordinator.recover()
+    assert not payer.paid  # only the workflow can ask for the commit
+    assert deliver(coordinator, "decide", **commit)["receipt"]["state"] == "committed" and len(payer.paid) == 2
+
+
+def test_a_commit_is_asked_for_only_as_long_as_its_approval_lasts(deliver, payer):
+    coordinator, pending = payer.coordinator, {"effect": "book", "args": {}, "patient": False, "number": 1}
+    deliver(coordinator, "call", calls=[_pay(0), pending])
+    coordinator.approve(coordinator.approvals()[0].key, by="ada", expires_in=600)
+    assert not deliver(coordinator, "decide", count=2, within=None, waits=True)["held"]
+    events = {event["e"]: event for event in coordinator._runtime.store.load("s").events}
+    assert events["commit_requested"]["deadline"] <= events["approved"]["until"]
 
 
 def test_a_saga_that_is_open_outside_temporal_is_not_taken_over(deliver, post):
