@@ -42,6 +42,7 @@ def fleet(postgres_url, tmp_path):
 def test_sagas_on_a_fleet(fleet, subtests):
     from temporalio.client import Client
     from temporalio.worker import Worker
+    from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
     from saga.temporal import SagaPlugin
 
@@ -63,6 +64,9 @@ def test_sagas_on_a_fleet(fleet, subtests):
         # Debug mode only turns off the deadlock detector, which a loaded machine would trip.
         options = {"plugins": [SagaPlugin(codec=shop.CODEC)], "debug_mode": True}
         options["patch_activation_callback"] = reruns.is_upgraded
+        # Other tests' packages install beartype's import hook. Importing it in each run times out the first tasks.
+        restrictions = SandboxRestrictions.default.with_passthrough_modules("beartype")
+        options["workflow_runner"] = SandboxedWorkflowRunner(restrictions=restrictions)
         async with Worker(fleet.client, task_queue="flows", workflows=[Flow, Rerun], **options):
             await side_by_side(scenarios.CALM + reruns.CALM)
             for scenario in scenarios.IN_TURN:
