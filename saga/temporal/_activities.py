@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import hashlib
-import math
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
@@ -24,15 +22,11 @@ from .._engine.core.execution import Execution
 from .._engine.core.steps import Procedure
 from .._engine.dispatch import settle
 from .._engine.dispatch.operation_handle import Handle
-from .._engine.session import lifecycle, numbered_calls, requests
+from .._engine.session import held_commit, lifecycle, numbered_calls, requests
 from .._engine.session.state import Session
 from .._errors import Busy, Conflict, NotFound, Pruned, Unsettled
 from .._internal import open_runtime_of
-from .._rules import status
-from .._rules.events import JournalEvent
-from .._rules.planner import plan
-from .._rules.state import Op, SagaState
-from .._rules.transitions import SETTLED
+from .._rules.state import Op
 from .._runtime import Runtime
 from ..effects.outcomes import InvalidCall, SagaError, describe
 from ..stores import due
@@ -44,7 +38,6 @@ from ._wire import Message, NotYet
 _HEARTBEAT = 0.5  # the SDK sends only as many as the timeout needs
 _SHORTEST_WAIT = 0.25  # after a worker's pass that could do nothing
 _UNREGISTERED_WAIT = 60.0
-_MARGIN = 0.1  # seconds by which a commit's deadline comes before an approval lapses
 
 
 class _Again(Exception):
@@ -202,7 +195,7 @@ def _decide(runtime: Runtime, message: Message) -> Message:
         if "count" in message:
             numbered_calls.close(execution, message["count"], message["doubts"])
         if message.get("waits"):
-            held = _hold_or_request(runtime, execution)
+            held = held_commit.hold_or_request(execution)
         if "look" not in message and not held:
             runtime.drivers.run(lifecycle.decide_owned(execution, message.get("abort"), within))
     finally:
@@ -222,44 +215,10 @@ def _decide(runtime: Runtime, message: Message) -> Message:
     }
 
 
-def _hold_or_request(runtime: Runtime, execution: Execution) -> bool:
-    """Whether the commit is held. If not, it is asked for only for as long as the approvals last.
-
-    Past that, one that was given again could commit the saga of a workflow that is gone.
-    """
-    with execution.lock:
-        saga, lapses = execution.saga, _lapses_if_held(runtime, execution.saga)
-        if execution.owned:
-            for lapse in lapses or ():
-                execution.record(lapse)
-            given = [op.approval.until for op in saga.approvals if op.state == "staged" and op.approval.by]
-            if lapses is None and given:
-                lifecycle.request_commit(
-                    execution, min(min(given) - execution.now() - _MARGIN, lifecycle.COMMIT_WITHIN)
-                )
-    return lapses is not None
-
-
-def _lapses_if_held(runtime: Runtime, saga: SagaState) -> list[JournalEvent] | None:
-    """The events that ask again for the approvals that have lapsed, or None if the commit need not be held.
-
-    It is held while an undecided saga lacks an approval, and would not abort anyway if it were asked to commit.
-    """
-    now = runtime.store.now()
-    if saga.decided or not any(status.waits_for_approval(saga, op, now) for op in saga.approvals):
-        return None
-    asked = copy.copy(saga)
-    asked.deadline = math.inf
-    records = plan(asked, runtime.contracts, now, checks=runtime.check_names).records
-    if any(event["e"] == "moved" for event in records):
-        return None
-    return [event for event in records if event["e"] == "expired"]
-
-
 def _wait(runtime: Runtime, message: Message) -> Message:
     """Answers once the saga is settled, or a held commit has a next step. It only reads: workers do the work."""
     saga = runtime.drivers.run(loading.read_saga(runtime, message["id"]))
-    if saga.state not in SETTLED and (saga.decided or _lapses_if_held(runtime, saga) == []):
+    if held_commit.must_wait(runtime, saga):
         raise NotYet(f"saga {saga.id!r} is {saga.state}. `saga show` says what it waits for")
     return {}
 
