@@ -205,6 +205,14 @@ class Parameters:
                 args[name] = self._default(name)
         return args
 
+    def misfit(self, stored: Mapping[str, Any]) -> str | None:
+        """Why arguments that other code stored cannot be passed unchanged to this function. It quotes no value."""
+        try:
+            self.load(stored)
+        except ValueError:
+            return "its arguments do not fit"
+        return None
+
     def for_names(self, stored: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
         """The arguments without their notes, so that equal ones give the same business key and resources."""
         return self.load({name: without_notes(value) for name, value in stored.items()}, unfilled)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Context
 from types import EllipsisType
 from typing import Any, Literal, ParamSpec, Self
@@ -30,6 +31,7 @@ from ._saga import Saga
 from ._turn import Turn, placed
 from .checks import confine
 from .effects import names, profiles
+from .effects.call import Call
 from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
@@ -71,6 +73,7 @@ class Coordinator:
         background: bool = True,
         max_transactions: int = slots.DEFAULT_LIMIT,
         deps: Callable[..., Any] | None = None,
+        around_call: Callable[[Call], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None,
         on_event: Callable[[Event], Any] | None = None,
         checks: Iterable[Callable[[Plan], Any]] = (),
         routes: Mapping[str, Iterable[Effect[..., Any]]] | None = None,
@@ -79,6 +82,8 @@ class Coordinator:
     ) -> None:
         if not isinstance(telemetry, Telemetry | None):
             raise TypeError(f"telemetry must be a saga.otel.OpenTelemetry(), not {telemetry!r:.80}")
+        if not (around_call is None or (callable(around_call) and Function(around_call).takes(1))):
+            raise TypeError(f"around_call must be a function from a call to a context manager, not {around_call!r:.80}")
         if database is ...:
             database = environment.database() or _DEFAULT_DATABASE
             schema = environment.schema() if schema is None else schema
@@ -92,6 +97,7 @@ class Coordinator:
         )
         self._runtime.slots = slots.Slots(self._runtime.store, max_transactions)
         self._runtime.store.rows = Rows(codec)
+        self._runtime.around_call = around_call
         self._runtime.variables = KeptVariables(self._runtime.contracts.values(), shared=True)
         self._runtime.add_checks(map(_check, [checks] if callable(checks) else checks))
         self._runtime.routes = routing.parse(routes or {}, self._runtime.contracts)

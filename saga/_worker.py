@@ -139,6 +139,7 @@ class Worker:
         self._set_aside: dict[str, float] = {}  # by uid: when to look at it again, though its effect has no room
         self._next_poll = self._next_look = 0.0
         self._stopping = False
+        self.polled_at: float | None = None  # on the monotonic clock: when it last asked the journal for work
         self._thread = start_thread("saga-worker", self._serve)
 
     def wake_at(self, at: float) -> None:
@@ -194,6 +195,7 @@ class Worker:
         if self._set_aside:
             self._look_again()
         claimed, more = self._passes.claim(runtime.store.now())
+        self.polled_at = time.monotonic()
         self._start(claimed)
         if more:
             self.wake_at(0.0)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..._rules.events import JournalEvent, Outcome
+from ...effects.call import Call
 from ...effects.contract import Contract
 from ...effects.signatures import Function
 from ...stores.errors import LaterSchema
@@ -34,6 +35,7 @@ class BaseRuntime(JournalAccess):
     confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
     telemetry: Telemetry | None = None
+    around_call: Callable[[Call], Any] | None = None  # gives a context manager, sync or async
     polls_inbox = True  # False where every inbox row is posted by this process, which notifies the owner
     lacks_heartbeat = False  # its thread could not be started, so no lease is being renewed
     draining = False  # its workers make no more moves, and release their leases

@@ -1,0 +1,54 @@
+"""Writes a saga that was built in memory in the application's own transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..._errors import Conflict
+from ..._receipt import Receipt
+from ...stores import outbox
+from ..core.execution import Execution
+
+_SOON = 0.02  # seconds: most transactions have committed by then. The poll finds the others
+
+
+def add(execution: Execution, connection: Any, name: str, due: float) -> Receipt | Awaitable[Receipt]:
+    """`name` is that of the effect or the workflow, and `due` is when a worker should first take the saga."""
+    runtime = execution.runtime
+    execution.journal.release_lease(due, None)
+    write = execution.journal.seal(runtime.store.now(), runtime.store.rows.pack)
+    assert write
+
+    def done(added: bool) -> Receipt:
+        if not added:
+            if runtime.store.ready:  # otherwise the schema was just checked, in the caller's transaction
+                runtime.store.version()  # raises if the cause is a later schema
+            raise Conflict(f"saga {execution.saga.id!r} exists, so {name} was not enqueued. The transaction can go on")
+        runtime.wake_worker(max(due, runtime.store.now() + _SOON))
+        return execution.receipt()
+
+    async def later() -> Receipt:
+        with _explained(execution, name):
+            return done(await outbox.aadd(runtime.store, connection, write))
+
+    if outbox.is_async(connection):
+        return later()
+    with _explained(execution, name):
+        return done(outbox.add(runtime.store, connection, write))
+
+
+@contextmanager
+def _explained(execution: Execution, name: str) -> Iterator[None]:
+    """The application's own error stays as it is, so that its handling of deadlocks and outages still works."""
+    try:
+        yield
+    except Exception as error:
+        execution.runtime.variables.drop(execution.saga.uid)
+        if not isinstance(error, Conflict):
+            error.add_note(
+                f"saga {execution.saga.id!r}: {name} was not enqueued."
+                f" The connection must be to {execution.runtime.store.name}"
+            )
+        raise
