@@ -100,3 +100,6 @@ lock_rows = Table(
     sqlite_with_rowid=False,
 )
 Index("saga_places_uid", lock_rows.c.uid)
+
+TABLES = (version, *metadata.tables.values())
+RENAMED = {"write_no", "lease_expired", "needs_attention"}  # the columns that had other names in version 0001
