@@ -4,13 +4,41 @@ from __future__ import annotations
 
 import inspect
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from sqlalchemy import Connection, bindparam, select
 
 from .fenced_write import Write
 from .schema import VERSION, history, sagas, version
 from .store import Store
+
+if TYPE_CHECKING:
+    import psycopg
+    from sqlalchemy.ext import asyncio as aio
+    from sqlalchemy.orm import Session, scoped_session
+
+    from ..effects.connections import CallConnection, CallSession
+
+
+class _DjangoConnection(Protocol):
+    in_atomic_block: bool
+
+
+class _DjangoProxy(Protocol):
+    """`django.db.connection`, as pyright sees it without stubs."""
+
+    @property
+    def _alias(self) -> Any: ...
+
+
+SyncConnection: TypeAlias = (
+    "Connection | Session | scoped_session[Any] | psycopg.Connection[Any] | _DjangoConnection | _DjangoProxy"
+)
+AsyncConnection: TypeAlias = (
+    "aio.AsyncConnection | aio.AsyncSession | aio.async_scoped_session[Any] | psycopg.AsyncConnection[Any]"
+)
+# `call.connection` and `call.session` match both. Their overload comes first, and its result may be awaited or not.
+EitherConnection: TypeAlias = "CallConnection | CallSession"
 
 _KINDS = "a SQLAlchemy Connection or Session (sync or async), or a psycopg connection"
 _NAMES = ("id", "needs")  # the only values that may not be ASCII
