@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy import Table
 
-from .stores import once, schema
+from .stores import guards, once, schema
 
 __all__ = ["include_object"]
 
@@ -18,5 +18,4 @@ def include_object(item: object, name: str | None, type_: str, reflected: bool, 
     """
     if not (isinstance(item, Table) and reflected and compare_to is None and item.name in _OURS):
         return True
-    lasting = {column.name for column in _OURS[item.name].c} - schema.RENAMED
-    return not lasting <= {column.name for column in item.c}
+    return not guards.is_ours(_OURS[item.name], (column.name for column in item.c))

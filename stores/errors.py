@@ -25,3 +25,7 @@ class LaterEvent(Unreadable):
 
 class LaterSchema(StoreError):
     """A later release has migrated the journal."""
+
+
+class LostTables(StoreError):
+    """There was a journal here, and some or all of its tables have been dropped."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from sqlalchemy.orm import Session
 from ..effects.durations import Duration, seconds
 from ..effects.outcomes import SagaError
 from ..effects.values import Encoder, canonical, decode
+from . import guards
 from .durability import DURABLE
 from .file_modes import restrict_new_database
 from .sqlite import require_recent_sqlite
@@ -28,8 +30,11 @@ from .sqlstates import UNTRANSLATABLE
 
 __all__ = ["BadToken", "Mismatch", "Record", "Undone", "create_table", "expire", "lookup", "metadata", "run", "undo"]
 
+log = logging.getLogger("saga")
+
 _Db = TypeVar("_Db", bound=sa.Connection | Session)
 _MAX_TOKEN = 255
+_NOT_PERMITTED = "42501"
 _CREATE_LOCK = int.from_bytes(b"sagaonce")
 _INSERT: dict[str, Callable[[sa.Table], Any]] = {"postgresql": postgresql.insert, "sqlite": sqlite.insert}
 _NOW = {
@@ -48,6 +53,13 @@ _tokens = sa.Table(
     sa.Column("reply", sa.Text),
     sa.Column("undone", sa.Boolean, nullable=False),
     sa.Column("changed_at", sa.Double, nullable=False, index=True),
+)
+_GUARD = guards.Guard(
+    [_tokens],
+    marker="once_tokens_was_here",
+    blocker="once_keep_this_table_see_saga_alembic_include_object",
+    note="staged-saga keeps once_tokens here, and would repeat finished requests without it. Do not drop it."
+    " In env.py, give Alembic saga.alembic.include_object",
 )
 
 
@@ -72,13 +84,41 @@ class Record:
 
 
 def create_table(db: sa.Connection | Session) -> None:
-    """Create the table if it is missing. Any number of processes may do so at once."""
+    """Create the table on first use, and refuse if it has been dropped. Any number of processes may do so at once."""
     if _dialect(db) == "postgresql":
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(_CREATE_LOCK)))
     _begin(db)
     connection = db.connection() if isinstance(db, Session) else db
     restrict_new_database(connection)
     metadata.create_all(connection)
+    try:
+        with connection.begin_nested():
+            _guard(_tokens, connection)  # the table may be older than its guard
+    except sa.exc.DBAPIError as error:
+        if getattr(error.orig, "sqlstate", None) != _NOT_PERMITTED:
+            raise
+        log.warning("nothing stops a migration from dropping once_tokens. Call once.create_table as its owner, once")
+
+
+@sa.event.listens_for(_tokens, "before_create")
+def _refuse_if_dropped(table: sa.Table, connection: sa.Connection, **_: object) -> None:
+    if guards.present(connection, connection.schema_for_object(table), [_GUARD.marker]):
+        raise SagaError(
+            f"{table.name} has been dropped. The likely cause is a migration of the application's. A new table would"
+            " let finished requests run again, so none was made. Restore it from a backup, or allow an empty one with"
+            f" `DROP VIEW {_GUARD.marker}`. {guards.PREVENTION}"
+        )
+
+
+@sa.event.listens_for(_tokens, "after_create")
+def _guard(table: sa.Table, connection: sa.Connection, **_: object) -> None:
+    _GUARD.install(connection, connection.schema_for_object(table))
+
+
+@sa.event.listens_for(_tokens, "before_drop")
+def _unguard(table: sa.Table, connection: sa.Connection, **_: object) -> None:
+    """A drop through our own `metadata` is meant, as in a test's teardown."""
+    _GUARD.remove(connection, connection.schema_for_object(table))
 
 
 def run(db: _Db, token: str, arguments: Any, mutate: Callable[[_Db], Any], *, scope: str = "") -> Any:

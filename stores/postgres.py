@@ -34,8 +34,8 @@ from .clock import ServerClock
 from .durability import DURABLE, cover_lone_statements
 from .errors import StoreError
 from .fenced_write import COLUMNS, HELD_UP, ON_CONFLICT, Write
-from .schema import VERSION, history, inbox, sagas, version
-from .store import Store
+from .schema import VERSION, history, inbox, sagas
+from .store import STORED_VERSION, Store
 
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
@@ -53,7 +53,7 @@ WITH w AS (
         updated float8, write_no int, seq int, events text, applied jsonb)
 ), kept AS (
     INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS.replace("due", _DUE)} FROM w
-    WHERE (SELECT version_num FROM {{version}}) = '{VERSION}' AND (SELECT {_IMPATIENT}) IS NOT NULL
+    WHERE ({{version}}) = '{VERSION}' AND (SELECT {_IMPATIENT}) IS NOT NULL
         AND (epoch = 1 AND write_no = 1 OR (SELECT true FROM {{sagas}} WHERE id = w.id)) {{also}}
     {ON_CONFLICT}
     RETURNING s.uid, s.mail
@@ -93,11 +93,12 @@ class PostgresStore(Store):
         self.clock = ServerClock()
         names = {
             t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string()
-            for t in (sagas, history, inbox, version)
+            for t in (sagas, history, inbox)
         }
+        names["version"] = self.compile(STORED_VERSION)[0].replace("%%", "%")  # a raw cursor takes % as it is
         self._batch = _BATCH.format(**names, also="").encode()
         self._checking_batch = _BATCH.format(**names, also=_STILL_IN_INBOX.format(**names)).encode()
-        self._version = f"SELECT max(version_num) FROM {names['version']}".encode()
+        self._version = f"SELECT ({names['version']})".encode()
 
     def _adopt(self, connection: psycopg.Connection[Any], _: object) -> None:
         sockets.adopt(connection)

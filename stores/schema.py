@@ -1,6 +1,20 @@
 """The tables, for both databases. Times are seconds since the epoch on the database's clock."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    exists,
+    false,
+    or_,
+    text,
+)
 
 VERSION = "0002"
 VERSION_TABLE = "saga_version"
@@ -102,4 +116,16 @@ lock_rows = Table(
 Index("saga_places_uid", lock_rows.c.uid)
 
 TABLES = (version, *metadata.tables.values())
-RENAMED = {"write_no", "lease_expired", "needs_attention"}  # the columns that had other names in version 0001
+ADDED = {joins.name, chat_labels.name}  # the tables that version 0001 lacks
+RENAMED = {"write_no", "lease_expired", "needs_attention"}  # the columns that had other names in it
+
+# Always true, and no row is read for it. But a statement that has it fails once any of the tables has been dropped.
+NONE_DROPPED = or_(text("1 = 1"), *(exists().select_from(it).correlate(None) for it in metadata.tables.values()))
+
+# A view on PostgreSQL, for people's own queries, so its columns must stay. The subquery makes it read-only.
+STATUS_VIEW = "saga_status"
+STATUS = """
+SELECT * FROM (
+    SELECT id, uid, state, needs_attention, pruned, to_timestamp(updated) AS updated_at FROM {sagas}
+) AS sagas
+"""

@@ -16,12 +16,10 @@ from . import file_modes, forks, migrate
 from .clock import Clock, VirtualMachine
 from .errors import StoreError
 from .fenced_write import COLUMNS, ON_CONFLICT, Write
-from .schema import VERSION_TABLE
-from .store import Store
+from .store import STORED_VERSION, Store
 from .wal import WriteAheadLog
 
 _UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 11)}) {ON_CONFLICT} RETURNING mail"
-_VERSION = f"SELECT max(version_num) FROM {VERSION_TABLE}"
 _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
@@ -73,6 +71,7 @@ class SqliteStore(Store):
         super().__init__(engine, migrate=migrate)
         self.clock = Clock(VirtualMachine(clock) if clock else None)
         self._writer: sqlite3.Connection | None = None
+        self._version = f"SELECT ({self.compile(STORED_VERSION)[0]})"
         forks.before[self] = SqliteStore._before_fork
 
     def now(self) -> float:
@@ -88,7 +87,7 @@ class SqliteStore(Store):
             with self._writer or self._open() as connection:
                 self._log.checkpoint_if_due(connection)
                 connection.execute("BEGIN IMMEDIATE")
-                migrate.require_current(*connection.execute(_VERSION).fetchall()[0])
+                migrate.require_current(*connection.execute(self._version).fetchall()[0])
                 for write in writes:
                     for (mail,) in connection.execute(_UPSERT, write[:11]).fetchall():
                         kept[write.uid] = mail

@@ -34,7 +34,7 @@ from .codec import Rows
 from .codec import dumps as dumps
 from .errors import LaterEvent, StoreError
 from .fenced_write import InboxRow, Write
-from .schema import AT_REST, VERSION, inbox, keys, sagas, version
+from .schema import AT_REST, NONE_DROPPED, VERSION, inbox, keys, sagas, version
 from .stored import AMONG, HEAD, fill, why_torn
 from .stored import Stored as Stored
 
@@ -45,7 +45,7 @@ def uid_at(time: float) -> str:
 
 
 _BY = {name: select(*HEAD).where(sagas.c[name] == bindparam("name")) for name in ("id", "uid")}
-_VERSION = select(version)
+STORED_VERSION = select(version).where(NONE_DROPPED)
 _INBOX = (
     select(inbox.c.events)
     .where(inbox.c.uid == bindparam("uid"), inbox.c.seq > bindparam("after"))
@@ -150,13 +150,19 @@ class Store(ABC):
         if password := self.engine.url.password:
             text = text.replace(f'"{password}"', "***")
         transient = isinstance(error, exc.TimeoutError) or self._is_transient(cause)
-        if self.ready and not transient:  # a later migration may have removed what the statement names
+        if not transient and (changed := self.schema_change()):
+            return changed
+        return StoreError(f"the journal at {self.name} cannot be used: {text}", transient)
+
+    def schema_change(self) -> StoreError | None:
+        """After a statement has failed: the error to raise, if a migration has removed what it may have named."""
+        if self.ready:
             try:
                 with suppress(exc.SQLAlchemyError, self.driver_error), self._connect() as connection:
-                    self.check_version(connection)
-            except StoreError as migrated:
-                return migrated
-        return StoreError(f"the journal at {self.name} cannot be used: {text}", transient)
+                    migrate.require_current(migrate.stored_version(connection, self.schema, seen_before=True))
+            except StoreError as changed:
+                return changed
+        return None
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -185,13 +191,13 @@ class Store(ABC):
             yield connection
 
     def version(self) -> str | None:
-        """The stored schema's version, or None if there is none. Refuses one from a later release."""
+        """The stored schema's version, or None if there never was one. Refuses a later one, or one with tables lost."""
         with self._translated(), self._connect() as connection:
-            return migrate.stored_version(connection, self.schema)
+            return migrate.stored_version(connection, self.schema, seen_before=self.ready)
 
     def check_version(self, connection: Connection) -> None:
         """Raise if the schema has changed since `prepare`. Writes and loads make this check in their own statements."""
-        migrate.require_current(connection.scalar(_VERSION))
+        migrate.require_current(connection.scalar(STORED_VERSION))
 
     def version_if_any(self) -> str | None:
         """As `version`, but looking creates nothing, not even SQLite's file."""
@@ -241,12 +247,21 @@ class Store(ABC):
                     f"the journal at {self.name} has {f'schema version {found}' if found else 'no schema'}, and this"
                     f" release needs version {VERSION}. This process does not migrate it: run `saga migrate`"
                 )
-            with self._preparing, self._transaction_on_any_schema() as connection:
-                self._lock_schema(connection)
+            with self.migrating() as connection:
                 if migrate.stored_version(connection, self.schema) != VERSION:
                     migrate.upgrade(connection, self.schema)
+        else:
+            with self._translated(), self._connect() as connection:
+                migrate.warn_of_missing_indexes(connection, self.schema)
         self._read_clock()
         self.ready = True
+
+    @contextmanager
+    def migrating(self) -> Iterator[Connection]:
+        """A transaction that holds the migration lock."""
+        with self._preparing, self._transaction_on_any_schema() as connection:
+            self._lock_schema(connection)
+            yield connection
 
     def load(self, name: str, by: str = "id", *, even_torn: bool = False) -> Stored | None:
         with self.connection() as connection:

@@ -14,8 +14,10 @@ from sqlalchemy import inspect, select, text
 from saga import Coordinator, StoreError
 from saga.stores.connect import open_store
 from saga.stores.fenced_write import Write
+from saga.stores.guards import drop_views
 from saga.stores.journal import Journal
-from saga.stores.schema import VERSION, VERSION_TABLE, metadata
+from saga.stores.migrate import GUARD, repair
+from saga.stores.schema import STATUS_VIEW, VERSION, VERSION_TABLE, metadata
 from saga.stores.writer import Writer, retry_transient, write_all
 from tests.settling.children import CONTEXT, Children, exit_code
 
@@ -239,8 +241,10 @@ def test_the_migration_equals_the_schema(store):
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert (context.get_current_revision(), compare_metadata(context, metadata)) == (VERSION, [])
         migrated = definitions(connection)
+        drop_views(connection, None, GUARD.blocker, STATUS_VIEW)
         metadata.drop_all(connection)
         metadata.create_all(connection)
+        repair(connection, None)
         assert migrated == definitions(connection) != []
 
 
