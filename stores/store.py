@@ -150,11 +150,17 @@ class Store(ABC):
         if password := self.engine.url.password:
             text = text.replace(f'"{password}"', "***")
         transient = isinstance(error, exc.TimeoutError) or self._is_transient(cause)
-        if not transient and (changed := self.schema_change()):
+        if not transient and (changed := self._schema_change()):
             return changed
         return StoreError(f"the journal at {self.name} cannot be used: {text}", transient)
 
-    def schema_change(self) -> StoreError | None:
+    def explain(self, error: Exception) -> StoreError | None:
+        """The error to raise in place of one from the application's own connection, if our tables are its cause."""
+        # Each driver and framework has a class of its own with this name. An outage must not wait for another look.
+        missing = any(kind.__name__ == "ProgrammingError" for kind in type(error).__mro__)
+        return self._schema_change() if missing or "no such table" in str(error) else None
+
+    def _schema_change(self) -> StoreError | None:
         """After a statement has failed: the error to raise, if a migration has removed what it may have named."""
         if self.ready:
             try:
