@@ -16,11 +16,12 @@ from .effects.declare import Effect, effect
 from .effects.operation import Operation, Unresolved
 from .effects.outcomes import Absent, Denied, InvalidCall, NoSaga, NotSent, Partial, Pending, Rejected, SagaError
 from .effects.toolsets import as_effects
+from .effects.workflow import workflow
 from .stores.errors import StoreError
 
 __all__ = [
     "Aborted", "Absent", "Answer", "Branch", "Busy", "Call", "Conflict", "Coordinator", "Denied", "Diverged", "Effect",
     "Event", "Fact", "InvalidCall", "NoSaga", "NotFound", "NotSent", "Operation", "Partial", "Pending", "Plan",
     "Pruned", "Receipt", "Rejected", "Result", "Retry", "Saga", "SagaError", "StoreError", "Turn", "Unresolved",
-    "Unsettled", "as_effects", "effect",
+    "Unsettled", "as_effects", "effect", "workflow",
 ]  # fmt: skip

@@ -1,16 +1,18 @@
-"""`Coordinator`, the public entry point, and the validation of its arguments."""
+"""`Coordinator`, the public entry point."""
 
 from __future__ import annotations
 
+import asyncio
 import atexit
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Context
+from datetime import datetime
 from types import EllipsisType
-from typing import Any, Literal, ParamSpec, Self
-from uuid import UUID, uuid4
+from typing import Any, Literal, ParamSpec, Self, overload
+from uuid import uuid4
 
-from . import _worker
+from . import _worker, _workflows
 from ._admin import abort, approvals, audit, erasing, retention, verdicts
 from ._admin.approvals import APPROVAL_LIFE, Approval
 from ._admin.audit import SAMPLE, Audit
@@ -19,32 +21,30 @@ from ._agents import tool_schemas
 from ._agents.statement import Fact
 from ._agents.turn import TurnState
 from ._engine.core import routing, slots
+from ._engine.core.steps import Procedure
 from ._engine.core.telemetry import Telemetry
 from ._engine.core.variables import KeptVariables
-from ._engine.dispatch.call_inputs import DEPS_PARAMETERS
 from ._engine.dispatch.checks import Plan
-from ._engine.session import lifecycle
+from ._engine.session import lifecycle, waiting
+from ._forms import awaited, blocking
+from ._options import check, deps_factory, register, register_workflows, saga_id, saga_options, start_time, text_option
 from ._receipt import Event, Receipt, receipt_of
-from ._rules.events import SagaOptions
 from ._runtime import Runtime
 from ._saga import Saga
 from ._turn import Turn, placed
-from .checks import confine
-from .effects import names, profiles
 from .effects.call import Call
-from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
 from .effects.outcomes import InvalidCall, SagaError
 from .effects.signatures import Function
-from .effects.values import ANY
+from .effects.workflow import Workflow
 from .stores import environment, rewriting
 from .stores.codec import Codec, Rows
 from .stores.connect import Database, open_store
+from .stores.outbox import AsyncConnection, SyncConnection
 
 P = ParamSpec("P")
 
-_MAX_ID = 255
 _DEFAULT_DATABASE = "sqlite:///saga.db"
 
 
@@ -59,7 +59,9 @@ class Coordinator:
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
     `routes` maps a Temporal task queue to the effects whose calls only its workers make. `codec` encrypts what is
     journaled, and `telemetry` is a `saga.otel.OpenTelemetry`. `max_transactions` is how many transactional effects
-    run at once in a process; others queue.
+    run at once in a process; others queue. `around_call` gives a context manager to enter around each tool.
+
+    The awaited form of a method has an `a` before its name, as in `areceipt`.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Coordinator:
         database: Database | EllipsisType = ...,
         effects: Iterable[Effect[..., Any]] = (),
         *,
+        workflows: Iterable[Workflow[..., Any]] = (),
         schema: str | None = None,
         migrate: bool = True,
         lease: Duration = 30,
@@ -92,14 +95,15 @@ class Coordinator:
             open_store(database, schema=schema, migrate=migrate),
             register(effects),
             seconds(lease, "lease", positive=True),
-            _deps_factory(deps),
+            deps_factory(deps),
             None if on_event is None else Function(on_event),
         )
         self._runtime.slots = slots.Slots(self._runtime.store, max_transactions)
         self._runtime.store.rows = Rows(codec)
         self._runtime.around_call = around_call
+        self._runtime.workflows, self._runtime.run_workflow = register_workflows(workflows), _workflows.for_worker
         self._runtime.variables = KeptVariables(self._runtime.contracts.values(), shared=True)
-        self._runtime.add_checks(map(_check, [checks] if callable(checks) else checks))
+        self._runtime.add_checks(map(check, [checks] if callable(checks) else checks))
         self._runtime.routes = routing.parse(routes or {}, self._runtime.contracts)
         self._runtime.background = background and _worker.in_background.get()
         if telemetry:
@@ -122,21 +126,24 @@ class Coordinator:
         touches: str | Iterable[str] = (),
         profile: str | Collection[str] | None = None,
         backout: Literal["compensate", "physical"] = "compensate",
+        not_before: datetime | Duration | None = None,
     ) -> Saga:
         """A new saga; or, if `id` exists, that one run from the top, with recorded calls given their outcomes.
 
         If its owner dies while it is open, it is aborted after `resume_within` (60 s). With physical `backout`, its
         transactional effects run at once, in one PostgreSQL transaction that commits with the decision. An effect
-        whose contract does not earn each `profile` is refused before it is sent.
+        whose contract does not earn each `profile` is refused before it is sent. `not_before` delays what is enqueued.
         """
-        options = _options(scope, actor, context, resume_within, touches, profile)
+        options = saga_options(scope, actor, context, resume_within, touches, profile)
         if backout != "compensate":
             if backout != "physical":
                 raise InvalidCall(f'backout must be "compensate" or "physical", not {backout!r:.80}')
             if self._open.store.engine.dialect.name != "postgresql":
                 raise InvalidCall('backout="physical" needs PostgreSQL: on SQLite it would lock out the journal')
             options["backout"] = backout
-        return Saga(self._open, None if id is None else _id(id), options, from_the_top=True)
+        if not_before is not None:
+            options["not_before"] = start_time(not_before, self._open.store.now())
+        return Saga(self._open, None if id is None else saga_id(id), options, from_the_top=True)
 
     def resume(
         self,
@@ -153,8 +160,8 @@ class Coordinator:
 
         A `scope`, `actor` or `context` that is given, even as None, must be the saga's own.
         """
-        options = _options(scope, actor, context, resume_within, touches, profile)
-        return Saga(self._open, _id(id), options, from_the_top=False)
+        options = saga_options(scope, actor, context, resume_within, touches, profile)
+        return Saga(self._open, saga_id(id), options, from_the_top=False)
 
     def turn(
         self,
@@ -190,76 +197,121 @@ class Coordinator:
         atomic: bool = True,
         render: Callable[[list[Fact]], Any] | None = None,
     ) -> TurnState:
-        options = _options(scope, actor, context, None, (), None)
+        options = saga_options(scope, actor, context, None, (), None)
         if not isinstance(atomic, bool):
             raise InvalidCall(f"atomic must be True or False, not {atomic!r:.80}")
         if not atomic:
             options["alone"] = True
         if not (render is None or (callable(render) and Function(render).takes(1))):
             raise InvalidCall(f"render must be a function from a list of facts to text, not {render!r:.80}")
-        name, idle = uuid4().hex if id is None else _id(id), seconds(resume_within, "resume_within", positive=True)
-        chat = chats.prefix(_id(conversation), scope)
+        name, idle = uuid4().hex if id is None else saga_id(id), seconds(resume_within, "resume_within", positive=True)
+        chat = chats.prefix(saga_id(conversation), scope)
         return TurnState(
             self._open, chat, name, options, idle, keep_answer, None if render is None else Function(render)
         )
 
-    def conversation(self, id: str, *, scope: str | None = None) -> list[Receipt]:
+    @blocking
+    def conversation(self, id: str, *, scope: str | None = None) -> Procedure[list[Receipt]]:
         """The receipts of a chat's sagas, oldest first."""
-        chat = chats.prefix(_id(id), None if scope is None else _text(scope, "scope"))
-        return self._open.drivers.run(chats.receipts(self._runtime, chat))
+        chat = chats.prefix(saga_id(id), None if scope is None else text_option(scope, "scope"))
+        return chats.receipts(self._runtime, chat)
+
+    aconversation = awaited(conversation)
 
     def tools(self, format: tool_schemas.Format = "openai") -> list[dict[str, Any]]:
         """The effects as a model's tools, and all those by which it may amend its plan. See also `Turn.tools`."""
         return tool_schemas.tools(self._runtime.contracts, format)
 
-    def enqueue(self, connection: Any, effect: Effect[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Add a saga of this one call to the transaction on `connection`. Workers send it if and only if that commits.
+    @overload
+    def enqueue(
+        self, connection: SyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Receipt: ...
+    @overload
+    def enqueue(
+        self, connection: AsyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, Receipt]: ...
+    def enqueue(self, connection: Any, work: Any, /, *args: Any, **kwargs: Any) -> Receipt | Awaitable[Receipt]:
+        """Add a saga of one call, or of a workflow, to your transaction. Workers run it if and only if that commits.
 
-        `connection` is a SQLAlchemy connection or session, or a psycopg connection, to the journal's database.
-        Returns the saga's receipt; with an async connection, await it.
+        `connection` is a SQLAlchemy connection or session, or a psycopg or Django connection, to the journal's
+        database. Returns the saga's receipt; with an async connection, await it.
         """
-        return self.saga().enqueue(connection, effect, *args, **kwargs)
+        return self.saga()._enqueue(connection, work, args, kwargs)
 
-    def receipt(self, id: str) -> Receipt:
-        return receipt_of(self._open.read_saga(_id(id)))
+    @blocking
+    def receipt(self, id: str) -> Procedure[Receipt]:
+        return receipt_of((yield from self._runtime.latest(saga_id(id))))
 
-    def commit(self, id: str) -> Receipt:
+    areceipt = awaited(receipt)
+
+    @blocking
+    def settled(self, id: str, timeout: Duration = 30) -> Procedure[Receipt]:
+        """Wait until a saga is committed or aborted, and return its receipt. After `timeout`, raise `Unsettled`."""
+        return waiting.settled(self._runtime, saga_id(id), seconds(timeout, "timeout"))
+
+    asettled = awaited(settled)
+
+    @blocking
+    def commit(self, id: str) -> Procedure[Receipt]:
         """Commit a suspended saga. The receipt says how far that got."""
-        return self._open.drivers.run(lifecycle.decide(self._runtime, _id(id), None))
+        return lifecycle.decide(self._runtime, saga_id(id), None)
 
-    def abort(self, id: str, reason: str = "it was aborted on request", *, by: str | None = None) -> Receipt:
+    acommit = awaited(commit)
+
+    @blocking
+    def abort(self, id: str, reason: str = "it was aborted on request", *, by: str | None = None) -> Procedure[Receipt]:
         """Abort a saga that is not past its point of no return. The receipt says how far that got.
 
         With `by`, it is a person's signed request, which is refused if it comes too late, and closes a torn saga.
         """
-        id, reason = _id(id), str(reason) or "aborted"
-        if by is not None and (saga := self._open.drivers.run(abort.request(self._runtime, id, by, reason))).closed:
+        id, reason = saga_id(id), str(reason) or "aborted"
+        if by is not None and (saga := (yield from abort.request(self._runtime, id, by, reason))).closed:
             return receipt_of(saga)
-        return self._open.drivers.run(lifecycle.decide(self._runtime, id, reason))
+        return (yield from lifecycle.decide(self._runtime, id, reason))
+
+    aabort = awaited(abort)
 
     def recover(self) -> int:
         """Do all the work that is due, then return the number of sagas that it was for."""
         return _worker.recover(self._open, self._runtime.drivers)
 
-    def report(self, key: str, outcome: Any) -> None:
+    async def arecover(self) -> int:
+        return await asyncio.to_thread(self.recover)
+
+    @blocking
+    def report(self, key: str, outcome: Any) -> Procedure[None]:
         """Take a webhook's word on `call.key`: a result, `Pending()`, `Partial(value)` or `Rejected(reason)`."""
-        self._open.drivers.run(verdicts.report(self._runtime, key, outcome))
+        return verdicts.report(self._runtime, key, outcome)
 
-    def resolve(self, key: str, outcome: Any, *, by: str, why: str = "") -> None:
+    areport = awaited(report)
+
+    @blocking
+    def resolve(self, key: str, outcome: Any, *, by: str, why: str = "") -> Procedure[None]:
         """A person found out what happened: its result, `Partial(value)`, or `Rejected(reason)` for nothing."""
-        self._open.drivers.run(verdicts.judge(self._runtime, key, "resolve", by, why, outcome))
+        return verdicts.judge(self._runtime, key, "resolve", by, why, outcome)
 
-    def retry(self, key: str, *, by: str, why: str = "") -> None:
+    aresolve = awaited(resolve)
+
+    @blocking
+    def retry(self, key: str, *, by: str, why: str = "") -> Procedure[None]:
         """A person asks for another attempt. If the outcome is unknown, the risk of a duplicate is theirs."""
-        self._open.drivers.run(verdicts.judge(self._runtime, key, "retry", by, why))
+        return verdicts.judge(self._runtime, key, "retry", by, why)
 
-    def waive(self, key: str, *, by: str, why: str = "") -> None:
+    aretry = awaited(retry)
+
+    @blocking
+    def waive(self, key: str, *, by: str, why: str = "") -> Procedure[None]:
         """A person lets the saga go on without this call, or dismisses conflicting evidence. The receipt says so."""
-        self._open.drivers.run(verdicts.judge(self._runtime, key, "waive", by, why))
+        return verdicts.judge(self._runtime, key, "waive", by, why)
 
-    def dispute(self, key: str, *, by: str, why: str) -> None:
+    awaive = awaited(waive)
+
+    @blocking
+    def dispute(self, key: str, *, by: str, why: str) -> Procedure[None]:
         """A person doubts a call's outcome. It is flagged until `resolve` or `waive`, and nothing is sent."""
-        self._open.drivers.run(audit.dispute(self._runtime, key, by, why))
+        return audit.dispute(self._runtime, key, by, why)
+
+    adispute = awaited(dispute)
 
     def audit(
         self, sample: int = SAMPLE, *, since: Duration | None = None, settles_within: Duration | None = None
@@ -274,18 +326,26 @@ class Coordinator:
         unset = runtime.variables.prepared(Context())  # the auditor's variables are not those of the calls
         return unset.run(runtime.drivers.run, audit.audit(runtime, sample, age, bound))
 
-    def approvals(self, *, reveal: bool = False) -> list[Approval]:
+    @blocking
+    def approvals(self, *, reveal: bool = False) -> Procedure[list[Approval]]:
         """The operations that wait for approval, oldest saga first. With `reveal`, sensitive values are not masked."""
-        return self._open.drivers.run(approvals.wanted(self._runtime, reveal=reveal))
+        return approvals.wanted(self._runtime, reveal=reveal)
 
-    def approve(self, key: str, *, by: str, why: str = "", expires_in: Duration = APPROVAL_LIFE) -> None:
+    aapprovals = awaited(approvals)
+
+    @blocking
+    def approve(self, key: str, *, by: str, why: str = "", expires_in: Duration = APPROVAL_LIFE) -> Procedure[None]:
         """Allow one staged operation, with its exact arguments, to be released within `expires_in` (a day)."""
-        life = seconds(expires_in, "expires_in", positive=True)
-        self._open.drivers.run(approvals.answer(self._runtime, key, by, why, life))
+        return approvals.answer(self._runtime, key, by, why, seconds(expires_in, "expires_in", positive=True))
 
-    def deny(self, key: str, *, by: str, why: str = "") -> None:
+    aapprove = awaited(approve)
+
+    @blocking
+    def deny(self, key: str, *, by: str, why: str = "") -> Procedure[None]:
         """Refuse an operation that needs approval, or take an approval back. Its saga aborts."""
-        self._open.drivers.run(approvals.answer(self._runtime, key, by, why, None))
+        return approvals.answer(self._runtime, key, by, why, None)
+
+    adeny = awaited(deny)
 
     def prune(
         self, older_than: Duration, *, keep_ids: Duration = retention.KEEP_IDS, dry_run: bool = False
@@ -299,7 +359,10 @@ class Coordinator:
 
         Returns the ids of the other sagas from which copies of them were removed.
         """
-        return erasing.erase(self._open, _id(id), str(by), str(why))
+        return erasing.erase(self._open, saga_id(id), str(by), str(why))
+
+    async def aerase(self, id: str, *, by: str = "", why: str = "") -> list[str]:
+        return await asyncio.to_thread(self.erase, id, by=by, why=why)
 
     def reencrypt(self) -> rewriting.Reencrypted:
         """Write the whole journal again with this codec: after setting it, or before dropping an old key."""
@@ -334,80 +397,3 @@ class Coordinator:
         if self._runtime.variables.sweep_is_due():  # a process with no worker must do it too
             self._runtime.drivers.start(self._runtime.sweep_variables())
         return self._runtime
-
-
-def register(effects: Iterable[Effect[..., Any]]) -> dict[str, Contract]:
-    contracts: dict[str, Contract] = {}
-    for effect in effects:
-        if not isinstance(effect, Effect):
-            raise TypeError(f"{effect!r} is not an effect. Declare it with @effect; an undo comes with its effect")
-        contract = effect._contract
-        if contracts.setdefault(contract.name, contract) is not contract:
-            raise ValueError(f"two effects are named {contract.name!r}; give one of them name=")
-        contract.check()
-    for contract in contracts.values():
-        contract.registered = True
-    return contracts
-
-
-def _check(fn: Callable[[Plan], Any]) -> Function:
-    if not (callable(fn) and (check := Function(fn)).takes(1)):
-        raise TypeError(f"a check is a function of the plan, which raises Rejected to abort; {fn!r:.80} is not")
-    if check.fn is confine:
-        raise TypeError('confine makes a check, so call it: checks=[confine("secret")]')
-    return check
-
-
-def _deps_factory(fn: Callable[..., Any] | None) -> Function | None:
-    if fn is None:
-        return None
-    factory = Function(fn)
-    required = {
-        p.name for p in factory.signature.parameters.values() if p.default is p.empty and p.kind < p.VAR_KEYWORD
-    }
-    if not (required <= set(DEPS_PARAMETERS) or factory.takes(3)):
-        raise TypeError("deps must take (scope, actor, context), or any of those three by name")
-    return factory
-
-
-def _id(id: object) -> str:
-    text = str(id) if isinstance(id, UUID) or type(id) is int else id
-    if not (isinstance(text, str) and text.strip() and len(text) <= _MAX_ID and text.isprintable()):
-        raise InvalidCall(f"a saga's id must be 1 to {_MAX_ID} printable characters, not {str(id)[:80]!r}")
-    return text
-
-
-def _text(value: object, name: str) -> str:
-    if not isinstance(value, str):
-        raise InvalidCall(f"a saga's {name} must be text, not {type(value).__name__}")
-    return value
-
-
-def _options(
-    scope: object, actor: object, context: object, resume_within: Duration | None, touches: object, profile: object
-) -> SagaOptions:
-    """A `scope`, `actor` or `context` of `...` is left out, and so matches any saga's."""
-    options: SagaOptions = {}
-    if scope is not ...:
-        options["scope"] = None if scope is None else _text(scope, "scope")
-    if actor is not ...:
-        options["actor"] = None if actor is None else _text(actor, "actor")
-    if context is None:
-        options["context"] = None
-    elif context is not ...:
-        if not isinstance(context, Mapping):
-            raise InvalidCall(f"a saga's context must be a mapping, not {type(context).__name__}")
-        try:
-            options["context"] = ANY.store(dict(context))
-        except ValueError as error:
-            raise InvalidCall(f"a saga's context cannot be journaled: {error}") from None
-    if resume_within is not None:
-        options["resume_within"] = seconds(resume_within, "resume_within")
-    if touches:
-        options["touches"] = names.literal(touches, "touches")
-    if profile is not None:
-        try:
-            options["profile"] = profiles.parse(profile)
-        except ValueError as error:
-            raise InvalidCall(str(error)) from None
-    return options

@@ -11,8 +11,9 @@ from ._agents.conversation import History
 from ._agents.invoke import Result
 from ._agents.nesting import SubTurn, under_way
 from ._agents.turn import TurnState
-from ._coordinator import Coordinator, register
+from ._coordinator import Coordinator
 from ._drivers import Drivers
+from ._options import register
 from ._receipt import Receipt, reason_of, receipt_of
 from ._rules import status
 from ._runtime import Runtime

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._rules import answer_gate, isolation, masking, remains, status
 from ._rules.events import NOT_RECORDED
+from ._rules.parking import Parking
 from ._rules.redactor import MASK
 from ._rules.state import Op, SagaState
 from ._rules.status import TookEffect
@@ -226,7 +227,7 @@ def title_of(saga: SagaState, stored: str | None) -> str | None:
 
 
 def reason_of_saga(saga: SagaState) -> str | None:
-    waiting = saga.needs and f"it waits for a coordinator that has {saga.needs!r} registered"
+    waiting = str(Parking(saga.needs, saga.unfit)) if saga.needs else None
     if saga.state == "open" and saga.decided and not waiting:
         writers = sorted({id for read in isolation.live_reads(saga) for id in read.rests_on.values()})
         waiting = f"it waits for {', '.join(map(repr, writers[:5]))}, whose writes it read" if writers else None

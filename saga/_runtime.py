@@ -14,6 +14,7 @@ from ._drivers import Drivers
 from ._engine.core import loading
 from ._engine.core.base_runtime import BaseRuntime
 from ._engine.core.overdue import Overdue
+from ._engine.core.steps import Flush, Procedure
 from ._rules.state import SagaState
 from ._threads import NoThread, start_thread
 from ._worker import Worker
@@ -72,11 +73,14 @@ class Runtime(BaseRuntime):
         if self.worker:
             self.worker.wake_at(due)
 
-    def read_saga(self, id: str) -> SagaState:
+    def latest(self, id: str) -> Procedure[SagaState]:
         """Read a saga from the journal, after writing what this process has recorded of it."""
         for execution in [it for it in list(self.live.values()) if it.saga.id == id]:
-            self.writer.flush(execution.journal)
-        return self.drivers.run(loading.read_saga(self, id))
+            yield Flush(execution.journal)
+        return (yield from loading.read_saga(self, id))
+
+    def read_saga(self, id: str) -> SagaState:
+        return self.drivers.run(self.latest(id))
 
     def ensure_heartbeat(self) -> None:
         """If it cannot be started, no call is sent, and each attempt at one tries again."""

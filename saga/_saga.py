@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from collections.abc import Awaitable, Coroutine
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
 
-from . import _blocks
+from . import _blocks, _workflows
 from ._engine.core import loading
 from ._engine.core.steps import Procedure
 from ._engine.session import enqueue, lifecycle
 from ._engine.session.state import Session
 from ._receipt import Receipt, receipt_of
-from ._rules.events import SagaOptions
+from ._rules.events import Planned, SagaOptions
 from ._scope import Scope
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
-from .effects.outcomes import InvalidCall, NoSaga
+from .effects.outcomes import InvalidCall, NoSaga, describe
+from .effects.workflow import Workflow
+from .stores.outbox import AsyncConnection, SyncConnection
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -25,13 +28,13 @@ T = TypeVar("T")
 
 
 class Saga(Scope):
-    """Made by `coordinator.saga()` or `.resume()`. Use it once, in `with` or `async with`."""
+    """Made by `coordinator.saga()` or `.resume()`. Use it once: in `with` or `async with`, or to run or enqueue."""
 
     def __init__(self, runtime: Runtime, id: str | None, options: SagaOptions, *, from_the_top: bool) -> None:
         super().__init__(runtime)
         self._id, self._options = id, options
         self._inherited: list[_blocks.Block] = []  # with no id: the open blocks from which its task or thread came
-        self._entry: Procedure[Session] | None = lifecycle.enter(runtime, id, options, from_the_top=from_the_top)
+        self._from_the_top, self._used = from_the_top, False
 
     def __repr__(self) -> str:
         return f"<saga {self._id!r}: {self._entered.execution.saga.state if self._entered else 'not entered'}>"
@@ -63,14 +66,71 @@ class Saga(Scope):
         session = self._can_wait("commit_later")
         session.suspend, session.commit_within = None, seconds(deadline, "deadline")
 
-    def enqueue(self, connection: Any, effect: Effect[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """In place of the block: `coordinator.enqueue`, with this saga's id, scope, actor and context."""
-        if isinstance(connection, Effect):
+    @overload
+    def run(self, workflow: Workflow[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def run(self, workflow: Workflow[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the block: run a workflow here and now, and return its result once the saga is committed.
+
+        If this process dies or is interrupted, or a call's outcome stays open, a worker finishes it.
+        """
+        return self._runtime.drivers.run(self._run(workflow, args, kwargs, awaited=False))
+
+    @overload
+    async def arun(self, workflow: Workflow[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def arun(self, workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def arun(self, workflow: Workflow[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`run`, awaited. A sync workflow runs on another thread."""
+        return await self._runtime.drivers.arun(self._run(workflow, args, kwargs, awaited=True))
+
+    @overload
+    def enqueue(
+        self, connection: SyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Receipt: ...
+    @overload
+    def enqueue(
+        self, connection: AsyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, Receipt]: ...
+    def enqueue(self, connection: Any, work: Any, /, *args: Any, **kwargs: Any) -> Receipt | Awaitable[Receipt]:
+        """In place of the block: `coordinator.enqueue`, with this saga's id and options."""
+        return self._enqueue(connection, work, args, kwargs)
+
+    def _enqueue(
+        self, connection: Any, work: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Receipt | Awaitable[Receipt]:
+        if isinstance(connection, Effect | Workflow):
             raise TypeError(f"enqueue takes your connection first: enqueue(connection, {connection.name}, ...)")
-        runtime, contract = self._runtime, self._contract(effect)
-        self._take_entry().close()
+        runtime = self._runtime
+        if isinstance(work, Workflow):
+            planned = self._planned(work, args, kwargs)
+            self._use()
+            return enqueue.workflow(runtime, connection, self._id, self._options, planned)
+        contract = self._contract(work)
+        self._use()
         drive = runtime.drivers.run
-        return enqueue.enqueue(runtime, drive, connection, self._id, self._options, contract, args, kwargs)
+        return enqueue.one_call(runtime, drive, connection, self._id, self._options, contract, args, kwargs)
+
+    def _run(
+        self, workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, awaited: bool
+    ) -> Procedure[Any]:
+        planned = self._planned(workflow, args, kwargs)
+        self._entered = session = yield from self._enter(planned)
+        self._id, self._inherited = session.execution.saga.id, []
+        return (yield from _workflows.for_caller(session, workflow, planned["arguments"], awaited))
+
+    def _planned(self, workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Planned:
+        name = getattr(workflow, "name", None) or getattr(workflow, "__name__", f"{workflow!r:.80}")
+        refused = f"{f'saga {self._id!r}: ' if self._id else ''}{name} was not begun"
+        if self._runtime.workflows.get(name) is not workflow:
+            raise InvalidCall(f"{refused}. Declare it with @workflow, and add it to Coordinator(workflows=[...])")
+        if "backout" in self._options:
+            raise InvalidCall(f"{refused}: a database transaction cannot outlive its owner, so leave out backout=")
+        try:
+            return {"e": "planned", "workflow": name, "arguments": workflow._store(args, kwargs)}
+        except ValueError as error:
+            raise InvalidCall(f"{refused}: {describe(str(error))}") from None
 
     def _can_wait(self, method: str) -> Session:
         session = self._open_session.root
@@ -81,19 +141,22 @@ class Saga(Scope):
             )
         return session
 
-    def _enter(self) -> Procedure[Session]:
+    def _enter(self, planned: Planned | None = None) -> Procedure[Session]:
+        if "not_before" in self._options:
+            raise InvalidCall("not_before is for enqueue, and a block or `run` would begin now. Nothing was sent")
         if self._id is None:
             self._inherited = [block for block, _ in _blocks.around() if block.is_open]
             for block in self._inherited:
-                if block.entered_here():
+                if block.entered_here() or planned:
                     raise _nested(block, "Nothing was sent")
-        return self._take_entry()
+        self._use()
+        from_the_top = self._from_the_top or planned is not None
+        return lifecycle.enter(self._runtime, self._id, self._options, from_the_top=from_the_top, planned=planned)
 
-    def _take_entry(self) -> Procedure[Session]:
-        entry, self._entry = self._entry, None
-        if entry is None:
+    def _use(self) -> None:
+        if self._used:
             raise NoSaga("a saga's block can be entered once; ask the coordinator for another")
-        return entry
+        self._used = True
 
     def _leave(self, error: BaseException | None) -> Procedure[None]:
         """Only now is it known whether a task has outlived the block that it was started in."""

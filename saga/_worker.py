@@ -30,6 +30,7 @@ CONCURRENCY = 64
 POLL = 1.0  # seconds between an idle worker's polls of the database
 _RECOVER_LINGER = 1.0
 _MOST_SET_ASIDE = 100_000  # that are remembered. Others meet their deadlines only once their effect has room
+_STUCK_AFTER = 120.0  # seconds: longer than a poll of a database that does not answer
 _STALL_CHECK = 0.25  # seconds between looks at whether a full worker's passes have stalled
 
 in_background = ContextVar("in_background", default=True)
@@ -60,7 +61,7 @@ class _Passes:
         for effect, most in [*_random.sample(list(crowded.items()), len(crowded)), (None, room)]:
             if limit := min(most, room):
                 names = [*others, effect] if effect else others
-                if claimed := runtime.store.claim_due(by, runtime.lease, limit, names):
+                if claimed := runtime.claim_due(by, limit, names):
                     more = len(claimed) == limit or bool(crowded)
                     return [(stored, self.slots.take(by, effect)) for stored in claimed], more
         return [], False
@@ -139,6 +140,7 @@ class Worker:
         self._set_aside: dict[str, float] = {}  # by uid: when to look at it again, though its effect has no room
         self._next_poll = self._next_look = 0.0
         self._stopping = False
+        self._turned_at = time.monotonic()
         self.polled_at: float | None = None  # on the monotonic clock: when it last asked the journal for work
         self._thread = start_thread("saga-worker", self._serve)
 
@@ -147,6 +149,10 @@ class Worker:
             with self._changed:
                 heapq.heappush(self._alarms, at)
                 self._changed.notify_all()
+
+    def alive(self) -> bool:
+        """Whether its loop has turned lately. It turns while the worker is full, and while the journal is down."""
+        return self._thread.is_alive() and time.monotonic() - self._turned_at < _STUCK_AFTER
 
     def drain(self) -> None:
         """Claim nothing and start no call. Each lease is released as soon as its saga's calls in flight have ended."""
@@ -239,7 +245,7 @@ class Worker:
         now = self._runtime.store.now
         with self._changed:
             while not self._stopping:
-                room = self._slots.room()
+                self._turned_at, room = time.monotonic(), self._slots.room()
                 seconds = min(self._next_poll - time.monotonic(), self._alarms[0] - now() if self._alarms else POLL)
                 if room and seconds <= 0:
                     while self._alarms and self._alarms[0] <= now():

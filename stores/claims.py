@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import bindparam, case, select, update
 
+from . import needs
 from .schema import sagas
 from .stored import HEAD, Stored, why_torn, with_logs
 
@@ -33,11 +34,12 @@ class Claims:
         claimed = self._claim(self._named, name=id, lease=lease, seen_epoch=seen[0], seen_write=seen[1])
         return claimed[0] if claimed else None
 
-    def due(self, by: float, lease: float, limit: int, names: Collection[str]) -> list[Stored]:
+    def due(self, by: float, lease: float, limit: int, names: Collection[str], token: str = "") -> list[Stored]:
+        served = needs.parameters(names, token)
         while True:
             before, now = self._passed_over, self._store.now()
             skip = [uid for uid, until in before.items() if until > now]
-            claimed = self._claim(self._due, by=by, lease=lease, most=limit, names=list(names), skip=skip)
+            claimed = self._claim(self._due, by=by, lease=lease, most=limit, skip=skip, **served)
             if claimed or self._passed_over is before:
                 return claimed
 
@@ -67,8 +69,7 @@ class Claims:
         rows = rows.with_for_update(skip_locked=True)
         ousted = (sagas.c.epoch == bindparam("seen_epoch")) & (sagas.c.write_no == bindparam("seen_write"))
         named = rows.where(free | ousted, sagas.c.id == bindparam("name"))
-        known = sagas.c.needs.is_(None) | sagas.c.needs.in_(bindparam("names", expanding=True))
-        known &= sagas.c.uid.not_in(bindparam("skip", expanding=True))
+        known = needs.met_in_sql() & sagas.c.uid.not_in(bindparam("skip", expanding=True))
         due = rows.where(free, sagas.c.due <= bindparam("by"), known).order_by(sagas.c.due).limit(bindparam("most"))
         take = update(sagas).values(write_no=bindparam("first_write")).returning(*HEAD)
         take = take.values(

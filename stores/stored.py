@@ -31,6 +31,7 @@ class Stored:
     lease_expired: float | None
     write_no: int = 0
     mail: int = 0
+    needs: str | None = None
     seq: int = 0
     events: list[Event] = field(default_factory=list)
     inbox: list[list[Event]] = field(default_factory=list)
@@ -48,7 +49,8 @@ class Stored:
         return [*events, *(event for n, posted in enumerate(self.inbox, 1) if n not in taken_in for event in posted)]
 
 
-HEAD = [sagas.c[name] for name in ("id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no", "mail")]
+_HEAD = "id", "uid", "state", "epoch", "held", "due", "lease_expired", "write_no", "mail", "needs"
+HEAD = [sagas.c[name] for name in _HEAD]
 AMONG = select(*HEAD).where(sagas.c.uid.in_(bindparam("uids", expanding=True)))
 # Some sagas' rows, and the version of the schema that they were read under, in one round trip.
 _LOGS = union_all(

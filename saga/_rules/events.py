@@ -41,7 +41,8 @@ class SagaOptions(TypedDict, total=False):
     touches: Sequence[str]  # resources that are locked from the start
     profile: Sequence[str]
     backout: Literal["physical"]
-    enqueued: bool  # it was written in the application's own transaction
+    enqueued: bool  # it is one call, which was written in the application's own transaction
+    not_before: float  # it was enqueued, and nothing is done for it until then
     shown: Sequence[str]  # labels that the model met in the conversation's other sagas
     alone: bool  # it is one write of a turn, which is not all-or-nothing
     prompts: str  # in a chat that was given no id: a digest of all that its user had said
@@ -84,10 +85,11 @@ class Released(Stamp):
 
 
 class Parked(Stamp):
-    """The saga waits for a worker that has an effect or a check registered; with None, no longer."""
+    """The saga waits for a worker that has an effect, a check or a workflow registered; with None, no longer."""
 
     e: Literal["parked"]
     needs: str | None
+    why: NotRequired[str]  # in our own words: it was registered, and did not fit what is journaled
 
 
 class Announced(Stamp):
@@ -95,6 +97,32 @@ class Announced(Stamp):
 
     e: Literal["announced"]
     count: int
+
+
+# A workflow.
+
+
+class Planned(Stamp):
+    """The saga's plan is a workflow's function, and its first run begins."""
+
+    e: Literal["planned"]
+    workflow: str
+    arguments: NotRequired[dict[str, Value]]  # absent once erased
+
+
+class Started(Stamp):
+    """Another run of the function begins."""
+
+    e: Literal["started"]
+
+
+class Stopped(Stamp):
+    """A run stopped before the function's end. The next begins once no call is open."""
+
+    e: Literal["stopped"]
+    later: NotRequired[bool]  # and after a pause
+    needs: NotRequired[str]  # and in a process that serves this effect
+    why: NotRequired[str]  # in our own words: it diverged, so this process's code cannot finish it
 
 
 # Recording a call.
@@ -488,6 +516,6 @@ LegEvent = (
 SagaEvent = (
     Begun | Claimed | Attended | Released | Parked | Announced | Called | Redelivered | CommitRequested | Moved
     | RolledBack | Milestone | Overwritten | Branched | BranchEnded | Refused | Excused | Heard | Gated
-    | AbortRequested | Checked | Unattended | Retraced | Erased | Closed | Pruned
+    | AbortRequested | Checked | Unattended | Retraced | Erased | Closed | Pruned | Planned | Started | Stopped
 )  # fmt: skip
 JournalEvent = LegEvent | SagaEvent

@@ -30,7 +30,7 @@ _STRUCTURE = """
     joined key_life labels lapsed leg mail name needs number op ops parent paused profile raw resume_within retry_after
     scope seen settles_within shown staged standing state still_running suspend t to trace traits until uses via
     ahead_of branches clock closed withdrawn alone meant numbered_from subject added filters mutex destination
-    keeps_part
+    keeps_part not_before workflow later
 """
 
 FIELDS: dict[str, Holds] = {
@@ -42,7 +42,7 @@ FIELDS: dict[str, Holds] = {
         Holds.ARGUMENTS: "args filled",
         Holds.RESULT: "for_model handle value",
         Holds.DERIVED: "before preview remains",
-        Holds.CONTEXT: "context",
+        Holds.CONTEXT: "arguments context",
         Holds.CUT: "cut",
         Holds.DIGEST: "given prompts request",
         Holds.MARKS: "sensitive",
@@ -52,7 +52,8 @@ FIELDS: dict[str, Holds] = {
 }
 
 # Where one kind of event uses a name for something else.
-_IN_KIND = {("flagged", "why"): Holds.STRUCTURE, ("gated", "why"): Holds.STRUCTURE, ("read", "seen"): Holds.RESOURCES}
+_IN_KIND = {(kind, "why"): Holds.STRUCTURE for kind in ("flagged", "gated", "parked", "stopped")}
+_IN_KIND["read", "seen"] = Holds.RESOURCES
 
 
 def of(event: JournalEvent) -> Iterator[tuple[str, Holds, Any]]:

@@ -18,12 +18,14 @@ from . import (
     order,
     stuck_legs,
     torn,
+    workflows,
 )
 from .events import (
     Admitted,
     Announced,
     Attended,
     Begun,
+    BranchEnded,
     CallDetails,
     Called,
     CallerNote,
@@ -109,7 +111,7 @@ def _begun(saga: SagaState, event: Begun) -> None:
     saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
     saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
     saga.alone, saga.numbered_from = event.get("alone", False), event.get("numbered_from", 0)
-    saga.gate.prompts = event.get("prompts")
+    saga.gate.prompts, saga.not_before = event.get("prompts"), event.get("not_before", 0.0)
     _bound_by_checks(saga, event)
     saga.isolation.touches = frozenset(event.get("touches", ()))
     saga.isolation.exclusive |= saga.isolation.touches
@@ -140,7 +142,9 @@ def _owner_left(saga: SagaState, when: float) -> None:
         elif running and leg.state in ("running", "unknown"):
             leg.reason = "its owner stopped before a reply was recorded"
             evidence.learn(saga, leg, "no_reply" if leg.in_doubt else "void")
-    saga.checked = False
+    saga.checked = saga.unattended = False
+    if saga.workflow:
+        workflows.owner_left(saga.workflow)
     if saga.in_transaction:
         reason = "its database transaction ended with its owner, before the commit was decided"
         _rolled_back(saga, {"e": "rolled_back", "reason": reason})
@@ -151,6 +155,8 @@ def _owner_left(saga: SagaState, when: float) -> None:
 def _claimed(saga: SagaState, event: Claimed) -> None:
     _owner_left(saga, event.get("lapsed") or event["t"])
     saga.epoch = event["epoch"]
+    if saga.workflow:
+        workflows.claimed(saga.workflow)
     if saga.state == "open":  # a report or a verdict may have changed what it joined, so look again before the commit
         joiners = (op for op in saga.ops if op.joined and op.state == "confirmed" and not op.in_discarded_branch)
         saga.joins |= dict.fromkeys(joiners)
@@ -163,7 +169,7 @@ def _attended(saga: SagaState, event: Attended) -> None:
 
 
 def _unattended(saga: SagaState, event: Unattended) -> None:
-    """No change of state. A caller who wants the saga looks for the event."""
+    saga.unattended = True
 
 
 def _released(saga: SagaState, event: Released) -> None:
@@ -177,6 +183,8 @@ def _called(saga: SagaState, event: Called) -> None:
     op = Op(n, f"{saga.uid}-{saga.epoch}-{n}", event)
     saga.ops.append(op)
     saga.effects.add(op.effect)
+    if saga.unattended:
+        op.by_worker = True
     if not CallDetails.__optional_keys__.isdisjoint(event):
         _details(saga, op, event)
     if saga.labels.in_use:
@@ -377,9 +385,14 @@ def _rolled_back(saga: SagaState, event: RolledBack) -> None:
 
 
 def _parked(saga: SagaState, event: Parked) -> None:
-    saga.needs = event["needs"]
+    saga.needs, saga.unfit = event["needs"], event.get("why")
     if saga.needs:
         saga.news.append("attention")
+
+
+def _lost(saga: SagaState, event: BranchEnded) -> None:
+    saga.discards += 1
+    branches.discarded(saga, event)
 
 
 def _announced(saga: SagaState, event: Announced) -> None:
@@ -435,7 +448,7 @@ OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "overwritten": isolation.overwritten,
     "branched": branches.branched,
     "kept": branches.kept,
-    "lost": branches.discarded,
+    "lost": _lost,
     "retraced": branches.retraced,
     "checked": _checked,
     "heard": answer_gate.heard,
@@ -444,6 +457,9 @@ OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "doubted": _doubted,
     "rolled_back": _rolled_back,
     "parked": _parked,
+    "planned": workflows.planned,
+    "started": workflows.started,
+    "stopped": workflows.stopped,
     "announced": _announced,
     "closed": torn.closed,
     "pruned": _pruned,

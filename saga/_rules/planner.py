@@ -6,14 +6,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, takewhile
+from types import MappingProxyType
 
 from ..effects.contract import Action, Contract
-from . import approvals, isolation, missing_writes, order, refused_releases, status, write_skew
-from .events import JournalEvent, Moved
+from . import approvals, isolation, missing_writes, order, parking, refused_releases, status, workflows, write_skew
+from .events import JournalEvent, Moved, Parked
 from .fold import leg_event
 from .resolution import Advice, Move, advise, move, watch
 from .state import Leg, Op, SagaState
-from .transitions import LANDED, SETTLED, SagaPhase
+from .transitions import SagaPhase
 
 PARALLEL = 16  # moves of one saga in flight at once
 _PAST_RETURN = "the commit is past the point of no return"
@@ -27,10 +28,12 @@ class Agenda:
     starts: list[Move] = field(default_factory=list)  # releases, undos, checks and seals that can start now
     open: list[tuple[Leg, float, Advice]] = field(default_factory=list)  # each with its `wait`
     alarms: list[float] = field(default_factory=list)  # deadlines
+    run_at: float | None = None  # when a worker is to run the saga's workflow
 
     def wake(self) -> float | None:
         """When there is next something to do."""
         times = [*self.alarms, *(start.at for start in self.starts)]
+        times += [] if self.run_at is None else [self.run_at]
         for _, _, advice in self.open:
             times += [at for at in (advice.move.at if advice.move else None, advice.review_at) if at is not None]
         return min(times, default=None)
@@ -51,8 +54,9 @@ def plan(
     now: float,
     busy: Collection[Leg] = (),
     checks: Collection[str] = (),
+    known: parking.Workflows = MappingProxyType({}),
 ) -> Agenda:
-    """`busy` holds the legs that the owner is working on at this moment, and `checks` names its registered checks."""
+    """`busy` holds the legs that the owner is working on now. `checks` and `known` are its checks and its workflows."""
     agenda = Agenda()
     if status.stands_alone(saga) and saga.abandon_at is not None and now >= saga.abandon_at:
         agenda.records.append({"e": "commit_requested", "deadline": now + saga.resume_within})
@@ -60,13 +64,18 @@ def plan(
     if saga.can_abort and (reason := saga.abort_reason or _reason_to_abort(saga, contracts, now, agenda.alarms)):
         agenda.records.append(moved("aborting", reason))
         return agenda
-    needs = _unregistered(saga, contracts)
-    if (saga.checks or checks) and saga.state == "open" and saga.decided:
-        needs = needs or _missing_for_checks(saga, contracts, checks)
-    if needs != saga.needs:
-        agenda.records.append({"e": "parked", "needs": needs})
-    if needs or agenda.records:
+    parked = parking.reason(saga, contracts, known, checks)
+    if (parked or saga.needs) and (parked or (None, None)) != (saga.needs, saga.unfit):
+        agenda.records.append(_parked(parked))
+    if parked or agenda.records:
         return agenda
+    if now < saga.not_before and saga.state == "open":
+        agenda.alarms.append(saga.not_before)
+        return agenda
+    if saga.workflow and not saga.decided:
+        agenda.run_at = workflows.next_run(saga)
+        if saga.workflow.phase == "due":  # nothing is sent before a run has shown that it does not diverge
+            return agenda
 
     for leg in saga.open:
         action = action_of(contracts, leg)
@@ -96,12 +105,18 @@ def plan(
     return agenda
 
 
+def _parked(parked: parking.Parking | None) -> Parked:
+    if parked and parked.why:
+        return {"e": "parked", "needs": parked.needs, "why": parked.why}
+    return {"e": "parked", "needs": parked.needs if parked else None}
+
+
 def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: float, alarms: list[float]) -> str | None:
     """Before the point of no return, any failure aborts."""
     if saga.enqueued:
         return None
     if saga.deadline is None:
-        if saga.abandon_at is None:
+        if saga.abandon_at is None or saga.workflow:
             return None
         alarms.append(saga.abandon_at)
         return "it was not resumed in time" if now >= saga.abandon_at else None
@@ -139,31 +154,6 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
 def _unseen(saga: SagaState) -> list[Op]:
     """The operations that need approval, and cannot be put before a person until their refs are filled in."""
     return [op for op in saga.approvals if approvals.has_refs(op) and op.state == "staged" and not op.joined]
-
-
-def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> str | None:
-    """An effect that has work left here, and is not registered."""
-    if all(name in contracts for name in saga.effects):
-        return None
-    return next((op.effect for op in saga.ops if op.effect not in contracts and _has_work(saga, op)), None)
-
-
-def _missing_for_checks(saga: SagaState, contracts: Mapping[str, Contract], checks: Collection[str]) -> str | None:
-    """A check that is not registered; or an effect, since a check may read any operation's arguments and preview."""
-    missing = [name for name in saga.checks if name not in checks] or saga.effects - contracts.keys()
-    return min(missing, default=None)
-
-
-def _has_work(saga: SagaState, op: Op) -> bool:
-    if op in saga.joins or any(leg in saga.open for leg in op.legs):
-        return True
-    if op.void or op.joined or any(leg.waived for leg in op.legs):
-        return False
-    if saga.backs_out(op):
-        return op.undoable and op.do.state in LANDED
-    if saga.state in SETTLED or not saga.decided:
-        return saga.state == "open" and op.approval.needed and approvals.can_be_filled(saga, op)
-    return op.state == "staged" or (op.is_hold and op.leg("confirm").state == "staged")
 
 
 def _ready(

@@ -69,7 +69,8 @@ def move(saga: SagaState, kind: MoveKind, leg: Leg, at: float = 0.0) -> Move:
 
 
 def attempt_limit(leg: Leg, retry: Retry) -> int:
-    return retry.attempts or (AT_ONCE_ATTEMPTS if leg.kind == "do" and not leg.op.staged else WORKER_ATTEMPTS)
+    is_awaited = leg.kind == "do" and not (leg.op.staged or leg.op.by_worker)
+    return retry.attempts or (AT_ONCE_ATTEMPTS if is_awaited else WORKER_ATTEMPTS)
 
 
 def backoff(leg: Leg, retry: Retry, count: int) -> float:
@@ -112,7 +113,8 @@ def _wanted(saga: SagaState, leg: Leg) -> bool:
     """Whether the saga is still heading for this call's effect. One whose caller vanished may never be resumed."""
     if leg.kind == "undo":
         return True
-    return not saga.backs_out(leg.op) and (saga.decided or saga.suspended or saga.abandon_at is None)
+    goes_on = saga.decided or saga.suspended or saga.abandon_at is None or saga.workflow is not None
+    return goes_on and not saga.backs_out(leg.op)
 
 
 def _retry_at(leg: Leg, action: Action) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,6 +22,7 @@ from .transitions import LANDED, OPEN, FailureKind, LegKind, LegState, SagaPhase
 
 if TYPE_CHECKING:
     from .order import Walk
+    from .workflows import WorkflowState
 
 
 SUFFIX: dict[LegKind, str] = {"do": "", "undo": "-undo", "confirm": "-confirm"}
@@ -121,6 +123,7 @@ class Op:
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
+    by_worker = False  # a worker's run of a workflow made the call, so no caller waits for it
     subject: tuple[str, ...] = ()  # the arguments that say what a model's write is about
     added: tuple[str, ...] = ()  # those whose values that model did not give
     filters: tuple[str, ...] = ()  # the names of what its agent has that could filter the result
@@ -268,7 +271,14 @@ class SagaState:
     abandon_at: float | None = None  # while it is open with no caller
     suspended = False
     deadline: float | None = None  # set once the commit is requested
-    needs: str | None = None  # an effect that the last owner had not registered
+    needs: str | None = None  # while it is parked: the name of the code that an owner lacked
+    unfit: str | None = None  # why, if that owner had code of that name
+    workflow: WorkflowState | None = None
+    not_before = 0.0
+    unattended = False  # its owner is a worker
+    discards = 0  # how many times a branch was discarded
+    own_from = sys.maxsize  # the first operation that this process recorded; not journaled
+    misfits: tuple[object, dict[Op, str]] | None = None  # a cache for `parking.py`
     inbox_read = 0  # rows of the inbox that are in the history
     announced = 0
     # Set once its history is gone: by key, the operations that own a business key.

@@ -178,7 +178,10 @@ def case_of(history: History, now: float, most: int | None = None, only: Op | No
     legs = [leg for leg in {**saga.disputes, **saga.flags} if only in (None, leg.op)]
     concerns = [concern_of(history, leg, now) for leg in islice(legs, most)]
     left_out = len(legs) - len(concerns)
-    if saga.needs:
+    if saga.unfit:
+        known = ["Nothing is sent until then. Start a worker with the code that began it; it goes on by itself."]
+        concerns.insert(0, Concern(f"It waits for a worker whose {saga.needs} fits it: {saga.unfit}.", known))
+    elif saga.needs:
         known = ["Nothing is sent for this saga until then. Start a worker with that code; it goes on by itself."]
         concerns.insert(0, Concern(f"It waits for a worker that has {saga.needs} registered.", known))
     if saga.torn:
@@ -221,7 +224,8 @@ def wanted_in(
     saga: SagaState, now: float, most: int | None = None, only: Op | None = None, *, reveal: bool = False
 ) -> list[Wanted]:
     def wanted(op: Op) -> Wanted:
-        shown, ends = approval_of(saga, op, reveal=reveal), saga.deadline or saga.abandon_at
+        shown = approval_of(saga, op, reveal=reveal)
+        ends = saga.deadline or (None if saga.workflow else saga.abandon_at)
         return Wanted(
             key=op.key,
             saga=saga.id,

@@ -143,7 +143,8 @@ def _of_the_saga(saga: SagaState, mark: Mark) -> Words | None:
     event = mark.event
     match event["e"]:
         case "begun":
-            return "begun", f"The saga began{f' for {actor}' if (actor := event.get('actor')) else ''}."
+            waits = f" It waits until {_until(event['not_before'])}." if "not_before" in event else ""
+            return "begun", f"The saga began{f' for {actor}' if (actor := event.get('actor')) else ''}.{waits}"
         case "claimed":
             return (
                 "taken_over",
@@ -172,6 +173,14 @@ def _of_the_saga(saga: SagaState, mark: Mark) -> Words | None:
         case "moved" | "rolled_back":
             state, reason = mark.saga_state, event.get("reason")
             return state, f"{_DECISIONS.get(state, f'The saga is {state}')}{f': {reason}' if reason else ''}."
+        case "planned":
+            return "note", f"It runs the workflow {event['workflow']}."
+        case "started":
+            return "note", "Its workflow was run from the top."
+        case "stopped":
+            return "note", f"That run stopped{_because(event.get('why') or 'until it can go on')}."
+        case "parked" if event["needs"] and "why" in event:
+            return "flagged", f"It waits for a worker whose {event['needs']} fits it{_because(event['why'])}."
         case "parked" if event["needs"]:
             return "flagged", f"It waits for a worker that has {event['needs']} registered."
         case "parked":

@@ -29,7 +29,7 @@ from .._internal import open_runtime_of
 from .._rules.state import Op
 from .._runtime import Runtime
 from ..effects.outcomes import InvalidCall, SagaError, describe
-from ..stores import due
+from ..stores import due, needs
 from ..stores.errors import StoreError
 from ..stores.writer import retry_transient
 from . import _earlier, _operation, _wire
@@ -251,13 +251,13 @@ def _work(runtime: Runtime, message: Message) -> Message:
     """Make a worker's pass, if one is due and is ours. Then say when, and on which queue, the next is."""
     store, read_due = runtime.store, partial(retry_transient, partial(due.of, runtime.store, message["uid"]))
     row, stored = read_due(), None
-    if row and row.at <= store.now() and (row.needs is None or row.needs in runtime.names or message["anyway"]):
+    if row and row.at <= store.now() and (needs.met(row.needs, runtime.names, runtime.token) or message["anyway"]):
         if stored := retry_transient(partial(store.claim, row.id, runtime.lease)):
             runtime.drivers.run(settle.work(Execution.take_over(runtime, stored)))
         row = read_due()
     if row is None:
         return {"wait": None, "queue": None}
     seconds = max(row.at - store.now(), 0.0 if stored and not runtime.draining else _SHORTEST_WAIT)
-    if row.needs and row.needs not in (*runtime.contracts, *runtime.check_names):
+    if not needs.met(row.needs, (*runtime.contracts, *runtime.names), runtime.token):
         seconds = max(seconds, _UNREGISTERED_WAIT)
     return {"wait": seconds, "queue": runtime.routes.get(row.needs or "")}

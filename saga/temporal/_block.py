@@ -12,10 +12,10 @@ from typing import Any, ParamSpec, Self, TypeVar
 from temporalio import workflow
 from temporalio.exceptions import FailureError, is_cancelled_exception
 
-from .._coordinator import _id, _options
 from .._engine.session import requests
 from .._errors import Aborted, Diverged, Unsettled, not_committed
 from .._internal import contract_of
+from .._options import saga_id, saga_options
 from .._receipt import Receipt
 from .._rules.transitions import SETTLED
 from ..effects.contract import Contract
@@ -66,7 +66,7 @@ class WorkflowSaga:
         info, self._nonce = workflow.info(), workflow.uuid4().hex
         self._unnamed: Unnamed | None = None
         if id is not None:
-            self._id = _id(id)
+            self._id = saga_id(id)
         elif workflow.patched(_wire.NAMES_PATCH):
             self._nonce = self._nonce[: _names.NONCE]
             self._unnamed = Unnamed(self._nonce)
@@ -74,7 +74,7 @@ class WorkflowSaga:
         else:
             self._id = _names.released(info.workflow_id, self._nonce)
         with with_zone_files():
-            options = dict(_options(scope, actor, context, _FOR_EVER, touches, profile))
+            options = dict(saga_options(scope, actor, context, _FOR_EVER, touches, profile))
         if _wire.size(options) > _wire.SIDE_ROOM:
             raise InvalidCall(
                 f"saga {self._id!r} was not begun: on Temporal, its context and touches must fit in 128 KiB"

@@ -327,7 +327,7 @@ class _Trial:
         horizon = stage.clock() + HORIZON
 
         def idle() -> bool:
-            return not stage.delayed and stage.next_due(process.names, process.live) is None
+            return not stage.delayed and stage.next_due(process.names, process.token, process.live) is None
 
         def stuck() -> bool:
             heads = stage.scratch.heads()

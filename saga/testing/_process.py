@@ -248,10 +248,10 @@ class Process(Runtime):
         while True:
             yield from self._deliver()
             yield from self._beat()
-            due = stage.next_due(self.names, self.live) if workers else None
+            due = stage.next_due(self.names, self.token, self.live) if workers else None
             if due is not None and due <= stage.clock():
                 yield from self.work()
-                due = stage.next_due(self.names, self.live)
+                due = stage.next_due(self.names, self.token, self.live)
             stage.waiting.changed.fire()
             now = stage.clock()
             if now >= until or done():
@@ -263,7 +263,7 @@ class Process(Runtime):
         """A worker's pass over each saga that is due. Returns how many there were."""
         yield from self._beat()
         by, count = self.stage.clock(), 0
-        claimed = yield from self._query(partial(self.store.claim_due, by, self.lease, 2**31, self.names))
+        claimed = yield from self._query(partial(self.claim_due, by, 2**31, self.names))
         for execution in [Execution.take_over(self, stored) for stored in sorted(claimed, key=lambda it: it.uid)]:
             count += 1
             yield from self.watch(settle.work(execution, 0.0))

@@ -16,6 +16,7 @@ from sqlalchemy import event
 
 from .._engine.core.steps import Invoke
 from ..effects.outcomes import printable
+from ..stores import needs
 from ..stores.connect import open_store
 from ..stores.schema import VERSION_TABLE, metadata
 from ..stores.sqlite import SqliteStore
@@ -114,7 +115,7 @@ class Stage:
     def trace(self) -> list[str]:
         return [f"{at - self._began:9.2f} s  {printable(text)}" for at, text in self._trace]
 
-    def next_due(self, names: Collection[str], owned: Collection[str]) -> float | None:
+    def next_due(self, names: Collection[str], token: str, owned: Collection[str]) -> float | None:
         """When a worker that has these names is next needed."""
-        free = [it for it in self.scratch.heads() if it.uid not in owned and it.needs in (None, *names)]
+        free = [it for it in self.scratch.heads() if it.uid not in owned and needs.met(it.needs, names, token)]
         return min((it.due for it in free if it.due is not None), default=None)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..._rules.events import JournalEvent, Outcome
+from ..._rules.parking import Workflows
+from ..._rules.workflows import registered_as
 from ...effects.call import Call
 from ...effects.contract import Contract
 from ...effects.signatures import Function
+from ...stores import needs
 from ...stores.errors import LaterSchema
-from ...stores.store import Store, uid_at
+from ...stores.store import Store, Stored, uid_at
 from .access import JournalAccess
 from .overdue import Overdue
 from .slots import Slots
@@ -41,6 +44,8 @@ class BaseRuntime(JournalAccess):
     draining = False  # its workers make no more moves, and release their leases
     outdated: LaterSchema | None = None  # set by a worker that stopped, because a later release migrated the journal
     routes: Mapping[str, str] = MappingProxyType({})  # by effect: the task queue whose workers make its calls
+    workflows: Workflows = MappingProxyType({})
+    run_workflow: Callable[[Execution], Procedure[None]]  # for a worker; set along with `workflows`
     queues: frozenset[str | None] = frozenset()  # those served here. None, or no queue, stands for unrouted effects
 
     def __init__(
@@ -53,6 +58,7 @@ class BaseRuntime(JournalAccess):
     ) -> None:
         super().__init__(store, contracts)
         self.lease = lease
+        self.token = needs.new_token()
         self.deps = deps
         self.on_event = on_event
         self.checks: dict[str, Function] = {}
@@ -88,8 +94,11 @@ class BaseRuntime(JournalAccess):
 
     @property
     def names(self) -> list[str]:
-        """The effects and checks served here. A saga that needs another is left to another worker."""
-        return [*filter(self.serves, self.contracts), *self.check_names]
+        """The effects, checks and workflows served here. A saga that needs another is left to another worker."""
+        return [*filter(self.serves, self.contracts), *self.check_names, *map(registered_as, self.workflows)]
+
+    def claim_due(self, by: float, limit: int, names: Collection[str]) -> list[Stored]:
+        return self.store._claims.due(by, self.lease, limit, names, self.token)
 
     def serves(self, effect: str) -> bool:
         """Whether this process makes an effect's calls: its attempts, probes, undo and confirm."""

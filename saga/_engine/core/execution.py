@@ -13,13 +13,14 @@ from typing import Any, TypeVar
 from ..._receipt import Receipt, receipt_of
 from ..._rules import fold, masking, planner
 from ..._rules.branches import BranchState
-from ..._rules.events import Begun, Claimed, JournalEvent, Outcome
+from ..._rules.events import Begun, Claimed, JournalEvent, Outcome, Planned
 from ..._rules.state import Leg, Op, SagaState
 from ..._rules.transitions import SETTLED
 from ...effects.outcomes import SagaError
 from ...stores.clock import Deadline
 from ...stores.errors import StoreError
 from ...stores.journal import Journal
+from ...stores.needs import unfit
 from ...stores.store import Stored
 from . import logs, routing, stamping
 from .base_runtime import BaseRuntime
@@ -70,6 +71,7 @@ class Execution:
     failure: Exception | None = None  # why it was abandoned, if its caller is to be told
     unattended = False  # no caller waits on it, and whoever marked it so will release it
     found_decided = False  # an earlier owner had asked for the commit or the abort
+    found_needs: str | None = None  # what its row said when it was claimed
     has_unread = False
     _locks: Locks | None = None
     physical: SagaTransaction | None = None  # the saga's one transaction, with physical backout
@@ -103,12 +105,15 @@ class Execution:
             return self._locks
 
     @classmethod
-    def begin(cls, runtime: BaseRuntime, id: str | None, begun: Begun) -> Execution:
+    def begin(cls, runtime: BaseRuntime, id: str | None, begun: Begun, planned: Planned | None = None) -> Execution:
         uid = runtime.new_uid()
         execution = cls(
             runtime, SagaState(id or uid, uid), Journal(id or uid, uid, runtime.lease, clock=runtime.store.clock)
         )
+        execution.saga.own_from = 0
         execution.record(begun)
+        if planned:
+            execution.record(planned.copy())
         runtime.live[uid] = execution
         runtime.ensure_heartbeat()
         return execution
@@ -122,7 +127,7 @@ class Execution:
         )
         journal.write_no = stored.write_no
         execution = cls(runtime, saga, journal)
-        execution.found_decided = saga.decided
+        execution.found_decided, execution.found_needs, saga.own_from = saga.decided, stored.needs, len(saga.ops)
         execution._apply_inbox(saga.inbox_read, stored.inbox[saga.inbox_read :])
         execution.journal.inbox_checked = execution.now()
         claimed: Claimed = {"e": "claimed", "epoch": stored.epoch}
@@ -374,10 +379,8 @@ class Execution:
     def plan(self) -> planner.Agenda:
         """Journal what the planner concludes, and return what it wants done. The caller holds the lock."""
         self.check()
-        runtime = self.runtime
-        while (
-            agenda := planner.plan(self.saga, runtime.contracts, self.now(), self.busy, runtime.check_names)
-        ).records:
+        contracts, checks, workflows = self.runtime.contracts, self.runtime.check_names, self.runtime.workflows
+        while (agenda := planner.plan(self.saga, contracts, self.now(), self.busy, checks, workflows)).records:
             for event in agenda.records:
                 self.record(event)
         return agenda
@@ -403,12 +406,15 @@ class Execution:
                 agenda = self.plan()
                 wake = agenda.wake()
                 if self.runtime.routes:
-                    self.ahead = routing.ahead(self.runtime, agenda, self.now())
+                    self.ahead = routing.ahead(self.runtime, saga, agenda, self.now())
                 times += [0.0] if saga.needs else [] if wake is None else [wake]
             if self.runtime.on_event and saga.announced < len(saga.news):
                 times.append(self.now() + (_ANNOUNCE_AGAIN if unannounced else 0.0))
             due = max(min(times), self.now()) if times else None
             needs = saga.needs or next(iter(self.ahead), None)
+            if saga.unfit and due is not None:
+                needs, pause = unfit(self.found_needs, self.runtime.token)
+                due += pause
             if self.slot and self.slot.waits_for and due is not None and not saga.needs:
                 due, needs = self.slot.due, self.slot.waits_for
             self.ownership = Ownership.RELEASING

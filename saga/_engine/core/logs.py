@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._rules.events import Claimed, Disputed, Flagged, Moved, Outcome, Parked
+from ..._rules.parking import Parking
 from ..._rules.state import Leg, SagaState
 from ..._rules.transitions import SETTLED, UNVERIFIED
 
@@ -51,7 +52,7 @@ def _claimed(saga: SagaState, event: Claimed) -> None:
 
 def _parked(saga: SagaState, event: Parked) -> None:
     if saga.needs:
-        log.warning("saga %r waits for a coordinator that has %r", saga.id, saga.needs, extra={"saga_id": saga.id})
+        log.warning("saga %r is parked: %s", saga.id, Parking(saga.needs, saga.unfit), extra={"saga_id": saga.id})
 
 
 NOTES: dict[str, Callable[[SagaState, Any], None]] = {

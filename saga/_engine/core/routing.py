@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ..._rules.planner import Agenda
 from ..._rules.resolution import Move
+from ..._rules.state import SagaState
 from ...effects.contract import Contract
 from .base_runtime import BaseRuntime
 
@@ -51,10 +52,12 @@ def narrow(runtime: BaseRuntime, agenda: Agenda) -> None:
     agenda.open = [it for it in agenda.open if ours(it[2].move)]
 
 
-def ahead(runtime: BaseRuntime, agenda: Agenda, now: float) -> list[str | None]:
+def ahead(runtime: BaseRuntime, saga: SagaState, agenda: Agenda, now: float) -> list[str | None]:
     """The effect of each coming move, or None where any worker will do. Soonest first; in a tie, ours first."""
     moves = [*agenda.starts, *(advice.move for _, _, advice in agenda.open if advice.move)]
     times = [*agenda.alarms, *(advice.review_at for _, _, advice in agenda.open if advice.review_at is not None)]
     coming = [*((move.at, _effect(move)) for move in moves), *((at, None) for at in times)]
+    if saga.workflow and agenda.run_at is not None:
+        coming.append((agenda.run_at, saga.workflow.needs))
     coming.sort(key=lambda it: (max(it[0], now), it[1] is not None and not runtime.serves(it[1])))
     return [effect for _, effect in coming]

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ..._errors import Busy
 from ..._receipt import Event
-from ..._rules import isolation, masking, status
+from ..._rules import isolation, masking, status, workflows
 from ..._rules.planner import PARALLEL, Agenda
 from ..._rules.resolution import Move
 from ..._rules.state import Leg
@@ -216,7 +216,11 @@ def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:
     try:
         execution.unattended = True
         execution.record({"e": "unattended"})
+        if execution.saga.workflow:
+            yield from _run_workflow(execution)
         yield from settle(execution, linger)
+        while execution.saga.workflow and (yield from _run_workflow(execution)):
+            yield from settle(execution, linger)
         yield from announce(execution)
         yield from execution.release_lease()
     except LeaseLost:
@@ -233,6 +237,23 @@ def work(execution: Execution, linger: float = LINGER) -> Procedure[None]:
         if execution.owned:
             yield Spawn(work(execution), elsewhere=True)
         raise
+
+
+def _run_workflow(execution: Execution) -> Procedure[bool]:
+    """Run the saga's workflow, if that is due and this worker can. It shares the worker as an effect does."""
+    runtime, workflow, slot = execution.runtime, execution.saga.workflow, execution.slot
+    assert workflow
+    with execution.lock:
+        due = execution.plan().run_at
+    if due is None or due > execution.now() or runtime.draining:
+        return False
+    if workflow.needs and not runtime.serves(workflow.needs):
+        return False
+    if slot and (full := slot.switch(set(), {workflows.registered_as(workflow.name)})):
+        slot.waits_for = min(full)
+        return False
+    yield from runtime.run_workflow(execution)
+    return True
 
 
 def conclude(execution: Execution, *, interrupted: bool = False) -> Procedure[None]:
@@ -252,7 +273,7 @@ def _conclude(execution: Execution, interrupted: bool) -> Procedure[None]:
     except BaseException:
         with suppress(Exception):  # the interruption is the error to raise
             # One who only came to wait must not call off what another was promised.
-            if not (execution.found_decided or status.is_done_alone(execution.saga)):
+            if not (execution.found_decided or execution.saga.workflow or status.is_done_alone(execution.saga)):
                 execution.begin_abort("its caller was interrupted")
             if execution.saga.backing_out and not interrupted:
                 yield from conclude(execution, interrupted=True)

@@ -70,8 +70,9 @@ def prepare(
 ) -> Procedure[Request]:
     """Validate a call, fill in the refs that are ready, name its key and resources, and see if it needs approval."""
     request = validate(session, contract, args, kwargs)
-    if session.execution.runtime.routes and not session.replaying:
-        _check_route(session, contract)
+    runtime = session.execution.runtime
+    if runtime.routes and not session.replaying and is_anothers(session, contract):
+        raise invalid(session, contract.name, f"{routing.elsewhere(runtime, contract.name)}. Call it from a workflow")
     if request.uses:
         yield from _fill_early(session, request)
     if contract.key or contract.writes or contract.reads or contract.snapshot:
@@ -81,13 +82,12 @@ def prepare(
     return request
 
 
-def _check_route(session: Session, contract: Contract) -> None:
-    """Any process can stage a call, unless that runs the effect's own code."""
+def is_anothers(session: Session, contract: Contract) -> bool:
+    """Whether a call is routed to other processes. Any process can stage one, unless that runs the effect's code."""
     runtime, enqueued = session.execution.runtime, session.execution.saga.enqueued
     asks = (contract.preview and not enqueued) or not isinstance(contract.approval, bool)
     staged = enqueued or contract.approval or (contract.waits_for_commit and not contract.read_only)
-    if not runtime.serves(contract.name) and (asks or not staged):
-        raise invalid(session, contract.name, f"{routing.elsewhere(runtime, contract.name)}. Call it from a workflow")
+    return not runtime.serves(contract.name) and bool(asks or not staged)
 
 
 def _fill_early(session: Session, request: Request) -> Procedure[None]:

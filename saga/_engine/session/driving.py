@@ -14,6 +14,7 @@ from ..core.locks import Deadlock
 from ..core.steps import Procedure, WouldBlock
 from ..dispatch.operation_handle import Handle
 from ..dispatch.perform import perform
+from ..dispatch.settle import LINGER
 
 
 def drive_until_resolved(
@@ -44,6 +45,8 @@ def _drive(
     if execution.runtime.routes and not execution.runtime.serves(op.effect):
         return
     action = execution.runtime.contracts[op.effect].do
+    # A worker's run of a workflow does not wait for a write: it stops, and the saga's next passes go on with it.
+    leaves = saga.workflow is not None and saga.unattended and not op.read_only
     last_attempt = len(leg.attempts) + attempt_limit(leg, action.retry)
     if leg in saga.flags:
         yield from execution.read_inbox()  # a report or a verdict may have settled it
@@ -60,11 +63,11 @@ def _drive(
                 continue
             move = advice.move
             if deadline is None and (leg.attempts or move is None or move.kind != "send"):
-                deadline = execution.deadline(action.wait, now)
+                deadline = execution.deadline(min(action.wait, LINGER) if leaves else action.wait, now)
             end = deadline.at if deadline else math.inf
             in_time = move is not None and move.at <= end
             if move and move.kind == "send" and (not in_time or len(leg.attempts) >= last_attempt):
-                if not leg.in_doubt:  # it is known to have had no effect, and its caller will not wait for more
+                if not (leg.in_doubt or leaves):  # it had no effect, and its caller will not wait for more
                     execution.record(leg_event(leg, {"e": "given_up"}), urgent=True)
                     continue
                 if len(leg.attempts) >= last_attempt:

@@ -8,7 +8,8 @@ from typing import TypeVar, cast
 
 from ..._errors import Conflict, Diverged, not_committed
 from ..._receipt import Receipt, receipt_of
-from ..._rules.events import Attended, Begun, Checks, SagaOptions, Value
+from ..._rules import parking, workflows
+from ..._rules.events import Attended, Begun, Checks, Planned, SagaOptions, Value
 from ..._rules.state import SagaState
 from ...effects.outcomes import InvalidCall, SagaError, describe
 from ...effects.values import comparable, decode
@@ -29,11 +30,16 @@ COMMIT_WITHIN = 24 * 3600.0  # unless `commit_later` says otherwise
 RESUME_WITHIN = 60.0
 
 
-def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_the_top: bool) -> Procedure[Session]:
-    """Begin a saga, or take over the one that has this id. `options` holds those that the caller gave."""
+def enter(
+    runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_the_top: bool, planned: Planned | None = None
+) -> Procedure[Session]:
+    """Begin a saga, or take over the one that has this id. `options` holds those that the caller gave.
+
+    With `planned`, the caller runs a workflow and not a block.
+    """
     if not runtime.store.ready:
         yield Query(runtime.store.prepare)
-    execution = Execution.begin(runtime, id, beginning(runtime, options))
+    execution = Execution.begin(runtime, id, beginning(runtime, options), planned)
     try:
         return (yield from _entering(execution, _begin(execution, named=id is not None)))
     except LeaseLost:
@@ -48,8 +54,37 @@ def enter(runtime: BaseRuntime, id: str | None, options: SagaOptions, *, from_th
             raise Conflict(f"saga {id!r} exists with backout={saga.backout!r}. Run it with that, or use another id")
         if new := [it for it in options.get("profile", ()) if it not in saga.profile]:
             raise Conflict(f"saga {id!r} was begun without the profile {new[0]}. Leave that out, or use another id")
+        _check_plan(runtime, saga, planned)
     execution = yield from acquire(runtime, id)
-    return (yield from guarded(execution, _entering(execution, _attend(execution, options, from_the_top))))
+    return (yield from guarded(execution, _entering(execution, _attend(execution, options, from_the_top, planned))))
+
+
+def _check_plan(runtime: BaseRuntime, saga: SagaState, planned: Planned | None) -> None:
+    """Only a workflow's own function can go on with its saga. A saga that a block began can become a workflow's."""
+    workflow = saga.workflow
+    if workflow is None or (planned is None and saga.decided):
+        return
+    if planned is None:
+        raise Conflict(
+            f"saga {saga.id!r} belongs to the workflow {workflow.name}, and was left as it is. Wait for it with"
+            " coordinator.settled(id), run it with coordinator.saga(id).run(...), or abort it"
+        )
+    if planned["workflow"] != workflow.name:
+        what = f"the workflow {workflow.name}"
+    elif runtime.workflows[workflow.name]._parameters.misfit(workflow.arguments or {}):
+        return  # it is parked, or refused, once it is claimed
+    elif not same_arguments(planned["arguments"], workflow.arguments or {}):
+        what = f"other arguments for {workflow.name}"
+    else:
+        return
+    raise Conflict(
+        f"saga {saga.id!r} exists with {what}, and is {saga.state}. Nothing was sent. To repeat that request, give the"
+        " same ones. Only a different request needs another id"
+    )
+
+
+def same_arguments(one: dict[str, Value], other: dict[str, Value]) -> bool:
+    return comparable(one) == comparable(other)
 
 
 def _entering(execution: Execution, procedure: Procedure[Session]) -> Procedure[Session]:
@@ -78,7 +113,9 @@ def _begin(execution: Execution, *, named: bool) -> Procedure[Session]:
     return Session(execution, from_the_top=False)
 
 
-def _attend(execution: Execution, options: SagaOptions, from_the_top: bool) -> Procedure[Session]:
+def _attend(
+    execution: Execution, options: SagaOptions, from_the_top: bool, planned: Planned | None
+) -> Procedure[Session]:
     """A caller who is interrupted here leaves the saga as it was, with the same time to be resumed."""
     if not from_the_top:
         _abort_if_physical(execution)
@@ -87,17 +124,41 @@ def _attend(execution: Execution, options: SagaOptions, from_the_top: bool) -> P
             yield from settle.conclude(execution)
         raise not_committed(execution.receipt())
     if execution.owned:
+        yield from _refuse_unfit(execution)
         yield from transactional.reserve(execution)
-        if execution.saga.isolation.has_lock_rows and not execution.saga.decided:
-            # The last owner may have stopped while it was waiting for a lock.
-            yield from execution.locks.release_locks()
-            yield from _lock_declared(execution)
+        yield from relock(execution)
         execution.variables.capture(None)
-        attended: Attended = {"e": "attended"}
-        if "resume_within" in options:
-            attended["resume_within"] = options["resume_within"]
-        execution.record({**attended, **_checks_of(execution.runtime)})
+        attend(execution, options)
+        if planned and not (execution.saga.workflow or execution.saga.decided):
+            execution.record(planned.copy())
     return Session(execution, from_the_top=from_the_top)
+
+
+def _refuse_unfit(execution: Execution) -> Procedure[None]:
+    """A caller must not go on with calls that its code would change, nor abort the saga by failing over them."""
+    runtime, saga = execution.runtime, execution.saga
+    if saga.decided or not (saga.ops or saga.workflow):
+        return
+    found = parking.foreseen(saga, runtime.contracts, runtime.workflows, runtime.check_names)
+    if found and found.why:
+        yield from execution.release_lease()
+        raise not_committed(execution.receipt(), "" if saga.unfit else str(found))
+
+
+def relock(execution: Execution) -> Procedure[None]:
+    """The last owner may have stopped while it was waiting for a lock."""
+    if execution.saga.isolation.has_lock_rows and not execution.saga.decided:
+        yield from execution.locks.release_locks()
+        yield from _lock_declared(execution)
+
+
+def attend(execution: Execution, options: SagaOptions) -> None:
+    attended: Attended = {"e": "attended"}
+    if "resume_within" in options:
+        attended["resume_within"] = options["resume_within"]
+    execution.record({**attended, **_checks_of(execution.runtime)})
+    if workflows.unfinished(execution.saga):
+        execution.record({"e": "started"})
 
 
 def _abort_if_physical(execution: Execution) -> None:
@@ -253,6 +314,12 @@ def request_commit(execution: Execution, within: float | None) -> None:
 def decide(runtime: BaseRuntime, id: str, abort_because: str | None) -> Procedure[Receipt]:
     """Commit a saga that no block is in, or abort it. One that is already decided keeps its course."""
     execution = yield from acquire(runtime, id)
+    if abort_because is None and (workflow := workflows.unfinished(execution.saga)):
+        yield from guarded(execution, settle.owning(execution, execution.release_lease()))
+        raise InvalidCall(
+            f"saga {id!r} was not committed: its workflow {workflow.name} has not come to its end, and commits it when"
+            " it does. Wait for that with coordinator.settled(id)"
+        )
     if abort_because is None:
         _abort_if_physical(execution)
     yield from decide_owned(execution, abort_because)

@@ -1,0 +1,113 @@
+"""Whether a process has the code for a saga's work. If not, the saga is parked: nothing is sent, and it is flagged."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ..effects.contract import Contract
+from ..effects.workflow import Workflow
+from . import approvals, fit, workflows
+from .state import Op, SagaState
+from .transitions import LANDED, SETTLED
+
+Workflows = Mapping[str, Workflow[..., Any]]
+
+
+class Parking(NamedTuple):
+    needs: str  # the name of an effect, a check or a workflow
+    why: str | None = None  # why the code that has that name here will not do. None if no code has it
+
+    def __str__(self) -> str:
+        if self.why is None:
+            return f"it waits for a coordinator that has {self.needs!r} registered"
+        return f"it waits for a process whose {self.needs!r} fits what was journaled: {self.why}"
+
+
+def reason(
+    saga: SagaState, contracts: Mapping[str, Contract], known: Workflows, checks: Collection[str]
+) -> Parking | None:
+    """Why a process with this code can do nothing for the saga as it stands."""
+    found = _unregistered(saga, contracts)
+    if saga.workflow and not saga.decided:
+        found = found or _for_the_workflow(saga, contracts, known)
+    if (saga.checks or checks) and saga.state == "open" and saga.decided:
+        found = found or _missing_for_checks(saga, contracts, checks)
+    if saga.own_from and not found:
+        found = _misfit(saga, contracts)
+    if found and found.why is None and saga.unfit and saga.needs:
+        return Parking(saga.needs, saga.unfit)  # it is one more process that the saga does not fit
+    return found
+
+
+def foreseen(
+    saga: SagaState, contracts: Mapping[str, Contract], known: Workflows, checks: Collection[str]
+) -> Parking | None:
+    """`reason`, now or once the saga commits or aborts."""
+    futures: list[dict[str, Any]] = [{}]
+    futures += [{"deadline": math.inf}] if not saga.decided else []
+    futures += [{"state": "aborting"}] if saga.can_abort else []
+    for changes in futures:
+        then = copy.copy(saga)
+        vars(then).update(changes, misfits=None, unfit=None)
+        if found := reason(then, contracts, known, checks):
+            return found
+    return None
+
+
+def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> Parking | None:
+    """An effect that has work left here, and is not registered."""
+    if all(name in contracts for name in saga.effects):
+        return None
+    return next((Parking(op.effect) for op in saga.ops if op.effect not in contracts and _has_work(saga, op)), None)
+
+
+def _for_the_workflow(saga: SagaState, contracts: Mapping[str, Contract], known: Workflows) -> Parking | None:
+    workflow = saga.workflow
+    assert workflow
+    name = workflows.registered_as(workflow.name)
+    if workflow.name not in known:
+        return Parking(name)
+    if workflow.needs and workflow.needs not in contracts:
+        return Parking(workflow.needs)
+    if workflow.phase == "diverged":
+        return Parking(name, workflow.why)
+    if workflow.phase != "running" and (why := known[workflow.name]._parameters.misfit(workflow.arguments or {})):
+        return Parking(name, why)
+    return None
+
+
+def _missing_for_checks(saga: SagaState, contracts: Mapping[str, Contract], checks: Collection[str]) -> Parking | None:
+    """A check that is not registered; or an effect, since a check may read any operation's arguments and preview."""
+    missing = [name for name in saga.checks if name not in checks] or saga.effects - contracts.keys()
+    return Parking(min(missing)) if missing else None
+
+
+def _misfit(saga: SagaState, contracts: Mapping[str, Contract]) -> Parking | None:
+    """Only what another owner recorded can fail to fit. That is looked through again when its work may have changed."""
+    stage = saga.state, saga.decided, saga.inbox_read, saga.discards
+    if saga.misfits is None or saga.misfits[0] != stage:
+        saga.misfits = stage, dict(_misfits(saga, contracts))
+    return next((Parking(op.effect, why) for op, why in saga.misfits[1].items() if _has_work(saga, op)), None)
+
+
+def _misfits(saga: SagaState, contracts: Mapping[str, Contract]) -> Iterable[tuple[Op, str]]:
+    for op in saga.ops[: saga.own_from]:
+        if op.effect in contracts and _has_work(saga, op) and (why := fit.misfit(saga, op, contracts[op.effect])):
+            yield op, why
+
+
+def _has_work(saga: SagaState, op: Op) -> bool:
+    if op in saga.joins or any(leg in saga.open for leg in op.legs):
+        return True
+    if op.void or op.joined or any(leg.waived for leg in op.legs):
+        return False
+    if saga.backs_out(op):
+        return op.undoable and op.do.state in LANDED
+    if saga.state in SETTLED:
+        return False
+    if not saga.decided:  # a workflow will come to each of its calls again
+        return bool(saga.workflow) or (op.approval.needed and approvals.can_be_filled(saga, op))
+    return op.state == "staged" or (op.is_hold and op.leg("confirm").state == "staged")
