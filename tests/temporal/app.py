@@ -9,7 +9,14 @@ from saga import Coordinator
 from . import shop
 
 coordinator = Coordinator(
-    os.environ["JOURNAL"], shop.EFFECTS, routes=shop.ROUTES, deps=shop.deps, codec=shop.CODEC, lease=3, background=False
+    os.environ["JOURNAL"],
+    shop.EFFECTS,
+    workflows=shop.WORKFLOWS,
+    routes=shop.ROUTES,
+    deps=shop.deps,
+    codec=shop.CODEC,
+    lease=3,
+    background=False,
 )
 
 

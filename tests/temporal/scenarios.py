@@ -346,6 +346,20 @@ async def the_example_runs(fleet):
     assert "committed. It is complete" in output and "- charge: undone" in output and "charges: [900]" in output
 
 
+def _enqueue(fleet, subject, **options):
+    with fleet.coordinator._runtime.store.engine.begin() as connection:
+        fleet.coordinator.saga(subject, **options).enqueue(connection, shop.fulfil, subject)
+
+
+async def our_own_workflow_starts_on_time_and_moves_between_queues(fleet):
+    began = time.monotonic()
+    _enqueue(fleet, "ours", not_before=3)
+    await until(lambda: any(it.intention.startswith("ours/") for it in fleet.service.ledger()))
+    assert time.monotonic() - began > 2.9
+    assert (await fleet.coordinator.asettled("ours", 120)).state == "committed"
+    assert await fleet.done("ours") == ORDER
+
+
 CALM = scenarios_in(globals())
 
 
@@ -360,7 +374,10 @@ async def kills_and_a_restart(fleet):
     }
     handles = {subject: await fleet.start(plan, subject) for subject, plan in plans.items()}
     kept, gone = [await fleet.start("approves", subject) for subject in ("kept", "gone")]
-    for subject in plans:
+    ours = [f"stall-{leg}-ours" for leg in ORDER]
+    for subject in ours:
+        _enqueue(fleet, subject)
+    for subject in (*plans, *ours):
         await fleet.stalled(subject)
     for handle in (kept, gone):
         await fleet.waiting(handle)
@@ -399,6 +416,8 @@ async def kills_and_a_restart(fleet):
     assert await fleet.done("stall-charge") == ORDER
     assert (await failure_of(handles["stall-recall"])).message == "out of stock"
     assert await fleet.done("stall-recall") == UNDONE
+    for subject in ours:
+        assert ((await fleet.settled(subject)).state, await fleet.done(subject)) == ("committed", ORDER)
 
 
 async def the_credential_stayed_on_its_worker(fleet):

@@ -14,7 +14,7 @@ from dateutil import tz
 from pydantic import AfterValidator, BaseModel
 
 from benchmarks.service import Client
-from saga import Absent, Call, Pending, Rejected, Retry, effect
+from saga import Absent, Call, Pending, Rejected, Retry, effect, workflow
 
 WHEN = datetime(2030, 1, 2, 3, 4, tzinfo=UTC)
 CARD = "4000056655665556"
@@ -169,6 +169,17 @@ def password() -> str:
     return "hunter2"
 
 
+@workflow
+async def fulfil(subject: str) -> str:
+    """Ours, not Temporal's. Its calls are for two task queues."""
+    paid = charge(subject, Decimal(5)).value
+    ship(subject)
+    pay_out(subject)
+    await email(subject, paid.id)
+    return paid.id
+
+
+WORKFLOWS = [fulfil]
 EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book, amend, post]
 ROUTES = {"payments": [charge, pay_out]}
 CODEC = Fernet(b"0" * 43 + b"=")

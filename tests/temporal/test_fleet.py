@@ -20,9 +20,10 @@ def fleet(postgres_url, tmp_path):
     from . import shop
     from .fleet import Fleet
 
+    options = {"workflows": shop.WORKFLOWS, "routes": shop.ROUTES, "codec": shop.CODEC}
     with (
         service.start() as outside,
-        Coordinator(postgres_url, shop.EFFECTS, routes=shop.ROUTES, codec=shop.CODEC, background=False) as coordinator,
+        Coordinator(postgres_url, shop.EFFECTS, background=False, **options) as coordinator,
         closing(temporal.Server()) as server,
     ):
         fleet = Fleet(server, outside, coordinator, postgres_url, tmp_path)
