@@ -198,10 +198,11 @@ def test_old_and_new_processes_refuse_after_a_drop(app, world, tables):
         with pytest.raises(StoreError, match=LOST) as caught:
             coordinator.recover()
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
-    with app.engine.begin() as db, pytest.raises(StoreError, match=LOST):
-        db.exec_driver_sql("CREATE TABLE IF NOT EXISTS orders (id int)")
-        db.exec_driver_sql("INSERT INTO orders VALUES (8)")
-        app.coordinator().enqueue(db, app.charge)
+    for coordinator in (running, app.coordinator()):
+        with pytest.raises(StoreError, match=LOST), app.engine.begin() as db:
+            db.exec_driver_sql("CREATE TABLE IF NOT EXISTS orders (id int)")
+            db.exec_driver_sql("INSERT INTO orders VALUES (8)")
+            coordinator.enqueue(db, app.charge)
     assert (world.requests, app.tables() - {"orders"}) == (["charge"], left)
 
 
