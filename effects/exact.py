@@ -10,6 +10,13 @@ Notes are found by comparing a value with what its plain form loads as. They are
     in       the notes of the parts, by field name or position, and `keys` those of a mapping's keys
 
 A position in a mapping or a set is a rank in sorted order, so equal values have equal notes.
+
+Other notes, at the top only, let another version of the code judge the value:
+
+    defaults  which parts are [at their defaults](defaults.py)
+    classes   its models and dataclasses, and `order` which member each of its unions took
+    version   a hash of [its annotation](outline.py)
+    terms     of an argument that holds refs: [what its annotation would take](terms.py)
 """
 
 from __future__ import annotations
@@ -17,7 +24,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -39,6 +46,7 @@ _SCALARS = (str, bytes, int, float, Decimal, Enum)
 _ANNOTATE = "annotate it with its own type, and let validators leave a valid value as it is"
 _STEADY = (None, list, dict, set)  # default factories that always give the same
 _EXTRA = "*"  # the step to a model's extra fields
+_RESTORED = ("given", "class", "zone", "fold", "factory", "maxlen", "in", "keys")
 
 
 class Different(ValueError):
@@ -219,7 +227,7 @@ def _ranks(items: Iterable[Any], order: Order) -> dict[int, int]:
 
 def restore(back: Any, notes: Notes | None, order: Order) -> Any:
     """A copy of what was loaded, with its notes applied."""
-    if not notes or notes.keys() == {"passed"}:
+    if not notes or notes.keys().isdisjoint(_RESTORED):
         return back
     kind: Any = classes.find(notes["class"]) if "class" in notes else type(back)
     if isinstance(back, _CONTAINERS) and issubclass(kind, _CONTAINERS) and not _is_record(kind):
@@ -282,11 +290,3 @@ def _convert(kind: Any, back: Any) -> Any:
         back = {field.name: getattr(back, field.name) for field in dataclasses.fields(kind) if field.init}
     adapter = TypeAdapter(tuple[kind], config=ConfigDict(arbitrary_types_allowed=True))
     return adapter.validate_python((back,), strict=False, by_name=True, by_alias=False)[0]
-
-
-def fields_given(notes: Notes, path: str = "") -> Iterator[tuple[str, list[str]]]:
-    """Where each model is, and which of its fields were set."""
-    if "given" in notes:
-        yield path, notes["given"]
-    for step, inner in notes.get("in", {}).items():
-        yield from fields_given(inner, f"{path}/{step}")

@@ -6,23 +6,29 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sized
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import PurePath
 from typing import Annotated, Any
 
 from pydantic import AnyUrl
 from pydantic.fields import FieldInfo
 
+from . import defaults, terms
 from .call import Call
+from .changes import Misfit
+from .defaults import EQUAL, EXTRA, LEFT
 from .expansion import LONG_TEXT, parts
 from .injection import Injected, recognise
-from .refs import Ref, StandIn, made_from
-from .schemas import misfit
+from .outcomes import printable
+from .refs import Ref, StandIn, find_in, made_from
+from .schemas import errors_in, misfit
 from .signatures import Function, signature
 from .values import (
     ANY,
     Encoder,
     Shape,
     Unstorable,
+    decode,
     is_plain,
     notes_of,
     refuse_expansion,
@@ -33,6 +39,7 @@ from .values import (
 )
 
 _EMPTY = inspect.Parameter.empty
+_NUMBERS = (int, float, Decimal)
 
 
 class Parameters:
@@ -142,7 +149,11 @@ class Parameters:
             if value is self.defaults.get(name, _EMPTY) and not is_plain(value):
                 continue
             try:
-                stored[name] = store_unfilled(value, encoder) if name in unfilled else self._store(name, value, encoder)
+                if name in unfilled:
+                    form = store_unfilled(self._shape(name), value, encoder)
+                else:
+                    form = self._store(name, value, encoder)
+                stored[name] = _marked(form, self._mark_of(name, value))
             except Unstorable as error:
                 raise _unstorable(name, error) from None
             except (ValueError, TypeError) as error:
@@ -154,10 +165,21 @@ class Parameters:
             if name not in self.defaults:
                 raise ValueError(f"{name} is missing")
             try:
-                stored[name] = self._store_default(name, encoder)
+                stored[name] = _marked(self._store_default(name, encoder), EQUAL if name in given else LEFT)
             except Exception:
                 continue  # a sentinel, or `x: str = None`: the function's own business
         return stored
+
+    def _mark_of(self, name: str, value: Any) -> str | None:
+        if name in self.defaults:
+            return EQUAL if defaults.equals_default(value, self.defaults[name], _same_or_equal_number) else None
+        return EXTRA if self.shapes and name not in self.shapes else None
+
+    def filled(self, stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored arguments, with `values` for those that held refs. The others stay as they were stored."""
+        loaded = self.load(stored, values)
+        given = {name: loaded[name] for name in stored if name in loaded and _mark(stored[name]) != LEFT}
+        return self.store(given | dict(values)) | {name: it for name, it in stored.items() if name not in values}
 
     def with_form(self, stored: dict[str, Any], positional: int, given: Collection[str]) -> dict[str, Any]:
         """Note which arguments came by position, and which were left out. Only a decorator can tell the difference."""
@@ -196,33 +218,73 @@ class Parameters:
             stored = self._own[name] = with_notes(stored, {"default": True})
         return stored
 
-    def load(self, stored: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
-        args = {name: ANY.load(v) if name in unfilled else self._load(name, v) for name, v in stored.items()}
+    def load(
+        self, stored: Mapping[str, Any], unfilled: Collection[str] = (), *, exactly: bool = True
+    ) -> dict[str, Any]:
+        """Raises a `ValueError` rather than drop or change anything, apart from defaults that this function lacks."""
+        args = {}
+        for name, value in stored.items():
+            try:
+                if name in self.shapes or self._takes_extra(name, stored):
+                    args[name] = self._load(name, value, name in unfilled, exactly)
+            except Misfit as misfit:
+                raise _ArgumentMisfit(name, misfit) from None
         for name in self.shapes:
             if name not in args:
                 if name not in self.defaults:
-                    raise ValueError(f"{name} is missing")
+                    raise _ArgumentMisfit(name, Misfit("is required here, and was not given"))
                 args[name] = self._default(name)
         return args
 
+    def _takes_extra(self, name: str, stored: Mapping[str, Any]) -> bool:
+        """Whether an argument that is no parameter goes to `**kwargs`. If it can neither go nor be left out, raises."""
+        mark = _mark(stored[name])
+        if mark == LEFT or (mark == EQUAL and self.extra is None):
+            return False
+        may_be_renamed = mark != EXTRA and any(it not in stored and self._is_stored(it) for it in self.defaults)
+        if self.extra is None or may_be_renamed:
+            raise Misfit("is unknown here")
+        return True
+
+    def _is_stored(self, name: str) -> bool:
+        """Whether a call that this code stores has the argument, even if it was left out."""
+        with suppress(Exception):
+            self._store_default(name, Encoder())
+            return True
+        return False
+
     def misfit(self, stored: Mapping[str, Any]) -> str | None:
         """Why arguments that other code stored cannot be passed unchanged to this function. It quotes no value."""
+        unfilled = holding_refs(stored)
         try:
-            self.load(stored)
-        except ValueError:
-            return "its arguments do not fit"
+            args = self.load(stored, unfilled)
+        except _ArgumentMisfit as error:
+            return error.why
+        except Exception as error:
+            return f"a default cannot be made here ({type(error).__name__})"
+        for name in unfilled:
+            try:
+                if (shape := self._shape(name)) is not ANY:
+                    terms.check(notes_of(stored[name]).get("terms"), shape.terms_for(stored[name]))
+            except Misfit as misfit:
+                return _ArgumentMisfit(name, misfit).why
+        if self.schema is not None and not (unfilled or self.shapes):  # a signature may have converted what was checked
+            for broken in errors_in(args, self.schema):
+                return f"its arguments break the rule {broken.validator!r} of its schema here"
         return None
 
     def for_names(self, stored: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
         """The arguments without their notes, so that equal ones give the same business key and resources."""
-        return self.load({name: without_notes(value) for name, value in stored.items()}, unfilled)
+        return self.load(stored, unfilled, exactly=False)
 
-    def _load(self, name: str, stored: Any) -> Any:
-        if "default" in notes_of(stored) and name in self.defaults:
+    def _load(self, name: str, stored: Any, holds_refs: bool, exactly: bool) -> Any:
+        if holds_refs:
+            return ANY.load(stored) if exactly else decode(stored)
+        if exactly and "default" in notes_of(stored) and name in self.defaults:
             with suppress(Exception):
                 if without_notes(self._store_default(name, Encoder())) == stored["v"] and name in self._own:
                     return self.defaults[name]
-        return self._shape(name).load(stored)
+        return self._shape(name).load(stored, exactly=exactly)
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:
         if not (self._positional_only or self.injected or self._is_decorated or self._added):
@@ -255,6 +317,31 @@ class Parameters:
         if shape is None:
             raise ValueError(f"it has no argument {name!r}")
         return shape
+
+
+class _ArgumentMisfit(ValueError):
+    def __init__(self, name: str, misfit: Misfit) -> None:
+        self.why = misfit.about(f"the argument {printable(name[:80])}")
+        super().__init__(self.why if str(misfit) == misfit.about("it") else f"{name}: {misfit}")
+
+
+def holding_refs(stored: Mapping[str, Any]) -> list[str]:
+    """The names of the stored arguments that hold a ref."""
+    return [name for name, value in stored.items() if not is_plain(value) and find_in(decode(value), (Ref,))]
+
+
+def _mark(stored: Any) -> str | None:
+    return defaults.own(notes_of(stored).get("defaults"))
+
+
+def _marked(stored: Any, mark: str | None) -> Any:
+    if mark is None:
+        return stored
+    return with_notes(stored, {"defaults": defaults.with_own(notes_of(stored).get("defaults"), mark)})
+
+
+def _same_or_equal_number(value: Any, default: Any) -> bool:
+    return bool(value == default) if type(value) in _NUMBERS and type(default) in _NUMBERS else same(value, default)
 
 
 def _unstorable(name: str, error: Unstorable) -> ValueError:

@@ -8,7 +8,6 @@ the same is `{"$": "noted", "v": plain form, "notes": notes}`, at its top only.
 from __future__ import annotations
 
 import base64
-import hashlib
 import json
 import math
 from collections import deque
@@ -25,16 +24,21 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel, ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from . import exact, zones
+from . import changes, defaults, exact, terms, zones
+from .changes import Misfit
 from .classes import NotLoaded
 from .expansion import MAX_BYTES as MAX_BYTES
 from .expansion import expands
 from .outcomes import describe
+from .outline import Outline
 from .refs import Ref as Ref
 
 MAX_DEPTH = 100
 _MANY_PARTS = 2_000_000  # it bounds the walk over a value that holds itself
 _FEW_PARTS = 10_000  # a value with no more, counting each repeat, is cheap to walk
+_UNANNOTATED = 0  # the `version` of a value whose classes are in its notes
+_UNKNOWN_FIELD = ("extra_forbidden", "unexpected_keyword_argument")
+_PROBLEMS = {"missing": "is required here, and was not given"} | dict.fromkeys(_UNKNOWN_FIELD, "is unknown here")
 
 
 class Unstorable(ValueError):
@@ -55,41 +59,15 @@ def refuse_expansion(value: Any) -> None:
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
-class Identity(str):
-    """A call's arguments as text that is the same for equal values, such as the decimals 10 and 10.00.
-
-    Calls also differ in which fields of their models were given. A call that was stored without notes does not say, and
-    is the same as any call with its text.
-    """
-
-    given = ""
-
-    def __eq__(self, other: object) -> bool:
-        theirs = getattr(other, "given", "")
-        return str.__eq__(self, other) is True and (self.given == theirs or not (self.given and theirs))
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
+def normalized(plain: Any) -> Any:
+    """A plain form that is the same for equal values, such as the decimals 10 and 10.00."""
+    text = canonical(plain)
+    return json.loads(text, object_hook=_normalized) if '"$":"d' in text else plain
 
 
-def comparable(stored: Any) -> Identity:
-    """The identity of a call's stored arguments, or of a stored value that has no notes."""
-    args = stored if type(stored) is dict else {}
-    noted = {name: notes for name, value in args.items() if (notes := notes_of(value))}
-    text = canonical(args | {name: args[name]["v"] for name in noted} if noted else stored)
-    identity = Identity(canonical(json.loads(text, object_hook=_normalized)) if '"$":"d' in text else text)
-    if given := sorted(it for name, notes in noted.items() for it in exact.fields_given(notes, name)):
-        identity.given = canonical(given)
-    return identity
-
-
-def digests(effect: str, args: Mapping[str, Any]) -> list[str]:
-    """The digest to store for a call, and then any other by which it is known, from before there were notes."""
-    identity = comparable(args)
-    forms = [[effect, identity, identity.given], [effect, identity]] if identity.given else [[effect, identity]]
-    return [hashlib.sha256(canonical(form).encode()).hexdigest() for form in forms]
+def comparable(stored: Any) -> str:
+    """Text that is the same for equal stored values. Calls are compared by [identity](identity.py), and not by this."""
+    return canonical(normalized(stored))
 
 
 def notes_of(stored: Any) -> exact.Notes:
@@ -253,7 +231,7 @@ def _is_json(value: Any, most: int) -> bool:
 class Shape:
     """One annotation: it validates a value, stores it, and brings it back."""
 
-    __slots__ = ("_adapter", "_is_shallow", "_takes_any_json", "annotation")
+    __slots__ = ("_adapter", "_is_shallow", "_outline", "_takes_any_json", "annotation")
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -261,6 +239,14 @@ class Shape:
         self._takes_any_json = self._is_shallow or annotation == list[dict]  # type: ignore[type-arg]
         # Inside a tuple, any annotation takes a config; a model on its own would refuse one.
         self._adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
+        self._outline: Outline | None = None
+
+    @property
+    def outline(self) -> Outline:
+        if self._outline is None:
+            self._adapter.rebuild()  # a model in it may have named a class that came later
+            self._outline = Outline(self._adapter.core_schema)
+        return self._outline
 
     def validate(self, value: Any) -> Any:
         """Raises a `ValueError` that says what is wrong and does not repeat the value. It may be `TooLarge`."""
@@ -272,18 +258,86 @@ class Shape:
         try:
             return self._adapter.validator.validate_python((value,), **options)[0]
         except ValidationError as error:
-            problems = (": ".join([*map(str, e["loc"][1:]), e["msg"]]) for e in error.errors(include_input=False)[:5])
-            raise ValueError("; ".join(problems)) from None
+            found = error.errors(include_input=False)[:5]
+            message = "; ".join(": ".join([*map(str, e["loc"][1:]), e["msg"]]) for e in found)
+            if not options:
+                raise ValueError(message) from None
+            kind, place = found[0]["type"], found[0]["loc"][1:]
+            last = [it for it in place[-1:] if kind in _UNKNOWN_FIELD and str(it).isidentifier()]
+            path = [*changes.named(place[:-1] if last else place, self.outline.fields), *last]
+            raise Misfit(_PROBLEMS.get(kind, f"is not valid here ({kind})"), path, message) from None
 
-    def load(self, stored: Any) -> Any:
-        """Raises a `ValueError` if the value does not fit this process's code."""
-        value = self._validate(decode(stored), strict=False, by_name=True, by_alias=False)
-        if not (notes := notes_of(stored)):
-            return value
+    def load(self, stored: Any, *, exactly: bool = True) -> Any:
+        """Raises `Misfit` if this process's code would refuse the value, or drop or change any part of it.
+
+        Unless `exactly`, its notes on classes and time zones are not applied.
+        """
+        plain, notes = without_notes(stored), notes_of(stored)
+        if self._is_ours(notes):
+            return self._rebuild(plain, notes if exactly else {})
         try:
+            value = self._unchanged(plain, plain, notes)
+        except Misfit as misfit:
+            kept = self._less_unknown_defaults(plain, notes)
+            if kept is plain:
+                raise misfit from None
+            plain, value = kept, self._unchanged(kept, plain, notes)
+        return value if exactly or not notes else self._rebuild(plain, {})
+
+    def _is_ours(self, notes: exact.Notes) -> bool:
+        """Whether this same code stored it. A validator may read a setting, and is checked again if that can be done.
+
+        It cannot beside a serializer, which need not give the same form twice.
+        """
+        if "version" not in notes or notes["version"] != self.outline.version:
+            return False
+        return self.outline.has_serializers or not self.outline.runs_code
+
+    def _rebuild(self, plain: Any, notes: exact.Notes) -> Any:
+        try:
+            value = self._validate(decode(plain), strict=False, by_name=True, by_alias=False)
             return exact.restore(value, notes, _order)
+        except Misfit:
+            raise
         except Exception as error:  # only our own messages are sure not to repeat the value
-            raise ValueError(str(error) if isinstance(error, NotLoaded) else _unmade(error)) from None
+            why = str(error) if isinstance(error, NotLoaded) else _unmade(error)
+            raise Misfit(f"cannot be loaded: {why}", (), why) from None
+
+    def _unchanged(self, loaded: Any, stored: Any, notes: exact.Notes) -> Any:
+        """The value of one plain form, if that loses nothing of another."""
+        value = self._rebuild(loaded, notes)
+        if value is stored or (self.annotation is Any and "classes" not in notes):
+            return value
+        if self._is_shallow and type(value) is type(stored) and "classes" not in notes:
+            return value
+        again = self._plain(value, unannotated=notes.get("version") == _UNANNOTATED)
+        marker = defaults.Marker(self.outline, same, known_only=False)
+        ours = marker.marks(value, again) if self.outline.classes or "classes" in notes else None
+        if defaults.other_member(notes, marker.classes()):
+            raise Misfit("would be taken for another member of its union here")
+        if ours or canonical(again) != canonical(stored):
+            check = changes.Check(self.outline.fields, decode, is_unmarked="classes" not in notes)
+            check.compare(stored, notes.get("defaults"), again, ours)
+        return value
+
+    def _plain(self, value: Any, *, unannotated: bool = False) -> Any:
+        try:
+            with suppress(Exception):  # a default that this code has added need not be storable
+                return Encoder().walk(value if unannotated else self.dump(value))
+            return Encoder().walk(self.dump(value, exclude_unset=True))
+        except Exception as error:
+            raise Misfit(f"would not come back the same here ({type(error).__name__})") from None
+
+    def _less_unknown_defaults(self, plain: Any, notes: exact.Notes) -> Any:
+        """Without the fields that were left at their defaults, and that this code does not have."""
+        if not isinstance(notes.get("defaults"), dict):
+            return plain
+        tree = defaults.tree(plain, notes["defaults"])
+        try:
+            bare = self._rebuild(defaults.pruned(tree, lambda it: it.mark != defaults.LEFT), notes)
+            return changes.within(tree, self._plain(bare, unannotated=notes.get("version") == _UNANNOTATED))
+        except Misfit:
+            return plain
 
     def store(self, value: Any, encoder: Encoder | None = None, *, argument: bool = False) -> Any:
         """The stored form of a validated value, checked to come back the same."""
@@ -306,12 +360,29 @@ class Shape:
             return self._noted(value, plain, replace(comparison, given_only=True))
         raise problem
 
-    def _noted(self, value: Any, plain: Any, comparison: exact.Comparison) -> Any:
-        back = self.load(plain)
+    def _noted(self, value: Any, plain: Any, comparison: exact.Comparison, of: Shape | None = None) -> Any:
+        """`of` is the annotation that will validate it later, if that is another."""
+        back = self._validate(decode(plain), strict=False, by_name=True, by_alias=False)
         notes = comparison.notes(value, back)
         if notes and _COMPARISON.notes(value, exact.restore(back, notes, _order)):
             raise exact.Different("use plain data, or a model")
+        outline = (of or self).outline
+        if notes or outline.classes:
+            marker = defaults.Marker(outline, same, known_only=comparison.every_model)
+            if marks := marker.marks(value, plain):
+                notes["defaults"] = marks
+            if marker.has_records or outline.members:
+                notes |= marker.classes()
+                if comparison.unannotated or not marker.has_other_classes:
+                    notes["version"] = _UNANNOTATED if comparison.unannotated else outline.version
+        if outline.has_serializers and "classes" not in notes and not comparison.unannotated:
+            notes["version"] = outline.version
         return with_notes(plain, notes)
+
+    def terms_for(self, stored: Any) -> terms.Terms:
+        """Those on which it would take an argument that holds refs."""
+        tree = defaults.tree(without_notes(stored), notes_of(stored).get("defaults"))
+        return terms.of(self.outline, {"$": "tuple", "v": [defaults.pruned(tree, lambda it: it.mark != defaults.LEFT)]})
 
     def dump(self, value: Any, *, exclude_unset: bool = False) -> Any:
         return self._adapter.serializer.to_python(
@@ -332,10 +403,11 @@ def store_with_classes(shape: Shape, value: Any) -> Any:
         raise _unstorable(value, error) from None
 
 
-def store_unfilled(value: Any, encoder: Encoder) -> Any:
+def store_unfilled(shape: Shape, value: Any, encoder: Encoder) -> Any:
     """The stored form of an argument that holds refs. It cannot be validated yet, so `ANY` loads it."""
     try:
-        return ANY._noted(value, encoder.encode(value), _OF_UNFILLED)
+        stored = ANY._noted(value, encoder.encode(value), _OF_UNFILLED, of=shape)
+        return stored if shape is ANY else with_notes(stored, {"terms": shape.terms_for(stored)})
     except Unstorable:
         raise
     except Exception as error:

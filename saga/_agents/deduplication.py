@@ -16,11 +16,11 @@ from .._engine.session.state import Session
 from .._rules import answer_gate, status
 from .._rules.answer_gate import SENT_BACK
 from .._rules.fold import leg_event
-from .._rules.missing_writes import digest_of
 from .._rules.state import Op, SagaState
+from ..effects.identity import Identity, same_arguments
 from ..effects.operation import OperationState
 from ..effects.outcomes import InvalidCall
-from ..effects.values import comparable, without_notes
+from ..effects.values import without_notes
 from . import controls, conversation, invoke, refusals
 from .arguments import Arguments, arguments_of
 from .conversation import Changed
@@ -34,6 +34,16 @@ _IN_THE_PLAN = "\nYour request has been added to the plan. Your answer should te
 _ABORTED = "the plan had been aborted"
 
 
+class _Call:
+    """Equal to another that has its effect and the same arguments."""
+
+    def __init__(self, request: Request) -> None:
+        self.effect, self.identity = request.contract.name, Identity(request.args)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Call) and self.effect == other.effect and self.identity.matches(other.identity)
+
+
 class Calls:
     def __init__(self, sagas: TurnSagas) -> None:
         self.sagas = sagas
@@ -43,10 +53,10 @@ class Calls:
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
-        self._uses: dict[str | None, list[tuple[str, str]]] = {}  # by call id: each effect and digest that had it
+        self._uses: dict[str | None, list[_Call]] = {}  # by call id: each call that had it
         self._last_staged: str | None = None  # the key of the staged call that the model last asked for
         self.doubts: set[str] = set()  # keys that it last heard of as unknown, though no open saga has them so
-        self._queried: set[tuple[str, str]] = set()  # effects and digests of calls that it took for rewordings
+        self._queried: list[_Call] = []  # those that it took for rewordings
         self.from_the_start = False  # the model began with no call behind it, and so with no plan
 
     def unheard(self, executions: list[Execution]) -> Changed:
@@ -155,7 +165,7 @@ class Calls:
 
     def _unless_reused(self, request: Request, call_id: str | None) -> str | None:
         """A model that comes back to a call under an id that it has since given to another means no replay by it."""
-        call, uses = (request.contract.name, digest_of(request.args)), self._uses.setdefault(call_id, [])
+        call, uses = _Call(request), self._uses.setdefault(call_id, [])
         uses.append(call)
         return None if call in uses[:-2] and uses[-2] != call else call_id
 
@@ -253,7 +263,7 @@ class Calls:
         if doubtful:
             _block(session, request, invoke.MAY_REPEAT)
             if answer_gate.is_done(doubtful[0].saga, doubtful[1]):
-                self._queried.add((effect, digest_of(request.args)))
+                self._queried.append(_Call(request))
             return self._not_reworded(*doubtful)
         aborted = [it for it in ours if it.saga.backing_out and not it.saga.alone]
         if not is_made_again and (undone := self.unheard(aborted) or self._as_last_time(aborted, request, call_id)):
@@ -265,9 +275,11 @@ class Calls:
 
     def _as_last_time(self, aborted: list[Execution], request: Request, call_id: str | None) -> Changed:
         """A paused run that is resumed twice does not know that the first resume was told of the abort."""
-        this = _ABORTED, call_id, request.contract.name, digest_of(request.args)
+        this = _ABORTED, call_id, request.contract.name
         refused = (it for execution in self.sagas.ours for it in execution.saga.missing.all)
-        if call_id is None or not any((it.reason, it.call_id, it.effect, it.request) == this for it in refused):
+        if call_id is None or not any(
+            (it.reason, it.call_id, it.effect) == this and it.asked_for(request.args) for it in refused
+        ):
             return []
         untold = ((it, [op for op in answer_gate.writes(it.saga) if op.key not in self.given]) for it in aborted)
         return [(it, ops) for it, ops in untold if ops]
@@ -361,20 +373,20 @@ class Calls:
         return any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered or ())
 
     def _query(self, session: Session, request: Request, call_id: str | None) -> None:
-        self._queried.add((request.contract.name, digest_of(request.args)))
+        self._queried.append(_Call(request))
         invoke.maybe_a_repeat(session, request, call_id)
 
     def _insists(self, request: Request) -> bool:
         """Whether the model knows that this very call was taken for a rewording. One that started again does not."""
-        effect, digest = request.contract.name, digest_of(request.args)
-        if (effect, digest) in self._queried:
+        effect = request.contract.name
+        if _Call(request) in self._queried:
             return True
         for saga in (execution.saga for execution in reversed(self.sagas.ours)):
             if not SENT_BACK.issuperset(saga.gate.interceptions):
                 break
             for it in saga.missing.all:
                 knows = not self.from_the_start if self.remembered is None else it.call_id in self.remembered
-                if knows and (it.excused, it.effect, it.request) == ("maybe a repeat", effect, digest):
+                if knows and (it.excused, it.effect) == ("maybe a repeat", effect) and it.asked_for(request.args):
                     return True
         return False
 
@@ -426,7 +438,8 @@ def _block(session: Session, request: Request, reason: str, call_id: str | None 
 
 def _is_about_another(op: Op, request: Request) -> bool:
     """Whether a call's subject is plainly not the operation's. Prose can say the same thing in other words."""
-    pairs = ((without_notes(op.args.get(it)), without_notes(request.args.get(it))) for it in request.contract.subject)
+    differing = set(Identity(op.args).differences(Identity(request.args))).intersection(request.contract.subject)
+    pairs = ((without_notes(op.args.get(it)), without_notes(request.args.get(it))) for it in differing)
     return any(one != other and not (_is_prose(one) or _is_prose(other)) for one, other in pairs)
 
 
@@ -435,4 +448,4 @@ def _is_prose(value: Any) -> bool:
 
 
 def _same(op: Op, effect: str, args: Mapping[str, Any]) -> bool:
-    return op.effect == effect and comparable(op.args) == comparable(args)
+    return op.effect == effect and same_arguments(op.args, args)

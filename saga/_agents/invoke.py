@@ -25,9 +25,9 @@ from .._rules.state import Op, SagaState
 from .._rules.status import TookEffect
 from .._rules.transitions import OPEN
 from ..effects.expansion import expands, shown
+from ..effects.identity import same_arguments
 from ..effects.operation import Operation, OperationState, Unresolved
 from ..effects.outcomes import Failure, InvalidCall, SagaError, describe, printable
-from ..effects.values import comparable
 from . import refusals, relay
 from .arguments import Arguments, arguments_of
 
@@ -123,7 +123,7 @@ def _find_or_create(session: Session, request: Request, call_id: str | None, arg
     if op is None:
         if call_id is not None and not session.replaying:  # a paused call may be back with a reviewer's arguments
             named = (it for it in session.execution.saga.gate.call_ids.get(call_id, ()) if it.do.paused)
-            edited = (it for it in named if comparable(it.args) != comparable(request.args))
+            edited = (it for it in named if not same_arguments(it.args, request.args))
             withdraw_paused(session, request.contract.name, edited, "its arguments were edited")
         if op := requests.identify(session, request, by_model=is_write):
             if is_write and not session.replaying:
@@ -169,7 +169,7 @@ def _replayed(session: Session, request: Request, call_id: str | None) -> Op | N
         return None
     for op in session.execution.saga.gate.call_ids.get(call_id, ()):
         same = op.effect == request.contract.name and op.branch is session.branch
-        if same and not op.void and comparable(op.args) == comparable(request.args):
+        if same and not op.void and same_arguments(op.args, request.args):
             return None if op in session.unmatched else op  # run from the top, it is matched in order
     return None
 

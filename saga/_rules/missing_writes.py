@@ -6,12 +6,11 @@ the same effect and the same *subject*: the arguments that name its resources or
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..effects.values import comparable
+from ..effects.identity import Identity, shortened
 from .events import Excused, Refused
 
 if TYPE_CHECKING:
@@ -44,12 +43,16 @@ class MissingWrite:
             return op.effect == self.effect
         return op.effect in self.meant if self.meant else bool(self.given) and self._has_its_values(op)
 
+    def asked_for(self, args: Mapping[str, Any]) -> bool:
+        """Whether all its arguments were valid, and are these."""
+        return self.request is not None and Identity(args).has_digest("", self.request)
+
     def is_made_by(self, op: Op) -> bool:
         """Whether the operation is this very call, with nothing changed but what was invalid."""
         if not self.is_for(op):
             return False
         if self.request:
-            return self.request == digest_of(op.args)
+            return self.asked_for(op.args)
         shared = self._shared(op)
         return all(shared.values()) if shared else self._has_its_values(op)
 
@@ -61,10 +64,10 @@ class MissingWrite:
         return not op.subject or (bool(subject) and all(subject)) or self.is_made_by(op)
 
     def _shared(self, op: Op) -> dict[str, bool]:
-        return {name: it == self.given[name] for name, it in digests_by_name(op.args).items() if name in self.given}
+        return {name: _has(it, self.given[name]) for name, it in op.args.items() if name in self.given}
 
     def _has_its_values(self, op: Op) -> bool:
-        return set(self.given.values()) <= set(digests_by_name(op.args).values())
+        return all(any(_has(it, digest) for it in op.args.values()) for digest in self.given.values())
 
 
 class MissingWrites:
@@ -93,11 +96,15 @@ class MissingWrites:
 
 
 def digest_of(args: Mapping[str, Any]) -> str:
-    return hashlib.sha256(comparable(dict(args)).encode(errors="surrogatepass")).hexdigest()[:16]
+    return shortened(Identity(args).digest(""), 16)
 
 
 def digests_by_name(args: Mapping[str, Any]) -> dict[str, str]:
     return {name: digest_of({"": value}) for name, value in args.items()}
+
+
+def _has(value: Any, digest: str) -> bool:
+    return Identity({"": value}).has_digest("", digest)
 
 
 def refused(saga: SagaState, event: Refused) -> None:

@@ -24,6 +24,7 @@ from .._receipt import receipt_of
 from .._rules.state import SagaState
 from .._rules.transitions import SETTLED
 from .._runtime import Runtime
+from ..effects.identity import shortened
 from . import _names
 from ._children import Place
 from ._wire import Message, NotYet
@@ -174,7 +175,7 @@ async def _reports_failure(nonce: str) -> bool:
 def _summary(saga: SagaState, name: _names.Name, is_own: bool) -> Message:
     """It `stands` unless it is known to have left nothing. `writes` is None if they are no longer known."""
     is_lost = saga.pruned is not None or saga.torn
-    calls = [(op, digest[: _names.CALL]) for _, (op, digest) in sorted(saga.numbered.items())]
+    calls = [(op, shortened(digest, _names.CALL)) for _, (op, digest) in sorted(saga.numbered.items())]
     return {
         "id": saga.id,
         "handler": name.handler,

@@ -12,18 +12,27 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from temporalio import workflow
 
 from .._errors import Diverged
 from ..effects.contract import Contract
-from ..effects.values import digests
+from ..effects.identity import Identity
 from . import _names
 from ._link import Link
 from ._reruns import Earlier, Run, handler
 from ._wire import Message
 
 PATIENCE = 60.0  # seconds for blocks in other tasks to reach their earlier sagas
+
+
+class _Call(NamedTuple):
+    effect: str
+    identity: Identity
+
+    def has_digest(self, digest: str | None) -> bool:
+        return digest is not None and self.identity.has_digest(self.effect, digest)
 
 
 class Unnamed:
@@ -39,8 +48,8 @@ class Unnamed:
         self._origin, self._is_traceable = self._run.origin, False
         self._earlier: list[Earlier] = []
         self._party = ""
-        self._calls: list[list[str]] = []  # the digests by which each is known
-        self._writes: list[tuple[str, list[str]]] = []  # the effect and digests of those that are no reads
+        self._calls: list[_Call] = []
+        self._writes: list[_Call] = []  # those that are no reads
         self._reached: Earlier | None = None  # the standing saga that it follows
         self._is_in_main = self._has_ended = False
 
@@ -74,9 +83,9 @@ class Unnamed:
         """The id of the saga that this call goes to. Raises if it is a write that may repeat an earlier saga's."""
         self._run.opening.discard(self._name[:2])
         if self._earlier:
-            self._calls.append([digest[: _names.CALL] for digest in digests(contract.name, args)])
+            self._calls.append(_Call(contract.name, Identity(args)))
             if not contract.read_only:
-                self._writes.append((contract.name, self._calls[-1]))
+                self._writes.append(self._calls[-1])
         return await self._follow(can_move)
 
     async def end(self, *, can_move: bool) -> str:
@@ -162,8 +171,8 @@ class Unnamed:
         if self._shared(aborted) > self._shared(standing):
             return True
         # Reads may differ between attempts, if one takes the result of another.
-        first = self._writes[0][1]
-        return self._shared(aborted) > 0 and aborted.first_write in first and standing.first_write not in first
+        is_first = self._writes[0].has_digest
+        return self._shared(aborted) > 0 and is_first(aborted.first_write) and not is_first(standing.first_write)
 
     def _may_be_another(self) -> bool:
         return any(
@@ -177,7 +186,7 @@ class Unnamed:
         if saga.party != self._party:
             return 0
         pairs = list(zip(saga.calls, self._calls, strict=False))
-        return next((count for count, (theirs, ours) in enumerate(pairs) if theirs not in ours), len(pairs))
+        return next((count for count, (theirs, ours) in enumerate(pairs) if not ours.has_digest(theirs)), len(pairs))
 
     def _fits(self, saga: Earlier) -> bool:
         return self._shared(saga) == len(self._calls) and not (self._has_ended and len(saga.calls) > len(self._calls))
@@ -197,7 +206,7 @@ class Unnamed:
         while saga := doubted():
             is_alone = not saga.is_own or (self._is_in_main and saga.id not in self._run.repeating)
             if is_alone or workflow.time() >= deadline:
-                what = self._writes[-1][0] if self._writes else "its call"
+                what = self._writes[-1].effect if self._writes else "its call"
                 whose = "this workflow" if saga.is_own else "its parent, by another start of a child like this one,"
                 raise Diverged(
                     f"saga {self.fresh_id!r}: {what} was not sent. An earlier run of {whose} left saga"

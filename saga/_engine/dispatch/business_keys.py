@@ -12,7 +12,9 @@ from ..._rules.fold import outcome_event
 from ..._rules.joiners import frees_its_key, mirror
 from ..._rules.state import Op, SagaState, uid_of
 from ..._rules.transitions import OPEN, SETTLED
-from ...effects.values import canonical, comparable, digests
+from ...effects.identity import Identity, same_arguments
+from ...effects.outcomes import printable
+from ...effects.values import canonical, comparable
 from ...stores import joins
 from ...stores.store import Stored
 from ..core.execution import Execution
@@ -21,33 +23,39 @@ from ..core.locks import is_idle
 from ..core.steps import Procedure, Query, WouldBlock, sleep
 
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
+_IF_A_REPEAT = (
+    "If this is the same work, repeat the recorded arguments or leave the call out: under any other key it would"
+    " happen twice. Separate work needs a key= that tells the two apart"
+)
 
 
-def _requests(op: Op) -> list[str]:
-    return digests(op.effect, op.filled or op.args)
+def _identity(op: Op) -> Identity:
+    return Identity(op.filled or op.args)
 
 
 def remains(saga: SagaState) -> dict[str, KeyOwner]:
     """All that later repeats need of a settled saga, by the key of each operation that owns a business key."""
     owners = (op for op in saga.ops if op.business_key is not None and not op.joined and not frees_its_key(saga, op))
     return {
-        op.key: {"request": None if is_erased(saga, op) else _requests(op)[0], "outcome": outcome}
+        op.key: {"request": None if is_erased(saga, op) else _identity(op).digest(op.effect), "outcome": outcome}
         for op in owners
         if (outcome := mirror(op, saga, op.key))
     }
 
 
 def same_request(op: Op, effect: str, args: dict[str, object]) -> bool:
-    return op.effect == effect and comparable(op.filled or op.args) == comparable(args)
+    return op.effect == effect and same_arguments(op.filled or op.args, args)
 
 
-def conflict(saga: SagaState, effect: str, owner: Op) -> Conflict:
+def conflict(saga: SagaState, effect: str, args: dict[str, object], owner: Op) -> Conflict:
+    names = _identity(owner).differences(Identity(args)) if owner.effect == effect else []
+    which = f" ({printable(', '.join(names)[:200])})" if names else ""
     return not_sent(
         Conflict,
         saga.id,
         effect,
         f"Its business key belongs to operation {owner.key}"
-        f" ({owner.effect}, {owner.state}), which has other arguments. Repeat those, or use another key",
+        f" ({owner.effect}, {owner.state}), which has other arguments{which}. {_IF_A_REPEAT}",
     )
 
 
@@ -120,13 +128,13 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
             _refuse_other_actor(execution, op, stored, saga)
             if (request := saga.pruned[holder]["request"]) is None:
                 raise _erased(execution.saga, op.effect, holder, saga.id)
-            if request not in _requests(op):
+            if not _identity(op).has_digest(op.effect, request):
                 raise not_sent(
                     Conflict,
                     execution.saga.id,
                     op.effect,
                     f"Its business key belongs to operation {holder},"
-                    f" of the pruned saga {saga.id!r}, with other arguments. Repeat those, or use another key",
+                    f" of the pruned saga {saga.id!r}, with other arguments. {_IF_A_REPEAT}",
                 )
             return str(holder)
         if (leg := saga.find(holder)) is None or frees_its_key(saga, owner := leg.op):
@@ -140,7 +148,7 @@ def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | 
         if owner.admitted and not may_be_freed and (saga.state in SETTLED or not execution.saga.enqueued):
             _refuse_other_actor(execution, op, stored, saga)
             if not same_request(owner, op.effect, op.filled or op.args):
-                raise conflict(execution.saga, op.effect, owner)
+                raise conflict(execution.saga, op.effect, op.filled or op.args, owner)
             return owner.key
         held = f"Its business key is held by saga {saga.id!r}, which is {saga.state}"
         if saga.needs_attention and is_idle(stored, deadline.at):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from ..._rules import approvals
+from ..._rules import approvals, fit
 from ..._rules.events import Inputs
 from ..._rules.fold import leg_event
 from ..._rules.state import Leg, Op
@@ -16,11 +15,13 @@ from ..._rules.transitions import LANDED
 from ...effects import injection
 from ...effects.call import Call
 from ...effects.contract import Contract
+from ...effects.identity import same_value
 from ...effects.lost import Lost
 from ...effects.outcomes import Denied, describe
+from ...effects.parameters import holding_refs
 from ...effects.refs import find_in as find_in
 from ...effects.signatures import Function
-from ...effects.values import ANY, MAX_DEPTH, Ref, comparable, decode
+from ...effects.values import ANY, MAX_DEPTH, Ref, decode
 from ..core import routing
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure
@@ -42,7 +43,7 @@ def arguments(contract: Contract, op: Op) -> dict[str, Any]:
     """A fresh copy of the arguments. Refs that are not filled in yet appear as they are."""
     if op.filled is not None or not op.uses:
         return contract.parameters.load(op.args if op.filled is None else op.filled)
-    return contract.parameters.load(op.args, [name for name, v in op.args.items() if find_in(decode(v), (Ref,))])
+    return contract.parameters.load(op.args, holding_refs(op.args))
 
 
 def fill(
@@ -69,9 +70,9 @@ def fill(
             raise ValueError(f"the result that it refers to has no {'.'.join(map(str, ref.path))}") from None
 
     try:
-        unfilled = [name for name, v in args.items() if find_in(decode(v), (Ref,))]
+        unfilled = holding_refs(args)
         given = contract.parameters.load(args, unfilled)
-        return contract.parameters.store(given | {name: replace_in(given[name], (Ref,), follow) for name in unfilled})
+        return contract.parameters.filled(args, {name: replace_in(given[name], (Ref,), follow) for name in unfilled})
     except ValueError as error:
         raise Denied(str(error)) from None
 
@@ -83,9 +84,7 @@ def stored_result(execution: Execution, op: Op) -> Any:
     contract = execution.runtime.contracts.get(op.effect)
     if contract is None:
         return decode(op.do.value)
-    function = contract.do.function
-    is_partial = op.do.state == "partial" or (op.do.keeps_part and op.do.state in ("running", "unknown"))
-    return (function.partial if is_partial else function.result).load(op.do.value)
+    return fit.result_shape(op, contract).load(op.do.value)
 
 
 def whole_result(execution: Execution, op: Op) -> Procedure[Any]:
@@ -186,7 +185,7 @@ def _authorize(
         asked.args = contract.parameters.load(intent.get("filled", op.filled or op.args))
         step = ask(contract.preview, asked, timeout=contract.do.timeout, leg=op.do, role="preview")
         preview = yield from execution.runtime.overdue.invoke(step)
-        if comparable(shape.store(shape.validate(preview))) != comparable(op.preview):
+        if not same_value(shape.store(shape.validate(preview)), op.preview):
             raise Denied(
                 "a check relied on its preview, which changed once its refs were filled in. Declare the effect that"
                 " they refer to with stageable=False"
@@ -203,14 +202,8 @@ def _authorize(
 
 def _last_read(execution: Execution, op: Op, *, needed: bool) -> Any:
     """None stands for no read, and would make a conditional write unconditional, so a lost result stops the write."""
-    found: list[Op] = []
-    for name in op.writes:
-        readers = reversed(execution.saga.resources[name].readers)
-        earlier = (it for it in readers if it.n < op.n and it.state == "confirmed" and not it.in_discarded_branch)
-        found += islice(earlier, 1)
-    if not found:
+    if (read := fit.last_read(execution.saga, op)) is None:
         return None
-    read = max(found, key=lambda it: it.n)
     try:
         return stored_result(execution, read)
     except ValueError as error:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-
-from pydantic import BaseModel
 
 from ..._errors import in_saga
 from ..._receipt import reason_of
-from ..._rules import masking
+from ..._rules import fit, masking
 from ..._rules.erasure import ERASED
 from ..._rules.state import Op
 from ...effects import envelopes
@@ -32,14 +31,9 @@ _NEXT_STEP = {
 
 def ref_to(saga_id: str, contract: Contract, key: str, path: tuple[str | int, ...]) -> Ref:
     steps = tuple(part for step in path for part in (step.split(".") if isinstance(step, str) else [step]))
-    kind = contract.do.function.result.annotation
-    if steps and isinstance(kind, type) and (issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)):
-        fields = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", {})
-        extra = getattr(kind, "model_config", {}).get("extra") == "allow"
-        if not (steps[0] in fields or extra or hasattr(kind, str(steps[0]))):
-            raise InvalidCall(
-                f"saga {saga_id!r}: the result of {contract.name} has no {steps[0]!r}; it has {', '.join(fields)}"
-            )
+    if steps and not fit.may_have(contract, steps[0]):
+        fields = ", ".join(fit.result_fields(contract) or ())
+        raise InvalidCall(f"saga {saga_id!r}: the result of {contract.name} has no {steps[0]!r}; it has {fields}")
     return Placeholder(key, steps)
 
 
@@ -87,7 +81,8 @@ class Handle(Operation[Any]):
 
     @property
     def args(self) -> dict[str, Any]:
-        args = call_inputs.arguments(self.execution.runtime.contracts[self.op.effect], self.op)
+        with self._loading("arguments"):
+            args = call_inputs.arguments(self.execution.runtime.contracts[self.op.effect], self.op)
         return with_placeholders(args) if self.op.uses else args
 
     @property
@@ -138,7 +133,19 @@ class Handle(Operation[Any]):
     def preview(self) -> Any:
         function = self.execution.runtime.contracts[self.op.effect].preview
         stored = self.op.preview
-        return function.result.load(stored) if function and stored is not None else decode(stored)
+        with self._loading("preview"):
+            return function.result.load(stored) if function and stored is not None else decode(stored)
+
+    @contextmanager
+    def _loading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            saga, op = self.execution.saga, self.op
+            raise SagaError(
+                f"saga {saga.id!r}: this code cannot load the {what} of {op.effect} ({op.key}) unchanged:"
+                f" {masking.text(saga, describe(str(error)))}. Use the code that made the call, or the saga's receipt"
+            ) from None
 
     @property
     def _is_a_read(self) -> bool:

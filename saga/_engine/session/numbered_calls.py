@@ -9,12 +9,12 @@ from ..._errors import Diverged
 from ..._rules.fold import leg_event
 from ..._rules.state import Op, SagaState
 from ...effects.contract import Contract
-from ...effects.values import comparable, digests
+from ...effects.identity import Identity, same_arguments, shortened
 from ..core.execution import Execution
 from ..core.steps import Procedure
 from ..dispatch.operation_handle import Handle
 from . import call, requests
-from .state import Session
+from .state import IF_A_RETRY, Session
 
 
 def run_call(
@@ -29,13 +29,14 @@ def run_call(
     """`doubts` holds the keys of the operations whose final outcomes the caller lacks. Only those can be joined."""
     execution = session.execution
     args = requests.validate(session, contract, (), arguments).args
-    known_by = [digest[:32] for digest in digests(contract.name, args)]
+    identity = Identity(args)
     if op := operation(execution.saga, number):
-        if execution.saga.numbered[number][1] not in known_by:
+        is_that_call = op.effect == contract.name and identity.matches(Identity(op.args))
+        if not (is_that_call or identity.has_digest(contract.name, execution.saga.numbered[number][1])):
             raise Diverged(
                 f"saga {execution.saga.id!r}: call {number + 1} was {op.effect} ({op.key}, {op.state}), and is now"
                 f" {contract.name if contract.name != op.effect else 'given other arguments'}. Nothing was sent."
-                " New work needs a new saga id"
+                f" {IF_A_RETRY}"
             )
         return (yield from call.result_or_raise(session, op, fresh=False, wait_for_pending=wait_for_pending))
     request = yield from call.prepare(session, contract, (), arguments)
@@ -43,13 +44,12 @@ def run_call(
     def find_or_create() -> tuple[Op, bool]:
         session.joinable.clear()  # the journal cannot tell an abandoned call from one that is about to be repeated
         doubted = (leg.op for key in doubts if (leg := execution.saga.find(key)) and not leg.op.discarded)
-        known = next(
-            (op for op in doubted if op.effect == contract.name and comparable(op.args) == comparable(args)), None
-        )
+        known = next((op for op in doubted if op.effect == contract.name and same_arguments(op.args, args)), None)
         known = known or requests.identify(session, request, by_model=False)
         op = known or requests.create(session, request)
         if not session.replaying:
-            numbered = leg_event(op.do, {"e": "numbered", "number": number, "request": known_by[0]})
+            digest = shortened(identity.digest(contract.name), 32)
+            numbered = leg_event(op.do, {"e": "numbered", "number": number, "request": digest})
             execution.record(numbered, urgent=op.staged or bool(known))
         return op, not known
 
@@ -79,7 +79,7 @@ def close(execution: Execution, count: int, doubts: Collection[str]) -> None:
             if number >= count and not (op.void or op.read_only):
                 raise Diverged(
                     f"saga {saga.id!r} came to its commit without repeating call {number + 1}, {op.effect} ({op.key},"
-                    f" {op.state}). Nothing was sent. New work needs a new saga id"
+                    f" {op.state}). Nothing was sent. {IF_A_RETRY}"
                 )
         if not saga.decided:
             for key in doubts:

@@ -15,13 +15,15 @@ from ..._rules.redactor import MASK, Redactor
 from ..._rules.state import Op, SagaState
 from ...effects import names, profiles
 from ...effects.contract import Contract
+from ...effects.identity import same_arguments, same_value
 from ...effects.outcomes import Denied, InvalidCall, NoSaga, describe, printable
+from ...effects.parameters import holding_refs
 from ...effects.values import Ref, decode, is_plain
 from ..core.base_runtime import log
 from ..core.execution import Execution
 from ..dispatch import business_keys, call_inputs
 from ..dispatch.operation_handle import Handle
-from .state import Session
+from .state import IF_A_RETRY, Session
 
 MAX_OPERATIONS = 100_000
 _LONGEST_TITLE = 300
@@ -46,9 +48,18 @@ class Request:
     def for_names(self) -> dict[str, Any]:
         return self.contract.parameters.for_names(self.filled or self.args, () if self.filled else self.unfilled)
 
+    def is_apart_from(self, op: Op) -> bool:
+        """Whether its key or its resources tell it from a call that differs only in defaults, such as a new id."""
+        named_apart = op.business_key != self.business_key or not set(self.writes or ()) <= set(op.writes)
+        return named_apart and not all(same_value(it, op.args.get(name, it)) for name, it in self.args.items())
+
     def scrub(self, session: Session, text: object) -> str:
         given = {name: decode(value) for name, value in (self.filled or self.args).items()}
         return scrub(session.execution.saga, self.contract, given, str(text))
+
+
+class Stored(dict[str, Any]):
+    """In place of a call's keyword arguments: their stored form, as another process made it."""
 
 
 class Held(Exception):
@@ -71,7 +82,14 @@ def validate(session: Session, contract: Contract, args: tuple[Any, ...], kwargs
     if session.ended:
         raise NoSaga(f"saga {execution.saga.id!r}: its block has ended, so {contract.name} was not sent")
     try:
-        stored, unfilled = store_arguments(contract, args, kwargs, Handle, lambda it: _as_ref(execution, it, used))
+        if isinstance(kwargs, Stored):
+            stored, unfilled = dict(kwargs), holding_refs(kwargs)
+            if why := contract.parameters.misfit(stored):
+                raise ValueError(why)
+            for ref in call_inputs.find_in([decode(stored[name]) for name in unfilled], (Ref,)):
+                _as_ref(execution, ref, used)
+        else:
+            stored, unfilled = store_arguments(contract, args, kwargs, Handle, lambda it: _as_ref(execution, it, used))
     except ValueError as error:
         raise invalid(session, contract.name, masking.text(execution.saga, str(error))) from None
     return Request(contract, stored, tuple(sorted(used)), unfilled)
@@ -128,7 +146,7 @@ def _name(request: Request, values: dict[str, Any]) -> None:
 def identify(session: Session, request: Request, *, by_model: bool) -> Op | None:
     """The operation that a call joins or replays. The caller holds the lock."""
     saga, name = session.execution.saga, request.contract.name
-    op = session.match(name, request.args, by_model=by_model)
+    op = session.match(name, request.args, by_model=by_model, is_apart=request.is_apart_from)
     if op is None and request.business_key is not None:
         op = saga.business_keys.get(request.business_key)
         if op and op.discarded and session.replaying:
@@ -138,7 +156,7 @@ def identify(session: Session, request: Request, *, by_model: bool) -> Op | None
         if branches.awaits_undo(op):
             raise Held(op)
         if not business_keys.same_request(op, name, request.filled or request.args):
-            raise business_keys.conflict(saga, name, op)
+            raise business_keys.conflict(saga, name, request.filled or request.args, op)
         session.matched(op)
         if op.branch not in (None, session.branch) and session.branch not in op.shared_with and not session.replaying:
             branch = session.branch.n if session.branch else None
@@ -152,8 +170,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     saga = execution.saga
     if session.replaying:
         raise Diverged(
-            f"saga {saga.id!r} is {saga.state}, and has no such call of {contract.name} to replay. Nothing was sent."
-            " New work needs a new saga id"
+            f"saga {saga.id!r} is {saga.state}, and has no such call of {contract.name} to replay"
+            f"{session.nearest(contract.name, request.args)}. Nothing was sent. {IF_A_RETRY}"
         )
     if saga.decided or saga.abort_reason or session.branch:
         session.check_open(f"{contract.name} was not sent")
@@ -198,7 +216,7 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
             )
     behind = (session.unmatched or session.retraced) and not contract.read_only
     if behind and not session.adopt(contract.name, request.args, session.branch):
-        session.check_not_diverged(f"a new call of {contract.name}")
+        session.check_not_diverged(f"a new call of {contract.name}{session.nearest(contract.name, request.args)}")
     if staged:
         details["staged"] = True
     if contract.title and (title := title_of(saga, contract, request.values)):
@@ -224,10 +242,14 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
 def _overruled(saga: SagaState, request: Request, subject: Sequence[str]) -> set[int]:
     """A model's second call about one subject must land last, though no resource orders its effect's releases."""
     alike = [op for op in saga.deferred if op.effect == request.contract.name and op.state == "staged"]
-    is_a_second = any(all(op.args.get(it) == request.args.get(it) for it in subject) for op in alike)
+    is_a_second = any(same_arguments(_only(op.args, subject), _only(request.args, subject)) for op in alike)
     numbers = {op.n for op in alike}
     follows_one = any(numbers.intersection(op.after) for op in alike)  # and would otherwise overtake it
     return numbers if is_a_second or follows_one else set()
+
+
+def _only(args: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: args[name] for name in names if name in args}
 
 
 def _earlier_steps(saga: SagaState, contract: Contract) -> set[int]:
@@ -301,7 +323,7 @@ def _order(session: Session, request: Request, staged: bool, details: CallDetail
         details["filled"] = request.filled
     if writes:
         details["writes"] = writes
-        if to_come := [op.n for ops in session.recorded.values() for op in ops if op.reads and op.read_only]:
+        if to_come := [op.n for op in session.recorded if op.reads and op.read_only]:
             details["ahead_of"] = sorted(to_come)
     if reads:
         details["reads"] = reads

@@ -3,22 +3,56 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from itertools import takewhile
 
 from ..._errors import Diverged
 from ..._rules.branches import BranchState, rivals
 from ..._rules.state import Op
 from ..._rules.transitions import OPEN
-from ...effects.outcomes import NoSaga
-from ...effects.values import comparable
+from ...effects.identity import Identity, Index
+from ...effects.outcomes import NoSaga, printable
 from ..core.execution import Execution, SagaAborting
 
-Signature = tuple[BranchState | None, str, str]
+IF_A_RETRY = (
+    "If this is a retry, repeat the recorded calls, or read what happened in coordinator.receipt(id): under any other"
+    " id they would happen twice. Only a different request needs its own saga id"
+)
 
 
-def _signature(op: Op) -> Signature:
-    return op.branch, op.effect, comparable(op.args)
+class Calls:
+    """Operations, found by a call that has their branch, effect and arguments."""
+
+    def __init__(self) -> None:
+        self._indexes: dict[tuple[BranchState | None, str], Index[Op]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._indexes)
+
+    def __iter__(self) -> Iterator[Op]:
+        return (op for index in self._indexes.values() for op in index.items)
+
+    def add(self, op: Op) -> None:
+        self._indexes.setdefault((op.branch, op.effect), Index()).add(op, op.args)
+
+    def remove(self, op: Op) -> None:
+        index = self._indexes[op.branch, op.effect]
+        index.remove(op)
+        if not index.items:
+            del self._indexes[op.branch, op.effect]
+
+    def clear(self) -> None:
+        self._indexes.clear()
+
+    def matching(self, branch: BranchState | None, effect: str, args: Mapping[str, object]) -> Iterator[Op]:
+        index = self._indexes.get((branch, effect))
+        return index.matching(Identity(args)) if index else iter(())
+
+    def take(self, branch: BranchState | None, effect: str, args: Mapping[str, object]) -> Op | None:
+        """Remove and return the first that matches."""
+        if op := next(self.matching(branch, effect, args), None):
+            self.remove(op)
+        return op
 
 
 class Session:
@@ -38,25 +72,25 @@ class Session:
         self.replaying = execution.saga.decided  # the plan is closed, so calls can only be matched
         self.seen: set[int] = set()  # the latest outcomes given to the caller
         self.peeked: set[int] = set()  # writes of other branches whose results it has read
-        self.recorded: dict[Signature, deque[Op]] = {}
+        self.recorded = Calls()
         self.unmatched: dict[Op, None] = {}
-        self.joinable: dict[Signature, list[Op]] = {}
+        self.joinable = Calls()
         self.doubts: dict[Op, None] = {}  # operations that a model was last told are unknown
         # Discarded branches that it has replayed, or the run that it resumes had, and not yet discarded again.
         self.retraced = {it for it in execution.saga.branches if it.retraced and not (from_the_top or self.replaying)}
         self.unentered = [it for it in execution.saga.branches if from_the_top or it.state == "active"]
-        self.orphans: list[Signature] = []  # recorded calls that were discarded unsent when their caller died
+        self.orphans = Calls()  # recorded calls that were discarded unsent when their caller died
         for op in execution.saga.ops:
             if self.orphans:
                 self.adopt(op.effect, op.args, op.branch)
             if op.orphaned and from_the_top and not op.again:
-                self.orphans.append(_signature(op))
+                self.orphans.add(op)
             if op.again and from_the_top:
                 continue
             if op.discarded and not (op.withdrawn or (op.in_discarded_branch and op.admitted)):
                 continue
             if from_the_top:
-                self.recorded.setdefault(_signature(op), deque()).append(op)
+                self.recorded.add(op)
                 if not (op.read_only or op.in_discarded_branch):
                     self.unmatched[op] = None
             else:
@@ -115,9 +149,7 @@ class Session:
 
     def adopt(self, effect: str, args: dict[str, object], branch: BranchState | None) -> bool:
         """Whether a new operation replaces an orphan. If so, it may precede the calls that were concurrent with it."""
-        if found := (key := (branch, effect, comparable(args))) in self.orphans:
-            self.orphans.remove(key)
-        return found
+        return self.orphans.take(branch, effect, args) is not None
 
     def saw(self, op: Op) -> None:
         self.seen.difference_update(op.after)
@@ -125,28 +157,28 @@ class Session:
 
     def offer(self, op: Op) -> None:
         """Let identical calls find this operation."""
-        identical = self.joinable.setdefault(_signature(op), [])
-        if op not in identical:
-            identical.append(op)
+        self.joinable.add(op)
 
-    def match(self, effect: str, args: dict[str, object], *, by_model: bool) -> Op | None:
-        """The operation that this call joins or replays, if any."""
+    def match(
+        self, effect: str, args: dict[str, object], *, by_model: bool, is_apart: Callable[[Op], bool] = lambda op: False
+    ) -> Op | None:
+        """The operation that this call joins or replays, if any. Only code can mean two calls that are `is_apart`."""
         if not (self.joinable or self.recorded):
             return None
-        key = self.branch, effect, comparable(args)
-        if identical := self.joinable.get(key):
-            identical[:] = [
-                op
-                for op in identical
-                if not (op.discarded or op.in_discarded_branch) and (op.unresolved or _unfinished(op))
-            ]
-            for op in identical:
-                if op.unresolved or (by_model and not self.is_overtaken(op)):
-                    return op
-        if queue := self.recorded.get(key):
-            self.unmatched.pop(queue[0], None)
-            return queue.popleft()
-        return None
+        for op in list(self.joinable.matching(self.branch, effect, args)):
+            if op.discarded or op.in_discarded_branch or not (op.unresolved or _unfinished(op)):
+                self.joinable.remove(op)
+            elif (op.unresolved or not self.is_overtaken(op)) if by_model else (op.unresolved and not is_apart(op)):
+                return op
+        if recorded := self.recorded.take(self.branch, effect, args):
+            self.unmatched.pop(recorded, None)
+        return recorded
+
+    def nearest(self, effect: str, args: dict[str, object]) -> str:
+        """For a message: how a call differs from the next recorded one of its effect."""
+        recorded = next((op for op in self.recorded if op.effect == effect and op.branch is self.branch), None)
+        names = Identity(recorded.args).differences(Identity(args)) if recorded else []
+        return f" (the recorded one differs in {printable(', '.join(names)[:200])})" if names else ""
 
     def is_overtaken(self, op: Op) -> bool:
         """Whether another write is staged after this one. A repeat is then a change of mind, and must come last."""
@@ -157,7 +189,7 @@ class Session:
         """Mark an operation as matched, when a call found it other than through `match`."""
         if op in self.unmatched:
             del self.unmatched[op]
-            self.recorded[_signature(op)].remove(op)
+            self.recorded.remove(op)
 
     def check_not_diverged(self, what: str) -> None:
         """Raise if a recorded call or discard was skipped. Rival branches are exempt: they may have been concurrent."""
@@ -172,7 +204,7 @@ class Session:
         raise Diverged(
             f"saga {saga.id!r} was run from the top, and came to {what} without {skipped}. Nothing was sent, and the"
             f" saga is still {saga.state}. Repeat the recorded calls with the same arguments, continue with"
-            " coordinator.resume(id), or abort it"
+            " coordinator.resume(id), or abort it. Under any other id, what it has done would happen twice"
         )
 
 
