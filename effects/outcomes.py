@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .durations import Duration, seconds
 from .expansion import shown
+from .portable import Portable
 
 if TYPE_CHECKING:
     from .operation import Operation
@@ -36,7 +37,7 @@ class Absent:
     """A probe found no trace of the operation. That counts as proof only after `settles_within`."""
 
 
-class SagaError(Exception):
+class SagaError(Portable):
     """The base of this library's errors."""
 
     _detail: str | None = None  # the message without the saga's id, if `in_saga` made it

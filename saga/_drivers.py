@@ -17,7 +17,11 @@ from weakref import WeakSet
 
 from . import _handed_off
 from . import _unfinished as unfinished
-from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, WouldBlock
+from ._engine.core import time_limits
+from ._engine.core.around import Around
+from ._engine.core.base_runtime import BaseRuntime
+from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, Step, WouldBlock
+from ._engine.core.time_limits import Lands, lands
 from ._threads import NoThread, Threads
 from .effects.operation import current
 from .effects.outcomes import NotSent
@@ -49,23 +53,26 @@ def _call(step: Invoke, fn: Callable[[], Any]) -> Any:
     def call() -> Any:
         token = current.set(None)  # a tool that calls an effect must not make it part of the saga that runs the tool
         try:
-            value = fn()
-            return unfinished.exhaust(step, value) if unfinished.is_lazy(value) else value
+            return step.around.call(partial(_run_code, step, fn)) if step.around else _run_code(step, fn)
         finally:
             current.reset(token)
 
     return call() if step.context is None else step.context.run(call)
 
 
+@lands(Lands.IN_THEIR_CODE)
+def _run_code(step: Invoke, fn: Callable[[], Any]) -> Any:
+    value = fn()
+    return unfinished.exhaust(step, value) if unfinished.is_lazy(value) else value
+
+
 async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None) -> Any:
     """Call the user's code on this loop, and await what it returns."""
 
     async def call() -> Any:
-        token = current.set(None)
+        token, code = current.set(None), partial(_await_code, step, start)
         try:
-            with _handed_off.noted_in(step.jobs) if step.late else nullcontext():
-                value = start()
-                return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
+            return await (step.around.acall(code) if step.around else code())
         finally:
             with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
                 current.reset(token)
@@ -77,44 +84,69 @@ async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None)
         async with asyncio.timeout(_left(deadline)) as limit:
             return await work
     except TimeoutError as error:
+        if limit.expired() and step.around and not step.around.began:
+            raise NotSent(f"around_call was not entered within {step.timeout:g} s, so it was not run") from None
         raise (_timed_out(step) if limit.expired() else error) from None
 
 
+@lands(Lands.IN_THEIR_CODE)
+async def _await_code(step: Invoke, start: Callable[[], Any]) -> Any:
+    with _handed_off.noted_in(step.jobs) if step.late else nullcontext():
+        value = start()
+        return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
+
+
 class Drivers:
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, runtime: BaseRuntime | None = None) -> None:
+        self._writer, self._runtime = writer, runtime
         self.threads = Threads()
         self._queries = Threads(_QUERY_THREADS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._detached: set[Future[None]] = set()
 
+    @lands(Lands.BETWEEN_STEPS)
     def run(self, procedure: Procedure[T]) -> T:
+        time_limits.watch()
         resume: Callable[[Any], Any] = procedure.send
         answer: Any = None
-        while True:
-            try:
+        try:
+            while True:
                 step = resume(answer)
-            except StopIteration as stop:
+                try:
+                    resume, answer = procedure.send, (_BLOCKING[Spawn] if type(step) is Spawn else _take)(self, step)
+                except BaseException as error:
+                    resume, answer = procedure.throw, time_limits.as_interruption(error, step)
+        except StopIteration as stop:
+            if not (limit := time_limits.take()):
                 return stop.value  # type: ignore[no-any-return]
-            try:
-                resume, answer = procedure.send, _BLOCKING[type(step)](self, step)
-            except BaseException as error:
-                resume, answer = procedure.throw, error
+        except BaseException as error:
+            if not (limit := time_limits.behind(error)):
+                raise
+        raise limit
 
+    @lands(Lands.BETWEEN_STEPS)
     async def arun(self, procedure: Procedure[T]) -> T:
         if (loop := unfinished.running_loop()) and loop not in _loops:
             _loops.add(loop)
+        time_limits.watch()
         resume: Callable[[Any], Any] = procedure.send
         answer: Any = None
-        while True:
-            try:
+        try:
+            while True:
                 step = resume(answer)
-            except StopIteration as stop:
+                try:
+                    if time_limits.held and type(step) is not Spawn:
+                        time_limits.raise_held()
+                    resume, answer = procedure.send, await _AWAITING[type(step)](self, step)
+                except BaseException as error:
+                    resume, answer = procedure.throw, time_limits.as_interruption(error, step)
+        except StopIteration as stop:
+            if not (limit := time_limits.take()):
                 return stop.value  # type: ignore[no-any-return]
-            try:
-                resume, answer = procedure.send, await _AWAITING[type(step)](self, step)
-            except BaseException as error:
-                resume, answer = procedure.throw, error
+        except BaseException as error:
+            if not (limit := time_limits.behind(error)):
+                raise
+        raise limit
 
     def start(self, procedure: Procedure[None]) -> Future[None]:
         """Run a procedure on another thread."""
@@ -125,6 +157,11 @@ class Drivers:
     def finish_detached(self, within: float) -> None:
         """Wait for what interrupted callers left to the background."""
         wait(self._detached.copy(), within)
+
+    def _surround(self, step: Invoke) -> Around | None:
+        if self._runtime and self._runtime.around_call and (call := step.call):
+            step.around = Around(self._runtime, step, call, self.threads.on_loop)
+        return step.around
 
     def _begin(self, step: Invoke, deadline: float | None) -> Future[Any]:
         """Start the user's code elsewhere than in this thread."""
@@ -184,6 +221,7 @@ class Drivers:
         return retry_transient(step.fn)
 
     def _invoke(self, step: Invoke) -> Any:
+        self._surround(step)
         deadline = _deadline(step)
         if step.is_async:
             value = self._wait(step, self._begin(step, deadline), None)
@@ -251,6 +289,8 @@ class Drivers:
             raise StoreError(f"the journal cannot be used: {error}", True) from None
 
     async def _ainvoke(self, step: Invoke) -> Any:
+        if around := self._surround(step):
+            around.loop = asyncio.get_running_loop()
         deadline = _deadline(step)
         if step.is_async:
             value = await self._await_here(step, step.fn, deadline)
@@ -307,11 +347,20 @@ class Drivers:
             self._tasks.discard(task)
             if inspect.getgeneratorstate(procedure) == inspect.GEN_CREATED:  # its loop closed before it began
                 self.start(procedure)
+            if not (task.cancelled() or time_limits.hand_to(starter, task.exception())):
+                _log_failure(task)
 
-        task = asyncio.ensure_future(self.arun(procedure))
+        starter, task = asyncio.current_task(), asyncio.ensure_future(self.arun(procedure))
         self._tasks.add(task)
         task.add_done_callback(ended)
-        task.add_done_callback(_log_failure)
+
+
+@lands(Lands.IN_A_STEP)
+def _take(drivers: Drivers, step: Step) -> Any:
+    """Any blocking step but `Spawn`, which its procedure counts on to have started."""
+    if time_limits.held:
+        time_limits.raise_held()
+    return _BLOCKING[type(step)](drivers, step)
 
 
 def _value_and_error(future: Future[Any]) -> tuple[Any, BaseException | None]:

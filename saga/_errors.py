@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ._receipt import Receipt
 from .effects.outcomes import SagaError
@@ -14,9 +14,6 @@ class _NotCommitted(SagaError):
     def __init__(self, message: str, receipt: Receipt) -> None:
         super().__init__(message)
         self.receipt = receipt
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.args[0], self.receipt)
 
 
 class Aborted(_NotCommitted):
@@ -51,10 +48,7 @@ class Pruned(NotFound):
             f"saga {id!r} was {state}, and its history has since been {how}. Nothing was sent or recorded now."
             " New work needs a new saga id"
         )
-        self.id, self.state, self._how = id, state, how
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.id, self.state, self._how)
+        self.id, self.state = id, state
 
 
 def in_saga(kind: type[E], saga_id: str, detail: str, *more: object) -> E:

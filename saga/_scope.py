@@ -12,6 +12,8 @@ from . import _blocks
 from ._agents import invoke
 from ._agents.invoke import Result
 from ._engine.core.steps import Procedure
+from ._engine.core.time_limits import as_interruption
+from ._engine.dispatch import detaching  # noqa: F401  # it says how an operation is pickled
 from ._engine.dispatch.operation_handle import Handle
 from ._engine.session import branches, call, lifecycle
 from ._engine.session.state import Session
@@ -39,6 +41,24 @@ class Scope:
         self._entered: Session | None = None
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], Effect[..., Any]]] = []
         self._block: _blocks.Block | None = None
+
+    def __enter__(self) -> Self:
+        entered: list[Session] = []
+        try:
+            return self._begin(self._runtime.drivers.run(_noting(self._enter(), entered)), sys._getframe())
+        except BaseException as error:
+            if entered:
+                self._runtime.drivers.run(self._end_unused(entered[0], error))
+            raise
+
+    async def __aenter__(self) -> Self:
+        entered: list[Session] = []
+        try:
+            return self._begin(await self._runtime.drivers.arun(_noting(self._enter(), entered)), sys._getframe())
+        except BaseException as error:
+            if entered:
+                await self._runtime.drivers.arun(self._end_unused(entered[0], error))
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._runtime.drivers.run(self._end(error))
@@ -72,14 +92,17 @@ class Scope:
 
     def withdraw(self, operation: Operation[Any] | str) -> None:
         """Take back a staged call, given as itself or by its key, and the staged calls that need its result."""
-        self._amend(invoke.withdraw, operation if isinstance(operation, str) else operation.key)
+        self._runtime.drivers.run(self._withdraw(operation))
+
+    async def awithdraw(self, operation: Operation[Any] | str) -> None:
+        await self._runtime.drivers.arun(self._withdraw(operation))
 
     def proceed_without(self, effect: Effect[..., Any] | str) -> None:
         """Let the saga commit although a model's call of this effect failed."""
-        misspelt = any(
-            write.effect == effect and write.meant is not None for write in self._session.execution.saga.missing.all
-        )
-        self._amend(invoke.proceed_without, effect if misspelt else self._contract(effect).name)
+        self._runtime.drivers.run(self._proceed_without(effect))
+
+    async def aproceed_without(self, effect: Effect[..., Any] | str) -> None:
+        await self._runtime.drivers.arun(self._proceed_without(effect))
 
     def branch(self, name: str) -> Branch:
         """A nested scope, for `with` or `async with`. Kept if its block ends normally, else backed out alone."""
@@ -118,8 +141,16 @@ class Scope:
         self._block = _blocks.Block(f"saga {self._id!r}", self, entering)
         return self
 
+    def _enter(self) -> Procedure[Session]:
+        raise NotImplementedError
+
     def _leave(self, error: BaseException | None) -> Procedure[None]:
         raise NotImplementedError
+
+    def _end_unused(self, session: Session, error: BaseException) -> Procedure[None]:
+        """Its caller was interrupted just as it was entered, so `with` will not end it."""
+        self._entered = session
+        return self._end(error)
 
     def _note_use(self, operation: Operation[Any]) -> None:
         session = self._session
@@ -145,7 +176,7 @@ class Scope:
             )
             yield from self._leave(error)
             raise error
-        yield from self._leave(error)
+        yield from self._leave(None if error is None else as_interruption(error))
 
     def _contract(self, effect: Effect[..., Any] | str) -> Contract:
         name = effect if isinstance(effect, str) else getattr(effect, "name", repr(effect))
@@ -182,7 +213,16 @@ class Scope:
         session = self._open_session
         return lifecycle.guarded(session.execution, procedure(session, *args))
 
-    def _amend(self, change: Callable[[Session, Any], None], subject: Any) -> None:
+    def _withdraw(self, operation: Operation[Any] | str) -> Procedure[None]:
+        return self._amend(invoke.withdraw, operation if isinstance(operation, str) else operation.key)
+
+    def _proceed_without(self, effect: Effect[..., Any] | str) -> Procedure[None]:
+        misspelt = any(
+            write.effect == effect and write.meant is not None for write in self._session.execution.saga.missing.all
+        )
+        return self._amend(invoke.proceed_without, effect if misspelt else self._contract(effect).name)
+
+    def _amend(self, change: Callable[[Session, Any], None], subject: Any) -> Procedure[None]:
         def amend(session: Session) -> Procedure[None]:
             change(session, subject)
             if session.execution.unflushed:
@@ -190,7 +230,7 @@ class Scope:
             if session.execution.saga.isolation.has_lock_rows and session.execution.owned:
                 yield from session.execution.locks.release_locks()
 
-        self._runtime.drivers.run(self._guarded(amend))
+        return self._guarded(amend)
 
 
 class Branch(Scope):
@@ -204,26 +244,29 @@ class Branch(Scope):
     def __repr__(self) -> str:
         return f"<branch {self.name!r} of saga {self._id!r}>"
 
-    def __enter__(self) -> Self:
-        return self._begin(self._runtime.drivers.run(self._enter()), sys._getframe())
-
-    async def __aenter__(self) -> Self:
-        return self._begin(await self._runtime.drivers.arun(self._enter()), sys._getframe())
-
     def discard(self) -> Awaitable[None]:
         """Back the branch out, inside its block or after it. If it was not entered, the latest one of its name.
 
-        Sync code is held until that is done, for each call's `wait` at most. In async code, await the result for that.
+        Sync code is held until that is done, for each call's `wait` at most. In async code, use `adiscard`.
         """
-        session, drivers = self._entered or self._around, self._runtime.drivers
-        branch, execution = session.branch if self._entered else branches.named(session, self.name), session.execution
-        assert branch
-        drivers.run(lifecycle.guarded(execution, branches.discard(session, branch)))
+        drivers, execution = self._runtime.drivers, self._around.execution
+        drivers.run(self._discard())
         if running_loop():
             drivers.start_on_loop(branches.back_out(execution))
         else:
             drivers.run(lifecycle.guarded(execution, branches.back_out(execution)))
         return _Later(lambda: drivers.arun(lifecycle.guarded(execution, branches.back_out(execution))))
+
+    async def adiscard(self) -> None:
+        drivers, execution = self._runtime.drivers, self._around.execution
+        await drivers.arun(self._discard())
+        await drivers.arun(lifecycle.guarded(execution, branches.back_out(execution)))
+
+    def _discard(self) -> Procedure[None]:
+        session = self._entered or self._around
+        branch = session.branch if self._entered else branches.named(session, self.name)
+        assert branch
+        return lifecycle.guarded(session.execution, branches.discard(session, branch))
 
     def _enter(self) -> Procedure[Session]:
         if self._entered:
@@ -236,6 +279,11 @@ class Branch(Scope):
         except SagaError:
             if error is None:
                 raise
+
+
+def _noting(entry: Procedure[Session], entered: list[Session]) -> Procedure[Session]:
+    entered.append((yield from entry))
+    return entered[0]
 
 
 class _Made(Handle, Coroutine[Any, Any, Operation[Any]]):

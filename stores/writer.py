@@ -111,16 +111,18 @@ class Writer:
         """Return once the journal is durable or fenced out."""
         if journal.durable < journal.appended:
             refuse_deadlock(self._store)
-        with self._lock:
-            inline = not (self._busy or journal in self._held_up or len(self._queue) > len(self._held_up))
-            self._busy |= inline
-        if inline:
-            try:
-                if not retry_transient(lambda: write_all(self._store, (journal,))):
-                    return
-            finally:
+        inline = False
+        try:  # an interruption can come between any two calls, and must not leave every later write waiting
+            with self._lock:
+                inline = not (self._busy or journal in self._held_up or len(self._queue) > len(self._held_up))
+                self._busy |= inline
+            if inline and not retry_transient(lambda: write_all(self._store, (journal,))):
+                return
+        finally:
+            if inline:
+                self._busy = False
                 with self._lock:
-                    self._busy = False
+                    self._changed.notify()
                 self._attend()
         self.submit(journal, waiter := _Blocked())
         while not waiter.done.acquire(timeout=1):

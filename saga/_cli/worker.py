@@ -14,6 +14,7 @@ from .._internal import open_runtime_of
 from .._worker import CONCURRENCY, POLL, Worker
 from ..stores.errors import StoreError
 from ..stores.store import Store
+from . import health as health_check
 from . import options
 
 if TYPE_CHECKING:
@@ -43,17 +44,25 @@ def worker(
     namespace: Annotated[
         str | None, typer.Option(metavar="NAME", help="With --temporal: overrides TEMPORAL_NAMESPACE.")
     ] = None,
+    health: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:]PORT", help="Answer GET /live and /ready there. The default host is 127.0.0.1."),
+    ] = None,
 ) -> None:
     """Carry on the sagas that are due: releases, undos, probes and recovery. Run as many as you like."""
     limit = min(options.duration(drain, "--drain", needs_unit=False), _LONGEST_DRAIN)
     if temporal is None and (task_queue or namespace):
         options.fail("--task-queue and --namespace need --temporal ADDRESS", 2)
     server = None if temporal is None else _temporal(temporal, namespace)
+    health_at = None if health is None else _address(health)
     coordinator = options.load(target)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # unless the application has
     stop = _Stop()
     with options.reported():
         runtime = open_runtime_of(coordinator)
+        status = health_check.Health(runtime, lambda: stop.asked)
+        if health_at:
+            _serve_health(status, *health_at)
         if not _await_journal(runtime.store, stop):
             return
 
@@ -74,9 +83,12 @@ def worker(
             queue = (task_queue or "").strip() or "saga"
             role = "its routed effects" if queue in runtime.routes.values() else "unrouted effects and settlement"
             began = partial(ready, f" and {server.place}, task queue {queue}, for {role}")
+            status.loop = lambda: health_check.Loop(True, server.is_turning(), connected=server.is_connected())
             drained = asyncio.run(server.run(coordinator, queue, concurrency, limit, stopping, began, draining))
         else:
             runtime.worker = serving = Worker(runtime, runtime.drivers, concurrency)
+            thread = serving._thread  # noqa: SLF001
+            status.loop = lambda: health_check.Loop(thread.is_alive(), serving.alive(), serving.polled_at)
             ready()
             while not stopping():
                 stop.wait(_TICK)
@@ -95,6 +107,21 @@ def worker(
     if runtime.outdated:
         options.fail(runtime.outdated)
     options.say("stopped")
+
+
+def _address(text: str) -> tuple[str, int]:
+    try:
+        return health_check.address(text)
+    except ValueError as error:
+        options.fail(str(error), 2)
+
+
+def _serve_health(status: health_check.Health, host: str, port: int) -> None:
+    try:
+        options.say(f"health checks are answered at {health_check.serve(status, host, port)}")
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", None) or "that is no host name"
+        options.fail(f"--health cannot listen on port {port} of {host}: {why}. Give it another address")
 
 
 def _temporal(address: str, namespace: str | None) -> "Serving":

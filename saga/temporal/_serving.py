@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -22,6 +23,7 @@ from ._plugin import SagaPlugin
 _PORT = 7233
 _TICK = 0.05
 _RECONNECT = 1.0
+_LATELY = 10.0  # seconds within which a loop that turns has done so, and a server that is up has answered
 _STICKY = timedelta(seconds=2)  # how long a workflow waits for the worker that had it last, which may be dead
 _PASSING = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.RESOURCE_EXHAUSTED)
 
@@ -49,15 +51,37 @@ def configure(address: str, namespace: str | None) -> ClientConnectConfig:
     return config
 
 
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(_TICK)
-
-
 class Serving:
     def __init__(self, config: ClientConnectConfig, say: Callable[[str], None]) -> None:
         self._config, self._say = config, say
         self.place = f"Temporal at {config.get('target_host')} (namespace {config.get('namespace')})"
+        self._turned_at = time.monotonic()
+        self._connected = self._watched = False
+
+    def is_turning(self) -> bool:
+        return time.monotonic() - self._turned_at < _LATELY
+
+    def is_connected(self) -> bool:
+        """The server is asked only while someone wants to know."""
+        self._watched = True
+        return self._connected
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._turned_at = time.monotonic()
+            await asyncio.sleep(_TICK)
+
+    async def _watch(self, client: Client) -> None:
+        request, within = DescribeNamespaceRequest(namespace=client.namespace), timedelta(seconds=_LATELY)
+        while True:
+            await asyncio.sleep(_RECONNECT)
+            if self._watched:
+                self._watched = False
+                try:
+                    await client.workflow_service.describe_namespace(request, timeout=within)
+                    self._connected = True
+                except RPCError:
+                    self._connected = False
 
     async def run(
         self,
@@ -70,7 +94,7 @@ class Serving:
         draining: Callable[[], None],
     ) -> bool:
         """Serve until asked to stop. Returns whether all that was in flight ended within `limit`."""
-        stop, connecting = asyncio.create_task(_until(stopping)), asyncio.create_task(self._connect())
+        stop, connecting = asyncio.create_task(self._until(stopping)), asyncio.create_task(self._connect())
         await asyncio.wait([stop, connecting], return_when=asyncio.FIRST_COMPLETED)
         if not connecting.done():
             return True
@@ -82,9 +106,11 @@ class Serving:
             graceful_shutdown_timeout=timedelta(seconds=limit),
             sticky_queue_schedule_to_start_timeout=_STICKY,
         )
-        running = asyncio.create_task(worker.run())
+        self._connected = True
+        running, watching = asyncio.create_task(worker.run()), asyncio.create_task(self._watch(connecting.result()))
         ready()
         await asyncio.wait([stop, running], return_when=asyncio.FIRST_COMPLETED)
+        watching.cancel()
         if running.done():
             raise SagaError(f"the worker on {self.place} stopped: {describe(running.exception())}")
         runtime = runtime_of(coordinator)

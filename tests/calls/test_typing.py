@@ -1,10 +1,17 @@
-"""Signatures keep their types. Strict mypy reports an ignore that is not needed, so each one asserts an error."""
+"""Signatures keep their types. Both checkers report an ignore that is not needed, so each one asserts an error."""
 
+import json
+import re
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import saga
+from tests.missing import skip_or_fail
+
+ROOT = Path(saga.__file__).parent.parent
 
 PROGRAM = """
 from datetime import timedelta
@@ -39,6 +46,21 @@ def find_refund(call: Call) -> None | Absent: ...
 @send.probe(settles_within=120)
 def find(call: Call) -> str | Absent: raise NotImplementedError
 
+@effect
+def mail(to: str, copies: list[str], headers: dict[str, str], pair: tuple[str, int] = ("", 0)) -> None: ...
+
+@effect(idempotent=True)
+def hold(call: Call, room: str) -> str: raise NotImplementedError
+
+@hold.compensate
+def release(call: Call, result: str) -> None: ...
+
+@hold.confirm(expires_in=60)
+async def book(call: Call, result: str) -> None: ...
+
+@hold.preview
+def quote(call: Call) -> int: raise NotImplementedError
+
 async def main(call: Call) -> None:
     async with Coordinator(effects=[bare, charge, send, batch, fetch, queue]).saga() as s:
         assert_type(s, Saga)
@@ -53,8 +75,30 @@ async def main(call: Call) -> None:
         assert_type(s.start(send, "a"), Operation[str])
         assert_type(s.invoke("send", {}), Result)
         assert_type(find(call), str | Absent)
-        charge("a", send("a").ref("cents"))
 
+        sent, cents = send("a"), charge("a", 9)
+        assert_type(charge(sent, cents), Operation[int])
+        assert_type(charge("a", cents=cents), Operation[int])
+        assert_type(charge("a", sent.ref("cents")), Operation[int])
+        assert_type(await fetch(cents), Operation[list[str]])
+        mail(sent, [sent, "b", sent.ref()], {"id": sent, "to": sent.ref("to")}, (sent, cents))
+        s.call(mail, sent, [sent, "b"], headers={"id": sent.ref("id")})
+        s.start(mail, sent.ref(), [sent.ref(0)], {"id": sent})
+        assert_type(await s.acall(charge, sent, cents=cents), Operation[int])
+        assert_type(await s.astart(hold, sent), Operation[str])
+        await s.awithdraw(sent)
+        await s.aproceed_without(send)
+        async with s.branch("b") as branch:
+            branch.call(batch, [sent])
+            await branch.adiscard()
+
+        charge(sent, "nine")  # type: ignore[arg-type]
+        mail(sent, [1], {})  # type: ignore[list-item]
+        await s.acall(charge, sent, "nine")  # type: ignore[arg-type]
+        s.start(mail, sent)  # type: ignore[call-arg]
+        print(sent + "!")  # type: ignore[misc]
+        print(sent["id"])  # type: ignore[misc]
+        hold(sent.id)  # type: ignore[arg-type]  # mypy only
         charge("a", "nine")  # type: ignore[arg-type]
         charge("a")  # type: ignore[call-arg]
         charge(call, "a", 9)  # type: ignore[call-arg, arg-type]
@@ -69,7 +113,18 @@ async def main(call: Call) -> None:
 def test_mypy_sees_arguments_and_results(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)
-    root = Path(saga.__file__).parent.parent
     command = [sys.executable, "-m", "mypy", "--strict", str(program)]
-    checked = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_pyright_sees_the_same(tmp_path):
+    node = shutil.which("node") or skip_or_fail("pyright needs node")
+    pyright = Path(find_spec("pyright").origin).parent / "dist" / "index.js"  # its launcher would use the network
+    program = re.sub(r".*# mypy only", "", PROGRAM)
+    (tmp_path / "program.py").write_text(re.sub(r"# type: ignore\S.*", "# pyright: ignore", program))
+    config = {"typeCheckingMode": "strict", "reportUnnecessaryTypeIgnoreComment": "error", "extraPaths": [str(ROOT)]}
+    (tmp_path / "pyrightconfig.json").write_text(json.dumps(config))
+    command = [node, str(pyright), "--pythonpath", sys.executable, "program.py"]
+    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert checked.returncode == 0 and "0 errors" in checked.stdout, checked.stdout + checked.stderr

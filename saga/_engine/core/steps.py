@@ -7,10 +7,15 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._rules.state import Leg
+from ...effects.call import Call
 from ...stores.journal import Journal
+
+if TYPE_CHECKING:
+    from .around import Around
 
 T = TypeVar("T")
 
@@ -28,6 +33,10 @@ class Query:
 
     fn: Callable[[], Any]
     in_transaction: bool = False  # it must not queue behind other queries, which may be waiting for its locks
+
+
+class Attempt(partial[Any]):
+    """A tool, an undo or a confirm, bound to its call."""
 
 
 @dataclass(slots=True)
@@ -48,6 +57,20 @@ class Invoke:
     context: Context | None = None  # the variables to run it with, if they are not the driver's
     awaited: Any = None  # the returned work that the driver last took up, which is finished if it gives itself
     jobs: set[Future[Any]] = field(default_factory=set)  # what async code has handed to threads and tasks
+    around: Around | None = None  # set by the driver, if the coordinator has an `around_call`
+    time_limit: BaseException | None = None  # its task's, if that was raised in the code, which may have caught it
+    _made_with: Callable[[], Any] | None = None  # `fn`, before anyone wrapped it
+
+    def __post_init__(self) -> None:
+        self._made_with = self._made_with or self.fn
+
+    @property
+    def call(self) -> Call | None:
+        """For an outside call: the `Call` that its function is bound to."""
+        fn = self._made_with
+        if not (isinstance(fn, Attempt) or (self.leg and isinstance(fn, partial))):
+            return None
+        return next((it for it in fn.args if isinstance(it, Call)), None)
 
 
 class Signal:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from contextlib import suppress
-from functools import partial
 from types import NoneType
 from typing import Any, get_args
 
@@ -24,7 +23,8 @@ from ..core import stamping
 from ..core.execution import Execution
 from ..core.overdue import Turns
 from ..core.running import RunningAttempt
-from ..core.steps import Invoke, Procedure, Signal, WouldBlock
+from ..core.steps import Attempt, Invoke, Procedure, Signal, WouldBlock
+from ..core.time_limits import TimeLimit
 from . import call_inputs, outcomes, read_tracking
 
 log = logging.getLogger("saga")
@@ -153,14 +153,16 @@ def _attempt(execution: Execution, contract: Contract, action: Action, leg: Leg,
             raise
     else:
         answered(value, None, step.left_running)
+        if step.time_limit and leg.state != "confirmed":  # as when a tool turns every exception into text
+            raise TimeLimit(step.time_limit)
 
 
-def bind(contract: Contract, action: Action, kind: LegKind, call: Call) -> partial[Any]:
+def bind(contract: Contract, action: Action, kind: LegKind, call: Call) -> Attempt:
     if kind == "do":
-        return partial(contract.parameters.apply, action.function.fn, call)
+        return Attempt(contract.parameters.apply, action.function.fn, call)
     if action.function.takes(2):
-        return partial(action.function.fn, call, call.result)
-    return partial(action.function.fn, call)
+        return Attempt(action.function.fn, call, call.result)
+    return Attempt(action.function.fn, call)
 
 
 def _with_terms(intent: Sent, action: Action | None) -> Sent:

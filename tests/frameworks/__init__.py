@@ -1,0 +1,1 @@
+"""Tests of sagas inside web frameworks and task runners."""
