@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .connections import CallConnection, CallSession
 from .earlier import Earlier
+from .outcomes import InvalidCall
 
 
 @dataclass(slots=True)
@@ -23,7 +25,7 @@ class Call:
     """The reply under verification, the result being undone or confirmed, or the partial one being retried."""
     before: Any = None
     """What the snapshot read before the first attempt."""
-    connection: Any = field(default=None, repr=False)
+    connection: CallConnection = field(default=None, repr=False)  # type: ignore[assignment]
     """For a `transactional` effect: a connection to the store's database, inside its transaction."""
     context: Mapping[str, Any] = field(default_factory=dict, repr=False)
     labels: frozenset[str] = frozenset()
@@ -37,6 +39,20 @@ class Call:
     _destination: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # as journaled
     _vouched: tuple[Any, ...] = field(default=(), repr=False, compare=False)  # replies already judged to be done
     _earlier: Earlier = field(default=Earlier(), repr=False, compare=False)
+    _session: Callable[[], CallSession] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def session(self) -> CallSession:
+        """For a `transactional` effect: an ORM session on `connection`, which is flushed when the function returns.
+
+        It is a `Session`, or in an async function an `AsyncSession`.
+        """
+        if self._session is None:
+            raise InvalidCall(
+                "call.session is only for the functions of an effect that is declared with transactional=True, while"
+                " a saga runs them. Declare it so, or open a session of your own"
+            )
+        return self._session()
 
 
 def uid_of(key: str) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import URL, Engine, create_engine, event
 
-from . import file_modes, forks, patches, urls
+from . import file_modes, forks, location, patches, sqlalchemy_patches, urls
 from .store import Store
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def open_store(database: Database, *, schema: str | None = None, migrate: bool =
     if not isinstance(migrate, bool):
         raise TypeError(f"migrate must be True or False, not {type(migrate).__name__}")
     store = _open(theirs, schema, migrate)
+    sqlalchemy_patches.mute_class_listeners(store.engines[0])
     store.app_engine = theirs if isinstance(theirs, Engine) else None
     return store
 
@@ -69,7 +71,8 @@ def _open(theirs: str | URL | Engine, schema: str | None, migrate: bool) -> Stor
     engine = create_engine(
         url.difference_update_query(hidden), poolclass=forks.pool_on(None), pool_timeout=10, **options
     )
-    return PostgresStore(engine, schema=schema, migrate=migrate)
+    location.follow(store := PostgresStore(engine, schema=schema, migrate=migrate))
+    return store
 
 
 def _check_schema(schema: object) -> None:
@@ -94,8 +97,10 @@ def _connect_as(theirs: Engine) -> Any:
         from . import encodings
 
         event.listen(pool, "connect", lambda connection, _: encodings.require_text(connection), insert=True)
-    pooled = pool.connect()
+    pooled = Context().run(pool.connect)  # it outlives the request that happens to need it, and its tenant
     connection: Any = pooled.dbapi_connection
+    if theirs.driver == "psycopg":
+        connection.saga_info = dict(pooled.info)  # what one listener has left for another
     pooled.detach()
     connection.commit()  # what a listener has set
     return connection

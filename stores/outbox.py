@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, bindparam, literal_column, select, text
 
+from . import location, their_connections
 from .fenced_write import Write
-from .schema import VERSION, history, sagas, version
+from .schema import NONE_DROPPED, VERSION, history, sagas, version
 from .store import Store
+from .their_connections import Statement, Theirs
 
 if TYPE_CHECKING:
     import psycopg
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session, scoped_session
 
     from ..effects.connections import CallConnection, CallSession
+
+T = TypeVar("T")
 
 
 class _DjangoConnection(Protocol):
@@ -40,77 +44,78 @@ AsyncConnection: TypeAlias = (
 # `call.connection` and `call.session` match both. Their overload comes first, and its result may be awaited or not.
 EitherConnection: TypeAlias = "CallConnection | CallSession"
 
-_KINDS = "a SQLAlchemy Connection or Session (sync or async), or a psycopg connection"
 _NAMES = ("id", "needs")  # the only values that may not be ASCII
+_DATABASE = Statement(select(literal_column(location.DATABASE)), {})
+_FILES = Statement(text("PRAGMA database_list"), {})
 _built: dict[tuple[type[Store], str], list[Any]] = {}
 
-
-def is_async(connection: object) -> bool:
-    return hasattr(connection, "run_sync") or inspect.iscoroutinefunction(getattr(connection, "execute", None))
+_Steps = Generator[tuple[Theirs, Statement], Any, T]  # it is sent each statement's rows
 
 
 def add(store: Store, connection: Any, write: Write) -> bool:
     """Returns False, having added nothing, if the saga's id is taken or the schema is not this release's."""
-    if _is_psycopg(connection):
-        import psycopg
-
-        *adding, take_back = _compiled(store, write)
-        with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-            for statement in adding:
-                cursor.execute(*statement)
-            if not (added := bool(cursor.fetchall())):
-                cursor.execute(*take_back)
-        return added
-    if hasattr(connection, "get_bind"):
-        connection = connection.connection()
-    if not isinstance(connection, Connection):
-        raise TypeError(f"enqueue needs {_KINDS}, not {type(connection).__name__}")
-    _check_kind(store, connection.dialect.name)
-    if connection.dialect.name == "sqlite":
-        _check_file(store, connection)
-    store.prepare_beside(connection)
-    options = {"schema_translate_map": {None: store.schema}}
-    (log, row, unlog), values = _statements(store), _values(store, write)
-    connection.execute(log, values, execution_options=options)
-    if not (added := bool(connection.execute(row, values, execution_options=options).all())):
-        connection.execute(unlog, values, execution_options=options)
-    return added
+    steps, rows = _adding(store, connection, write), None
+    while True:
+        try:
+            theirs, statement = steps.send(rows)
+        except StopIteration as stop:
+            return bool(stop.value)
+        rows = theirs.run(statement)
 
 
 async def aadd(store: Store, connection: Any, write: Write) -> bool:
-    if _is_psycopg(connection):
-        import psycopg
-
-        *adding, take_back = _compiled(store, write)
-        async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-            for statement in adding:
-                await cursor.execute(*statement)
-            if not (added := bool(await cursor.fetchall())):
-                await cursor.execute(*take_back)
-        return added
-    if hasattr(connection, "get_bind"):
-        connection = await connection.connection()
-    if not hasattr(connection, "run_sync"):
-        raise TypeError(f"enqueue needs {_KINDS}, not {type(connection).__name__}")
-    return bool(await connection.run_sync(lambda plain: add(store, plain, write)))
+    if hasattr(connection, "run_sync"):
+        return bool(await connection.run_sync(lambda plain: add(store, plain, write)))
+    steps, rows = _adding(store, connection, write), None
+    while True:
+        try:
+            theirs, statement = steps.send(rows)
+        except StopIteration as stop:
+            return bool(stop.value)
+        rows = await theirs.run(statement)
 
 
-def _is_psycopg(connection: object) -> bool:
-    return hasattr(connection, "pgconn")
+def _adding(store: Store, connection: Any, write: Write) -> _Steps[bool]:
+    theirs = yield from _to_the_journal(store, connection)
+    schema = None
+    if theirs.dialect == "postgresql":
+        schema = location.last_known(store).schema  # the connection's search_path may be a tenant's
+    elif not store.ready:
+        with theirs.as_sqlalchemy() as beside:
+            store.prepare_beside(beside)
+    (log, row, unlog), values = _statements(store), _values(store, write)
+    yield theirs, Statement(log, values, schema, has_rows=False)
+    if not (added := bool((yield theirs, Statement(row, values, schema)))):
+        yield theirs, Statement(unlog, values, schema, has_rows=False)
+    return added
 
 
-def _check_kind(store: Store, dialect: str) -> None:
-    if dialect != store.engine.dialect.name:
-        raise TypeError(f"enqueue needs a connection to the journal's database, {store.name}, and this is {dialect}")
+def _to_the_journal(store: Store, connection: Any) -> _Steps[Theirs]:
+    """Refuse a connection to another database, where no worker of this journal would look."""
+    dialect, other = store.engine.dialect.name, "has no bind"
+    for theirs in their_connections.within(connection, dialect):
+        if theirs.dialect != dialect:
+            other = f"is {theirs.dialect}"
+        elif dialect == "sqlite":
+            path, ours = (yield theirs, _FILES)[0][2], str(store.engine.url.database)
+            if path and os.path.exists(ours) and os.path.samefile(path, ours):
+                return theirs
+            other = f"is to {path or 'memory'}"
+        elif (yield from _is_in_its_database(store, theirs)):
+            return theirs
+        else:
+            other = "is to another database or server. Give the coordinator the database that your transaction is in"
+    raise TypeError(f"enqueue needs a connection to the journal's database, {store.name}, and this {other}")
 
 
-def _check_file(store: Store, connection: Connection) -> None:
-    """On first use the tables would be made in the other file, where no worker looks."""
-    theirs, ours = connection.exec_driver_sql("PRAGMA database_list").all()[0].file, str(store.engine.url.database)
-    if not (theirs and os.path.exists(ours) and os.path.samefile(theirs, ours)):
-        raise TypeError(
-            f"enqueue needs a connection to the journal's database, {store.name}, and this is to {theirs or 'memory'}"
-        )
+def _is_in_its_database(store: Store, theirs: Theirs) -> _Steps[bool]:
+    """Each connection is asked once, and again only if the journal has since moved."""
+    store.prepare()
+    ours = location.last_known(store).database
+    if theirs.notes.get("saga.database") != ours:
+        theirs.notes["saga.database"] = found = (yield theirs, _DATABASE)[0][0]
+        return bool(found == ours or found == location.current(store).database)
+    return True
 
 
 def _statements(store: Store) -> list[Any]:
@@ -123,7 +128,7 @@ def _statements(store: Store) -> list[Any]:
         log = {column.name: bindparam(f"new_{column.name}", type_=column.type) for column in history.c}
         values = {**row, "due": store.at_once(row["due"]), **{name: store.verbatim(row[name]) for name in _NAMES}}
         adding = store.insert(sagas).from_select(
-            values, select(*values.values()).where(version.c.version_num == VERSION)
+            values, select(*values.values()).where(version.c.version_num == VERSION, NONE_DROPPED)
         )
         _built[kind] = [
             history.insert().values(log),
@@ -137,9 +142,3 @@ def _values(store: Store, write: Write) -> dict[str, Any]:
     values = write._asdict()
     values |= {name: store.encode(values[name]) for name in _NAMES if values[name] is not None}
     return {f"new_{name}": value for name, value in values.items()}
-
-
-def _compiled(store: Store, write: Write) -> list[tuple[Any, Any]]:
-    _check_kind(store, "postgresql")
-    store.prepare()
-    return [(text, constants | _values(store, write)) for text, constants in map(store.compile, _statements(store))]

@@ -43,7 +43,7 @@ FROM (
 # It runs before the commit: the token is then written under the journal's own role and search_path, and a pooler has
 # not yet given the server's connection to another client. Two settings are still needed until the commit.
 _RESET = """
-CLOSE ALL; DISCARD TEMP; DISCARD SEQUENCES; SET SESSION AUTHORIZATION DEFAULT;
+SET SESSION AUTHORIZATION DEFAULT;
 DO $saga_reset$ DECLARE
     durability text := current_setting('synchronous_commit');
     idle text := current_setting('idle_in_transaction_session_timeout');
@@ -53,6 +53,7 @@ BEGIN
         set_config('idle_in_transaction_session_timeout', idle, true);
 END $saga_reset$
 """
+_DISCARD = "CLOSE ALL; DISCARD TEMP; DISCARD SEQUENCES"
 _VERBATIM = {"no_parameters": True}
 
 
@@ -101,6 +102,9 @@ class SqliteSession:
     def screen(self, statement: str) -> None:
         if sql_text.ends_on_sqlite(statement):
             not_yours()
+
+    def reset_settings(self, connection: Connection) -> None:
+        """It has none that last for a transaction."""
 
     def finish(self, connection: Connection) -> None:
         """A connection that has changed is not used again."""
@@ -151,11 +155,16 @@ class PostgresSession:
     def screen(self, statement: str) -> None:
         """Its cursors do that."""
 
+    def reset_settings(self, connection: Connection) -> None:
+        """Between two calls, unless that would lose what only connecting can set."""
+        if not self._may_be_set_up:
+            connection.exec_driver_sql(self._reset, execution_options=_VERBATIM)
+
     def finish(self, connection: Connection) -> None:
         """Allow the commit, make it durable, and put back the settings that the connection had."""
-        self.reusable = not self._may_be_set_up
+        self.reusable &= not self._may_be_set_up
         # A deferred check may wait for a lock. With the saga's row held, the journal would wait behind it.
-        script = f"CLOSE saga_guard; SET CONSTRAINTS ALL IMMEDIATE; {self._reset}; SELECT {DURABLE}"
+        script = f"CLOSE saga_guard; SET CONSTRAINTS ALL IMMEDIATE; {_DISCARD}; {self._reset}; SELECT {DURABLE}"
         connection.exec_driver_sql(script, execution_options=_VERBATIM)
 
     def explain(self, error: BaseException) -> StoreError | None:

@@ -18,6 +18,11 @@ _TOKENS = {
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 _SQLITE_COMMIT = re.compile(r"(?:[\s;]|--[^\n]*|/\*.*?\*/)*+(?:commit|end)\b", re.IGNORECASE | re.DOTALL)
 _SQLITE_ROLLBACK = re.compile(r"\s*rollback\b(?!.*\bto\b)", re.IGNORECASE | re.DOTALL)
+_BEGIN = re.compile(r"\s*begin\b", re.IGNORECASE)
+
+
+def begins_on_sqlite(statement: str) -> bool:
+    return bool(_BEGIN.match(statement))
 
 
 def commits_on_sqlite(statement: str) -> bool:

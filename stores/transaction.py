@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+from contextvars import Context, copy_context
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 from sqlalchemy import Connection, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
-from . import patches, sessions, sqlstates
+from . import patches, sessions, sql_text, sqlstates
+from .call_connection import LentConnection
 from .errors import StoreError
 from .fenced_write import InboxRow
+from .listeners import Listeners
 from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, not_yours
 from .store import Store
 
@@ -42,14 +41,16 @@ def refuse_deadlock(store: Store) -> None:
 class Transaction:
     """Making one does no I/O. It may be closed from any thread, at any moment, any number of times."""
 
-    connection: Connection
+    connection: LentConnection
 
     def __init__(self, store: Store, lease: float) -> None:
         self._store, self._lease = store, lease
         self._in_use = threading.Lock()
         self._alive = threading.Lock()  # keeps a ping from following the connection back into its pool
         self._outer: RootTransaction | None = None
-        self._closing = self._committing = self._marked = False
+        self._closing = self._committing = self._committed = self._marked = False
+        self._caller: Context | None = None  # the variables with which the application's listeners last ran
+        self._start_error: BaseException | None = None
         self._ended = threading.Event()
         self._pinged = time.monotonic()
         self._driven_by = os.getpid(), threading.get_ident()
@@ -81,26 +82,89 @@ class Transaction:
         return True
 
     def _open(self) -> None:
-        store = self._store
+        from .orm import OrmSessions  # a program with no transactional effect does not load the ORM
+
+        store, listeners = self._store, Listeners(self._store)
         with store._translated():
-            connection = store.user_engine.connect()
+            connection = LentConnection(store.user_engine)
             try:
                 self._session = sessions.on(connection, store)
-                outer = connection.begin()
-                self._session.begin(connection, store, idle=max(self._lease, 1.0))
+                if store.app_engine and (options := dict(store.app_engine.get_execution_options())):
+                    options.pop("isolation_level", None)  # `sessions` has applied it, unless it is AUTOCOMMIT
+                    connection.execution_options(**options)
+                connection.listeners, connection.orm = listeners, OrmSessions(connection)
+                outer, self._pooled = connection.begin(), connection.connection
+                self._begin(connection)
             except BaseException:
-                connection.close()
+                Connection.close(connection)
                 raise
-        self._pooled = connection.connection
         self.connection, self._outer = connection, outer
         if connection.dialect.name == "sqlite":
             _write_locks[store] = ref(self)
-        self._session.guard(self._driver)
+        connection.info.update(vars(self._driver).pop("saga_info", {}) if hasattr(self._driver, "saga_info") else {})
+        listeners.attach(connection)
         for name in ("begin", "commit"):
             event.listen(connection, name, self._refuse)
         event.listen(connection, "rollback", self._spare)
-        event.listen(connection, "before_cursor_execute", self._screen)
-        vars(connection)["close"] = not_yours  # after `_spare`, it would go back to its pool in mid-transaction
+        event.listen(connection, "before_cursor_execute", self._screen, retval=True)
+
+    def _begin(self, connection: LentConnection) -> None:
+        with connection.used_by_journal():
+            self._session.begin(connection, self._store, idle=max(self._lease, 1.0))
+            self._session.guard(self._driver)
+            if self._marked:
+                connection.exec_driver_sql("SAVEPOINT saga_call")
+
+    def begin_call(self) -> None:
+        """Have the application's `begin` listeners run before the call's first statement, with its variables.
+
+        Calls that share the transaction may be for different tenants, so they run for each.
+        """
+        listeners, self._start_error = self.connection.listeners, None
+        if any(map(listeners.of, ("checkout", "engine_connect", "begin", "commit", "rollback"))):
+            self.connection.before_use = self._start
+
+    def _start(self) -> None:
+        self.check_started()
+        connection, is_first, self._caller = self.connection, self._caller is None, copy_context()
+        connection.before_use, connection.starting = None, True
+        try:
+            self._run_listeners(is_first)
+        except BaseException as error:
+            connection.before_use, self._start_error = self._start, error
+            raise
+        finally:
+            connection.starting = False
+
+    def check_started(self) -> None:
+        """A function that ignores a listener's error must not go on without what the listener sets."""
+        if self._start_error:
+            raise self._start_error
+
+    def _run_listeners(self, is_first: bool) -> None:
+        connection, listeners = self.connection, self.connection.listeners
+        # On PostgreSQL, SET TRANSACTION must precede the journal's queries. On SQLite, nothing may precede BEGIN.
+        begin_first = connection.dialect.name == "postgresql" and bool(listeners.of("begin"))
+        if begin_first and not (is_first or listeners.on_connect):
+            with connection.used_by_journal():  # a call with no tenant must not get that of the call before it
+                self._session.reset_settings(connection)
+        if not (is_first and (listeners.on_connect or begin_first)):
+            return listeners.run("begin", connection)
+        with self._alive:
+            self._session.unguard(self._driver)
+            self._driver.rollback()  # it holds nothing yet
+        self._session.reusable &= not listeners.of("checkout")  # they may commit their settings
+        listeners.run("checkout", self._driver, self._pooled, self._pooled)
+        listeners.run("engine_connect", connection)
+        if begin_first:
+            listeners.run("begin", connection)
+        self._begin(connection)
+        if not begin_first:
+            listeners.run("begin", connection)
+
+    def _notify(self, name: str) -> None:
+        if self._caller is not None:
+            self._caller.copy().run(self.connection.listeners.run, name, self.connection)
 
     @property
     def _driver(self) -> Any:
@@ -119,15 +183,21 @@ class Transaction:
         if self._marked and not self._closing and (driver := self._driver):
             patches.skip_next_rollback(driver)
 
-    def _screen(self, _: Connection, cursor: object, statement: str, *rest: object) -> None:
+    def _screen(self, _: Connection, cursor: object, statement: str, parameters: Any, *rest: object) -> tuple[str, Any]:
         """Outside the transaction, a statement would commit without the token, or the token without the rest."""
         if self._committing:
-            return
+            return statement, parameters
         if self._closing:
             raise StoreError("its database transaction has ended")
-        if self._status() == IDLE:
-            raise RuntimeError(ENDED)
+        if not self.connection.starting:
+            if self._status() == IDLE:
+                raise RuntimeError(ENDED)
+        elif (
+            self.connection.dialect.name == "sqlite" and self._status() != IDLE and sql_text.begins_on_sqlite(statement)
+        ):
+            return "SELECT 1", ()  # SQLAlchemy's recipe for transactions on SQLite has a listener send BEGIN
         self._session.screen(statement)
+        return statement, parameters
 
     def _is_lost(self) -> bool:
         return self.connection.invalidated or getattr(self._driver, "broken", False)
@@ -140,13 +210,18 @@ class Transaction:
             return StoreError(NOT_YOURS)
         return StoreError(ENDED) if self._status() in (IDLE, FAILED) else None
 
-    def _own(self, work: Callable[[], T], *, mends: bool = False) -> T | StoreError:
-        """A step that must not be repeated, so its error is returned."""
+    def _own(
+        self, work: Callable[[], T], *, mends: bool = False, before: Callable[[], None] | None = None
+    ) -> T | StoreError:
+        """A step of the journal's, after the application's `before`. It is not repeated, so its error is returned."""
 
         def checked() -> T:
+            if before and not self.trouble():
+                before()
             if (trouble := self.trouble()) and not (mends and self._status() in (IN_TRANSACTION, FAILED)):
                 raise trouble
-            return work()
+            with self.connection.used_by_journal():
+                return work()
 
         try:
             return self.use(checked)
@@ -201,7 +276,7 @@ class Transaction:
                     ' coordinator engine.execution_options(isolation_level="READ COMMITTED")'
                 )
             self.connection.exec_driver_sql("SAVEPOINT saga_call")
-            self._marked = True
+            self._marked, self._sessions_before_mark = True, len(self.connection.orm.after_commit)
 
         return self._own(begin)
 
@@ -215,6 +290,8 @@ class Transaction:
                 event.listen(connection, "begin", self._refuse)
             connection.exec_driver_sql("RELEASE saga_call" if keep else "ROLLBACK TO saga_call; RELEASE saga_call")
             self._marked = False
+            if not keep:
+                del connection.orm.after_commit[self._sessions_before_mark :]
 
         return self._own(end, mends=not keep)
 
@@ -234,9 +311,11 @@ class Transaction:
             if seq is not None:
                 self._session.unguard(self._driver)
                 self.connection.commit()
+                self._committed, self._committing = True, False  # from here on, SQL is refused again
+                self.connection.orm.committed()
             return seq
 
-        return self._own(post_and_commit)
+        return self._own(post_and_commit, before=lambda: self._notify("commit"))
 
     def close(self) -> None:
         """Roll back what is not committed. It does not wait for code that is using the connection."""
@@ -247,7 +326,12 @@ class Transaction:
             with self._alive:
                 outer, self._outer = self._outer, None
             if outer:
-                reusable = self._session.reusable
+                reusable, self.connection.before_use = self._session.reusable, None
+                self.connection.orm.end_call()
+                self.connection.orm.forget()
+                if not self._committed:
+                    with suppress(Exception):  # nothing may keep it from being rolled back
+                        self._notify("rollback")
                 try:
                     if driver := self._driver:
                         self._session.unguard(driver)
@@ -282,44 +366,3 @@ class Transaction:
             driver: Any = self._outer and not self._closing and self._driver
             if hasattr(driver, "pgconn") and self._status() in (IN_TRANSACTION, FAILED):
                 driver.execute("")
-
-
-class AsyncConnection:
-    """`call.connection` for an async function: the methods of SQLAlchemy's AsyncConnection that run SQL."""
-
-    def __init__(self, transaction: Transaction) -> None:
-        self._transaction = transaction
-        self.unfinished = 0
-        # In a shared pool, statements that wait for a lock could take every thread from the one that holds it.
-        self.thread = ThreadPoolExecutor(1, "saga-sql")
-
-    def run_sync(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, T]:
-        """Call `fn(connection, ...)` with the sync connection, on another thread."""
-
-        async def run() -> T:
-            work = partial(fn, self._transaction.connection, *args, **kwargs)
-            try:
-                job = self.thread.submit(contextvars.copy_context().run, self._transaction.use, work)
-                return await asyncio.wrap_future(job)
-            finally:
-                self.unfinished -= 1
-
-        self.unfinished += 1
-        return run()
-
-    def execute(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        return self.run_sync(Connection.execute, *args, **kwargs)
-
-    def exec_driver_sql(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        return self.run_sync(Connection.exec_driver_sql, *args, **kwargs)
-
-    def scalar(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        return self.run_sync(Connection.scalar, *args, **kwargs)
-
-    def scalars(self, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
-        return self.run_sync(Connection.scalars, *args, **kwargs)
-
-    def begin_nested(self) -> NoReturn:
-        raise RuntimeError("for a savepoint, give a sync function to call.connection.run_sync, and begin it there")
-
-    begin = commit = rollback = close = not_yours

@@ -8,12 +8,13 @@ from contextlib import suppress
 
 import pytest
 from sqlalchemy import event, exc, text
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from sqlalchemy.orm import Session
 
 from saga import Aborted, Call, Coordinator, NotSent, Pending, Rejected
 from tests.settling.world import Dropped, on_sqlite, raises, until
 from tests.stores.servers import on_postgres
 
+from .models import Counter, everywhere
 from .shop import BUMP, INSERT, each_tool, run
 
 
@@ -212,21 +213,7 @@ def test_async_tools_that_wait_for_a_lock_do_not_starve_its_holder(make, shop):
     assert shop.entries == ["attempt 1"] * 3
 
 
-class Base(DeclarativeBase):
-    pass
-
-
-class Counter(Base):
-    __tablename__ = "counters"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    n: Mapped[int]
-
-
-@pytest.mark.parametrize(
-    ("url", "backout"),
-    [("sqlite", "compensate"), ("postgres", "compensate"), ("postgres", "physical")],
-    indirect=["url"],
-)
+@everywhere
 @pytest.mark.parametrize("end", [Session.commit, Session.flush])
 def test_an_orm_session_joins_the_transaction(make, shop, backout, end):
     @shop.declare(stageable=False)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from ..._rules.state import Leg
 from ...effects.call import Call
 from ...effects.outcomes import NotSent
-from ...stores.transaction import AsyncConnection, Transaction
+from ...stores.call_connection import AsyncConnection
+from ...stores.transaction import Transaction
 from .slots import Slot
 from .steps import Invoke, Pause, Procedure, Query, WouldBlock, sleep
+from .variables import setting
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -27,6 +30,7 @@ class SagaTransaction(Transaction):
     taken = False  # calls that share it go one at a time
     left_in_doubt = False  # its caller was interrupted before it knew whether the commit had happened
     slot: Slot | None = None
+    _call: Call | None = None  # the latest, which its snapshot shares with its attempt
 
     def __init__(self, execution: Execution, effect: str | None) -> None:
         """With no `effect`, it is the one transaction of a saga with physical backout."""
@@ -96,20 +100,68 @@ class SagaTransaction(Transaction):
             waited, pause = waited + pause, min(2 * pause, _POLL)
 
     def invoke(self, step: Invoke, call: Call) -> Procedure[Any]:
-        """Run a function with `call.connection` set."""
+        """Run a function with `call.connection` and `call.session` set, and flush the sessions that it used."""
         assert self.slot
-        step.fn = partial(self.slot.around, step.fn)
-        if step.is_async is False:
-            call.connection, step.fn = self.connection, partial(self.use, step.fn)
-            return (yield step)
-        call.connection = connection = AsyncConnection(self)
+        connection = self.connection
+        connection.orm.end_call()
+        if call is not self._call:
+            self._call = call
+            self.begin_call()
+        wrapper = None if step.is_async is False else AsyncConnection(connection, self.use)
+        given: Any = wrapper or connection
+        call.connection, call._session = given, connection.orm.session
+        flush = partial(self._flush, step.role != "preview" and not (step.leg and step.leg.op.read_only))
+        step.fn = partial(self.slot.around, partial(self._and_flush, step.fn, flush))
+        if not wrapper:
+            step.fn = partial(self.use, step.fn)
         try:
-            value = yield step
-        finally:
-            connection.thread.shutdown(wait=False)
-        if connection.unfinished:
-            raise RuntimeError("a statement on call.connection was not awaited")
+            try:
+                value = yield step
+            finally:
+                call._session = None
+                if wrapper:
+                    wrapper.release()
+            if wrapper and wrapper.unfinished:
+                raise RuntimeError("a statement or an enqueue on call.connection or call.session was not awaited")
+            if connection.orm.has_changes and not self.trouble():
+                raise RuntimeError("work that it returned left changes in a session. Flush the session in that work")
+            self.check_started()
+        except BaseException:
+            connection.orm.forget()
+            raise
         return value
+
+    def _and_flush(self, fn: Callable[[], Any], flush: Callable[[Any], None]) -> Any:
+        """The flush is part of the function: it has the same context variables, and its error is the function's."""
+        orm, wrapper = self.connection.orm, self.connection.awaited_as
+
+        async def awaiting(coroutine: Coroutine[Any, Any, Any]) -> Any:
+            with setting(orm.in_call, True):
+                value = await coroutine
+            if orm and wrapper and not wrapper.unfinished:
+                await wrapper.run_sync(lambda _: flush(value))
+            return value
+
+        def exhausting(generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+            value = yield from generator
+            self.use(partial(flush, value))
+            return value
+
+        with setting(orm.in_call, True):
+            value = fn()
+        if inspect.iscoroutine(value):
+            return awaiting(value)
+        if inspect.isgenerator(value) and not wrapper:
+            return exhausting(value)
+        if orm and wrapper:  # a wrapper that ran a loop of its own
+            wrapper.wait_for(partial(flush, value))
+        elif orm:
+            flush(value)
+        return value
+
+    def _flush(self, will_commit: bool, result: Any) -> None:
+        if not self.trouble():  # which fails the call, and says more than the flush would
+            self.connection.orm.flush(result, will_commit=will_commit)
 
     def close(self) -> None:
         with suppress(ValueError):

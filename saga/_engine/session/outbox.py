@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._errors import Conflict
 from ..._receipt import Receipt
-from ...stores import outbox
+from ...stores import outbox, their_connections, unawaited
 from ..core.execution import Execution
 
 _SOON = 0.02  # seconds: most transactions have committed by then. The poll finds the others
@@ -20,21 +20,27 @@ def add(execution: Execution, connection: Any, name: str, due: float) -> Receipt
     execution.journal.release_lease(due, None)
     write = execution.journal.seal(runtime.store.now(), runtime.store.rows.pack)
     assert write
+    connection = their_connections.unscoped(connection)
+    is_async = their_connections.is_async(connection)
+    in_atomic_block = not is_async and getattr(connection, "in_atomic_block", False)  # Django's
 
     def done(added: bool) -> Receipt:
         if not added:
             if runtime.store.ready:  # otherwise the schema was just checked, in the caller's transaction
                 runtime.store.version()  # raises if the cause is a later schema
             raise Conflict(f"saga {execution.saga.id!r} exists, so {name} was not enqueued. The transaction can go on")
-        runtime.wake_worker(max(due, runtime.store.now() + _SOON))
+        if in_atomic_block:
+            connection.on_commit(lambda: runtime.wake_worker(due))
+        else:
+            runtime.wake_worker(max(due, runtime.store.now() + _SOON))
         return execution.receipt()
 
     async def later() -> Receipt:
         with _explained(execution, name):
             return done(await outbox.aadd(runtime.store, connection, write))
 
-    if outbox.is_async(connection):
-        return later()
+    if is_async:
+        return unawaited.guarded(connection, later, f"saga {execution.saga.id!r}: {name}")
     with _explained(execution, name):
         return done(outbox.add(runtime.store, connection, write))
 
@@ -46,6 +52,8 @@ def _explained(execution: Execution, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         execution.runtime.variables.drop(execution.saga.uid)
+        if lost := execution.runtime.store.explain(error):
+            raise lost from error
         if not isinstance(error, Conflict):
             error.add_note(
                 f"saga {execution.saga.id!r}: {name} was not enqueued."
