@@ -360,7 +360,10 @@ def _take(drivers: Drivers, step: Step) -> Any:
     """Any blocking step but `Spawn`, which its procedure counts on to have started."""
     if time_limits.held:
         time_limits.raise_held()
-    return _BLOCKING[type(step)](drivers, step)
+    answer = _BLOCKING[type(step)](drivers, step)
+    if time_limits.held and type(step) is Flush:  # an attempt that follows it is then known not to have been sent
+        time_limits.raise_held()
+    return answer
 
 
 def _value_and_error(future: Future[Any]) -> tuple[Any, BaseException | None]:

@@ -12,7 +12,7 @@ from . import _blocks
 from ._agents import invoke
 from ._agents.invoke import Result
 from ._engine.core.steps import Procedure
-from ._engine.core.time_limits import as_interruption
+from ._engine.core.time_limits import Lands, as_interruption, lands
 from ._engine.dispatch import detaching  # noqa: F401  # it says how an operation is pickled
 from ._engine.dispatch.operation_handle import Handle
 from ._engine.session import branches, call, lifecycle
@@ -42,6 +42,7 @@ class Scope:
         self._coroutines: list[tuple[Coroutine[Any, Any, Any], Effect[..., Any]]] = []
         self._block: _blocks.Block | None = None
 
+    @lands(Lands.BETWEEN_STEPS)
     def __enter__(self) -> Self:
         entered: list[Session] = []
         try:
@@ -60,9 +61,11 @@ class Scope:
                 await self._runtime.drivers.arun(self._end_unused(entered[0], error))
             raise
 
+    @lands(Lands.BETWEEN_STEPS)
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._runtime.drivers.run(self._end(error))
 
+    @lands(Lands.BETWEEN_STEPS)
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self._runtime.drivers.arun(self._end(error))
 

@@ -15,6 +15,7 @@ from ._agents.invoke import Result
 from ._agents.nesting import Serving, SubTurn
 from ._agents.turn import PAUSE_WITHIN, Answer, TurnState
 from ._engine.core.steps import Procedure
+from ._engine.core.time_limits import Lands, lands
 from ._engine.core.variables import setting
 from .effects import injection
 from .effects.durations import Duration, seconds
@@ -95,9 +96,11 @@ class Turn:
     async def __aenter__(self) -> Self:
         return self._begin(sys._getframe())
 
+    @lands(Lands.BETWEEN_STEPS)
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._drivers.run(self._end(error))
 
+    @lands(Lands.BETWEEN_STEPS)
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self._drivers.arun(self._end(error))
 

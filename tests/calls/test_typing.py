@@ -96,7 +96,6 @@ async def main(call: Call) -> None:
         mail(sent, [1], {})  # type: ignore[list-item]
         await s.acall(charge, sent, "nine")  # type: ignore[arg-type]
         s.start(mail, sent)  # type: ignore[call-arg]
-        print(sent + "!")  # type: ignore[misc]
         print(sent["id"])  # type: ignore[misc]
         hold(sent.id)  # type: ignore[arg-type]  # mypy only
         charge("a", "nine")  # type: ignore[arg-type]

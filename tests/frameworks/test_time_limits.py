@@ -179,6 +179,27 @@ def test_at_each_event_and_each_write_the_saga_still_settles(make, world, monkey
     until(lambda: not runtime.live)
 
 
+def test_a_write_is_interrupted_only_once_it_is_blocked(make, world, monkeypatch):
+    pay = world.tool("pay", stageable=False)
+    coordinator, steps = make([pay]), []
+    store = type(coordinator._runtime.store)
+    write = store.write
+
+    def hanging(*args):
+        if not steps and threading.current_thread() is threading.main_thread():
+            strike()
+            steps.append("not at once")
+            threading.Event().wait(60)
+            steps.append("never interrupted")
+        return write(*args)
+
+    with pytest.raises(SoftTimeLimitExceeded), coordinator.saga("s"):
+        monkeypatch.setattr(store, "write", hanging)
+        pay()
+    assert steps == ["not at once"] and world.requests == []
+    recovered(coordinator, "s", "aborted")
+
+
 def test_a_saga_that_it_meets_on_entry_is_not_left_held(make, monkeypatch):
     coordinator, begin = make(), Execution.begin
     monkeypatch.setattr(Execution, "begin", lambda *args: (begin(*args), strike())[0])

@@ -14,9 +14,11 @@ import asyncio
 import signal
 import sys
 import threading
+import time
+from _thread import start_new_thread
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
-from functools import partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -26,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _NAMES = frozenset(("SoftTimeLimitExceeded", "JobTimeoutException"))
 _SIGNALS = {"billiard.pool": "SIGUSR1", "rq.timeouts": "SIGALRM"}  # by the module that has the handler
+_BLOCKED_AFTER = 0.1  # seconds
 
 
 class TimeLimit(BaseException):
@@ -36,12 +39,13 @@ class TimeLimit(BaseException):
 
 class Lands(Enum):
     IN_THEIR_CODE = auto()  # it is raised as it is, since a tool may want to clean up, and noted on its `step`
-    IN_A_STEP = auto()  # it is raised as `TimeLimit`
-    BETWEEN_STEPS = auto()  # it is held for the next step, so that no change to a saga's state is left half made
+    IN_A_STEP = auto()  # it is raised as `TimeLimit` once the step ends, or proves to be blocked
+    BETWEEN_STEPS = auto()  # it is held for the next step
 
 
 _marked: dict[CodeType, Lands] = {}
 held: dict[object, BaseException] = {}  # by task, or else by thread: a limit that its driver has yet to raise
+_reminding = threading.RLock()  # so that no reminder is sent once its limit has been taken
 
 
 def lands(where: Lands) -> Callable[[F], F]:
@@ -75,7 +79,10 @@ def _caller() -> object:
 
 
 def take() -> BaseException | None:
-    return held.pop(_caller(), None) if held else None
+    if not held:
+        return None
+    with _reminding:
+        return held.pop(_caller(), None)
 
 
 def raise_held() -> None:
@@ -92,33 +99,73 @@ def hand_to(task: asyncio.Task[Any] | None, error: BaseException | None) -> bool
     """A task of ours has ended with an error. If that is a limit, it was meant for the task that started it."""
     if not (error and _is_a_limit(error) and task and not task.done()):
         return False
-    held[task] = error
-    task.add_done_callback(lambda _: held.pop(task, None))
+    _hold(task, error)
     return True
 
 
+def _hold(caller: object, limit: BaseException) -> None:
+    held[caller] = limit
+    if isinstance(caller, asyncio.Task):
+        caller.add_done_callback(lambda _: held.pop(caller, None))
+
+
 def watch() -> None:
-    """Wrap a runner's handler, if it is installed. Outside a driver, the wrapper changes nothing."""
+    """Wrap a runner's handler, if it is installed. Outside this library, the wrapper changes nothing."""
     for module, name in _SIGNALS.items():
         if module in sys.modules and (number := getattr(signal, name, None)):
             handler = signal.getsignal(number)
             is_theirs = callable(handler) and getattr(handler, "__module__", None) == module
             if is_theirs and threading.current_thread() is threading.main_thread():
-                signal.signal(number, partial(_handle, handler))
+                signal.signal(number, _Handler(handler))
 
 
-def _handle(handler: Any, number: int, frame: FrameType | None) -> None:
-    try:
-        handler(number, frame)
-    except Exception as error:
-        while frame and frame.f_code not in _marked:
-            frame = frame.f_back
-        if frame is None or not _is_a_limit(error):
-            raise
-        where = _marked[frame.f_code]
-        if where is Lands.IN_A_STEP:
-            raise TimeLimit(error) from None
+class _Handler:
+    """An exception at any point of our code could leave a change half made, or a lock of the pool's held for good.
+
+    So it is held until the step ends. If that takes a while, the step is blocked, where it is safe to interrupt, and
+    the signal is sent again as a reminder.
+    """
+
+    def __init__(self, theirs: Any) -> None:
+        self._theirs = theirs
+        self._is_a_reminder = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        marked = frame
+        while marked and marked.f_code not in _marked:
+            marked = marked.f_back
+        where = _marked[marked.f_code] if marked else Lands.IN_THEIR_CODE
+        reminder, self._is_a_reminder = self._is_a_reminder, False
+        if reminder:
+            limit = None if where is Lands.BETWEEN_STEPS else held.pop(_caller(), None)
+        else:
+            limit = self._raised_by_theirs(number, frame)
+        if limit is None:
+            return
         if where is Lands.IN_THEIR_CODE:
-            frame.f_locals["step"].time_limit = error
+            if marked:
+                marked.f_locals["step"].time_limit = limit
+            raise limit
+        if reminder:
+            raise TimeLimit(limit)
+        _hold(caller := _caller(), limit)
+        with suppress(RuntimeError):  # with no thread to be had, it waits for the step
+            start_new_thread(self._remind, (number, threading.get_ident(), caller))  # unlike `Thread`, takes no lock
+
+    def _raised_by_theirs(self, number: int, frame: FrameType | None) -> BaseException | None:
+        try:
+            self._theirs(number, frame)
+        except Exception as error:
+            if _is_a_limit(error):
+                return error
             raise
-        held[_caller()] = error
+        return None
+
+    def _remind(self, number: int, thread: int, caller: object) -> None:
+        while True:
+            time.sleep(_BLOCKED_AFTER)
+            with _reminding:
+                if caller not in held or signal.getsignal(number) is not self:
+                    return
+                self._is_a_reminder = True
+                signal.pthread_kill(thread, number)
