@@ -17,6 +17,8 @@ Other notes, at the top only, let another version of the code judge the value:
     classes   its models and dataclasses, and `order` which member each of its unions took
     version   a hash of [its annotation](outline.py)
     terms     of an argument that holds refs: [what its annotation would take](terms.py)
+
+A result that was reported without the effect's code is `unvalidated`, so validation may still convert it.
 """
 
 from __future__ import annotations

@@ -273,7 +273,7 @@ class Shape:
         Unless `exactly`, its notes on classes and time zones are not applied.
         """
         plain, notes = without_notes(stored), notes_of(stored)
-        if self._is_ours(notes):
+        if self._is_ours(notes) or "unvalidated" in notes:
             return self._rebuild(plain, notes if exactly else {})
         try:
             value = self._unchanged(plain, plain, notes)
@@ -306,7 +306,8 @@ class Shape:
     def _unchanged(self, loaded: Any, stored: Any, notes: exact.Notes) -> Any:
         """The value of one plain form, if that loses nothing of another."""
         value = self._rebuild(loaded, notes)
-        if value is stored or (self.annotation is Any and "classes" not in notes):
+        is_itself = value is stored or (is_plain(value) and type(value) is type(stored) and value == stored)
+        if is_itself or (self.annotation is Any and "classes" not in notes):
             return value
         if self._is_shallow and type(value) is type(stored) and "classes" not in notes:
             return value

@@ -14,6 +14,7 @@ from .._rules.events import AbortRequested, JournalEvent, LegEvent, Reply, Signe
 from .._rules.fold import leg_event, outcome_event
 from .._rules.state import Leg, SagaState
 from ..effects.outcomes import Absent, InvalidCall, Rejected, describe, raw
+from ..effects.values import with_notes
 
 
 def subject(leg: Leg) -> str:
@@ -35,6 +36,8 @@ def _outcome(access: JournalAccess, saga: SagaState, leg: Leg, outcome: Any, *, 
     fields = outcomes.of_report(contract, leg, outcome, by_person=by_person)
     if fields["is"] == "error" and "raw" not in fields:
         raise refusal(saga, leg, masking.text(saga, fields["reason"]))
+    if contract is None and leg.kind == "do" and "value" in fields and "cut" not in fields:
+        fields["value"] = with_notes(fields["value"], {"unvalidated": True})
     return fields
 
 

@@ -9,11 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
+from .._admin import parked
+from .._engine.core.base_runtime import BaseRuntime
 from .._internal import runtime_of
 from ..effects import profiles, tested
 from ..effects.outcomes import printable
 from ..effects.profiles import ANOMALIES, PROFILES, Assessment
 from ..effects.tested import Standing
+from ..stores.schema import VERSION
 from . import options
 
 commands = typer.Typer()
@@ -37,6 +40,9 @@ def check(
     require_tested: Annotated[
         bool, typer.Option("--require-tested", help="Exit with 1 if a promise is only declared.")
     ] = False,
+    journal: Annotated[
+        bool, typer.Option("--journal", help="List the live sagas that this code would park, and exit with 3 if any.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the grounds of each exclusion.")] = False,
 ) -> None:
     """Show which anomalies each effect's contract excludes, what would close each gap, and what is tested."""
@@ -49,17 +55,23 @@ def check(
         options.fail(str(error), 2)
     with redirect_stdout(sys.stderr), options.load(target) as coordinator:
         contracts = runtime_of(coordinator).contracts
+        live, unfit = _would_park(runtime_of(coordinator)) if journal else (0, [])
     promises = {name: tested.standings(contract, saved) for name, contract in contracts.items()}
     found = [profiles.assess(it).without(_with(promises[name], "disproved")) for name, it in contracts.items()]
-    if not found:
+    if not (found or unfit):
         options.fail(f"{target} has no effects to check. Name the coordinator that was given effects=[...]", 2)
     faults = ("disproved", "declared") if require_tested else ("disproved",)
     failing = [it.effect for it in found if it.gaps(required) or _with(promises[it.effect], *faults)]
     if as_json:
         effects = [_as_data(it, promises[it.effect]) for it in found]
-        typer.echo(json.dumps({"effects": effects, "required": required, "failing": failing}))
+        of_journal = {"live": live, "parked": [it._asdict() for it in unfit]} if journal else {}
+        typer.echo(json.dumps({"effects": effects, "required": required, "failing": failing, **of_journal}))
     else:
         typer.echo("\n".join([*_table(found), *(line for it in found for line in _gaps(it)), *_promises(promises)]))
+        if journal:
+            typer.echo(f"\nThis code would park {len(unfit):,} of {options.counted(live, 'live saga')}.")
+        for saga in unfit:
+            typer.echo(printable(f"{saga.id} ({saga.state}): {saga.why}"))
     for it in found:
         for status in faults:
             if names := _with(promises[it.effect], status):
@@ -67,8 +79,28 @@ def check(
         for profile in required:
             if gaps := it.gaps([profile]):
                 options.say(f"{it.effect} is not {profile}: it leaves {', '.join(gaps)} open")
-    if failing:
-        raise typer.Exit(1)
+    if unfit:
+        options.say(
+            f"this code would park {options.counted(len(unfit), 'saga')}. Keep a worker with the earlier code until"
+            " they have settled, or declare what changed under a new name and keep the earlier one"
+        )
+    if unfit or failing:
+        raise typer.Exit(3 if unfit else 1)
+
+
+def _would_park(runtime: BaseRuntime) -> tuple[int, list[parked.Judged]]:
+    """How many sagas are live, and those that do not fit. It neither makes a journal nor migrates one."""
+    store, live, unfit = runtime.store, 0, []
+    with options.reported():
+        if (version := store.version_if_any()) is None:
+            options.fail(f"there is no journal at {options.place(store)}. Check the coordinator's database", 2)
+        if version != VERSION:
+            options.fail(f"the journal at {options.place(store)} is of an earlier release. Run `saga migrate` first", 2)
+        for saga in parked.judge_live(store, runtime.contracts, runtime.workflows, runtime.check_names):
+            live += 1
+            if saga.why:
+                unfit.append(saga)
+    return live, unfit
 
 
 def _with(promises: dict[str, Standing], *statuses: str) -> list[str]:

@@ -13,7 +13,7 @@ from ..effects.changes import Misfit
 from ..effects.contract import Contract
 from ..effects.parameters import holding_refs
 from ..effects.refs import Ref, find_in
-from ..effects.values import ANY, Shape, decode
+from ..effects.values import ANY, Shape, decode, notes_of
 from .approvals import has_refs
 from .state import Op, SagaState
 from .transitions import LANDED
@@ -67,8 +67,10 @@ def _of_inputs(saga: SagaState, op: Op, contract: Contract, contracts: Mapping[s
 
 
 def _of_result(op: Op, contract: Contract, subject: str) -> str | None:
-    """One that is cut is at hand for no code."""
-    return None if op.do.cut else _of_value(result_shape(op, contract), op.do.value, subject)
+    """One that is cut is at hand for no code, and one that no code has validated may fit none."""
+    if op.do.cut or "unvalidated" in notes_of(op.do.value):
+        return None
+    return _of_value(result_shape(op, contract), op.do.value, subject)
 
 
 def _of_value(shape: Shape, stored: Any, subject: str) -> str | None:

@@ -16,7 +16,7 @@ from ..core.execution import Execution, SagaAborting
 
 IF_A_RETRY = (
     "If this is a retry, repeat the recorded calls, or read what happened in coordinator.receipt(id): under any other"
-    " id they would happen twice. Only a different request needs its own saga id"
+    " id they would happen twice. Only a different request needs another saga, under an id that names its work"
 )
 
 
