@@ -15,13 +15,14 @@ from .schema import sagas
 from .store import Store
 from .writer import retried
 
+# Numbers, since how a driver returns text depends on the connection's encoding.
 DATABASE = (
-    "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::int8 || '/'"
-    " || (SELECT oid FROM pg_database WHERE datname = current_database())"
+    "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::int8",
+    "(SELECT oid::int8 FROM pg_database WHERE datname = current_database())",
 )
 # Where the tables are, or else where they will be made.
 _LOCATION = f"""
-SELECT {DATABASE}, coalesce(
+SELECT {", ".join(DATABASE)}, coalesce(
     (SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
         WHERE pg_class.oid = to_regclass('{sagas.name}')),
     current_schema())
@@ -29,7 +30,7 @@ SELECT {DATABASE}, coalesce(
 
 
 class Location(NamedTuple):
-    database: str  # the value of `DATABASE`
+    database: tuple[int, ...]  # the values of `DATABASE`
     schema: str | None
 
 
@@ -42,9 +43,9 @@ def follow(store: Store) -> None:
 
 
 def _ask(store: Store, driver: Any) -> Location:
-    database, schema = driver.execute(_LOCATION).fetchone()
+    *database, schema = driver.execute(_LOCATION).fetchone()
     driver.rollback()
-    _known[store] = found = Location(database, store.schema or schema)
+    _known[store] = found = Location(tuple(database), store.schema or schema)
     return found
 
 

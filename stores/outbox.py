@@ -45,7 +45,7 @@ AsyncConnection: TypeAlias = (
 EitherConnection: TypeAlias = "CallConnection | CallSession"
 
 _NAMES = ("id", "needs")  # the only values that may not be ASCII
-_DATABASE = Statement(select(literal_column(location.DATABASE)), {})
+_DATABASE = Statement(select(*map(literal_column, location.DATABASE)), {})
 _FILES = Statement(text("PRAGMA database_list"), {})
 _built: dict[tuple[type[Store], str], list[Any]] = {}
 
@@ -113,7 +113,7 @@ def _is_in_its_database(store: Store, theirs: Theirs) -> _Steps[bool]:
     store.prepare()
     ours = location.last_known(store).database
     if theirs.notes.get("saga.database") != ours:
-        theirs.notes["saga.database"] = found = (yield theirs, _DATABASE)[0][0]
+        theirs.notes["saga.database"] = found = tuple((yield theirs, _DATABASE)[0])
         return bool(found == ours or found == location.current(store).database)
     return True
 
