@@ -21,6 +21,8 @@ MANAGER_TOKEN = os.environ["MANAGER_TOKEN"].encode()
 if not (WEBHOOK_SECRET and MANAGER_TOKEN):
     raise RuntimeError("WEBHOOK_SECRET and MANAGER_TOKEN must not be empty")
 
+ANSWERS = {"committed": (200, "confirmed"), "aborted": (409, "cancelled")}
+
 engine = create_async_engine(DATABASE_URL, pool_pre_ping=True)
 Session = async_sessionmaker(engine, expire_on_commit=False)
 
@@ -54,15 +56,16 @@ async def place_order(new: NewOrder, idempotency_key: Annotated[UUID, Header()],
             await coordinator.saga(saga_id).enqueue(session, fulfil, order_id, new.sku, new.quantity, new.card, cents)
             session.add(Order(id=order_id, cents=cents, **new.model_dump()))
 
-    if NewOrder.model_validate(await load(order_id), from_attributes=True) != new:
+    order = await load(order_id)
+    if NewOrder.model_validate(order, from_attributes=True) != new:
         raise HTTPException(422, "this Idempotency-Key was used for another order")
 
     try:
         receipt = await coordinator.asettled(saga_id, timeout=3)
     except Unsettled as unsettled:  # the worker carries on
         receipt = unsettled.receipt
-    response.status_code = {"committed": 200, "aborted": 409}.get(receipt.state, 202)
-    return await show_order(order_id) | {"receipt": str(receipt)}
+    response.status_code, status = ANSWERS.get(receipt.state, (202, "pending"))
+    return {"id": order.id, "status": status, "cents": order.cents, "receipt": str(receipt)}
 
 
 @app.get("/orders/{order_id}")

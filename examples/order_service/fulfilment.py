@@ -6,29 +6,20 @@ from uuid import UUID
 import httpx
 from models import DATABASE_URL, Order, Product
 from pydantic import BaseModel
+from sqlalchemy import create_engine, update
 
-from saga import Call, Coordinator, Pending, Rejected, effect, workflow
+from saga import Call, Coordinator, Event, Pending, Rejected, effect, workflow
 from saga.effects.http import Service
 
 LARGE_ORDER = 50_000  # cents. From here up, a manager must approve
 KEY_LIFE = 24 * 3600  # seconds for which your provider remembers an idempotency key
 
+engine = create_engine(DATABASE_URL, pool_pre_ping=True)
 provider = Service(httpx.Client(base_url=os.environ["PROVIDER_URL"], timeout=20), key="bare")
 
 
 class Charge(BaseModel):
     id: str
-
-
-@effect(transactional=True, title="Order")
-def open_order(call: Call, order_id: UUID) -> None:
-    call.session.get_one(Order, order_id).status = "processing"
-
-
-@open_order.compensate
-def cancel_order(call: Call, result: None) -> None:
-    """The last undo to run, so a cancelled order has had its refund, and its stock is back."""
-    call.session.get_one(Order, call.args["order_id"]).status = "cancelled"
 
 
 @effect(transactional=True, title="Stock")
@@ -66,16 +57,24 @@ def confirm_order(call: Call, order_id: UUID, charge_id: str, cents: int) -> Non
 @workflow
 def fulfil(order_id: UUID, sku: str, quantity: int, card: str, cents: int) -> None:
     """If a step is refused, or the manager says no, the earlier ones are undone."""
-    open_order(order_id)
     reserve_stock(sku, quantity)
     charge = charge_card(order_id, card, cents).value
     confirm_order(order_id, charge.id, cents)
 
 
+def mark_cancelled(event: Event) -> None:
+    """No undo could do this, since a saga may abort before its first step. An event comes at least once."""
+    if event.receipt.state == "aborted" and event.saga_id.startswith("order-"):
+        order_id = UUID(event.saga_id.removeprefix("order-"))
+        with engine.begin() as connection:
+            connection.execute(update(Order).where(Order.id == order_id).values(status="cancelled"))
+
+
 coordinator = Coordinator(
     DATABASE_URL,
-    effects=[open_order, reserve_stock, charge_card, confirm_order],
+    effects=[reserve_stock, charge_card, confirm_order],
     workflows=[fulfil],
+    on_event=mark_cancelled,
     migrate=False,  # `saga migrate` is a step of the deploy
     background=False,  # web processes leave the work to `saga worker`
     lease=float(os.environ.get("LEASE_SECONDS", 30)),  # how long a dead worker's orders wait for another

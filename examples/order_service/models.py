@@ -29,5 +29,5 @@ class Order(Base):
     quantity: Mapped[int]
     card: Mapped[str]  # the provider's token for it
     cents: Mapped[int]
-    status: Mapped[str] = mapped_column(default="received")  # then processing, and confirmed or cancelled
+    status: Mapped[str] = mapped_column(default="pending")  # then confirmed or cancelled
     charge_id: Mapped[str | None]

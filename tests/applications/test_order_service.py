@@ -123,13 +123,13 @@ def test_a_pending_payment_is_settled_by_a_signed_webhook(shop, clients):
 
 def test_a_large_order_waits_for_the_manager(shop, clients):
     approved, denied = keys(2)
-    for reply in clients.map(lambda key: shop.post_order(key, sku="desk"), (approved, denied)):
-        assert reply.status_code == 202
+    for key in (approved, denied):
+        clients.submit(shop.post_order, key, sku="desk")
     yes, no = approval_of(shop, approved), approval_of(shop, denied)
     for headers in ({}, {"Authorization": "Bearer another"}):
         assert shop.web.get("/approvals", headers=headers).status_code == 401
         assert shop.web.post(f"/approvals/{no}/approve", headers=headers).status_code == 401
-    assert [shop.status(approved), shop.status(denied)] == ["processing"] * 2
+    assert [shop.status(approved), shop.status(denied)] == ["pending"] * 2
 
     assert [shop.decide(yes, "approve").status_code, shop.decide(no, "deny").status_code] == [204, 204]
     assert_ends(shop, {approved: PAID, denied: REFUNDED})
@@ -140,7 +140,7 @@ def test_a_large_order_waits_for_the_manager(shop, clients):
 
 
 def test_the_saga_worker_is_killed_with_an_order_at_each_step(shop, clients):
-    confirming, refunding, unsent, charged, declined, pending, reserving, queued = keys(8)
+    confirming, refunding, unsent, charged, declined, pending, reserving, queued, called_off = keys(9)
     for key in (confirming, refunding):
         clients.submit(shop.post_order, key, sku="desk")
     yes, no = approval_of(shop, confirming), approval_of(shop, refunding)
@@ -161,15 +161,17 @@ def test_the_saga_worker_is_killed_with_an_order_at_each_step(shop, clients):
         until(lambda: confirmation_waits() and reservation_waits(), "the transactional effects")
         shop.kill(shop.worker)
 
-    clients.submit(shop.post_order, queued)
-    until(lambda: shop.status(queued) == "received", "an order to be taken with no worker")
+    for key in (queued, called_off):
+        clients.submit(shop.post_order, key)
+    until(lambda: shop.status(queued) and shop.status(called_off), "orders to be taken with no worker")
+    shop.run("saga", "abort", f"order-{called_off}", "--by", "support", "--why", "a call", "--database", shop.url)
     settle(shop, pending, "succeeded")
     assert [len(shop.ledger(key)) for key in (unsent, charged, declined, reserving)] == [0, 1, 1, 0]
-    assert {shop.status(key) for key in (confirming, refunding, unsent, charged, reserving)} == {"processing"}
+    assert {shop.status(key) for key in (confirming, refunding, unsent, charged, reserving)} == {"pending"}
 
     shop.worker = shop.start_worker()
     expected = dict.fromkeys((confirming, unsent, charged, pending, reserving, queued), PAID)
-    expected |= {refunding: REFUNDED, declined: DECLINED}
+    expected |= {refunding: REFUNDED, declined: DECLINED, called_off: NEVER_CHARGED}
     assert_ends(shop, expected)
 
     holds[0].released.set()  # the dead worker's request arrives after all
