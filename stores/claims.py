@@ -34,7 +34,7 @@ class Claims:
         claimed = self._claim(self._named, name=id, lease=lease, seen_epoch=seen[0], seen_write=seen[1])
         return claimed[0] if claimed else None
 
-    def due(self, by: float, lease: float, limit: int, names: Collection[str], token: str = "") -> list[Stored]:
+    def due(self, by: float, lease: float, limit: int, names: Collection[str], token: str) -> list[Stored]:
         served = needs.parameters(names, token)
         while True:
             before, now = self._passed_over, self._store.now()

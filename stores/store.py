@@ -298,9 +298,9 @@ class Store(ABC):
         """Become a saga's owner, unless it has a live one. `instead_of` ousts one that has written nothing since."""
         return self._claims.named(id, lease, instead_of)
 
-    def claim_due(self, by: float, lease: float, limit: int, names: Collection[str]) -> list[Stored]:
-        """Become the owner of sagas that were due `by` then, but not of those that need a name outside `names`."""
-        return self._claims.due(by, lease, limit, names)
+    def claim_due(self, by: float, lease: float, limit: int, names: Collection[str], token: str = "") -> list[Stored]:
+        """Become the owner of sagas that were due `by` then, and whose `needs` this process meets."""
+        return self._claims.due(by, lease, limit, names, token)
 
     @cached_property
     def _claims(self) -> Claims:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..effects.contract import Contract
@@ -33,10 +33,11 @@ def reason(
     found = _unregistered(saga, contracts)
     if saga.workflow and not saga.decided:
         found = found or _for_the_workflow(saga, contracts, known)
-    if (saga.checks or checks) and saga.state == "open" and saga.decided:
+    is_checked = bool(saga.checks or checks) and saga.state == "open" and saga.decided
+    if is_checked:
         found = found or _missing_for_checks(saga, contracts, checks)
     if saga.own_from and not found:
-        found = _misfit(saga, contracts)
+        found = _misfit(saga, contracts, is_checked)
     if found and found.why is None and saga.unfit and saga.needs:
         return Parking(saga.needs, saga.unfit)  # it is one more process that the saga does not fit
     return found
@@ -85,18 +86,18 @@ def _missing_for_checks(saga: SagaState, contracts: Mapping[str, Contract], chec
     return Parking(min(missing)) if missing else None
 
 
-def _misfit(saga: SagaState, contracts: Mapping[str, Contract]) -> Parking | None:
+def _misfit(saga: SagaState, contracts: Mapping[str, Contract], is_checked: bool) -> Parking | None:
     """Only what another owner recorded can fail to fit. That is looked through again when its work may have changed."""
+
+    def matters(op: Op) -> bool:
+        return op.effect in contracts and (_has_work(saga, op) or (is_checked and not op.void))
+
     stage = saga.state, saga.decided, saga.inbox_read, saga.discards
     if saga.misfits is None or saga.misfits[0] != stage:
-        saga.misfits = stage, dict(_misfits(saga, contracts))
-    return next((Parking(op.effect, why) for op, why in saga.misfits[1].items() if _has_work(saga, op)), None)
-
-
-def _misfits(saga: SagaState, contracts: Mapping[str, Contract]) -> Iterable[tuple[Op, str]]:
-    for op in saga.ops[: saga.own_from]:
-        if op.effect in contracts and _has_work(saga, op) and (why := fit.misfit(saga, op, contracts[op.effect])):
-            yield op, why
+        inherited = filter(matters, saga.ops[: saga.own_from])
+        found = {op: fit.misfit(saga, op, contracts[op.effect], contracts) for op in inherited}
+        saga.misfits = stage, {op: why for op, why in found.items() if why}
+    return next((Parking(op.effect, why) for op, why in saga.misfits[1].items() if matters(op)), None)
 
 
 def _has_work(saga: SagaState, op: Op) -> bool:

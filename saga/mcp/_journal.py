@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..effects.declarative.reading import ConfigError
+from ..stores.migrate import GUARD
 from ..stores.schema import VERSION_TABLE
 from ._config import expand
 from ._format import Config
@@ -33,7 +34,7 @@ def _default(source: Path) -> Path:
     usual, spare = source.absolute().with_name(f"{name}.db"), source.absolute().with_name(f"{name}.saga.db")
     if spare.exists():
         return spare
-    if not (tables := _tables(usual, source)) or VERSION_TABLE in tables:
+    if not (tables := _tables(usual, source)) or VERSION_TABLE in tables or GUARD.marker in tables:
         return usual
     log.warning("%s is not a journal, and is left alone. The journal is %s", usual, spare)
     return spare

@@ -154,15 +154,11 @@ def _one_call(session: Session, call: Message, doubts: list[str]) -> Procedure[H
     contract, stored = session.execution.runtime.contracts.get(call["effect"]), call["args"]
     if contract is None:
         raise requests.invalid(session, call["effect"], "it is not registered. Add it to Coordinator(effects=[...])")
-    try:
-        loaded = contract.parameters.load(stored, _operation.holding_refs(stored))
-    except ValueError as error:
-        said = requests.scrub(session.execution.saga, contract, stored, str(error))
-        raise requests.invalid(session, contract.name, said) from None
-    arguments = {name: loaded[name] for name in stored}
+    if why := contract.parameters.misfit(stored):  # another worker may have the workflow's version of it
+        raise _Again(f"saga {session.execution.saga.id!r}: this worker's {contract.name} does not fit the call: {why}")
     return (
         yield from numbered_calls.run_call(
-            session, contract, arguments, call["number"], doubts, wait_for_pending=call["patient"]
+            session, contract, requests.Stored(stored), call["number"], doubts, wait_for_pending=call["patient"]
         )
     )
 

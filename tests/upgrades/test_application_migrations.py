@@ -14,6 +14,7 @@ from alembic.config import Config
 
 from saga import Coordinator, SagaError, StoreError
 from saga.alembic import include_object
+from saga.mcp import _journal
 from saga.stores import once
 from saga.stores.schema import TABLES
 from saga.stores.urls import parse
@@ -240,6 +241,13 @@ def test_starting_over_spares_a_table_of_the_applications_that_has_one_of_our_na
     done = saga_command("migrate", "--start-over", *app.where)
     assert (done.exit_code, "saga_history already exists" in done.stderr) == (1, True)
     assert app.sql("SELECT * FROM saga_history") == [("Njal",)]
+
+
+@on_sqlite
+def test_the_gateway_does_not_take_a_dropped_journal_for_another_programs_file(app, tmp_path):
+    app.order()
+    app.drop(*app.tables())
+    assert _journal._default(tmp_path / "saga.toml") == tmp_path / "saga.db"
 
 
 def test_a_released_journal_is_filtered_at_once_and_guarded_from_its_first_use(app, url):

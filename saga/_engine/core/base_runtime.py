@@ -98,7 +98,7 @@ class BaseRuntime(JournalAccess):
         return [*filter(self.serves, self.contracts), *self.check_names, *map(registered_as, self.workflows)]
 
     def claim_due(self, by: float, limit: int, names: Collection[str]) -> list[Stored]:
-        return self.store._claims.due(by, self.lease, limit, names, self.token)
+        return self.store.claim_due(by, self.lease, limit, names, self.token)
 
     def serves(self, effect: str) -> bool:
         """Whether this process makes an effect's calls: its attempts, probes, undo and confirm."""

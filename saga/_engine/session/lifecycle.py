@@ -11,6 +11,7 @@ from ..._receipt import Receipt, receipt_of
 from ..._rules import parking, workflows
 from ..._rules.events import Attended, Begun, Checks, Planned, SagaOptions, Value
 from ..._rules.state import SagaState
+from ...effects.identity import same_arguments
 from ...effects.outcomes import InvalidCall, SagaError, describe
 from ...effects.values import comparable, decode
 from ...stores.errors import LaterSchema, StoreError, Torn, Unreadable
@@ -81,10 +82,6 @@ def _check_plan(runtime: BaseRuntime, saga: SagaState, planned: Planned | None) 
         f"saga {saga.id!r} exists with {what}, and is {saga.state}. Nothing was sent. To repeat that request, give the"
         " same ones. Only a different request needs another id"
     )
-
-
-def same_arguments(one: dict[str, Value], other: dict[str, Value]) -> bool:
-    return comparable(one) == comparable(other)
 
 
 def _entering(execution: Execution, procedure: Procedure[Session]) -> Procedure[Session]:
