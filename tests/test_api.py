@@ -44,6 +44,7 @@ def members(cls):
         found |= {it.attr for it in targets if isinstance(it.ctx, ast.Store) and ast.unparse(it.value) == "self"}
         found |= {*vars(base), *inspect.get_annotations(base)}
     inherited = dir(cls.__base__) if cls.__name__ == "TestCoordinator" else ()
+    inherited = dir(Exception) if issubclass(cls, Exception) else inherited
     return {name for name in found if not name.startswith("_") and name not in inherited}
 
 

@@ -11,6 +11,7 @@ from sqlalchemy import text
 from saga import Call, NotSent, Rejected, Retry, Unresolved, effect
 from saga.testing import TestCoordinator
 from tests.settling.world import QUICK, Dropped, raises, recovered, until
+from tests.temporal.test_activities import calls, deliver  # noqa: F401
 
 inside = ContextVar("inside", default=None)
 
@@ -112,6 +113,15 @@ def test_an_audit_is_inside_it(make, world):
         pay()
     until(lambda: coordinator.audit().findings)
     assert seen == [True]
+
+
+def test_a_temporal_activity_enters_it(make, deliver):  # noqa: F811
+    @effect(stageable=False)
+    def post(call: Call) -> bool:
+        return inside.get() == (call.key, place())
+
+    [answer] = deliver(make([post], around_call=marking), "call", calls=calls(0))["answers"]
+    assert answer["operation"]["result"] is True
 
 
 def test_the_test_kit_enters_it():

@@ -112,11 +112,12 @@ def test_wherever_it_lands_it_reaches_the_task(make, world, monkeypatch, where):
     world.before["pay"], world.before["probe pay"] = at("invoke"), at("probe")
     world.after["pay"] = once(lambda: Pending("job"))
     if where == "pause":
-        wait, main = threading.Event.wait, threading.current_thread()
+        wait, main, paused = threading.Event.wait, threading.current_thread(), []
+        world.before["probe pay"] = lambda call: None if paused else Pending()
 
         def waiting(event, timeout=None):
             if timeout is not None and threading.current_thread() is main:
-                striking()
+                paused.append(striking())
             return wait(event, timeout)
 
         monkeypatch.setattr(threading.Event, "wait", waiting)
