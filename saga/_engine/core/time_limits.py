@@ -165,7 +165,7 @@ class _Handler:
         while True:
             time.sleep(_BLOCKED_AFTER)
             with _reminding:
-                if caller not in held or signal.getsignal(number) is not self:
+                if caller not in held or not isinstance(signal.getsignal(number), _Handler):
                     return
                 self._is_a_reminder = True
                 signal.pthread_kill(thread, number)
