@@ -31,8 +31,7 @@ class _DjangoConnection(Protocol):
 class _DjangoProxy(Protocol):
     """`django.db.connection`, as pyright sees it without stubs."""
 
-    @property
-    def _alias(self) -> Any: ...
+    def __getattr__(self, name: str, /) -> Any: ...
 
 
 SyncConnection: TypeAlias = (
