@@ -36,6 +36,7 @@ class Check:
     fields: Collection[str]  # all that this code has in the annotation
     decode: Callable[[Any], Any]
     is_unmarked: bool  # release 0.1.0 may have stored it, which noted nothing and took equal values for the same
+    has_serializers: bool  # they need not give the same form twice
 
     def compare(self, stored: Any, marks: Marks, again: Any, our_marks: Marks, path: Path = ()) -> None:
         """Raises `Misfit` unless `again`, which this code makes of what it loaded, holds all of `stored` unchanged."""
@@ -64,6 +65,8 @@ class Check:
     def _is_as_good(self, stored: Any, again: Any, path: Path) -> bool:
         is_widened = type(stored) is int and type(again) is float
         was_unchecked = self.is_unmarked and bool(named(path, self.fields))  # a record's fields may never be validated
+        if was_unchecked and self.has_serializers:
+            return True
         return (is_widened or was_unchecked) and bool(self.decode(stored) == self.decode(again))
 
 

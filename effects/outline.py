@@ -39,6 +39,10 @@ def fields_of(schema: Schema) -> dict[str, Schema]:
     return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
 
 
+def validator_of(schema: Schema) -> Any:
+    return schema["function"]["function"] if str(schema.get("type")).startswith("function-") else None
+
+
 def parts_of(schema: Schema) -> Iterator[Schema]:
     """The schemas directly within one."""
     for key, part in schema.items():
@@ -60,7 +64,7 @@ class Outline:
         self.definitions = {part["ref"]: part for part in self._all if "ref" in part}
         self.classes: frozenset[type] = frozenset(part["cls"] for part in self._of(*RECORDS))
         self.fields = frozenset(name for part in self._all for name in fields_of(part))
-        self._validators = [part["function"]["function"] for part in self._all if "function" in part]
+        self._validators = list(filter(None, map(validator_of, self._all)))
         serializers = (part.get("serialization", {}).get("function") for part in self._all)
         self._serializers = [it for it in serializers if it and not _is_pydantics(it)]
 

@@ -280,11 +280,15 @@ class Parameters:
     def _load(self, name: str, stored: Any, holds_refs: bool, exactly: bool) -> Any:
         if holds_refs:
             return ANY.load(stored) if exactly else decode(stored)
-        if exactly and "default" in notes_of(stored) and name in self.defaults:
-            with suppress(Exception):
-                if without_notes(self._store_default(name, Encoder())) == stored["v"] and name in self._own:
-                    return self.defaults[name]
+        if exactly and "default" in notes_of(stored) and self._is_default(name, stored) and name in self._own:
+            return self.defaults[name]
         return self._shape(name).load(stored, exactly=exactly)
+
+    def _is_default(self, name: str, stored: Any) -> bool:
+        """Whether a stored default is still this function's."""
+        with suppress(Exception):
+            return bool(without_notes(self._store_default(name, Encoder())) == without_notes(stored))
+        return False
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:
         if not (self._positional_only or self.injected or self._is_decorated or self._added):
@@ -299,7 +303,10 @@ class Parameters:
         args = [kwargs.pop(name) for name in leading]
         if self._is_decorated and call._stored is not None:
             for name in self._omissible:
-                if form.get(name, "no") == "no" and name not in added:  # a default that cannot be stored has no note
+                is_left_out = name not in call._stored or (
+                    form[name] == "no" and self._is_default(name, call._stored[name])
+                )
+                if is_left_out and name not in added:
                     kwargs.pop(name, None)
         return fn(*args, **kwargs)
 

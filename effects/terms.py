@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .changes import Misfit
-from .outline import UNIONS, Outline, Schema, fields_of, parts_of, short_hash
+from .outline import UNIONS, Outline, Schema, fields_of, parts_of, short_hash, validator_of
 
 Terms = dict[str, dict[str, bool]]
 
@@ -83,8 +83,8 @@ class _Reader:
         self.demands |= {
             f"{path} {it}={short_hash(repr(schema[it]))}" for it in _LIMITS + _OPTIONS if schema.get(it) is not None
         }
-        if "function" in schema:
-            self.demands.add(f"{path} {getattr(schema['function']['function'], '__name__', 'validator')}()")
+        if validator := validator_of(schema):
+            self.demands.add(f"{path} {getattr(validator, '__name__', 'validator')}()")
         if kind in ("model-fields", "dataclass-args", "typed-dict"):
             self._read_fields(schema, values, path, is_choice)
         elif kind in ("literal", "enum"):
@@ -117,15 +117,28 @@ class _Reader:
             self.read(part, items, f"{path}/{at}")
 
     def _read_fields(self, schema: Schema, values: list[Any], path: str, is_choice: bool) -> None:
-        """A member of a union need not fit, so it demands nothing."""
-        fields = fields_of(schema)
-        records = [it for it in values if type(it) is dict and ("$" not in it or _is_ref(it))]
-        for name, field in fields.items():
-            given = [_ANYTHING if _is_ref(it) else it[name] for it in records if _is_ref(it) or name in it]
-            self.read(field["schema"], given, f"{path}/{name}")
-            is_required = field["schema"]["type"] != "default" and field.get("required", True)
-            if is_required and not is_choice and any(_is_ref(it) or name not in it for it in records):
-                self.demands.add(f"{path}/{name} {_MISSING}")
+        """A member of a union need not fit, so it demands no field."""
+        records = [it for it in values if type(it) is dict and "$" not in it]
+        refs, known = [it for it in values if _is_ref(it)], set[str]()
+        for name, field in fields_of(schema).items():
+            keys = {name, *_aliases(field.get("validation_alias"))}
+            known |= keys
+            given = [it[key] for it in records for key in keys & it.keys()]
+            self.read(field["schema"], given + refs, f"{path}/{name}")
+            if len(keys) > 1 and any(name in it for it in records):  # its name alone may no longer be taken
+                self.demands.add(f"{path}/{name} alias")
+            if field["schema"]["type"] != "default" and field.get("required", True) and not is_choice:
+                if any(keys.isdisjoint(it) for it in records):
+                    self.demands.add(f"{path}/{name} {_MISSING}")
+                elif refs:
+                    self.demands.add(f"{path}/{name} required")
         if not is_choice and schema.get("extra_behavior") != "allow":
-            keys = {key for it in records if not _is_ref(it) for key in it}
-            self.demands |= {f"{path}/{key} {_UNKNOWN}" for key in keys - fields.keys() if key.isidentifier()}
+            unknown = {key for it in records for key in it} - known
+            self.demands |= {f"{path}/{key} {_UNKNOWN}" for key in unknown if key.isidentifier()}
+
+
+def _aliases(alias: Any) -> list[str]:
+    """The keys in an alias, a path or a choice of paths."""
+    if isinstance(alias, list):
+        return [key for it in alias for key in _aliases(it)]
+    return [alias] if isinstance(alias, str) else []

@@ -317,7 +317,7 @@ class Shape:
         if defaults.other_member(notes, marker.classes()):
             raise Misfit("would be taken for another member of its union here")
         if ours or canonical(again) != canonical(stored):
-            check = changes.Check(self.outline.fields, decode, is_unmarked="classes" not in notes)
+            check = changes.Check(self.outline.fields, decode, "classes" not in notes, self.outline.has_serializers)
             check.compare(stored, notes.get("defaults"), again, ours)
         return value
 

@@ -13,7 +13,7 @@ from ..effects.changes import Misfit
 from ..effects.contract import Contract
 from ..effects.parameters import holding_refs
 from ..effects.refs import Ref, find_in
-from ..effects.values import ANY, Shape, decode, notes_of
+from ..effects.values import ANY, Shape, decode, notes_of, with_notes
 from .approvals import has_refs
 from .state import Op, SagaState
 from .transitions import LANDED
@@ -24,8 +24,10 @@ def misfit(saga: SagaState, op: Op, contract: Contract, contracts: Mapping[str, 
 
     `contracts` has the effects whose results it needs.
     """
-    if saga.privacy.erased or op.joined:  # nothing is sent for it, by any code
+    if saga.privacy.erased:  # nothing can be sent for it, by any code
         return None
+    if op.joined:  # nothing is sent for it either, but a check may read it
+        return contract.parameters.misfit(op.filled or op.args) if saga.checks and saga.state == "open" else None
     return next(filter(None, _problems(saga, op, contract, {**(contracts or {}), op.effect: contract})), None)
 
 
@@ -68,9 +70,8 @@ def _of_inputs(saga: SagaState, op: Op, contract: Contract, contracts: Mapping[s
 
 def _of_result(op: Op, contract: Contract, subject: str) -> str | None:
     """One that is cut is at hand for no code, and one that no code has validated may fit none."""
-    if op.do.cut or "unvalidated" in notes_of(op.do.value):
-        return None
-    return _of_value(result_shape(op, contract), op.do.value, subject)
+    shape, stored = result_of(op, contract)
+    return None if op.do.cut or "unvalidated" in notes_of(stored) else _of_value(shape, stored, subject)
 
 
 def _of_value(shape: Shape, stored: Any, subject: str) -> str | None:
@@ -81,10 +82,16 @@ def _of_value(shape: Shape, stored: Any, subject: str) -> str | None:
     return None
 
 
-def result_shape(op: Op, contract: Contract) -> Shape:
-    function = contract.do.function
-    is_partial = op.do.state == "partial" or (op.do.keeps_part and op.do.state in ("running", "unknown"))
-    return function.partial if is_partial else function.result
+def result_of(op: Op, contract: Contract) -> tuple[Shape, Any]:
+    """The annotation of an operation's result, and its stored form."""
+    function, leg = contract.do.function, op.do
+    is_partial = leg.state == "partial" or (leg.keeps_part and leg.state in ("running", "unknown"))
+    shape = function.partial if is_partial else function.result
+    # Release 0.1.0 did not note which reports and verdicts it took without the effect's code.
+    is_no_reply = leg.changed != leg.replied and not op.joined
+    if is_no_reply and type(leg.value) is dict and shape.outline.classes and not notes_of(leg.value):
+        return shape, with_notes(leg.value, {"unvalidated": True})
+    return shape, leg.value
 
 
 def result_fields(contract: Contract) -> list[str] | None:

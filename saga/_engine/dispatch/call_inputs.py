@@ -84,7 +84,8 @@ def stored_result(execution: Execution, op: Op) -> Any:
     contract = execution.runtime.contracts.get(op.effect)
     if contract is None:
         return decode(op.do.value)
-    return fit.result_shape(op, contract).load(op.do.value)
+    shape, stored = fit.result_of(op, contract)
+    return shape.load(stored)
 
 
 def whole_result(execution: Execution, op: Op) -> Procedure[Any]:
