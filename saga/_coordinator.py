@@ -21,6 +21,7 @@ from ._agents import tool_schemas
 from ._agents.statement import Fact
 from ._agents.turn import TurnState
 from ._engine.core import routing, slots
+from ._engine.core.around import check_around_call
 from ._engine.core.steps import Procedure
 from ._engine.core.telemetry import Telemetry
 from ._engine.core.variables import KeptVariables
@@ -85,8 +86,7 @@ class Coordinator:
     ) -> None:
         if not isinstance(telemetry, Telemetry | None):
             raise TypeError(f"telemetry must be a saga.otel.OpenTelemetry(), not {telemetry!r:.80}")
-        if not (around_call is None or (callable(around_call) and Function(around_call).takes(1))):
-            raise TypeError(f"around_call must be a function from a call to a context manager, not {around_call!r:.80}")
+        check_around_call(around_call)
         if database is ...:
             database = environment.database() or _DEFAULT_DATABASE
             schema = environment.schema() if schema is None else schema

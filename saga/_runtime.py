@@ -47,7 +47,7 @@ class Runtime(BaseRuntime):
 
     def _start_afresh(self) -> None:
         self.writer = Writer(self.store)
-        self.drivers = Drivers(self.writer)
+        self.drivers = Drivers(self.writer, self)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
         self._beating = False

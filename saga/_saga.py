@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Awaitable, Coroutine
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from . import _blocks, _workflows
 from ._engine.core import loading
@@ -50,12 +49,6 @@ class Saga(Scope):
         if execution.lease_lost:
             return receipt_of(self._runtime.drivers.run(loading.read_saga(execution.runtime, execution.saga.id)))
         return execution.receipt()
-
-    def __enter__(self) -> Self:
-        return self._begin(self._runtime.drivers.run(self._enter()), sys._getframe())
-
-    async def __aenter__(self) -> Self:
-        return self._begin(await self._runtime.drivers.arun(self._enter()), sys._getframe())
 
     def suspend(self, timeout: Duration) -> None:
         """End the block with the saga open. Unless it is resumed or decided within `timeout`, it aborts."""

@@ -43,7 +43,7 @@ _brief.maxstring = _brief.maxother = 60
 
 class _Drivers(Drivers):
     def __init__(self, process: Process) -> None:
-        super().__init__(process.writer)
+        super().__init__(process.writer, process)
         self._process = process
 
     def run(self, procedure: Procedure[T]) -> T:
