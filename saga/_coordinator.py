@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Context
 from datetime import datetime
 from types import EllipsisType
-from typing import Any, Literal, ParamSpec, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, overload
 from uuid import uuid4
 
 from . import _worker, _workflows
@@ -31,7 +31,7 @@ from ._forms import awaited, blocking
 from ._options import check, deps_factory, register, register_workflows, saga_id, saga_options, start_time, text_option
 from ._receipt import Event, Receipt, receipt_of
 from ._runtime import Runtime
-from ._saga import Saga
+from ._saga import Saga, Work
 from ._turn import Turn, placed
 from .effects.call import Call
 from .effects.declare import Effect
@@ -42,7 +42,10 @@ from .effects.workflow import Workflow
 from .stores import environment, rewriting
 from .stores.codec import Codec, Rows
 from .stores.connect import Database, open_store
-from .stores.outbox import AsyncConnection, SyncConnection
+from .stores.outbox import AsyncConnection, EitherConnection, SyncConnection
+
+if TYPE_CHECKING:
+    from ._saga import AwaitableOrNot
 
 P = ParamSpec("P")
 
@@ -223,12 +226,19 @@ class Coordinator:
         return tool_schemas.tools(self._runtime.contracts, format)
 
     @overload
-    def enqueue(
-        self, connection: SyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Receipt: ...
+    def enqueue(  # type: ignore[overload-overlap]
+        self,
+        connection: EitherConnection,
+        work: Work[P],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> AwaitableOrNot: ...
+    @overload
+    def enqueue(self, connection: SyncConnection, work: Work[P], /, *args: P.args, **kwargs: P.kwargs) -> Receipt: ...
     @overload
     def enqueue(
-        self, connection: AsyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
+        self, connection: AsyncConnection, work: Work[P], /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, Receipt]: ...
     def enqueue(self, connection: Any, work: Any, /, *args: Any, **kwargs: Any) -> Receipt | Awaitable[Receipt]:
         """Add a saga of one call, or of a workflow, to your transaction. Workers run it if and only if that commits.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Coroutine
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, overload
 
 from . import _blocks, _workflows
 from ._engine.core import loading
@@ -17,13 +17,18 @@ from .effects.declare import Effect
 from .effects.durations import Duration, seconds
 from .effects.outcomes import InvalidCall, NoSaga, describe
 from .effects.workflow import Workflow
-from .stores.outbox import AsyncConnection, SyncConnection
+from .stores.outbox import AsyncConnection, EitherConnection, SyncConnection
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
 
+    class AwaitableOrNot(Receipt, Awaitable[Receipt]):
+        """For a checker, `call.connection` and `call.session` are both sync and async, and so is `enqueue` on them."""
+
+
 P = ParamSpec("P")
 T = TypeVar("T")
+Work: TypeAlias = Effect[P, Any] | Workflow[P, Any]
 
 
 class Saga(Scope):
@@ -79,12 +84,19 @@ class Saga(Scope):
         return await self._runtime.drivers.arun(self._run(workflow, args, kwargs, awaited=True))
 
     @overload
-    def enqueue(
-        self, connection: SyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Receipt: ...
+    def enqueue(  # type: ignore[overload-overlap]
+        self,
+        connection: EitherConnection,
+        work: Work[P],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> AwaitableOrNot: ...
+    @overload
+    def enqueue(self, connection: SyncConnection, work: Work[P], /, *args: P.args, **kwargs: P.kwargs) -> Receipt: ...
     @overload
     def enqueue(
-        self, connection: AsyncConnection, work: Effect[P, Any] | Workflow[P, Any], /, *args: P.args, **kwargs: P.kwargs
+        self, connection: AsyncConnection, work: Work[P], /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, Receipt]: ...
     def enqueue(self, connection: Any, work: Any, /, *args: Any, **kwargs: Any) -> Receipt | Awaitable[Receipt]:
         """In place of the block: `coordinator.enqueue`, with this saga's id and options."""

@@ -150,9 +150,13 @@ class Worker:
                 heapq.heappush(self._alarms, at)
                 self._changed.notify_all()
 
+    @property
+    def ended(self) -> bool:
+        return not self._thread.is_alive()
+
     def alive(self) -> bool:
         """Whether its loop has turned lately. It turns while the worker is full, and while the journal is down."""
-        return self._thread.is_alive() and time.monotonic() - self._turned_at < _STUCK_AFTER
+        return not self.ended and time.monotonic() - self._turned_at < _STUCK_AFTER
 
     def drain(self) -> None:
         """Claim nothing and start no call. Each lease is released as soon as its saga's calls in flight have ended."""

@@ -1,4 +1,4 @@
-"""Every use of a private part of psycopg or SQLAlchemy. `tests/stores/test_patches.py` fails when one changes."""
+"""The journal's uses of private parts of psycopg or SQLAlchemy. `tests/stores/test_patches.py` pins each."""
 
 from __future__ import annotations
 

@@ -87,8 +87,7 @@ def worker(
             drained = asyncio.run(server.run(coordinator, queue, concurrency, limit, stopping, began, draining))
         else:
             runtime.worker = serving = Worker(runtime, runtime.drivers, concurrency)
-            thread = serving._thread  # noqa: SLF001
-            status.loop = lambda: health_check.Loop(thread.is_alive(), serving.alive(), serving.polled_at)
+            status.loop = lambda: health_check.Loop(not serving.ended, serving.alive(), serving.polled_at)
             ready()
             while not stopping():
                 stop.wait(_TICK)

@@ -1,17 +1,4 @@
-"""Signatures keep their types. Both checkers report an ignore that is not needed, so each one asserts an error."""
-
-import json
-import re
-import shutil
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-
-import saga
-from tests.missing import skip_or_fail
-
-ROOT = Path(saga.__file__).parent.parent
+"""Effects, their operations and their refs."""
 
 PROGRAM = """
 from datetime import timedelta
@@ -107,23 +94,3 @@ async def main(call: Call) -> None:
         print(bare("a").state == "done")  # type: ignore[comparison-overlap]
         effect(idempotant=True)  # type: ignore[call-overload]
 """
-
-
-def test_mypy_sees_arguments_and_results(tmp_path):
-    program = tmp_path / "program.py"
-    program.write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--strict", str(program)]
-    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stdout + checked.stderr
-
-
-def test_pyright_sees_the_same(tmp_path):
-    node = shutil.which("node") or skip_or_fail("pyright needs node")
-    pyright = Path(find_spec("pyright").origin).parent / "dist" / "index.js"  # its launcher would use the network
-    program = re.sub(r".*# mypy only", "", PROGRAM)
-    (tmp_path / "program.py").write_text(re.sub(r"# type: ignore\S.*", "# pyright: ignore", program))
-    config = {"typeCheckingMode": "strict", "reportUnnecessaryTypeIgnoreComment": "error", "extraPaths": [str(ROOT)]}
-    (tmp_path / "pyrightconfig.json").write_text(json.dumps(config))
-    command = [node, str(pyright), "--pythonpath", sys.executable, "program.py"]
-    checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert checked.returncode == 0 and "0 errors" in checked.stdout, checked.stdout + checked.stderr

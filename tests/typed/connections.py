@@ -1,16 +1,4 @@
-"""`call.connection` and `call.session` under strict mypy and pyright. An ignore that is not needed is an error."""
-
-import json
-import shutil
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
-
-import pytest
-
-import saga
-from tests.missing import skip_or_fail
+"""`call.connection` and `call.session`."""
 
 PROGRAM = """
 from collections.abc import Sequence
@@ -86,26 +74,3 @@ async def mistakes(call: Call) -> None:
     count(call.session)  # type: ignore[arg-type]
     (await call.session.get_one(Order, 1)).total  # type: ignore[attr-defined]
 """
-ROOT = Path(saga.__file__).parent.parent
-
-
-@pytest.fixture
-def program(tmp_path):
-    (path := tmp_path / "program.py").write_text(PROGRAM)
-    return path
-
-
-def test_mypy(program):
-    command = [sys.executable, "-m", "mypy", "--strict", program]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_pyright(program):
-    settings = {"typeCheckingMode": "strict", "extraPaths": [str(ROOT)], "reportUnnecessaryTypeIgnoreComment": "error"}
-    program.with_name("pyrightconfig.json").write_text(json.dumps(settings))
-    node = shutil.which("node") or skip_or_fail("needs Node.js, for pyright")
-    pyright = Path(find_spec("pyright").origin).parent / "dist" / "index.js"  # its launcher would use the network
-    command = [node, pyright, "--pythonpath", sys.executable]
-    done = subprocess.run(command, cwd=program.parent, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
