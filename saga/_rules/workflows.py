@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from .events import Planned, Started, Stopped
 
 if TYPE_CHECKING:
-    from .state import SagaState
+    from .state import Op, SagaState
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 300.0
 
@@ -23,6 +23,7 @@ class WorkflowState:
     def __init__(self, event: Planned) -> None:
         self.name = event["workflow"]
         self.arguments: dict[str, Any] | None = event.get("arguments")  # None once erased
+        self.starts = [event["t"]]  # of its runs
 
 
 def registered_as(name: str) -> str:
@@ -43,6 +44,11 @@ def next_run(saga: SagaState) -> float | None:
     return workflow.again_at
 
 
+def time_into_run(workflow: WorkflowState, op: Op) -> float:
+    """How long the run that made a call took to come to it."""
+    return op.at - max((at for at in workflow.starts if at <= op.at), default=op.at)
+
+
 def planned(saga: SagaState, event: Planned) -> None:
     saga.workflow = WorkflowState(event)
 
@@ -50,6 +56,7 @@ def planned(saga: SagaState, event: Planned) -> None:
 def started(saga: SagaState, event: Started) -> None:
     assert saga.workflow
     saga.workflow.phase, saga.workflow.needs, saga.workflow.again_at = "running", None, 0.0
+    saga.workflow.starts.append(event["t"])
 
 
 def stopped(saga: SagaState, event: Stopped) -> None:

@@ -153,7 +153,7 @@ class Checks:
         chain = [saga]
         for waiter in chain:
             chain += [it for it in sagas if it.state not in SETTLED and it not in chain and self._waits(waiter, it)]
-        flagged = any(it.flags or it.disputes for it in chain)
+        flagged = any(map(self._flagged, chain))
         stuck = " and ".join(f"{it.id} stays {it.state}" for it in chain)
         self.require(flagged, "progress", f"{stuck}, and nothing is flagged", always=True)
         if self.world.callers[saga.id].process:
@@ -162,6 +162,9 @@ class Checks:
             if leg.state in OPEN and not self._held_back(saga, leg):
                 stuck = leg in saga.flags and not self._resolvable(saga, leg)
                 self.require(stuck, "progress", f"{leg.key} stays {leg.state}", always=True)
+
+    def _flagged(self, saga):
+        return saga.flags or saga.disputes
 
     def _held_back(self, saga, leg):
         """An open-world release that has had no effect waits behind one that failed, or is flagged."""

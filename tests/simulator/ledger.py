@@ -67,9 +67,13 @@ class Ledger:
         sent = self.service.ledger
         records = [replace(it, intent=self._intent(sent[it.key])) if it.action == "do" else it for it in self._records]
         for anomaly in anomalies(records, map(self._history, receipts)):
-            left_for_good = anomaly.code == "A4" and anomaly.at == math.inf
+            left_for_good = anomaly.code == "A4" and anomaly.at == math.inf and not self._landed_too_late(anomaly)
             always = anomaly.at < self._bound_broken or (left_for_good and self.service.ledger[anomaly.key].spec.undo)
             self.checks.require(anomaly.admitted, anomaly.code, f"{anomaly.saga}: {anomaly.text}", always=always)
+
+    def _landed_too_late(self, anomaly):
+        """A call that had been written off, in a saga that then committed, is left to a person."""
+        return anomaly.key in self.checks.failed and self.world.states[anomaly.saga] == "committed"
 
     def may_be_left(self, record, receipt):
         """Naming an effect as residue excuses it only if no undo could be expected to remove it."""

@@ -81,7 +81,7 @@ class Process(BaseRuntime):
     def sweep(self):
         """A worker's look at the database."""
         with suppress(StoreError):
-            claim = partial(self.store.claim_due, self.store.now(), self.lease, 64, self.names)
+            claim = partial(self.claim_due, self.store.now(), 64, self.names)
             for stored in (yield from self._query(claim)):
                 self.world.log("%s claims %s, epoch %s", self.name, stored.id, stored.epoch)
                 linger = self.world.rng.choice((settle.LINGER, 1.0))

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -16,6 +17,7 @@ from saga import (
     NoSaga,
     NotFound,
     NotSent,
+    Partial,
     Pending,
     Rejected,
     Retry,
@@ -359,3 +361,263 @@ def test_erasure_removes_its_arguments(make):
     coordinator.erase("s")
     assert "someone" not in str(coordinator._runtime.store.load("s").events)
     assert coordinator.receipt("s").state == "committed"
+
+
+def async_tool(world, name, **options):
+    @effect(name=name, stageable=False, **options)
+    async def tool(call: Call) -> dict[str, str]:
+        return world.serve(name, call, None)
+
+    world.effects.append(tool)
+    return tool
+
+
+def enqueued(coordinator, engine, id, flow, *args, **options):
+    with engine.begin() as connection:
+        coordinator.saga(id, **options).enqueue(connection, flow, *args)
+
+
+@on_sqlite
+def test_a_callers_run_is_put_off_for_a_held_resource_and_no_fallback_sees_it(make, world):
+    hold, other = world.tool("hold", undo=True, writes="stock", wait=0.02), world.tool("other", undo=True)
+
+    @workflow
+    def flow():
+        try:
+            hold()
+        except Exception:
+            other()
+
+    coordinator = make(world.effects, workflows=[flow])
+    with coordinator.saga("holder") as holder:
+        hold()
+        holder.suspend(60)
+    with pytest.raises(Unsettled, match="goes on in a worker"):
+        coordinator.saga("s").run(flow)
+    coordinator.commit("holder")
+    recovered(coordinator, "s", "committed")
+    assert world.of("s") == ["hold"]
+
+
+@on_sqlite
+def test_two_that_are_put_off_for_each_other_are_a_deadlock(make, world):
+    take = world.tool("take", undo=True, idempotent=True, writes="{data}", wait=0)
+    runs = []
+
+    @workflow
+    def both(first: str, second: str):
+        take(first)
+        runs.append(first)
+        if runs.count(first) == 1:
+            raise KeyboardInterrupt
+        take(second)
+
+    coordinator = make([take], workflows=[both])
+    for id, order in [("older", "xy"), ("younger", "yx")]:
+        with pytest.raises(KeyboardInterrupt):
+            coordinator.saga(id).run(both, *order)
+    recovered(coordinator, "older", "committed")
+    assert "deadlock" in coordinator.receipt("younger").reason
+    assert (world.of("older"), world.of("younger")) == (["take", "take"], ["take", "undo take"])
+
+
+@on_sqlite
+def test_a_task_behind_one_that_waits_for_a_resource_does_not_make_it_spin(make, world, engine):
+    take, runs = world.tool("take", undo=True, writes="stock"), []
+    hold, send = (async_tool(world, name, writes="stock", wait=wait) for name, wait in [("hold", 0.3), ("send", 0)])
+
+    @workflow
+    async def flow():
+        runs.append(1)
+        assert len(runs) < 4
+        first = asyncio.ensure_future(hold())
+        await asyncio.sleep(0.05)
+        await asyncio.gather(first, send(), return_exceptions=True)
+
+    coordinator = make(world.effects, workflows=[flow])
+    with coordinator.saga("holder") as holder:
+        take()
+        holder.suspend(60)
+    enqueued(coordinator, engine, "s", flow)
+    coordinator.recover()
+    assert len(runs) == 1
+    coordinator.commit("holder")
+    recovered(coordinator, "s", "committed")
+    assert world.of("s") == ["hold", "send"]
+
+
+@on_sqlite
+def test_a_conflict_that_it_caught_is_raised_again_when_its_cause_has_gone(make, world):
+    book = world.tool("book", undo=True, key="the seat")
+    other, ship = world.tool("other", undo=True), world.tool("ship", idempotent=True, stageable=False)
+
+    @workflow
+    def flow() -> str:
+        try:
+            how = book("ours").effect
+        except Conflict:
+            how = other().effect
+        ship()
+        return how
+
+    coordinator = make(world.effects, workflows=[flow])
+    with coordinator.saga("holder") as holder:
+        book("theirs")
+        holder.suspend(60)
+    left_half_done(make, world, flow)
+    coordinator.abort("holder")
+    recovered(coordinator, "s", "committed")
+    assert (coordinator.saga("s").run(flow), world.of("s")) == ("other", ["other", "ship"])
+
+
+@on_sqlite
+def test_one_that_went_on_past_a_partial_result_aborts_and_is_not_parked(make, world):
+    book, send = world.tool("book", undo=True), world.tool("send", stageable=False)
+    ship = world.tool("ship", undo=True, idempotent=True)
+    world.after["book"] = lambda call: Partial({"id": "half"})
+
+    @workflow
+    def flow():
+        for step in (book, send, ship):
+            with suppress(Exception):
+                step()
+
+    left_half_done(make, world, flow)
+    recovered(make(world.effects, workflows=[flow]), "s", "aborted")
+    assert sorted(world.ledger) == ["book", "ship", "undo book", "undo ship"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("change", ["raises", "invalid call", "lacks an effect"])
+def test_a_caller_with_other_code_does_not_abort_it(make, world, change):
+    fulfil = order(world, idempotent=True)
+    charge = world.effects[0]
+    before = left_half_done(make, world, fulfil, 7)
+
+    @workflow(name="fulfil")
+    def changed(number: int):
+        if change == "raises":
+            raise Dropped
+        charge(number, "more") if change == "invalid call" else fulfil(number)
+
+    new = make(world.effects[: 2 if change == "lacks an effect" else 3], workflows=[changed])
+    with pytest.raises(Unsettled if change == "lacks an effect" else Diverged):
+        new.saga("s").run(changed, 7)
+    assert new.receipt("s").needs_attention
+    assert change == "lacks an effect" or world.requests == before
+    recovered(make(world.effects, workflows=[fulfil]), "s", "committed")
+    assert world.ledger == ["charge", "ship", "mail"]
+
+
+@on_sqlite
+def test_its_first_caller_is_told_of_an_effect_that_is_not_registered(make, world):
+    charge, ship = world.tool("charge", undo=True), world.tool("ship")
+
+    @workflow
+    def flow():
+        charge()
+        with suppress(Exception):
+            ship()
+
+    with pytest.raises(InvalidCall, match=r"ship was not sent: it is not registered.*Coordinator\(effects="):
+        make([charge], workflows=[flow]).saga("s").run(flow)
+    assert world.ledger == ["charge", "undo charge"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("other", ["diverges", "lacks the workflow"])
+def test_two_processes_that_cannot_run_it_do_not_hand_it_to_and_fro(make, world, other):
+    fulfil = order(world, idempotent=True)
+    left_half_done(make, world, fulfil, 7)
+    changed = [workflow(lambda number: None, name="fulfil")] if other == "diverges" else []
+    processes = [make(world.effects[:2], workflows=[fulfil]), make(world.effects, workflows=changed)]
+    assert [process.recover() for process in processes * 4][4:] == [0] * 4
+    assert processes[0].receipt("s").needs_attention
+    recovered(make(world.effects, workflows=[fulfil]), "s", "committed")
+    assert world.ledger == ["charge", "ship", "mail"]
+
+
+@on_sqlite
+def test_a_call_that_was_never_sent_is_no_way_past_another_versions_calls(make, world, engine):
+    book = world.tool("book", undo=True, writes="seat")
+    charge, ship = world.tool("charge", undo=True), world.tool("ship", undo=True, idempotent=True)
+    old, new = workflow(lambda: book(), name="flow"), workflow(lambda: [charge(), ship()], name="flow")
+    dying = make(world.effects, workflows=[old], lease=0.2)
+    with dying.saga("holder") as holder:
+        book()
+        holder.suspend(60)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dying.saga("s").run, old)
+        until(lambda: (stored := dying._runtime.store.load("s")) and "called" in str(stored.events))
+        dying.close()
+    coordinator = make(world.effects, workflows=[old])
+    coordinator.abort("holder")
+    left_half_done(make, world, new)
+    recovered(coordinator, "s", "flagged")
+    assert world.of("s", "request") == ["charge", "ship"]
+
+
+@on_sqlite
+def test_a_caller_cannot_run_it_before_its_time(make, world, engine):
+    fulfil = order(world)
+    coordinator = make(world.effects, workflows=[fulfil])
+    enqueued(coordinator, engine, "s", fulfil, 7, not_before=3600, touches=["stock"])
+    with pytest.raises(Unsettled, match="not_before"):
+        coordinator.saga("s").run(fulfil, 7)
+    assert (coordinator.recover(), world.requests) == (0, [])
+
+
+@on_sqlite
+def test_a_slow_task_has_as_long_to_repeat_its_call_as_it_took_to_make_it(make, world, monkeypatch):
+    monkeypatch.setattr("saga._engine.session.workflows._CATCH_UP", 0.25)
+    slow, quick, runs = async_tool(world, "slow"), async_tool(world, "quick"), []
+
+    async def after_a_while():
+        await asyncio.sleep(0.6)
+        await slow()
+
+    @workflow
+    async def flow():
+        runs.append(1)
+        if len(runs) == 1:  # as if the other task had been held up
+            await after_a_while()
+            await asyncio.sleep(60)
+        await asyncio.gather(after_a_while(), quick())
+
+    async def interrupted():
+        running = asyncio.ensure_future(coordinator.saga("s").arun(flow))
+        await asyncio.to_thread(until, lambda: world.ledger)
+        await asyncio.sleep(0.1)
+        running.cancel()
+        await asyncio.wait([running])
+
+    coordinator = make(world.effects, workflows=[flow])
+    asyncio.run(interrupted())
+    recovered(coordinator, "s", "committed")
+    assert world.ledger == ["slow", "quick"]
+
+
+@on_sqlite
+def test_a_task_that_raises_on_a_new_result_aborts_it_though_another_has_not_caught_up(make, world):
+    check, book, runs = async_tool(world, "check", wait=0), async_tool(world, "book"), []
+    world.after["check"] = lambda call: Pending()
+
+    async def checking():
+        await asyncio.sleep(0.1 if len(runs) == 1 else 0)
+        await check()
+        raise Dropped
+
+    async def booking():
+        await asyncio.sleep(0 if len(runs) == 1 else 60)
+        await book()
+
+    @workflow
+    async def flow():
+        runs.append(1)
+        await asyncio.gather(booking(), checking())
+
+    coordinator = make(world.effects, workflows=[flow])
+    with pytest.raises(Unsettled) as raised:
+        coordinator.saga("s").run(flow)
+    coordinator.report(raised.value.receipt.operations[-1].key, {"id": "late"})
+    assert "Dropped" in recovered(coordinator, "s", "aborted").reason

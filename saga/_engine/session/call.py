@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from ..._errors import in_saga, not_sent
-from ..._rules import approvals, labels, masking, order
+from ..._errors import Conflict, in_saga, not_sent
+from ..._rules import approvals, labels, masking, order, workflows
 from ..._rules.branches import BranchState
 from ..._rules.events import NOT_RECORDED, Refused
 from ..._rules.fold import leg_event
@@ -15,7 +15,7 @@ from ..._rules.transitions import OPEN
 from ...effects.call import Call
 from ...effects.contract import Contract
 from ...effects.operation import Unresolved
-from ...effects.outcomes import Denied, NotSent, describe
+from ...effects.outcomes import Denied, NotSent, SagaError, describe
 from ...effects.values import TooLarge
 from ...stores.clock import Deadline
 from ..core import routing
@@ -30,6 +30,9 @@ from .requests import AskAgain, Held, Request, comes_after, create, identify, in
 from .state import Session
 
 T = TypeVar("T")
+
+# How the reason begins when a workflow's call is refused at its admission. Later runs get the same error from that.
+REFUSALS: dict[type[SagaError], str] = {Conflict: "it was refused for a conflict: ", Denied: "it was denied: "}
 
 
 def call(
@@ -277,10 +280,12 @@ def _admit(execution: Execution, op: Op) -> Procedure[None]:
         with execution.lock:
             if not execution.owned or op.discarded:
                 raise
-            reason = f"it was never sent: {describe(error)}"
+            is_run_again = workflows.unfinished(execution.saga) is not None
+            refusal = next((words for kind, words in REFUSALS.items() if is_run_again and type(error) is kind), None)
+            reason = f"{refusal or 'it was never sent: '}{describe(error)}"
             execution.record(leg_event(op.do, {"e": "discarded", "reason": reason}))
             # `Unresolved` tells a caller that the commit will wait, and after the block no caller sees the error.
-            if not op.read_only and (isinstance(error, Unresolved) or execution.saga.decided):
+            if not (op.read_only or is_run_again) and (isinstance(error, Unresolved) or execution.saga.decided):
                 execution.record(refused(op.effect, reason, op.branch))
         if execution.saga.isolation.has_lock_rows and isinstance(error, Exception):
             yield from execution.locks.release_locks()

@@ -12,25 +12,28 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from ..._errors import Busy, Diverged, not_committed
-from ..._rules import masking
+from ..._rules import masking, workflows
 from ..._rules.events import Stopped
-from ..._rules.state import Op
+from ..._rules.state import Op, SagaState
 from ...effects.contract import Contract
 from ...effects.operation import Unresolved
-from ...effects.outcomes import SagaError, describe
+from ...effects.outcomes import InvalidCall, SagaError, describe
 from ...stores.errors import StoreError
 from ..core.execution import Execution, LeaseLost, SagaAborting
 from ..core.steps import Procedure, WouldBlock
 from ..core.time_limits import TimeLimit
 from ..dispatch import settle
 from ..dispatch.operation_handle import Handle
-from . import call, lifecycle, requests
-from .state import Session
+from . import call, lifecycle, put_off, requests
+from .state import Calls, Session
 
 T = TypeVar("T")
 log = logging.getLogger("saga")
 
 _CATCH_UP = 1.0  # seconds for which a new call waits for concurrent tasks to repeat one more of theirs
+_LONGEST_CATCH_UP = 300.0  # it is longer by the time that they took before
+_NOT_REGISTERED = "it is not registered. Declare it with @effect, and add it to Coordinator(effects=[...])"
+_PARKED = "Nothing was sent or undone. Deploy the function that began it, or abort it"
 _OTHER_CALLS = "run from the top, it did not repeat its call of {}. It must be deterministic"
 
 
@@ -45,22 +48,36 @@ class Run:
         self._in_flight = self._waiting = 0  # its calls under way, and those of them that wait for the others
         self._stop: Stopped | None = None
         self._trouble: BaseException | None = None  # what a block would have been told
+        saga = self.execution.saga
+        self._first_new = len(saga.ops)
+        self._frontier = _frontier(saga) if concurrent else set()
+        self._has_news = False  # one of its tasks is past the frontier, and may raise before the others catch up
+        self._blockers = set(saga.commit_blockers)
+        self._blocker: Op | None = None  # one that it has met: earlier runs may have heard otherwise
+        self._refusals: list[SagaError] = []  # of calls that were valid
+        session.orphans.clear()  # another version of the function may have gone on without them
+        self._refused = Calls()
+        for op in saga.ops:
+            if op.discarded and (op.do.reason or "").startswith(tuple(call.REFUSALS.values())):
+                self._refused.add(op)
 
     def call(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Procedure[Handle]:
         execution = self.execution
         if self.session.replaying:
+            self._repeat_refusal(contract, args, kwargs)
             return (yield from call.call(self.session, contract, args, kwargs))
         if self._stop or (self._by_worker and execution.runtime.draining):
             self._halt({"e": "stopped"})
         with execution.lock:
             self._in_flight += 1
         try:
-            return (yield from self._call(contract, args, kwargs))
+            self._repeat_refusal(contract, args, kwargs)
+            handle = yield from self._noting_errors(contract, args, kwargs)
+            self._has_news |= handle.op in self._frontier
+            return handle
         except Unresolved as error:
             return self._unresolved(error, contract)
         except Busy as error:
-            if not self._by_worker:
-                raise
             self._halt({"e": "stopped", "later": True}, error)
         except (LeaseLost, SagaAborting, StoreError, TimeLimit) as error:
             self._halt({"e": "stopped"}, error)
@@ -71,15 +88,48 @@ class Run:
 
     def lacks(self, effect: str) -> None:
         """The function has called an effect that is not registered here. Another worker may have it."""
-        if self._by_worker and effect not in self.execution.runtime.contracts:
-            self._halt({"e": "stopped", "needs": effect})
+        if self.session.replaying or effect in self.execution.runtime.contracts:
+            return
+        saga, mistake = self.execution.saga, None
+        if saga.workflow and saga.workflow.why and len(saga.ops) == self._first_new:
+            # Those that have the effect include any in which it diverged, and they would hand it back.
+            self._halt({"e": "stopped", "why": f"it calls {effect}, which the last process to try has not registered"})
+        if saga.epoch == 1:  # this caller began the saga, so no deploy has come between
+            mistake = requests.invalid(self.session, effect, _NOT_REGISTERED)
+        self._halt({"e": "stopped", "needs": effect}, mistake)
+
+    def _repeat_refusal(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """The function may have caught it and gone on, so it stands even if its cause has gone."""
+        if not self._refused:
+            return
+        request = requests.validate(self.session, contract, args, kwargs)
+        with self.execution.lock:
+            op = self._refused.take(None, contract.name, request.args)
+        for kind, words in call.REFUSALS.items():
+            if op and op.do.reason and op.do.reason.startswith(words):
+                raise kind(op.do.reason.removeprefix(words))
+
+    def _noting_errors(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Procedure[Handle]:
+        try:
+            return (yield from self._call(contract, args, kwargs))
+        except SagaError as error:
+            handle = getattr(error, "operation", None)
+            if isinstance(handle, Handle) and handle.state in ("failed", "partial"):
+                self._has_news |= handle.op in self._frontier
+                self._blocker = handle.op if handle.op.joined or handle.op in self._blockers else self._blocker
+            elif isinstance(error, InvalidCall):
+                requests.validate(self.session, contract, args, kwargs)
+                self._refusals.append(error)
+            raise
 
     def _call(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Procedure[Handle]:
         session = self.session
         if call.is_anothers(session, contract):
             request = requests.validate(session, contract, args, kwargs)
+            if contract.key and not request.uses:
+                requests.name_resources(session, request)
             with self.execution.lock:
-                op = session.match(contract.name, request.args, by_model=False) or self._keyed(request)
+                op = requests.identify(session, request, by_model=False)
             if op is None:
                 self._halt({"e": "stopped", "needs": contract.name})
             return (yield from call.result_or_raise(session, op, fresh=False, wait_for_pending=True))
@@ -90,22 +140,19 @@ class Run:
                 if not (self._concurrent and (yield from self._others_catch_up())):
                     self._halt(self._divergence(), error)
 
-    def _keyed(self, request: requests.Request) -> Op | None:
-        if not request.contract.key or request.uses:
-            return None
-        requests.name_resources(self.session, request)
-        return requests.identify(self.session, request, by_model=False)
-
     def _others_catch_up(self) -> Procedure[bool]:
         """Recorded calls return at once, so one task can come to a new call before another has repeated its own."""
         execution, left = self.execution, len(self.session.unmatched)
-        deadline = execution.deadline(_CATCH_UP)
+        workflow, skipped = execution.saga.workflow, self._skipped()
+        took = workflows.time_into_run(workflow, skipped) if workflow and skipped else 0.0
+        patience = min(_CATCH_UP + took, _LONGEST_CATCH_UP)
+        deadline = execution.deadline(patience)
         while not self._stop:
             seen = execution.changed.count
             if len(self.session.unmatched) < left:
                 return True
             if self._in_flight > self._waiting + 1:  # one of them is still finding out what became of its call
-                deadline = execution.deadline(_CATCH_UP)
+                deadline = execution.deadline(patience)
             if execution.now() >= deadline.at:
                 break
             self._waiting += 1
@@ -126,12 +173,15 @@ class Run:
             return Handle(self.execution, op, returned=True)  # a person said to go on without it
         if op.do.waived or op.state in ("partial", "discarded", "compensated"):
             raise error
-        self._halt({"e": "stopped", "later": True} if op.read_only else {"e": "stopped"}, error)
+        is_followed = op.admitted and not op.read_only  # the others end with the run, so nothing would wake the next
+        self._halt({"e": "stopped"} if is_followed else {"e": "stopped", "later": True}, error)
 
     def _halt(self, stop: Stopped, trouble: BaseException | None = None) -> NoReturn:
         with self.execution.lock:
             if self._stop is None:
                 self._stop, self._trouble = stop, trouble
+            elif "later" in stop:
+                self._stop["later"] = True
         raise RunStopped(f"saga {self.execution.saga.id!r}: this run of its workflow is over") from None
 
     def _skipped(self) -> Op | None:
@@ -162,10 +212,13 @@ class Run:
                     self.session.check_not_diverged("its commit")
                 except Diverged as diverged:
                     self._stop, self._trouble = self._divergence(), diverged
-            elif self._by_worker and outcome and not _is_from_a_call(outcome):
+            elif outcome and not (self._has_news or outcome in self._refusals or _is_an_outcome(outcome)):
                 raised = f"run from the top, it raised {type(outcome).__name__} before it came to {skipped.effect}"
                 self._stop = {"e": "stopped", "why": raised}
-                self._log(outcome, "is parked")
+                self._trouble = Diverged(f"saga {self.execution.saga.id!r}: {raised}. {_PARKED}")
+                self._trouble.__cause__ = outcome
+                if self._by_worker:
+                    self._log(outcome, "is parked")
         if self._stop is None:
             return outcome
         while True:  # the replies to its other tasks' calls
@@ -174,8 +227,15 @@ class Run:
                 break
             yield from self.execution.pause(seen, self.execution.now() + _CATCH_UP)
         self.session.closed = True
-        if not isinstance(self._trouble, LeaseLost | StoreError):
+        if isinstance(self._trouble, InvalidCall):
+            return self._trouble
+        if "why" in self._stop and (op := self._blocker):  # that explains its other course, and no deploy will cure it
+            self.execution.begin_abort(f"{op.effect} turned out to be {op.state}: {op.do.reason}")
+        elif not isinstance(self._trouble, LeaseLost | StoreError):
             self.execution.record(self._stop)
+            if self.execution.saga.isolation.has_lock_rows:
+                new = self.execution.saga.ops[self._first_new :]
+                yield from put_off.declare_waits(self.execution, [op for op in new if op.discarded and not op.admitted])
         return None
 
     def _log(self, error: Exception, what: str) -> None:
@@ -190,6 +250,12 @@ class Run:
 Body = Callable[[Run], Procedure[T]]
 
 
+def _frontier(saga: SagaState) -> set[Op]:
+    """The writes whose outcomes no later call was made knowing."""
+    known = {n for op in saga.ops for n in op.after}
+    return {op for op in saga.ops if not (op.n in known or op.staged or op.read_only)}
+
+
 def _is_our_stop(error: BaseException) -> bool:
     return isinstance(error, RunStopped) or (isinstance(error, BaseExceptionGroup) and bool(error.subgroup(RunStopped)))
 
@@ -198,9 +264,17 @@ def _is_from_a_call(error: Exception) -> bool:
     return isinstance(error, SagaError) or (isinstance(error, ExceptionGroup) and bool(error.subgroup(SagaError)))
 
 
+def _is_an_outcome(error: Exception) -> bool:
+    """An invalid call is the function's own doing, as when a deploy has changed it."""
+    return _is_from_a_call(error) and not isinstance(error, InvalidCall)
+
+
 def for_caller(run: Run, body: Body[T]) -> Procedure[T]:
     """Run it and settle the saga, as a block does. A caller who is interrupted leaves it to the workers."""
     execution = run.execution
+    if execution.now() < execution.saga.not_before and not execution.saga.decided:
+        yield from lifecycle.guarded(execution, settle.owning(execution, _leave_for_later(execution)))
+        raise not_committed(execution.receipt(), "it was enqueued with not_before, and that time has not come")
     outcome = yield from lifecycle.guarded(execution, settle.owning(execution, run._follow(body)))
     if outcome is None:
         yield from lifecycle.guarded(execution, settle.owning(execution, _leave_stopped(run)))
@@ -211,6 +285,12 @@ def for_caller(run: Run, body: Body[T]) -> Procedure[T]:
     if isinstance(outcome, tuple):
         return outcome[0]
     raise outcome
+
+
+def _leave_for_later(execution: Execution) -> Procedure[None]:
+    if execution.saga.isolation.has_lock_rows:
+        yield from execution.locks.release_locks(everything=True)
+    yield from execution.release_lease()
 
 
 def _leave_stopped(run: Run) -> Procedure[None]:
@@ -224,6 +304,7 @@ def _leave_stopped(run: Run) -> Procedure[None]:
 
 def for_worker(execution: Execution, body: Body[Any], *, concurrent: bool) -> Procedure[None]:
     """Run it as far as it goes, and decide the saga if it ends. The worker's pass does the rest."""
+    yield from put_off.keep_waits(execution)
     lifecycle.attend(execution, {})
     try:
         yield from lifecycle.relock(execution)
@@ -244,6 +325,8 @@ def for_worker(execution: Execution, body: Body[Any], *, concurrent: bool) -> Pr
     if isinstance(run._trouble, LeaseLost | StoreError):
         raise run._trouble
     if isinstance(outcome, tuple):
+        if execution.saga.isolation.has_lock_rows:
+            yield from put_off.declare_waits(execution, ())
         lifecycle.request_commit(execution, None)
     elif outcome is not None:
         run._log(outcome, "aborts")
