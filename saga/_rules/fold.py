@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, cast, overload
 
+from ..effects.identity import same_arguments
 from . import (
     answer_gate,
     approvals,
@@ -348,9 +349,8 @@ def _is_still_counted_on(saga: SagaState, op: Op) -> bool:
     if op.admitted or op.read_only or op.withdrawn or op.in_discarded_branch:
         return False
     kept = (it for it in saga.ops[op.n + 1 :] if not (it.discarded or it.in_discarded_branch))
-    return not any(
-        it.effect == op.effect and (it.business_key or it.args) == (op.business_key or op.args) for it in kept
-    )
+    alike = (it for it in kept if (it.effect, it.business_key) == (op.effect, op.business_key))
+    return not any(op.business_key is not None or same_arguments(it.args, op.args) for it in alike)
 
 
 def _moved(saga: SagaState, event: Moved) -> None:

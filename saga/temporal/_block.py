@@ -13,11 +13,12 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError, is_cancelled_exception
 
 from .._engine.session import requests
-from .._errors import Aborted, Diverged, Unsettled, not_committed
+from .._errors import Aborted, Unsettled, not_committed
 from .._internal import contract_of
 from .._options import saga_id, saga_options
 from .._receipt import Receipt
 from .._rules.transitions import SETTLED
+from ..effects.changes import Misfit
 from ..effects.contract import Contract
 from ..effects.declare import Effect
 from ..effects.durations import Duration, seconds
@@ -177,7 +178,8 @@ class WorkflowSaga:
         self._open = False
         with suppress(ValueError):  # entered in one context and left in another
             current.reset(self._token)
-        if isinstance(error, GeneratorExit):
+        # A result that does not fit this worker's code fails the workflow's task, and another worker tries that again.
+        if isinstance(error, GeneratorExit | Misfit):
             return
         if error is None:
             try:
@@ -198,10 +200,9 @@ class WorkflowSaga:
 
     def _reword(self, error: BaseException) -> None:
         """The usual advice is for a saga that was given an id."""
-        if self._unnamed and isinstance(error, Aborted | Diverged):
+        if self._unnamed and isinstance(error, Aborted):
             text = str(error).replace("To try again, use a new id", "To try again, enter a new WorkflowSaga block")
-            cure = "Keep a block's calls the same in every attempt, or give each WorkflowSaga an id that names its work"
-            error.args = (text.replace("New work needs a new saga id", cure),)
+            error.args = (text,)
 
     async def _commit(self) -> None:
         await self._calls.finish()

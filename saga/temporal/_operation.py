@@ -10,14 +10,13 @@ from typing import Any
 from temporalio import workflow
 
 from .._engine.core.execution import Execution
-from .._engine.dispatch import call_inputs
 from .._engine.dispatch.operation_handle import error_of, ref_to, with_placeholders
 from .._receipt import Entry, entry_of
 from .._rules.state import Op
 from ..effects.contract import Contract
 from ..effects.operation import Operation, OperationState
 from ..effects.outcomes import SagaError
-from ..effects.values import Ref, decode
+from ..effects.parameters import holding_refs
 from . import _wire
 from ._wire import Message
 
@@ -33,10 +32,6 @@ def describe(execution: Execution, op: Op) -> Message:
         if op.state == "confirmed" and not op.do.cut:
             values["result"] = op.do.value
     return fields | {name: value for name, value in values.items() if _wire.size(value) <= _ROOM[name]}
-
-
-def holding_refs(stored: Message) -> list[str]:
-    return [name for name, value in stored.items() if call_inputs.find_in(decode(value), (Ref,))]
 
 
 @contextmanager

@@ -28,6 +28,7 @@ with workflow.unsafe.imports_passed_through():
         password,
         pay_out,
         post,
+        price,
         repeat,
         ship,
         wire,
@@ -254,3 +255,12 @@ class Flow:
         limits = {"start_to_close_timeout": timedelta(minutes=5), "heartbeat_timeout": timedelta(seconds=3)}
         await workflow.execute_activity("plain_ship", subject, task_queue="plain", **limits)
         return []
+
+
+@workflow.defn
+class Behind:
+    @workflow.run
+    async def run(self) -> None:
+        async with WorkflowSaga("behind", task_queue="saga") as s:
+            await s.acall(ship, "behind")
+            await email("behind", str((await s.acall(price)).value.amount))

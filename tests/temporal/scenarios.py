@@ -346,6 +346,16 @@ async def the_example_runs(fleet):
     assert "committed. It is complete" in output and "- charge: undone" in output and "charges: [900]" in output
 
 
+async def a_result_that_does_not_fit_the_workflows_code_aborts_nothing(fleet):
+    handle = await fleet.client.start_workflow("Behind", id="behind", task_queue="flows")
+    failures = []
+    while not any("cents" in it.failure.message for it in failures):
+        await asyncio.sleep(0.5)
+        failures = [it.workflow_task_failed_event_attributes for it in (await handle.fetch_history()).events]
+    assert (fleet.coordinator.receipt("behind").state, await fleet.done("behind")) == ("open", {"ship": 1})
+    await handle.terminate()
+
+
 def _enqueue(fleet, subject, **options):
     with fleet.coordinator._runtime.store.engine.begin() as connection:
         fleet.coordinator.saga(subject, **options).enqueue(connection, shop.fulfil, subject)

@@ -169,6 +169,22 @@ def password() -> str:
     return "hunter2"
 
 
+class Before(BaseModel):
+    amount: int | None = None
+
+
+class After(BaseModel):
+    cents: int | None = None
+
+
+Quote = After if "SERVICE" in os.environ else Before  # the activity workers have been deployed, and the workflow's not
+
+
+@effect(read_only=True)
+def price() -> Quote:
+    return Quote(cents=500)
+
+
 @workflow
 async def fulfil(subject: str) -> str:
     """Ours, not Temporal's. Its calls are for two task queues."""
@@ -180,6 +196,6 @@ async def fulfil(subject: str) -> str:
 
 
 WORKFLOWS = [fulfil]
-EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book, amend, post]
+EFFECTS = [charge, pay_out, ship, email, fax, meet, repeat, length, wire, password, book, amend, post, price]
 ROUTES = {"payments": [charge, pay_out]}
 CODEC = Fernet(b"0" * 43 + b"=")

@@ -49,7 +49,7 @@ def test_sagas_on_a_fleet(fleet, subtests):
 
     from . import reruns, scenarios, shop
     from .fleet import PATIENCE
-    from .flows import Flow
+    from .flows import Behind, Flow
     from .rerun_flows import Rerun
 
     async def side_by_side(some):
@@ -68,7 +68,7 @@ def test_sagas_on_a_fleet(fleet, subtests):
         # Other tests' packages install beartype's import hook. Importing it in each run times out the first tasks.
         restrictions = SandboxRestrictions.default.with_passthrough_modules("beartype")
         options["workflow_runner"] = SandboxedWorkflowRunner(restrictions=restrictions)
-        async with Worker(fleet.client, task_queue="flows", workflows=[Flow, Rerun], **options):
+        async with Worker(fleet.client, task_queue="flows", workflows=[Behind, Flow, Rerun], **options):
             await side_by_side(scenarios.CALM + reruns.CALM)
             for scenario in scenarios.IN_TURN:
                 await side_by_side([scenario])

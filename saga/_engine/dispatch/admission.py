@@ -21,7 +21,7 @@ from ..core.steps import Invoke, Procedure, Query
 from ..core.transaction import SagaTransaction
 from . import business_keys, call_inputs, outcomes, read_tracking, transactional
 
-_PREVIEW_PATIENCE = 600.0  # seconds after it is enqueued for which a preview with no answer is tried again
+_PREVIEW_PATIENCE = 600.0  # seconds after an enqueued call is due for which a preview with no answer is tried again
 
 
 def take_key_and_locks(execution: Execution, op: Op, wait: float) -> Procedure[Admitted]:
@@ -158,6 +158,7 @@ def _take_locks_then_key(execution: Execution, op: Op) -> Procedure[Admitted]:
 def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
     """One try for an operation that has no caller. It keeps its lock rows between tries, and never aborts."""
     events: list[JournalEvent] = []
+    due = max(op.at, execution.saga.not_before)
     try:
         with suppress(Busy):
             admitted = yield from _take_locks_then_key(execution, op)
@@ -166,7 +167,7 @@ def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
                 failure = yield from preview(execution, contract, op, admitted)
             if failure is None:
                 events = [admitted]
-            elif failure["failure"] != "not_sent" or execution.now() > op.at + _PREVIEW_PATIENCE:
+            elif failure["failure"] != "not_sent" or execution.now() > due + _PREVIEW_PATIENCE:
                 events = [admitted, failure]
     except Deadlock:
         yield from execution.locks.release_locks(everything=True)
