@@ -8,15 +8,15 @@ from pathlib import Path
 from sqlalchemy import Connection, Table, inspect, select
 from sqlalchemy.schema import CreateIndex
 
-from . import guards
+from . import guards, search_path
 from .errors import LaterSchema, LostTables, StoreError
-from .schema import ADDED, STATUS, STATUS_VIEW, TABLES, VERSION, VERSION_TABLE, sagas, version
+from .schema import ADDED, MARKER, STATUS, STATUS_VIEW, TABLES, VERSION, VERSION_TABLE, sagas, version
 
 log = logging.getLogger("saga")
 
 GUARD = guards.Guard(
     TABLES,
-    marker="saga_journal_was_here",
+    marker=MARKER,
     blocker="saga_keep_these_tables_see_saga_alembic_include_object",
     note="staged-saga keeps its journal here, and would repeat finished work without it. Do not drop its tables."
     " In env.py, give Alembic saga.alembic.include_object",
@@ -31,7 +31,7 @@ def stored_version(connection: Connection, schema: str | None, *, seen_before: b
     """The schema's version, or None if there never was one. Refuses one from a later release, or with tables lost."""
     names, found = guards.present(connection, schema, _NAMES), None
     if VERSION_TABLE in names:
-        found = connection.scalar(select(version), execution_options={"schema_translate_map": {None: schema}})
+        found = connection.scalar(select(version), execution_options=within(schema))
     if found is None:
         if seen_before or GUARD.marker in names or _remains(connection, schema, names):
             raise _lost(_missing(names, VERSION))
@@ -41,6 +41,11 @@ def stored_version(connection: Connection, schema: str | None, *, seen_before: b
     elif _missing(names, found) and (missing := _missing(guards.present(connection, schema, _NAMES), found)):
         raise _lost(missing)
     return found
+
+
+def within(schema: str | None) -> dict[str, object]:
+    """A map from None to None would name the first schema of the search path, where the tables may not be."""
+    return {"schema_translate_map": {None: schema} if schema else None}
 
 
 def _missing(names: Collection[str], found: str) -> list[str]:
@@ -98,6 +103,8 @@ def upgrade(connection: Connection, schema: str | None) -> None:
     with _alembic:
         command.upgrade(config, "head")
     repair(connection, schema)
+    if schema is None and connection.dialect.name == "postgresql":
+        search_path.note(connection)
 
 
 def repair(connection: Connection, schema: str | None) -> list[str]:
@@ -107,7 +114,7 @@ def repair(connection: Connection, schema: str | None) -> list[str]:
         status = STATUS.format(sagas=guards.qualified(connection, schema, sagas.name))
         made += guards.create_views(connection, schema, {STATUS_VIEW: status})
     for name in (indexes := _missing_indexes(connection, schema)):
-        connection.execute(CreateIndex(_INDEXES[name]), execution_options={"schema_translate_map": {None: schema}})
+        connection.execute(CreateIndex(_INDEXES[name]), execution_options=within(schema))
     return made + indexes
 
 

@@ -29,7 +29,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
-from . import encodings, migrate, patches, sockets, sqlstates
+from . import encodings, migrate, patches, search_path, sockets, sqlstates
 from .clock import ServerClock
 from .durability import DURABLE, cover_lone_statements
 from .errors import StoreError
@@ -267,7 +267,9 @@ class PostgresStore(Store):
 
     def _lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-        if self.schema and not inspect(connection).has_schema(self.schema):
+        if not self.schema:
+            search_path.settle(connection)
+        elif not inspect(connection).has_schema(self.schema):
             connection.execute(CreateSchema(self.schema))
 
     def _is_transient(self, error: BaseException) -> bool:

@@ -18,6 +18,7 @@ from sqlalchemy import (
 
 VERSION = "0002"
 VERSION_TABLE = "saga_version"
+MARKER = "saga_journal_was_here"  # a view that outlives the tables
 SETTLED = ("committed", "aborted")  # the states in which a saga has ended
 
 metadata = MetaData()

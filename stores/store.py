@@ -337,7 +337,7 @@ class Store(ABC):
         """
         owned = sagas.c.epoch == epoch, sagas.c.held, sagas.c.write_no.between(write_no, write_no + _WRITES_AHEAD)
         count = self._count_post if epoch is None else self._count_post.where(*owned)
-        ours = {"schema_translate_map": {None: self.schema}}  # the caller may have set a map of its own
+        ours = migrate.within(self.schema)  # the caller may have set a map of its own
         seq: int | None = connection.scalar(count, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:
             text = events.text if isinstance(events, InboxRow) else self.rows.pack(events)
