@@ -63,7 +63,8 @@ def script():
 
 
 def test_an_abort_resolves_a_release_whose_intent_was_written_with_the_decision():
-    called = {"e": "called", "effect": "write", "args": {}, "traits": "u", "after": [], "staged": True}
+    args = {"tag": "t", "resources": "x"}
+    called = {"e": "called", "effect": "write", "args": args, "traits": "u", "after": [], "staged": True}
     events = [called, *DECISION, intent(0), ABORT, {"e": "claimed", "epoch": 2}]
     saga = fold.replay("s", "u", [{**event, "t": 1.0} for event in events])
     ((leg, _, advice),) = planner.plan(saga, {"write": declare(WRITE)}, 10.0).open

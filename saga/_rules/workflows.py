@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import TYPE_CHECKING, Any, Literal
 
 from .events import Planned, Started, Stopped
@@ -65,7 +66,9 @@ def stopped(saga: SagaState, event: Stopped) -> None:
     workflow.why, workflow.needs = event.get("why"), event.get("needs")
     workflow.phase = "diverged" if workflow.why else "waiting"
     if event.get("later"):
-        workflow.again_at = event["t"] + min(_FIRST_PAUSE * 2.0 ** min(workflow.pauses, 60), _LONGEST_PAUSE)
+        # Two that get in each other's way must not always run at once.
+        jitter = 0.5 + zlib.crc32(f"{saga.uid}/{workflow.pauses}".encode()) / 2**33
+        workflow.again_at = event["t"] + jitter * min(_FIRST_PAUSE * 2.0 ** min(workflow.pauses, 60), _LONGEST_PAUSE)
         workflow.pauses += 1
 
 

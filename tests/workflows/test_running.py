@@ -25,6 +25,7 @@ from saga import (
     effect,
     workflow,
 )
+from saga.stores import lock_queue
 from saga.testing import Crash, TestCoordinator
 from tests.settling.world import Dropped, on_sqlite, raises, recovered, until
 
@@ -621,3 +622,33 @@ def test_a_task_that_raises_on_a_new_result_aborts_it_though_another_has_not_cau
         coordinator.saga("s").run(flow)
     coordinator.report(raised.value.receipt.operations[-1].key, {"id": "late"})
     assert "Dropped" in recovered(coordinator, "s", "aborted").reason
+
+
+@on_sqlite
+def test_one_that_is_put_off_behind_a_caller_who_waits_for_it_is_in_a_deadlock(make, world):
+    take = world.tool("take", undo=True, writes="{data}", wait=0)
+    both, runs = world.tool("both", undo=True, writes=["x", "y"], wait=40), []
+
+    @workflow
+    def flow():
+        take("x")
+        runs.append(1)
+        if len(runs) == 1:
+            raise KeyboardInterrupt
+        take("y")
+
+    def block():
+        with coordinator.saga("younger"):
+            both()
+
+    coordinator = make(world.effects, workflows=[flow])
+    with pytest.raises(KeyboardInterrupt):
+        coordinator.saga("older").run(flow)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(block)
+        store = coordinator._runtime.store
+        uid = until(lambda: store.load("younger")).uid
+        until(lambda: lock_queue.awaited_by(store, [uid]))
+        recovered(coordinator, "older", "committed")
+        with pytest.raises(Aborted, match="deadlock"):
+            waiting.result()

@@ -27,12 +27,13 @@ def declare_waits(execution: Execution, refused: Iterable[Op]) -> Procedure[None
     for name, mode in sorted({request for op in refused for request in isolation.locks_needed(saga, op)}):
         queue: list[LockRow] = yield Query(partial(lock_queue.in_queues, store, [execution.locks.queue(name)]))
         ours = min((row.ticket for row in queue if row.uid == saga.uid and row.mode == mode), default=math.inf)
-        for row in queue:
-            commutes = row.mode == mode != isolation.WRITE
-            if row.uid != saga.uid and row.ticket < ours and isolation.writes(row) and not commutes:
-                stored = yield Query(partial(store.load, row.uid, by="uid"))
-                if stored and _keeps(view(stored), name):
-                    holders.add(row.uid)
+        earlier = (row for row in queue if row.uid != saga.uid and row.ticket < ours and isolation.writes(row))
+        ahead, keeping = [row.uid for row in earlier if mode == isolation.WRITE or row.mode != mode], []
+        for uid in ahead:
+            stored = yield Query(partial(store.load, uid, by="uid"))
+            if stored and _keeps(view(stored), name):
+                keeping.append(uid)
+        holders.update(keeping or ahead)
     execution.locks.awaiting = Counter(holders)
     try:
         if holders:

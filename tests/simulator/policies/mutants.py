@@ -1,7 +1,7 @@
 """Rules of checks and labels, broken on purpose."""
 
 from saga._engine.dispatch import admission, checks
-from saga._rules import labels, planner
+from saga._rules import labels, parking
 
 from ..mutants import Mutant
 
@@ -33,7 +33,7 @@ MUTANTS = {
     "refusals-pass": Mutant("checks", (checks,), "_run_checks", _refusals_pass),
     "checks-miss-staged-calls": Mutant("checks", (checks,), "_is_backed_out", _hides_staged_calls),
     "checks-miss-residue": Mutant("checks", (checks,), "_is_backed_out", _hides_residue),
-    "any-worker-may-decide": Mutant("checks", (planner,), "_missing_for_checks", lambda real: lambda *args: None),
+    "any-worker-may-decide": Mutant("checks", (parking,), "_missing_for_checks", lambda real: lambda *args: None),
     "labels-are-not-inherited": Mutant("labels", (labels,), "inherited", _ignores_the_dag),
     "previews-carry-no-labels": Mutant("labels", (labels,), "shown", lambda real: lambda *args: None),
     "confined-calls-are-previewed": Mutant("labels", (admission,), "may_preview", _previews_at_once),

@@ -65,7 +65,7 @@ class Enqueued(Caller):
         world, step = self.world, self.step
         arguments = {"tag": step.tag, "resources": step.resources}
         try:
-            receipt = enqueue.enqueue(
+            receipt = enqueue.one_call(
                 process, _without_steps, connection, self.id, {}, world.contracts[step.spec.name], (), arguments
             )
         except Conflict:

@@ -138,8 +138,15 @@ class World(world.World):
         self.tally["run that diverged"] += '"e":"stopped","why"' in events
         self.tally["run put off"] += '"e":"stopped","later"' in events
         self.tally["parked"] += '"e":"parked","needs":"' in events
+        if '"e":"stopped","later"' in events and '"e":"released"' in events and write.due:
+            self.clock.after(write.due - self.clock.now + 0.02, self._sweep)
         if '"e":"denied"' in events or '"e":"expired"' in events:
             self.checks.may_abort.add(write.id)
+
+    def _sweep(self):
+        """A run that was put off is taken on time. The slow polls of a quiet world would run them all at once."""
+        process = self.any_process()
+        process.start(process.sweep())
 
     def run(self):
         with patch.object(rules, "_LONGEST_PAUSE", _LONGEST_PAUSE):
