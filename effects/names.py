@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import inspect
 import itertools
 import re
 import string
 from collections.abc import Callable, Collection, Iterable, Mapping
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+
+from pydantic import BaseModel
 
 from .signatures import signature
 from .values import Ref
@@ -32,7 +37,30 @@ def _steps(field_name: str) -> list[str]:
     return re.findall(r"[^.\[\]]+", field_name) or [""]
 
 
-_FORMATTER = _Formatter()
+class _SteadyFormatter(_Formatter):
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        return format(value, format_spec) if format_spec else format(_steady(value))
+
+
+def _steady(value: Any) -> Any:
+    """A value whose text is the same for equal values, and survives the changes of type that a stored call does."""
+    if isinstance(value, Enum):
+        return value.value if isinstance(value.value, str) else value
+    if isinstance(value, float | Decimal) and re.fullmatch(r"-?\d+\.\d*0", text := str(value)):
+        return Decimal(text.rstrip("0").rstrip(".")) if value else Decimal(0)
+    if type(value).__str__ not in (object.__str__, BaseModel.__str__):  # its own text says what names it
+        return value
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        given = {name: getattr(value, name) for name in sorted(value.model_fields_set)}
+        return {name: _steady(it) for name, it in given.items() if name not in fields or fields[name].default != it}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (it.name for it in dataclasses.fields(value) if it.repr and it.default != getattr(value, it.name))
+        return {name: _steady(getattr(value, name)) for name in sorted(names)}
+    return value
+
+
+_FORMATTER, _STEADY = _Formatter(), _SteadyFormatter()
 
 
 def lookup(field: str, values: Mapping[str, Any]) -> Any:
@@ -58,7 +86,7 @@ class Name:
 
     def __init__(self, spec: str | Callable[..., Any]) -> None:
         self._spec = spec
-        self._takes_all = False
+        self._takes_all, self.is_template = False, isinstance(spec, str)
         if isinstance(spec, str):
             self.fields = {_steps(field)[0] for _, field, _, _ in _FORMATTER.parse(spec) if field is not None}
         elif inspect.iscoroutinefunction(spec):
@@ -77,6 +105,15 @@ class Name:
         if names is None:
             return []
         return [str(name) for name in names] if _is_several(names) else [str(names)]
+
+    def steady(self, values: Mapping[str, Any]) -> list[str]:
+        """As `render`, but a template gives one name for `5` and `5.0`, or for a text and the enum that has it."""
+        return [_STEADY.vformat(self._spec, (), values)] if isinstance(self._spec, str) else self.render(values)
+
+    def spellings(self, values: Mapping[str, Any]) -> list[str]:
+        """A resource keeps its plain name too, which is the one that a function or `touches` would give it."""
+        is_plain = not self.is_template or all(type(values.get(it)) in (str, int) for it in self.fields)
+        return self.render(values) if is_plain else [*self.render(values), *self.steady(values)]
 
     def is_unfilled(self, text: str) -> bool:
         """Whether a text is this template itself, and so no name that it gives."""
@@ -97,6 +134,9 @@ class Key(Name):
         if len(keys) > 1:
             raise ValueError(f"its key function must give one key, not {len(keys)}; join the parts into one string")
         return keys
+
+    def spellings(self, values: Mapping[str, Any]) -> list[str]:
+        return self.steady(values)
 
 
 def _is_several(value: object) -> bool:
@@ -127,4 +167,4 @@ def literal(given: Any, option: str) -> tuple[str, ...]:
 
 
 def render(names: Iterable[Name], values: Mapping[str, Any]) -> list[str]:
-    return sorted({text for name in names for text in name.render(values)})
+    return sorted({text for name in names for text in name.spellings(values)})

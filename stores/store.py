@@ -385,6 +385,10 @@ class Store(ABC):
             row = {"digest": digest, "uid": uid, "operation": operation, "former": instead_of}
             return str(connection.scalar(self._take_key, row))
 
+    def has_key(self, digest: str) -> bool:
+        with self.connection() as connection:
+            return connection.scalar(select(keys.c.uid).where(keys.c.digest == digest)) is not None
+
     @cached_property
     def _take_key(self) -> Any:
         insert = self.insert(keys)

@@ -14,6 +14,7 @@ from ..._rules.state import Op, SagaState, uid_of
 from ..._rules.transitions import OPEN, SETTLED
 from ...effects.identity import Identity, same_arguments
 from ...effects.outcomes import printable
+from ...effects.parameters import holding_refs
 from ...effects.values import canonical, comparable
 from ...stores import joins
 from ...stores.store import Stored
@@ -107,8 +108,24 @@ def take_or_join(execution: Execution, op: Op, wait: float) -> Procedure[str | N
     return owner
 
 
+def _released_spelling(execution: Execution, op: Op) -> Procedure[str | None]:
+    """Release 0.1.0 put the text of an enum, a model or `5.0` into a key. Returns that key, if a call still owns it."""
+    contract, saga = execution.runtime.contracts[op.effect], execution.saga
+    if not (contract.key and contract.key[0].is_template):
+        return None
+    stored = op.filled or op.args
+    (key,) = contract.key[0].render(contract.parameters.for_names(stored, holding_refs(stored)))
+    if key == op.business_key:
+        return None
+    if (owner := saga.business_keys.get(key)) and not owner.void:
+        raise conflict(saga, op.effect, stored, owner)
+    is_owned = yield Query(partial(execution.runtime.store.has_key, digest_of(saga.scope, key)))
+    return key if is_owned else None
+
+
 def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | None]:
-    store, digest = execution.runtime.store, digest_of(execution.saga.scope, op.business_key)
+    store, key = execution.runtime.store, (yield from _released_spelling(execution, op)) or op.business_key
+    digest = digest_of(execution.saga.scope, key)
     yield from execution.flush()  # whoever finds the key taken must find its operation too
     deadline, pause, former = execution.deadline(wait), 0.01, None
     while (holder := (yield Query(partial(store.take_key, digest, execution.saga.uid, op.key, former)))) != op.key:
