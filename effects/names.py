@@ -48,7 +48,8 @@ def _steady(value: Any) -> Any:
         return value.value if isinstance(value.value, str) else value
     if isinstance(value, float | Decimal) and re.fullmatch(r"-?\d+\.\d*0", text := str(value)):
         return Decimal(text.rstrip("0").rstrip(".")) if value else Decimal(0)
-    if type(value).__str__ not in (object.__str__, BaseModel.__str__):  # its own text says what names it
+    plain: tuple[object, ...] = (object.__str__, BaseModel.__str__)
+    if type(value).__str__ not in plain:  # its own text says what names it
         return value
     if isinstance(value, BaseModel):
         fields = type(value).model_fields

@@ -65,7 +65,7 @@ def plan(
         agenda.records.append(moved("aborting", reason))
         return agenda
     parked = parking.reason(saga, contracts, known, checks)
-    if parked and saga.workflow and parked.why is None and saga.needs not in (None, parked.needs):
+    if parked and parked.why is None and saga.needs not in (None, parked.needs):
         # Two processes that each lack what the other has would hand it to and fro. This way each tries once.
         parked = parking.Parking(parked.needs, f"one process must have both that and {saga.needs!r} registered")
     if (parked or saga.needs) and (parked or (None, None)) != (saga.needs, saga.unfit):

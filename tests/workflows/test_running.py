@@ -1,6 +1,7 @@
 """A workflow that its caller runs, and what a worker makes of one that is left to it."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -350,6 +351,7 @@ def test_a_call_that_is_not_awaited_stops_the_commit(make):
     coordinator = make([mail], workflows=[forgets])
     with pytest.raises(InvalidCall, match="never awaited"):
         coordinator.saga("s").run(forgets)
+    gc.collect()  # so that Python's own warning comes here
     assert coordinator.receipt("s").state == "aborted"
 
 

@@ -103,7 +103,8 @@ def _begin(execution: Execution, *, named: bool) -> Procedure[Session]:
     except (GeneratorExit, Exception):
         raise
     except BaseException:
-        if execution.may_record and execution.saga.isolation.has_lock_rows:  # others must not wait for it to time out
+        saga = execution.saga  # others must not wait for its locks until it times out
+        if execution.may_record and saga.isolation.has_lock_rows and not saga.workflow:
             execution.begin_abort("its caller was interrupted")
         raise
     execution.variables.capture(None)

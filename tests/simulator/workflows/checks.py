@@ -96,7 +96,6 @@ class Checks(checks.Checks):
 
     def _had_to_abort(self, saga):
         refused = any(it.saga == saga.id and it.fate not in (None, "done") for it in self.ledger.values())
-        refused |= saga.reason == "its caller was interrupted" and not saga.ops  # while it was entering
         if refused or saga.id in self.may_abort or any(words in saga.reason for words in _CONTENTION + _EXPIRY):
             return True
         return any(op.joined and op.do.state != "confirmed" for op in saga.ops) or any(map(self._spent, saga.ops))
