@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sqlalchemy import Connection, CursorResult, PoolProxiedConnection
+from sqlalchemy import Connection, CursorResult, NestedTransaction, PoolProxiedConnection
 from sqlalchemy.util import await_only, concurrency
 
+from . import sqlalchemy_patches
 from .sessions import not_yours
 
 if TYPE_CHECKING:
@@ -75,6 +77,10 @@ class LentConnection(Connection):
     def info(self) -> Any:
         return super().connection.info
 
+    def begin_nested(self) -> NestedTransaction:
+        self.orm.before_savepoint()
+        return super().begin_nested()
+
     def commit(self) -> None:
         if not self.starting:  # a listener ends what it began, so that the connection is handed over idle
             super().commit()
@@ -90,6 +96,13 @@ class LentConnection(Connection):
                 super()._rollback_impl()
 
     close = not_yours  # it would go back to its pool in mid-transaction
+
+
+@cache
+def _awaited_methods() -> list[str]:
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+    return [name for name, it in vars(AsyncSession).items() if inspect.iscoroutinefunction(it) and name[0] != "_"]
 
 
 class AsyncConnection:
@@ -132,6 +145,10 @@ class AsyncConnection:
         self.unfinished += 1
         return run()
 
+    def count_calls(self, async_session: Any) -> None:
+        for name in _awaited_methods():
+            setattr(async_session, name, partial(self.counted, getattr(async_session, name)))
+
     def _on_thread(self, work: Callable[[], T]) -> Coroutine[Any, Any, T]:
         return self.counted(lambda: asyncio.wrap_future(self._submit(work)))
 
@@ -172,6 +189,8 @@ class AsyncConnection:
     @property
     def sync_engine(self) -> Connection:
         """What `AsyncSession(call.connection)` binds its sync session to."""
+        if (session := sqlalchemy_patches.async_session_being_made()) is not None:
+            self.count_calls(session)
         connection: Connection = self.real.sync_connection
         return connection
 

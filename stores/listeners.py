@@ -48,6 +48,16 @@ _OF_DIALECTS = {
 }
 
 
+class MidTransaction:
+    """A driver's connection, for a `checkout` listener that takes it to be idle. It cannot end the transaction."""
+
+    def __init__(self, driver: Any) -> None:
+        vars(self).update(_driver=driver, commit=lambda: None, rollback=lambda: None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._driver, name)  # what it sets, such as `autocommit`, stays on this object
+
+
 class Listeners:
     """Those that the engine has when a transaction is opened."""
 

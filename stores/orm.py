@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-from sqlalchemy import NestedTransaction, event, exc
+from sqlalchemy import URL, Connection, Engine, NestedTransaction, event, exc
 from sqlalchemy import inspect as inspect_mapped
-from sqlalchemy.orm import InstanceState, Session, object_mapper
+from sqlalchemy.orm import InstanceState, ORMExecuteState, Session, object_mapper
 
-from .call_connection import LentConnection
+from . import sqlalchemy_patches
+from .call_connection import AsyncConnection, LentConnection
 
 log = logging.getLogger("saga")
 
@@ -28,6 +29,38 @@ _CLOSERS = ("close", "reset")
 _in_call: ContextVar[bool] = ContextVar("saga.in_transactional_call", default=False)
 
 
+def _unwrapped(bind: Any) -> Any:
+    return bind.sync_connection if isinstance(bind, AsyncConnection) else bind
+
+
+def _address(url: URL) -> object:
+    if url.get_backend_name() == "sqlite":
+        return os.path.realpath(url.database or "")
+    return url.host or url.query.get("host"), str(url.port or url.query.get("port", 5432)), url.database, url.username
+
+
+def _in_place_of(connection: LentConnection, bind: object) -> Connection:
+    """A factory's `binds`, or its `get_bind`, would win over `bind=call.connection`, and leave the transaction."""
+    if _unwrapped(bind) is connection:
+        return connection
+    if isinstance(bind, Engine) and _address(bind.url) == _address(connection.engine.url):
+        schemas = bind.get_execution_options().get("schema_translate_map")
+        if not schemas or schemas == connection.get_execution_options().get("schema_translate_map"):
+            return connection
+    raise exc.InvalidRequestError(
+        "a session on call.connection has a bind with another database, user or schema_translate_map, which cannot"
+        " join the call's transaction. Use call.session, or Session(call.connection) with no binds"
+    )
+
+
+@event.listens_for(Session, "after_transaction_create")
+def _on_transaction(session: Session, transaction: object) -> None:
+    for bind in (session.bind, *sqlalchemy_patches.binds_of(session)) if _in_call.get() else (session.bind,):
+        if isinstance(connection := _unwrapped(bind), LentConnection):
+            sqlalchemy_patches.redirect(transaction, partial(_in_place_of, connection))
+            return connection.orm.watch(session)
+
+
 @event.listens_for(Session, "after_begin")
 def _on_begin(session: Session, _: object, connection: object) -> None:
     if isinstance(connection, LentConnection):
@@ -36,12 +69,12 @@ def _on_begin(session: Session, _: object, connection: object) -> None:
 
 @event.listens_for(Session, "before_attach")
 def _on_attach(session: Session, instance: object) -> None:
-    """A session that only adds objects does not touch its connection, so this is the one sign of it."""
+    """The one sign of a session that only adds objects, and has a `get_bind` of its own."""
     bind = session.bind
     if not isinstance(bind, LentConnection) and _in_call.get():
         with suppress(Exception):  # it has no bind for this object, or chooses one in a way of its own
             bind = session.get_bind(object_mapper(instance))
-    if isinstance(bind, LentConnection):
+    if isinstance(bind := _unwrapped(bind), LentConnection):
         bind.orm.watch(session)
 
 
@@ -57,11 +90,6 @@ def _flush(session: Session) -> None:
     raise exc.InvalidRequestError(f"a session still has changes after {_MAX_FLUSHES} flushes. A listener keeps adding")
 
 
-@cache
-def _awaited_methods(kind: type) -> list[str]:
-    return [name for name, it in vars(kind).items() if inspect.iscoroutinefunction(it) and not name.startswith("_")]
-
-
 class OrmSessions:
     """Those of one transaction: the application's own, which it keeps from being collected, and `call.session`."""
 
@@ -72,7 +100,13 @@ class OrmSessions:
         self._watched: dict[Session, NestedTransaction | None] = {}  # the savepoint of each one's latest flush
         self._given: Any = None  # `call.session`
         self._ours: Session | None = None  # the same, or its sync session
+        self._wrote: dict[Session, bool] = {}  # since its last commit. Unknown until that, or its first flush
         self._discarded = False
+        self._listeners: dict[str, Callable[..., None]] = {
+            "after_flush": self._note_flush,
+            "do_orm_execute": self._note_statement,
+            "after_commit": self._note_commit,
+        }
         self.after_commit: list[tuple[Context, Session]] = []
 
     def __bool__(self) -> bool:
@@ -86,8 +120,7 @@ class OrmSessions:
                 from sqlalchemy.ext.asyncio import AsyncSession
 
                 given = self._given = AsyncSession(wrapper.real, **options)
-                for name in _awaited_methods(AsyncSession):
-                    setattr(given, name, partial(wrapper.counted, getattr(given, name)))
+                wrapper.count_calls(given)
                 ours = given.sync_session
             else:
                 ours = self._given = Session(self._connection, **options)
@@ -98,13 +131,25 @@ class OrmSessions:
     def watch(self, session: Session) -> None:
         if session not in self._watched:
             self._watched[session] = None
-            event.listen(session, "after_flush", self._note_flush)
+            for name, listener in self._listeners.items():
+                event.listen(session, name, listener)
             for name in _CLOSERS:
                 vars(session)[name] = partial(self._close, session, getattr(session, name))
 
     def _note_flush(self, session: Session, _: object) -> None:
         if session in self._watched:
-            self._watched[session] = self._connection.get_nested_transaction()
+            self._watched[session], self._wrote[session] = self._connection.get_nested_transaction(), True
+
+    def _note_statement(self, state: ORMExecuteState) -> None:
+        if not state.is_select:
+            self._wrote[state.session] = True
+
+    def _note_commit(self, session: Session) -> None:
+        if not session.in_nested_transaction():
+            self._wrote[session] = False
+
+    def _is_uncommitted(self, session: Session) -> bool:
+        return _has_changes(session) or self._wrote.get(session, session.in_transaction())
 
     def _close(self, session: Session, close: Callable[[], None]) -> None:
         """Closing drops what was not flushed. Inside a savepoint it also rolls back what was."""
@@ -113,6 +158,12 @@ class OrmSessions:
         self._discarded |= _has_changes(session)
         close()
         self._discarded |= undoable is not None and not undoable.is_active
+
+    def before_savepoint(self) -> None:
+        """What `call.session` has pending would otherwise be flushed inside the savepoint, and be lost with it."""
+        ours = self._ours
+        if ours is not None and not (ours._flushing or ours.in_nested_transaction() or self._connection.starting):
+            ours.flush()
 
     @property
     def has_changes(self) -> bool:
@@ -123,10 +174,10 @@ class OrmSessions:
         if self._discarded and will_commit:
             raise RuntimeError(_DISCARDED)
         self._discarded = False
-        if (ours := self._ours) is not None and will_commit and ours.in_transaction():
-            ours.dispatch.before_commit(ours)
-            if ours.dispatch.after_commit and all(ours is not session for _, session in self.after_commit):
-                self.after_commit.append((copy_context(), ours))
+        for session in list(filter(self._is_uncommitted, self._watched)) if will_commit else ():
+            session.dispatch.before_commit(session)
+            if session.dispatch.after_commit and all(session is not it for _, it in self.after_commit):
+                self.after_commit.append((copy_context(), session))
         for session in list(self._watched):
             _flush(session)
         for value in result if type(result) in (list, tuple) else [result]:  # type: ignore[attr-defined]
@@ -135,13 +186,16 @@ class OrmSessions:
                 assert state.session
                 if expired := state.expired_attributes & set(state.mapper.column_attrs.keys()):
                     state.session.refresh(value, expired)
+        self._wrote = dict.fromkeys(self._watched, False)
 
     def committed(self) -> None:
         for context, session in self.after_commit:
             try:
                 context.run(session.dispatch.after_commit, session)
             except Exception:
-                log.exception("a listener for after_commit failed on call.session. Its transaction has committed")
+                log.exception(
+                    "a listener for after_commit failed on a session of a call. Its transaction has committed"
+                )
 
     def end_call(self) -> None:
         """Detach the objects of `call.session`, so that the next call does not flush what their holder changes."""
@@ -155,6 +209,7 @@ class OrmSessions:
         watched, self._watched, self._discarded = self._watched, {}, False
         for session in watched:
             if session is not self._ours:
-                event.remove(session, "after_flush", self._note_flush)
+                for name, listener in self._listeners.items():
+                    event.remove(session, name, listener)
                 for name in _CLOSERS:
                     vars(session).pop(name, None)

@@ -45,6 +45,7 @@ EitherConnection: TypeAlias = "CallConnection | CallSession"
 
 _NAMES = ("id", "needs")  # the only values that may not be ASCII
 _DATABASE = Statement(select(*map(literal_column, location.DATABASE)), {})
+_VERSION = select(version.c.version_num)
 _FILES = Statement(text("PRAGMA database_list"), {})
 _built: dict[tuple[type[Store], str], list[Any]] = {}
 
@@ -82,9 +83,15 @@ def _adding(store: Store, connection: Any, write: Write) -> _Steps[bool]:
     elif not store.ready:
         with theirs.as_sqlalchemy() as beside:
             store.prepare_beside(beside)
-    (log, row, unlog), values = _statements(store), _values(store, write)
+    (log, row, unchecked_row, unlog), values = _statements(store), _values(store, write)
     yield theirs, Statement(log, values, schema, has_rows=False)
-    if not (added := bool((yield theirs, Statement(row, values, schema)))):
+    added = bool((yield theirs, Statement(row, values, schema)))
+    if not added and theirs.dialect == "postgresql":
+        # Above READ COMMITTED, their snapshot may be older than the migration that made or upgraded the journal.
+        seen = [found for (found,) in (yield theirs, Statement(_VERSION, {}, schema))]
+        if seen != [VERSION] and store.version() == VERSION:
+            added = bool((yield theirs, Statement(unchecked_row, values, schema)))
+    if not added:
         yield theirs, Statement(unlog, values, schema, has_rows=False)
     return added
 
@@ -118,7 +125,7 @@ def _is_in_its_database(store: Store, theirs: Theirs) -> _Steps[bool]:
 
 
 def _statements(store: Store) -> list[Any]:
-    """Two that add the saga, and one that takes the first back if the second finds the id taken.
+    """They add the history, add the row with or without a check of the version, and take the history back.
 
     The history goes first, so that no worker finds a saga without one, even in autocommit mode.
     """
@@ -126,12 +133,13 @@ def _statements(store: Store) -> list[Any]:
         row = {name: bindparam(f"new_{name}", type_=sagas.c[name].type) for name in Write._fields if name in sagas.c}
         log = {column.name: bindparam(f"new_{column.name}", type_=column.type) for column in history.c}
         values = {**row, "due": store.at_once(row["due"]), **{name: store.verbatim(row[name]) for name in _NAMES}}
-        adding = store.insert(sagas).from_select(
-            values, select(*values.values()).where(version.c.version_num == VERSION, NONE_DROPPED)
-        )
+        source = select(*values.values()).where(NONE_DROPPED)
         _built[kind] = [
             history.insert().values(log),
-            adding.on_conflict_do_nothing().returning(sagas.c.uid),
+            *(
+                store.insert(sagas).from_select(values, it).on_conflict_do_nothing().returning(sagas.c.uid)
+                for it in (source.where(version.c.version_num == VERSION), source)
+            ),
             history.delete().where(history.c.uid == log["uid"]),
         ]
     return _built[kind]

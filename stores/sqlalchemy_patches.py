@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import Connection, Engine
 
 
 def mute_class_listeners(engine: Engine) -> None:
@@ -25,3 +28,41 @@ def binds_of(session: Any) -> list[Any]:
     transaction = session.get_transaction()
     given = vars(session).get("_Session__binds") or getattr(session, "binds", {})  # public since SQLAlchemy 2.1
     return [*(transaction._connections if transaction else ()), *given.values()]
+
+
+def redirect(transaction: Any, choose: Callable[[Any], Connection]) -> None:
+    """Have a session's transaction use `choose(bind)`, however the session came by that bind."""
+    connect = transaction._connection_for_bind
+    transaction._connection_for_bind = lambda bind, *args, **kwargs: connect(choose(bind), *args, **kwargs)
+
+
+def async_session_being_made() -> Any:
+    """The `AsyncSession` whose constructor is asking its bind for `sync_engine`, if any. No event tells of one."""
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith("sqlalchemy."):
+        if frame.f_code is AsyncSession.__init__.__code__:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def copy_json_functions(theirs: Engine, connection: Connection) -> None:
+    """Give a new connection the engine's `json_serializer` and `json_deserializer`."""
+    source: Any = theirs.dialect
+    dumps, loads = source._json_serializer, source._json_deserializer
+    vars(connection.dialect).update(_json_serializer=dumps, _json_deserializer=loads)
+    if connection.dialect.name == "postgresql":
+        from psycopg.types.json import set_json_dumps, set_json_loads
+
+        driver = connection.connection.driver_connection
+        if dumps:
+            set_json_dumps(dumps, driver)
+        if loads:
+            set_json_loads(loads if source.driver == "psycopg" else partial(_from_text, loads), driver)
+
+
+def _from_text(loads: Callable[[str], Any], data: str | bytes) -> Any:
+    """Other drivers give their deserializer text."""
+    return loads(data if isinstance(data, str) else data.decode())

@@ -5,20 +5,20 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
-from sqlalchemy import Connection, RootTransaction, event, exc
+from sqlalchemy import Connection, Engine, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
-from . import patches, sessions, sql_text, sqlstates
+from . import patches, sessions, sql_text, sqlalchemy_patches, sqlstates
 from .call_connection import LentConnection
 from .errors import StoreError
 from .fenced_write import InboxRow
-from .listeners import Listeners
+from .listeners import Listeners, MidTransaction
 from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, not_yours
 from .store import Store
 
@@ -89,9 +89,8 @@ class Transaction:
             connection = LentConnection(store.user_engine)
             try:
                 self._session = sessions.on(connection, store)
-                if store.app_engine and (options := dict(store.app_engine.get_execution_options())):
-                    options.pop("isolation_level", None)  # `sessions` has applied it, unless it is AUTOCOMMIT
-                    connection.execution_options(**options)
+                if store.app_engine:
+                    self._adopt_settings(connection, store.app_engine)
                 connection.listeners, connection.orm = listeners, OrmSessions(connection)
                 outer, self._pooled = connection.begin(), connection.connection
                 self._begin(connection)
@@ -102,11 +101,22 @@ class Transaction:
         if connection.dialect.name == "sqlite":
             _write_locks[store] = ref(self)
         connection.info.update(vars(self._driver).pop("saga_info", {}) if hasattr(self._driver, "saga_info") else {})
+        self._options, self._info = connection.get_execution_options(), dict(connection.info)
         listeners.attach(connection)
         for name in ("begin", "commit"):
             event.listen(connection, name, self._refuse)
         event.listen(connection, "rollback", self._spare)
         event.listen(connection, "before_cursor_execute", self._screen, retval=True)
+
+    @staticmethod
+    def _adopt_settings(connection: LentConnection, theirs: Engine) -> None:
+        if options := dict(theirs.get_execution_options()):
+            options.pop("isolation_level", None)  # `sessions` has applied it, unless it is AUTOCOMMIT
+            options.pop("schema_translate_map", None)  # each call has its own
+            connection.execution_options(**options)
+        if "saga.has_json" not in connection.info:
+            sqlalchemy_patches.copy_json_functions(theirs, connection)
+            connection.info["saga.has_json"] = True
 
     def _begin(self, connection: LentConnection) -> None:
         with connection.used_by_journal():
@@ -115,14 +125,15 @@ class Transaction:
             if self._marked:
                 connection.exec_driver_sql("SAVEPOINT saga_call")
 
-    def begin_call(self) -> None:
-        """Have the application's `begin` listeners run before the call's first statement, with its variables.
+    def begin_call(self, schemas: Mapping[str | None, str | None]) -> None:
+        """Calls that share the transaction may be for different tenants, so each gets the connection as if it were new.
 
-        Calls that share the transaction may be for different tenants, so they run for each.
+        Before its first statement, the connection is reset and the application's listeners run, with its variables.
         """
-        listeners, self._start_error = self.connection.listeners, None
-        if any(map(listeners.of, ("checkout", "engine_connect", "begin", "commit", "rollback"))):
-            self.connection.before_use = self._start
+        connection, self._start_error = self.connection, None
+        connection._execution_options, connection.before_use = self._options, self._start
+        if schemas:
+            connection._execution_options = self._options.union({"schema_translate_map": schemas})
 
     def _start(self) -> None:
         self.check_started()
@@ -145,9 +156,13 @@ class Transaction:
         connection, listeners = self.connection, self.connection.listeners
         # On PostgreSQL, SET TRANSACTION must precede the journal's queries. On SQLite, nothing may precede BEGIN.
         begin_first = connection.dialect.name == "postgresql" and bool(listeners.of("begin"))
-        if begin_first and not (is_first or listeners.on_connect):
-            with connection.used_by_journal():  # a call with no tenant must not get that of the call before it
-                self._session.reset_settings(connection)
+        if not is_first:
+            with connection.used_by_journal():
+                self._session.reset(connection, self._store)
+            if listeners.on_connect:
+                self._forget_notes()
+                listeners.run("checkout", MidTransaction(self._driver), self._pooled, self._pooled)
+                listeners.run("engine_connect", connection)
         if not (is_first and (listeners.on_connect or begin_first)):
             return listeners.run("begin", connection)
         with self._alive:
@@ -161,6 +176,11 @@ class Transaction:
         self._begin(connection)
         if not begin_first:
             listeners.run("begin", connection)
+
+    def _forget_notes(self) -> None:
+        """A listener may skip a setting that `info` says it has made, and a reset has since taken back."""
+        self._pooled.info.clear()
+        self._pooled.info.update(self._info)
 
     def _notify(self, name: str) -> None:
         if self._caller is not None:
@@ -334,6 +354,8 @@ class Transaction:
                         self._notify("rollback")
                 try:
                     if driver := self._driver:
+                        if self.connection.listeners.on_connect:
+                            self._forget_notes()
                         self._session.unguard(driver)
                         driver.rollback()  # SQLAlchemy skips this after a commit that was refused or failed
                 except self._store.driver_error:

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from sqlalchemy import Connection, event
 
-from . import sqlalchemy_patches
+from . import patches, sqlalchemy_patches
 from .call_connection import LentConnection
 from .their_connections import is_psycopg
 
@@ -39,6 +39,7 @@ def guarded(connection: Any, write: Callable[[], Awaitable[T]], subject: str) ->
     token = object()
     for guard in guards:
         guard.waiting[token] = subject
+        guard.autocommits = bind is not None and (patches.isolation_level(bind) or "").upper() == "AUTOCOMMIT"
 
     async def run() -> T:
         try:
@@ -55,8 +56,11 @@ def guarded(connection: Any, write: Callable[[], Awaitable[T]], subject: str) ->
 class _Guard:
     """Fails the commit of a sync session or connection while an `enqueue` on it is unfinished."""
 
+    autocommits = False  # then no commit need come, so closing it fails too
+
     def __init__(self, target: Any) -> None:
         self.waiting: dict[object, str] = {}
+        vars(target)["close"] = partial(self._close, target.close)
         if isinstance(target, Connection):
             event.listen(target, "commit", self._before_commit)
             event.listen(target, "rollback", lambda _: self.waiting.clear())
@@ -76,10 +80,20 @@ class _Guard:
         return guard
 
     def _refusal(self) -> RuntimeError:
-        return RuntimeError(
-            f"{next(iter(self.waiting.values()))} was not enqueued, as enqueue was not awaited, so this transaction"
-            " cannot commit. With an async connection or session, write `await coordinator.enqueue(...)`"
+        outcome = (
+            "though the other statements have committed" if self.autocommits else "so this transaction cannot commit"
         )
+        return RuntimeError(
+            f"{next(iter(self.waiting.values()))} was not enqueued, as enqueue was not awaited, {outcome}."
+            " With an async connection or session, write `await coordinator.enqueue(...)`"
+        )
+
+    def _close(self, close: Callable[[], None]) -> None:
+        refusal = self._refusal() if self.waiting and self.autocommits else None
+        close()
+        if refusal:
+            self.waiting.clear()
+            raise refusal
 
     def _before_session_commit(self, _: object) -> None:
         if self.waiting:

@@ -1,11 +1,12 @@
 """The engine's options and listeners apply to a call's SQL, and to none of the journal's."""
 
+import json
 import os
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 import pytest
-from sqlalchemy import Engine, create_engine, event, text
+from sqlalchemy import JSON, Column, Engine, MetaData, Table, create_engine, event, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from saga import Aborted, Call, Coordinator, Rejected
@@ -104,6 +105,95 @@ def test_other_ways_to_choose_a_tenant(shop, tenants, engine, on_class, name, li
             with as_tenant(schema):
                 run(coordinator.saga(), [(add, n)])
     assert (tenants(), shop.sql("SELECT state FROM saga_sagas")) == ([[3], [4], [0, 0, 5]], ["committed"] * 3)
+
+
+def on_checkout_if_changed(driver, record, _):
+    if record.info.get("tenant", "public") != tenant.get():
+        before, driver.autocommit = driver.autocommit, True
+        driver.cursor().execute(f"SET search_path = {tenant.get()}")
+        driver.autocommit, record.info["tenant"] = before, tenant.get()
+        driver.commit()
+
+
+def map_on_engine_connect(connection):
+    if tenant.get() != "public":
+        connection.execution_options(schema_translate_map={None: tenant.get()})
+
+
+@on_postgres
+@pytest.mark.parametrize("backout", ["compensate", "physical"])
+@pytest.mark.parametrize(
+    ("name", "listener"),
+    [
+        ("engine_connect", on_engine_connect),
+        ("engine_connect", map_on_engine_connect),
+        ("checkout", on_checkout_if_changed),
+    ],
+)
+def test_they_choose_one_for_each_call_that_shares_a_transaction(shop, tenants, engine, name, listener, backout):
+    def plan(*more):
+        with coordinator.saga(backout=backout):
+            for n, schema in enumerate(("acme", "acme", "globex", "public"), 3):
+                with as_tenant(schema):
+                    add(n)
+            for arguments in more:
+                add(*arguments)
+
+    add = adder(shop, False)
+    event.listen(engine, name, listener)
+    with Coordinator(engine, shop.effects, background=False) as coordinator:
+        with pytest.raises((Aborted, Rejected), match="after the add"):
+            plan((7, True))
+        plan()
+    assert tenants() == [[3, 4], [5], [0, 0, 6]]
+
+
+@on_postgres
+def test_a_schema_map_that_a_call_sets_is_its_own(make, shop, tenants):
+    @shop.declare()
+    def add(call: Call, n: int, schema: str | None) -> None:
+        if schema:
+            call.connection.execution_options(schema_translate_map={None: schema})
+        call.session.add(Counter(id=n, n=n))
+
+    run(make(shop.effects).saga(), [(add, 3, "acme"), (add, 4, None)])
+    assert tenants() == [[3], [], [0, 0, 4]]
+
+
+def mapped(engine, schema):
+    return engine.execution_options(schema_translate_map={None: schema}) if schema else engine
+
+
+@on_postgres
+@pytest.mark.parametrize("workers_schema", ["globex", None])
+def test_a_call_keeps_its_schema_map_in_another_tenants_worker(shop, tenants, engine, workers_schema):
+    add = adder(shop, False)
+    for n, schema in enumerate(("acme", None), 3):
+        with Coordinator(mapped(engine, schema), [add], background=False) as theirs, engine.begin() as connection:
+            theirs.enqueue(connection, add, n)
+    with Coordinator(mapped(engine, workers_schema), [add], background=False) as worker:
+        worker.recover()
+    assert tenants() == [[3], [], [0, 0, 4]]
+
+
+@pytest.mark.parametrize("drivers", [("psycopg", "pysqlite"), ("asyncpg", "aiosqlite")], ids=["sync", "async"])
+def test_its_json_functions(shop, drivers):
+    def loads(data):
+        assert isinstance(data, str) or drivers[0] == "psycopg"
+        return {"read": json.loads(data)}
+
+    @shop.declare(stageable=False)
+    def store(call: Call) -> dict:
+        call.connection.execute(notes.insert().values(body=1))
+        return call.connection.scalar(select(notes))
+
+    notes = Table("notes", MetaData(), Column("body", JSON))
+    notes.create(shop.engine)
+    engine = (create_engine if drivers[0] == "psycopg" else create_async_engine)(
+        driven_by(shop.url, *drivers), json_serializer=lambda it: json.dumps({"written": it}), json_deserializer=loads
+    )
+    with Coordinator(engine, shop.effects, background=False) as coordinator, coordinator.saga():
+        assert store().value == {"read": {"written": 1}}
 
 
 @on_postgres

@@ -71,6 +71,46 @@ def test_sqlalchemy_does_not_commit_without_it(make, shop, world, url, kind):
     assert (shop.entries, sent(world)) == (["kept"], ["kept"])
 
 
+@on_sqlite
+@pytest.mark.parametrize("kind", OPEN)
+def test_in_autocommit_mode_closing_raises(make, world, url, kind):
+    mail = world.tool("mail")
+    coordinator = make([mail])
+    coordinator.recover()
+
+    async def main():
+        engine = create_async_engine(driven_by(url, sqlite="aiosqlite"), isolation_level="AUTOCOMMIT")
+        connection = await OPEN[kind](engine)
+        await coordinator.enqueue(connection, mail, "awaited")
+        await connection.close()
+        connection = await OPEN[kind](engine)
+        coordinator.enqueue(connection, mail, "forgotten")
+        try:
+            with pytest.raises(RuntimeError, match="not awaited, though the other statements have committed"):
+                await connection.close()
+            assert engine.pool.checkedout() == 0
+        finally:
+            await engine.dispose()
+
+    asyncio.run(main())
+    coordinator.recover()
+    assert sent(world) == ["awaited"]
+
+
+@on_postgres
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+def test_a_snapshot_older_than_the_journal_is_no_conflict(make, shop, world, level):
+    mail = world.tool("mail")
+    with shop.engine.execution_options(isolation_level=level).begin() as connection:
+        shop.write(connection, "a")
+        coordinator = make([mail])
+        coordinator.saga("first").enqueue(connection, mail, 1)
+        with pytest.raises(Conflict):
+            coordinator.saga("first").enqueue(connection, mail, 2)
+    coordinator.recover()
+    assert (shop.entries, sent(world)) == (["a"], [1])
+
+
 @on_postgres
 @pytest.mark.parametrize("autocommit", [False, True])
 def test_psycopg_writes_it_before_its_next_statement(make, shop, world, url, autocommit):

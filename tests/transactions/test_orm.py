@@ -7,16 +7,16 @@ import sys
 from contextlib import contextmanager, suppress
 
 import pytest
-from sqlalchemy import event, exc, select, text
-from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
+from sqlalchemy import create_engine, event, exc, select, text, update
+from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 from saga import Aborted, Call, InvalidCall, NotSent, Rejected
 from tests.settling.world import Dropped, on_sqlite
 from tests.stores.servers import on_postgres
 
-from .models import Counter, Order, create_orders, everywhere
-from .shop import each_tool, run
+from .models import Base, Counter, Order, create_orders, everywhere
+from .shop import driven_by, each_tool, run
 
 ignore_unawaited = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
@@ -263,6 +263,99 @@ def test_a_session_of_its_own_is_flushed_too(make, shop, backout):
     assert shop.counters == [1, 3, 4, 5, 6, 7]
 
 
+def test_a_sync_session_in_an_async_function_is_written(make, shop):
+    async def body(call):
+        Session(call.connection).add(Counter(id=3, n=3))
+        Session(binds={Counter: call.connection}).add(Counter(id=4, n=4))
+        Session(call.connection).get(Counter, 1).n = 1
+
+    call = runner(shop)
+    with make(shop.effects).saga() as s:
+        call(s, body)
+    assert shop.counters == [1, 0, 3, 4]
+
+
+def test_a_factorys_binds_give_way_to_the_calls_connection(make, shop):
+    factory = sessionmaker(binds={Base: shop.engine})
+    async_factory = async_sessionmaker(binds={Base: create_async_engine(driven_by(shop.url, "asyncpg", "aiosqlite"))})
+
+    class Routed(Session):
+        def get_bind(self, *args, **kwargs):
+            return shop.engine
+
+    def commits_and_fails(call):
+        with factory(bind=call.connection) as session:
+            session.execute(update(Counter).values(n=9))
+            session.commit()
+        raise ValueError("after the commit")
+
+    def adds(call):
+        Routed(call.connection).add(Counter(id=3, n=3))
+        session = factory(bind=call.connection)
+        with session.begin_nested():
+            session.get(Counter, 1).n = 1
+        session.add(Counter(id=4, n=4))
+
+    async def async_adds(call):
+        (await async_factory(bind=call.connection).get(Counter, 2)).n = 2
+
+    call = runner(shop)
+    with make(shop.effects).saga() as s:
+        with pytest.raises(Rejected, match="after the commit"):
+            call(s, commits_and_fails)
+        assert shop.counters == [0, 0]
+        for other in (create_engine("sqlite://"), shop.engine.execution_options(schema_translate_map={None: "acme"})):
+            with pytest.raises(Rejected, match="cannot join the call's transaction"):
+                call(s, lambda call, other=other: factory(bind=call.connection, binds={Base: other}).add(Counter(id=5)))
+        call(s, adds), call(s, async_adds)
+    assert shop.counters == [1, 2, 3, 4]
+
+
+@on_sqlite
+def test_what_was_added_before_a_savepoint_of_the_connection_outlasts_it(make, shop):
+    def body(call):
+        call.session.add(Counter(id=3, n=3))
+        with suppress(Dropped), call.connection.begin_nested():
+            call.session.scalars(select(Counter)).all()
+            raise Dropped
+
+    async def async_body(call):
+        call.session.add(Counter(id=4, n=4))
+        with suppress(Dropped):
+            async with call.connection.begin_nested():
+                await call.session.flush()
+                raise Dropped
+
+    call = runner(shop)
+    with make(shop.effects).saga() as s:
+        call(s, body), call(s, async_body)
+    assert shop.counters == [0, 0, 3, 4]
+
+
+ENDINGS = {
+    "left open": lambda session: None,
+    "flushed and closed": lambda session: (session.flush(), session.close()),
+    "committed and read": lambda session: (session.commit(), session.get(Counter, 1)),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_factorys_commit_listeners_run_once(make, shop, ending):
+    @shop.declare()
+    def add(call: Call, id: int) -> None:
+        session = factory(bind=call.connection)
+        session.add(Counter(id=id, n=id))
+        ENDINGS[ending](session)
+
+    factory, seen = sessionmaker(), []
+    event.listen(factory, "before_commit", lambda session: session.add(Order(item="audit")))
+    event.listen(factory, "after_commit", lambda _: seen.append(shop.counters))
+    create_orders(shop)
+    run(make(shop.effects).saga(), [(add, 3), (add, 4)])
+    assert shop.sql("SELECT item FROM orders") == ["audit"] * 2
+    assert seen == [[0, 0] if ending == "committed and read" else [0, 0, 3, 4]] * 2
+
+
 CHANGES = {
     "new": lambda session: session.add(Counter(id=3, n=3)),
     "dirty": lambda session: setattr(session.get(Counter, 1), "n", 1),
@@ -307,9 +400,13 @@ def test_a_session_on_another_connection_is_left_alone(make, shop):
 
 @on_sqlite
 @ignore_unawaited
-def test_a_method_that_is_not_awaited_fails_the_call(make, shop):
+@pytest.mark.parametrize(
+    "session_of",
+    [lambda c: c.session, lambda c: AsyncSession(c.connection), lambda c: async_sessionmaker()(bind=c.connection)],
+)
+def test_a_method_that_is_not_awaited_fails_the_call(make, shop, session_of):
     async def body(call):
-        call.session.delete(await call.session.get(Counter, 1))
+        session_of(call).execute(update(Counter).values(n=1))
 
     call = runner(shop)
     with pytest.raises(Rejected, match="not awaited"), make(shop.effects).saga() as s:

@@ -76,6 +76,42 @@ def test_what_a_call_sets_does_not_reach_the_next(shop, how, backout):
 
 
 @on_postgres
+@pytest.mark.parametrize("backout", ["compensate", "physical"])
+@pytest.mark.parametrize("how", ["url", "connect"])
+def test_nor_the_next_in_its_own_transaction(shop, how, backout):
+    @shop.declare()
+    def change(call: Call, statement: str) -> None:
+        seen.append(tuple(call.connection.exec_driver_sql(state).one()))
+        call.connection.execute(text(statement), {"name": "app.user"})
+
+    seen, state = [], f"{STATE}, nullif(current_setting('app.user', true), ''), txid_current()"
+    body = "SELECT set_config('app.tenant', name, false)"
+    shop.sql(f"CREATE FUNCTION log_in(name text) RETURNS text LANGUAGE sql AS $$ {body} $$")
+    changes = [*CHANGES[1:], CHANGES[0], "SELECT set_config(:name, 'ann', true)", "SELECT 1"]
+    with Coordinator(database(shop, how), shop.effects, background=False) as coordinator:
+        run(coordinator.saga(backout=backout), [(change, it) for it in changes])
+    assert seen == [seen[0]] * len(changes)
+    assert seen[0][4] == (None if how == "url" else "nobody")
+
+
+def test_calls_that_share_a_transaction_keep_only_the_temporary_tables_made_on_connecting(shop):
+    @shop.declare()
+    def sql(call: Call, statement: str) -> None:
+        call.connection.exec_driver_sql(statement)
+
+    with Coordinator(shop.url, shop.effects, background=False) as coordinator:
+        run(coordinator.saga(), [(sql, "CREATE TEMP TABLE scratch (n int UNIQUE)")] * 2)
+    engine = create_engine(driven_by(shop.url))
+    event.listen(engine, "connect", lambda driver, _: driver.execute("CREATE TEMP TABLE kept AS SELECT 'a' AS name"))
+    with Coordinator(engine, shop.effects, background=False) as coordinator:
+        run(
+            coordinator.saga(),
+            [(sql, "CREATE TEMP TABLE scratch (n int)"), (sql, "INSERT INTO entries SELECT * FROM kept")],
+        )
+    assert shop.entries == ["a"]
+
+
+@on_postgres
 def test_the_token_is_written_under_the_settings_that_a_listener_gave(shop):
     shop.sql("CREATE SCHEMA app")
     engine, execute = create_engine(driven_by(shop.url)), runner(shop)

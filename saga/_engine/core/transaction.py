@@ -106,7 +106,7 @@ class SagaTransaction(Transaction):
         connection.orm.end_call()
         if call is not self._call:
             self._call = call
-            self.begin_call()
+            self.begin_call(dict((call._destination or {}).get("schemas", ())))
         wrapper = None if step.is_async is False else AsyncConnection(connection, self.use)
         given: Any = wrapper or connection
         call.connection, call._session = given, connection.orm.session

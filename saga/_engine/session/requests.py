@@ -223,6 +223,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         details["title"] = title
     if contract.destination:
         details["destination"] = contract.destination
+    elif contract.transactional and (schemas := _schema_map(execution)):
+        details["destination"] = {"schemas": schemas}
     if contract.labels:
         details["labels"] = contract.labels
     may_be_sensitive = contract.sensitive or contract.do.sensitive or saga.privacy.redactor
@@ -237,6 +239,13 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
     execution.record(cast(Called, {**called, **details}), urgent=staged)
     return saga.ops[-1]
+
+
+def _schema_map(execution: Execution) -> list[list[str | None]]:
+    """The engine's `schema_translate_map`. It is stored with a call, since another tenant's process may make that."""
+    engine = execution.runtime.store.app_engine
+    schemas = engine.get_execution_options().get("schema_translate_map") if engine else None
+    return [list(pair) for pair in (schemas or {}).items()]
 
 
 def _overruled(saga: SagaState, request: Request, subject: Sequence[str]) -> set[int]:
