@@ -17,7 +17,7 @@ from weakref import WeakSet
 
 from . import _handed_off
 from . import _unfinished as unfinished
-from ._engine.core import time_limits
+from ._engine.core import django_transactions, side_thread, time_limits
 from ._engine.core.around import Around
 from ._engine.core.base_runtime import BaseRuntime
 from ._engine.core.steps import Flush, Invoke, Pause, Procedure, Query, Spawn, Step, WouldBlock
@@ -109,11 +109,20 @@ class Drivers:
         time_limits.watch()
         resume: Callable[[Any], Any] = procedure.send
         answer: Any = None
+        put_off: list[Procedure[None]] = []  # parallel undos that need this thread's transaction, until it would wait
         try:
             while True:
                 step = resume(answer)
                 try:
-                    resume, answer = procedure.send, (_BLOCKING[Spawn] if type(step) is Spawn else _take)(self, step)
+                    resume, answer = procedure.send, None
+                    if type(step) is not Spawn:
+                        while put_off and type(step) is Pause:
+                            self.run(put_off.pop(0))
+                        answer = _take(self, step)
+                    elif step.alone or step.elsewhere or not django_transactions.open_here():
+                        _BLOCKING[Spawn](self, step)
+                    else:
+                        put_off.append(step.procedure)
                 except BaseException as error:
                     resume, answer = procedure.throw, time_limits.as_interruption(error, step)
         except StopIteration as stop:
@@ -122,6 +131,9 @@ class Drivers:
         except BaseException as error:
             if not (limit := time_limits.behind(error)):
                 raise
+        finally:
+            for left in put_off:
+                self.start(left)
         raise limit
 
     @lands(Lands.BETWEEN_STEPS)
@@ -175,7 +187,8 @@ class Drivers:
     def _on_thread(self, step: Invoke, fn: Callable[[], Any]) -> Future[Any]:
         if step.context is None:
             step.context = copy_context()  # so that a coroutine which it returns sees what it has set
-        return self.threads.submit(partial(_call, step, fn))
+        work = partial(_call, step, fn)
+        return side_thread.in_transaction(step, work) or self.threads.submit(work)
 
     def _continued(self, step: Invoke, work: Any, deadline: float | None) -> Future[Any]:
         """Have returned work go on elsewhere than in this thread."""
@@ -221,6 +234,12 @@ class Drivers:
         return retry_transient(step.fn)
 
     def _invoke(self, step: Invoke) -> Any:
+        if not side_thread.asgiref() or unfinished.running_loop():  # a loop's thread is never `sync_to_async`'s
+            return self._run_to_its_end(step)
+        with side_thread.beside(step, self.threads.submit):
+            return self._run_to_its_end(step)
+
+    def _run_to_its_end(self, step: Invoke) -> Any:
         self._surround(step)
         deadline = _deadline(step)
         if step.is_async:

@@ -32,6 +32,19 @@ class Order(models.Model):
     shipped = models.BooleanField(default=False)
 """
 
+SETTINGS = """
+INSTALLED_APPS = ["shop"]
+ROOT_URLCONF = "urls"
+SECRET_KEY = "for tests"
+"""
+
+URLS = """
+from django.urls import path
+from shop.views import place_order
+
+urlpatterns = [path("orders", place_order)]
+"""
+
 # Posts each line of its input to the view. The request for "nothing" is rolled back, as by ATOMIC_REQUESTS.
 WEB = """
 import sys
@@ -58,8 +71,9 @@ def write_project(folder, url):
     page = {block.marks.get("file"): block.code for block in blocks_of(read("docs/applications.md"))}
     files = {"shop/__init__.py": "", "shop/models.py": MODELS, "saga_worker.py": page["saga_worker.py"]}
     files |= {"web.py": WEB, "closed": ""}
-    files |= {f"shop/{name}": page[name] for name in ("views.py", "sagas.py")}
-    files["settings.py"] = f"INSTALLED_APPS = ['shop']\nDATABASES = {{'default': {database!r}}}\n"
+    files |= {f"shop/{name}": page[name] for name in ("views.py", "sagas.py", "tests.py")}
+    files["urls.py"] = URLS
+    files["settings.py"] = f"{SETTINGS}DATABASES = {{'default': {database!r}}}\n"
     (folder / "shop").mkdir()
     for name, text in files.items():
         (folder / name).write_text(text)
@@ -67,7 +81,7 @@ def write_project(folder, url):
 
 def test_a_worker_ships_the_orders_that_commit_and_closes_its_connections(postgres_url, tmp_path):
     write_project(tmp_path, postgres_url)
-    environment = os.environ | {"DATABASE_URL": postgres_url, "DJANGO_SETTINGS_MODULE": "settings"}
+    environment = os.environ | {"DJANGO_SETTINGS_MODULE": "settings"}
 
     with ExitStack() as stack:
 
@@ -94,3 +108,13 @@ def test_a_worker_ships_the_orders_that_commit_and_closes_its_connections(postgr
         assert rows("SELECT id, item, shipped FROM shop_order ORDER BY id") == [(1, "mug", True), (3, "desk", True)]
         assert rows("SELECT id FROM saga_status ORDER BY id") == [("order-1",), ("order-3",)]
         assert (tmp_path / "closed").read_text() == "closed\n" * 2  # as after a request, since CONN_MAX_AGE is 0
+
+
+def test_the_documented_tests_pass_under_djangos_runner_and_leave_the_real_database_alone(postgres_url, tmp_path):
+    write_project(tmp_path, postgres_url)
+    command = [sys.executable, "-m", "django", "test", "--settings=settings", "--noinput"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert "Ran 2 tests" in ran.stderr
+    with psycopg.connect(postgres_url) as database:
+        assert not database.execute("SELECT FROM pg_tables WHERE tablename ~ 'saga|shop'").fetchall()

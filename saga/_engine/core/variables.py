@@ -19,6 +19,7 @@ from ...effects.contract import Contract
 from ...effects.operation import current
 from ...stores import progress
 from ...stores.store import Store
+from . import side_thread
 from .steps import Invoke, Procedure, Query
 
 T = TypeVar("T")
@@ -129,7 +130,7 @@ class KeptVariables:
         return all(variable in one or variable in ours for variable in other)
 
     def prepared(self, captured: Context) -> Context:
-        context = captured.copy()
+        context = side_thread.routed_as_here(captured)
         for variable in self.ours:
             context.run(variable.set, variable.get())
         return context
