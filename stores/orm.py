@@ -29,7 +29,7 @@ _CLOSERS = ("close", "reset")
 _in_call: ContextVar[bool] = ContextVar("saga.in_transactional_call", default=False)
 
 
-def _unwrapped(bind: Any) -> Any:
+def _unwrapped(bind: object) -> object:
     return bind.sync_connection if isinstance(bind, AsyncConnection) else bind
 
 
@@ -70,7 +70,7 @@ def _on_begin(session: Session, _: object, connection: object) -> None:
 @event.listens_for(Session, "before_attach")
 def _on_attach(session: Session, instance: object) -> None:
     """The one sign of a session that only adds objects, and has a `get_bind` of its own."""
-    bind = session.bind
+    bind: object = session.bind
     if not isinstance(bind, LentConnection) and _in_call.get():
         with suppress(Exception):  # it has no bind for this object, or chooses one in a way of its own
             bind = session.get_bind(object_mapper(instance))
