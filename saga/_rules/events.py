@@ -54,6 +54,7 @@ class Begun(Stamp, SagaOptions, Checks):
 
     e: Literal["begun"]
     trace: NotRequired[str]  # a W3C traceparent
+    destination: NotRequired[dict[str, Any]]  # that of a workflow's transactional calls, whichever process makes them
 
 
 class Claimed(Stamp):

@@ -108,7 +108,7 @@ def outcome_event(leg: Leg, origin: Origin, reply: Reply, verdict: Verdict | Non
 
 def _begun(saga: SagaState, event: Begun) -> None:
     saga.scope, saga.actor, saga.context = event.get("scope"), event.get("actor"), event.get("context")
-    saga.resume_within = event["resume_within"]
+    saga.resume_within, saga.destination = event["resume_within"], event.get("destination")
     saga.backout, saga.enqueued = event.get("backout", saga.backout), event.get("enqueued", False)
     saga.profile, saga.trace = tuple(event.get("profile", ())), event.get("trace")
     saga.alone, saga.numbered_from = event.get("alone", False), event.get("numbered_from", 0)

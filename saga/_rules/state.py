@@ -275,6 +275,7 @@ class SagaState:
     unfit: str | None = None  # why, if that owner had code of that name
     workflow: WorkflowState | None = None
     not_before = 0.0
+    destination: dict[str, Any] | None = None  # of its transactional calls, if it is a workflow
     unattended = False  # its owner is a worker
     discards = 0  # how many times a branch was discarded
     own_from = sys.maxsize  # the first operation that this process recorded; not journaled

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import JSON, Column, Engine, MetaData, Table, create_engine, event, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from saga import Aborted, Call, Coordinator, Rejected
+from saga import Aborted, Call, Coordinator, Rejected, workflow
 from tests.settling.world import on_sqlite
 from tests.stores.servers import on_postgres
 
@@ -172,6 +172,22 @@ def test_a_call_keeps_its_schema_map_in_another_tenants_worker(shop, tenants, en
         with Coordinator(mapped(engine, schema), [add], background=False) as theirs, engine.begin() as connection:
             theirs.enqueue(connection, add, n)
     with Coordinator(mapped(engine, workers_schema), [add], background=False) as worker:
+        worker.recover()
+    assert tenants() == [[3], [], [0, 0, 4]]
+
+
+@on_postgres
+def test_so_does_a_workflow(shop, tenants, engine):
+    @workflow
+    def fill(n: int) -> None:
+        add(n)
+
+    add = adder(shop, False)
+    options = {"effects": [add], "workflows": [fill], "background": False}
+    for n, schema in enumerate(("acme", None), 3):
+        with Coordinator(mapped(engine, schema), **options) as theirs, engine.begin() as connection:
+            theirs.enqueue(connection, fill, n)
+    with Coordinator(mapped(engine, "globex"), **options) as worker:
         worker.recover()
     assert tenants() == [[3], [], [0, 0, 4]]
 

@@ -18,13 +18,19 @@ from ...effects.call import Call
 from ...effects.outcomes import Denied, Failure, NotSent, Rejected, describe, raw
 from ...stores.errors import StoreError
 from ...stores.fenced_write import InboxRow
-from ...stores.store import dumps
+from ...stores.store import Store, dumps
 from ..core.execution import INBOX_POLL, Execution, LeaseLost
 from ..core.steps import Invoke, Procedure, Query, Spawn, WouldBlock
 from ..core.transaction import SagaTransaction
 from . import attempts, call_inputs, outcomes
 
 T = TypeVar("T")
+
+
+def destination(store: Store) -> dict[str, Any] | None:
+    """The engine's `schema_translate_map`. It is journaled, since another tenant's process may make the call."""
+    schemas = store.app_engine.get_execution_options().get("schema_translate_map") if store.app_engine else None
+    return {"schemas": [list(pair) for pair in schemas.items()]} if schemas else None
 
 
 def _record_intent(execution: Execution, move: Move) -> list[Leg]:

@@ -201,6 +201,8 @@ def beginning(runtime: BaseRuntime, options: SagaOptions) -> Begun:
         ):
             raise InvalidCall(f"no saga was begun: touches takes names, and {text!r} is a template. Fill it in")
     given = {name: value for name, value in options.items() if value is not None}
+    if destination := transactional.destination(runtime.store):
+        given["destination"] = destination
     return cast(Begun, {"e": "begun", "resume_within": RESUME_WITHIN, **given, **_checks_of(runtime)})
 
 

@@ -21,7 +21,7 @@ from ...effects.parameters import holding_refs
 from ...effects.values import Ref, decode, is_plain
 from ..core.base_runtime import log
 from ..core.execution import Execution
-from ..dispatch import business_keys, call_inputs
+from ..dispatch import business_keys, call_inputs, transactional
 from ..dispatch.operation_handle import Handle
 from .state import IF_A_RETRY, Session
 
@@ -223,8 +223,10 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         details["title"] = title
     if contract.destination:
         details["destination"] = contract.destination
-    elif contract.transactional and (schemas := _schema_map(execution)):
-        details["destination"] = {"schemas": schemas}
+    elif contract.transactional:
+        destination = saga.destination if saga.workflow else transactional.destination(execution.runtime.store)
+        if destination:
+            details["destination"] = destination
     if contract.labels:
         details["labels"] = contract.labels
     may_be_sensitive = contract.sensitive or contract.do.sensitive or saga.privacy.redactor
@@ -239,13 +241,6 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
     execution.record(cast(Called, {**called, **details}), urgent=staged)
     return saga.ops[-1]
-
-
-def _schema_map(execution: Execution) -> list[list[str | None]]:
-    """The engine's `schema_translate_map`. It is stored with a call, since another tenant's process may make that."""
-    engine = execution.runtime.store.app_engine
-    schemas = engine.get_execution_options().get("schema_translate_map") if engine else None
-    return [list(pair) for pair in (schemas or {}).items()]
 
 
 def _overruled(saga: SagaState, request: Request, subject: Sequence[str]) -> set[int]:
