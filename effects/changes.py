@@ -11,6 +11,8 @@ from .defaults import EQUAL, EXTRA, LEFT, Default, Marks
 
 Path = tuple[Any, ...]
 
+RENAMED = "is unknown here, and may have been renamed to one with another default"
+
 
 class Misfit(ValueError):
     """A value does not fit this code. The message may quote a validator's words, and `about` never does."""
@@ -57,7 +59,10 @@ class Check:
             was_a_field = mark != EXTRA and (not self.is_unmarked or bool(again.keys() - stored.keys()))
             if key in again and not (was_a_field and defaults.own(_at(ours, key)) == EXTRA):
                 self.compare(item, _at(theirs, key), again[key], _at(ours, key), (*path, key))
-            elif key in again or mark not in (LEFT, EQUAL):
+            elif key not in again and mark in (LEFT, EQUAL):
+                if any(repr(again[new]) != repr(item) for new in again.keys() - stored.keys()):
+                    raise Misfit(RENAMED, [*named(path, self.fields), key])
+            else:
                 last = [key] if self.fields and key.isidentifier() and mark != EXTRA else []
                 problem = "is unknown here" if last else "has a key that would be dropped here"
                 raise Misfit(problem, [*named(path, self.fields), *last])

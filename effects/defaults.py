@@ -22,6 +22,7 @@ from .outline import Outline, short_hash
 LEFT = "left"  # it was left out. A dataclass cannot tell, so its field counts if it equals the default
 EQUAL = "equal"  # it equals the default, and its value was meant: an argument that was passed, or a union's tag
 SET = "set"  # a model's field that was set to its default, which a partial update tells from one that was left out
+MADE = "made"  # a dataclass's field with a factory of ids or times: it may have been given, or left out
 EXTRA = "extra"  # it is no default, but was taken by `**kwargs` or as a model's extra field
 
 Marks = str | dict[str, Any] | None
@@ -95,12 +96,16 @@ def equals_default(value: Any, default: Any, same: Same) -> bool:
             factory: Any = default.default_factory
             if factory is None:
                 default = default.default
-            elif isinstance(factory, type) or isinstance(value, (*_MUTABLE, tuple, frozenset)) or is_record(value):
+            elif _can_call(factory, value):
                 default = factory()
             else:
                 return False
         return default is not PydanticUndefined and same(value, default)
     return False
+
+
+def _can_call(factory: Any, value: Any) -> bool:
+    return isinstance(factory, type) or isinstance(value, (*_MUTABLE, tuple, frozenset)) or is_record(value)
 
 
 class Marker:
@@ -158,7 +163,7 @@ class Marker:
     def _of_record(self, record: Any, plain: dict[str, Any]) -> Marks:
         found: dict[str, Any] = {}
         is_model = isinstance(record, BaseModel)
-        fields = type(record).__pydantic_fields__ if is_model else _dataclass_fields(record)
+        fields = type(record).__pydantic_fields__ if is_model else dataclass_fields(type(record))
         for name in sorted(fields.keys() & plain.keys()):
             value, used = getattr(record, name, None), len(self._used)
             inner = self.marks(value, plain[name]) if type(plain[name]) in (dict, list) else None
@@ -167,7 +172,7 @@ class Marker:
             elif is_model and name in record.model_fields_set:
                 mark = SET if equals_default(value, fields[name], self._same) else None
             else:
-                mark = LEFT if self._is_left(value, fields[name], plain[name], inner, is_unset=is_model) else None
+                mark = self._if_left(value, fields[name], plain[name], inner, is_unset=is_model)
             if mark:
                 del self._used[used:]
                 mark = EQUAL if _is_tag(fields[name]) else mark
@@ -176,14 +181,17 @@ class Marker:
         extra: Collection[str] = (record.__pydantic_extra__ or ()) if is_model else ()
         return found | {name: EXTRA for name in extra if name in plain and name.isidentifier()} or None
 
-    def _is_left(self, value: Any, field: FieldInfo, plain: Any, inner: Marks, *, is_unset: bool) -> bool:
-        """A field that was never set may still have been changed in place."""
+    def _if_left(self, value: Any, field: FieldInfo, plain: Any, inner: Marks, *, is_unset: bool) -> str | None:
+        """The mark of a field that may have been left out. One that was may still have been changed in place."""
         if is_record(value) and field.default_factory is type(value) and type(plain) is dict:
-            return all(isinstance(inner, dict) and own(inner.get(name)) in (LEFT, EQUAL) for name in plain)
+            marks = {own(inner.get(name)) if isinstance(inner, dict) else None for name in plain} - {LEFT, EQUAL}
+            return LEFT if not marks else MADE if marks == {MADE} else None
         is_made = field.default_factory is not None or field.validate_default
         if is_unset and is_made and not (isinstance(value, _MUTABLE) or is_record(value)):
-            return True
-        return equals_default(value, field, self._same)
+            return LEFT
+        if field.default_factory is not None and not _can_call(field.default_factory, value):
+            return MADE
+        return LEFT if equals_default(value, field, self._same) else None
 
 
 def _is_tag(field: FieldInfo) -> bool:
@@ -191,10 +199,9 @@ def _is_tag(field: FieldInfo) -> bool:
     return get_origin(field.annotation) is Literal and len(get_args(field.annotation)) == 1
 
 
-def _dataclass_fields(record: Any) -> dict[str, FieldInfo]:
-    kind = type(record)
+def dataclass_fields(kind: type) -> dict[str, FieldInfo]:
     if (found := _FIELDS.get(kind)) is None:
-        found = _FIELDS[kind] = {field.name: _as_field_info(field) for field in dataclasses.fields(record)}
+        found = _FIELDS[kind] = {field.name: _as_field_info(field) for field in dataclasses.fields(kind)}
     return found
 
 

@@ -4,9 +4,11 @@ Notes are found by comparing a value with what its plain form loads as. They are
 
     given    the fields of a model that were set
     class    the class, where the annotation gives another: a subclass of dict, a string enum, an int for a float
+    record   the name of a model or dataclass that is built from its fields as they are, with no validation
     zone     the time zone, and `fold` which of two equal readings of the clock is meant
     factory  that of a defaultdict, and `maxlen` that of a deque
     passed   of a decorated tool's argument: `by position`, or `no` if it was left out
+    beside   of an argument that was left out: the other parameters, whose defaults have no stored form
     in       the notes of the parts, by field name or position, and `keys` those of a mapping's keys
 
 A position in a mapping or a set is a rank in sorted order, so equal values have equal notes.
@@ -15,6 +17,8 @@ Other notes, at the top only, let another version of the code judge the value:
 
     defaults  which parts are [at their defaults](defaults.py)
     classes   its models and dataclasses, and `order` which member each of its unions took
+    symbols   [the names](symbols.py) of its enums' members and its named tuples' fields
+    built     of a value that validation would refuse or change: the terms that it met. It is loaded by its notes alone
     version   a hash of [its annotation](outline.py)
     terms     of an argument that holds refs: [what its annotation would take](terms.py)
 
@@ -25,8 +29,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -34,21 +38,24 @@ from functools import cached_property
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, RootModel, TypeAdapter
 
 from . import classes, zones
+from .changes import Misfit
+from .defaults import dataclass_fields
 from .refs import Ref
 
 Notes = dict[str, Any]
 Order = Callable[[Any], str]  # a sort key that is the same in every process
+Records = Mapping[str, type]  # the models and dataclasses that an annotation names
 
 _CONTAINERS = (Mapping, list, tuple, deque, set, frozenset)
 _FAMILIES = (Mapping, list | deque, tuple, set | frozenset)
 _SCALARS = (str, bytes, int, float, Decimal, Enum)
-_ANNOTATE = "annotate it with its own type, and let validators leave a valid value as it is"
+_ANNOTATE = "annotate it with its own type, and let validators and serializers leave a valid value as it is"
 _STEADY = (None, list, dict, set)  # default factories that always give the same
 _EXTRA = "*"  # the step to a model's extra fields
-_RESTORED = ("given", "class", "zone", "fold", "factory", "maxlen", "in", "keys")
+_RESTORED = ("given", "class", "record", "zone", "fold", "factory", "maxlen", "in", "keys")
 
 
 class Different(ValueError):
@@ -64,6 +71,8 @@ class Comparison:
     """`back` was loaded with no annotation, so note a class even where the plain data does not equal the value."""
     given_only: bool = False
     """`back` was loaded from the fields that were set, so the others must have the same defaults at any time."""
+    records: Records | None = None
+    """`back` was not validated, and these are built from it."""
 
     def notes(self, value: Any, back: Any) -> Notes:
         """What `restore` needs to turn `back` into `value`. To be sure of it, compare again with what that gives."""
@@ -72,9 +81,14 @@ class Comparison:
         kind, found = type(value), Notes()
         if kind is type(back) and kind in (dict, list, tuple):
             return self._of_container(value, back)
-        if kind is not type(back):
+        if kind is not type(back) and self.records is not None and _is_record(kind):
+            name = next((name for name, it in self.records.items() if it is kind), None)
+            if name is None:
+                raise Different(f"annotate it with its own type: the annotation does not single out {kind.__name__}")
+            found["record"], back = name, _build(kind, back)
+        elif kind is not type(back):
             akin = any(isinstance(value, family) and isinstance(back, family) for family in _FAMILIES)
-            if not (self.unannotated or akin or value == back):
+            if not (self.unannotated or self.records is not None or akin or value == back):
                 raise Different(_ANNOTATE)
             found["class"] = classes.name_of(kind)
             if _is_record(kind) or not isinstance(value, _CONTAINERS):
@@ -227,26 +241,30 @@ def _ranks(items: Iterable[Any], order: Order) -> dict[int, int]:
     return {at: rank for rank, at in enumerate(sorted(range(len(keys)), key=keys.__getitem__))}
 
 
-def restore(back: Any, notes: Notes | None, order: Order) -> Any:
+def restore(back: Any, notes: Notes | None, order: Order, records: Records) -> Any:
     """A copy of what was loaded, with its notes applied."""
     if not notes or notes.keys().isdisjoint(_RESTORED):
         return back
+    if "record" in notes:
+        if notes["record"] not in records:
+            raise Misfit(f"holds a {notes['record']}, which its annotation does not name here")
+        back = _build(records[notes["record"]], back)
     kind: Any = classes.find(notes["class"]) if "class" in notes else type(back)
     if isinstance(back, _CONTAINERS) and issubclass(kind, _CONTAINERS) and not _is_record(kind):
-        return _restore_container(kind, back, notes, order)
+        return _restore_container(kind, back, notes, order, records)
     value: Any = back if kind is type(back) else _convert(kind, back)
     if _is_record(kind):
-        return _restore_record(copy.copy(value), notes, order)
+        return _restore_record(copy.copy(value), notes, order, records)
     if "zone" in notes:
         value = zones.in_zone(value, zones.build(notes["zone"]))
     return value.replace(fold=notes["fold"]) if "fold" in notes else value
 
 
-def _restore_record(value: Any, notes: Notes, order: Order) -> Any:
+def _restore_record(value: Any, notes: Notes, order: Order, records: Records) -> Any:
     for step, inner in notes.get("in", {}).items():
         name = "__pydantic_extra__" if step == _EXTRA else step
         if hasattr(value, name):
-            object.__setattr__(value, name, restore(getattr(value, name), inner, order))
+            object.__setattr__(value, name, restore(getattr(value, name), inner, order, records))
     if "given" in notes and isinstance(value, BaseModel):
         fields, given = type(value).__pydantic_fields__.keys(), value.model_fields_set
         given.difference_update(fields)
@@ -254,12 +272,12 @@ def _restore_record(value: Any, notes: Notes, order: Order) -> Any:
     return value
 
 
-def _restore_container(kind: Any, back: Any, notes: Notes, order: Order) -> Any:
+def _restore_container(kind: Any, back: Any, notes: Notes, order: Order, records: Records) -> Any:
     ranks = _ranks(back, order) if isinstance(back, Mapping | set | frozenset) else range(len(back))
 
     def restored(items: Iterable[Any], part: str) -> list[Any]:
         inner = notes.get(part, {})
-        return [restore(item, inner.get(str(ranks[at])), order) for at, item in enumerate(items)]
+        return [restore(item, inner.get(str(ranks[at])), order, records) for at, item in enumerate(items)]
 
     if isinstance(back, Mapping):
         plain = dict(zip(restored(back, "keys"), restored(back.values(), "in"), strict=True))
@@ -271,6 +289,36 @@ def _restore_container(kind: Any, back: Any, notes: Notes, order: Order) -> Any:
     if issubclass(kind, deque):
         return kind(items, notes.get("maxlen", getattr(back, "maxlen", None)))
     return kind._make(items) if hasattr(kind, "_make") else kind(items)
+
+
+def by_name(kinds: Collection[type]) -> Records:
+    """A name has its module only where two classes share it, so that a class can move. No name stands for two."""
+    short = Counter(kind.__name__ for kind in kinds)
+    names = {it: it.__name__ if short[it.__name__] == 1 else f"{it.__module__}.{it.__qualname__}" for it in kinds}
+    counts = Counter(names.values())
+    return {name: kind for kind, name in names.items() if counts[name] == 1}
+
+
+def _build(kind: Any, back: Any) -> Any:
+    """A record with these fields. Its validators have had their turn, and need not take what they gave."""
+    if type(back) is kind:
+        return back
+    if issubclass(kind, RootModel):
+        return kind.model_construct(back)
+    if type(back) is not dict:
+        raise Different(_ANNOTATE)
+    fields = kind.__pydantic_fields__ if issubclass(kind, BaseModel) else dataclass_fields(kind)
+    for name, field in fields.items():
+        if name not in back and field.is_required():
+            if field.exclude:
+                raise _left_out(kind, f"the excluded field {name}")
+            raise Misfit("is required here, and was not given", [name])
+    if issubclass(kind, BaseModel):
+        return kind.model_construct(**back)
+    made = object.__new__(kind)
+    for name, field in fields.items():
+        object.__setattr__(made, name, back[name] if name in back else field.get_default(call_default_factory=True))
+    return made
 
 
 def _convert(kind: Any, back: Any) -> Any:

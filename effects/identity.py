@@ -13,8 +13,8 @@ from functools import cached_property
 from itertools import chain, combinations, islice
 from typing import Any, Generic, TypeVar
 
-from . import defaults
-from .defaults import LEFT, SET, Default, Pattern
+from . import defaults, symbols
+from .defaults import LEFT, MADE, SET, Default, Pattern
 from .values import canonical, normalized, notes_of, without_notes
 
 T = TypeVar("T")
@@ -23,6 +23,10 @@ Path = tuple[Any, ...]
 _MOST_GUESSES = 1024  # at which of a call's defaults an earlier digest has
 _MOST_GUESSED_TEXT = 1 << 20  # characters in all of them
 _INDEXED_ITEMS = 3  # of a list
+_KINDS = ("classes", "order", "symbols")  # the notes that tell equal plain forms apart
+_IF_MADE = (
+    "where a dataclass's field has a default_factory: pass that field, the same each time, or use a pydantic model"
+)
 
 
 def same_arguments(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -33,6 +37,11 @@ def same_arguments(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 def same_value(one: Any, other: Any) -> bool:
     """Of two stored values that are no arguments, so that a default counts wherever both have it."""
     return _same(Identity({"": one}).tree, Identity({"": other}).tree, left_is_same=False)
+
+
+def other_kind(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether the notes of two values say that they differ, even if their plain forms are equal."""
+    return defaults.other_member(ours, theirs) or symbols.differ(ours.get("symbols", {}), theirs.get("symbols", {}))
 
 
 def shortened(digest: str, length: int) -> str:
@@ -51,26 +60,30 @@ class Identity:
                 continue
             notes = notes_of(value)
             self.tree[name] = defaults.tree(normalized(without_notes(value)), notes.get("defaults"), (name,))
-            if "classes" in notes and defaults.own(notes.get("defaults")) != LEFT:
-                self._types[name] = {key: notes[key] for key in ("classes", "order") if key in notes}
+            kinds = {key: notes[key] for key in _KINDS if key in notes}
+            if kinds and defaults.own(notes.get("defaults")) != LEFT:
+                self._types[name] = kinds
 
     def matches(self, other: Identity) -> bool:
         return _same(self.tree, other.tree) and not self._has_other_member(other._types)
 
     def differences(self, other: Identity) -> list[str]:
-        """The names of the arguments that keep the two from matching."""
-        return [
+        """The names of the arguments that keep the two from matching, and then the cure if a factory may be why."""
+        names = [
             name
             for name in self.tree | other.tree
             if not _same(self._only(name), other._only(name))
             or self._has_other_member({name: other._types.get(name, {})})
         ]
+        ours, theirs = (dict(_defaults_in(it.tree, under_left=False)) for it in (self, other))
+        made = (path for path in ours.keys() & theirs.keys() if ours[path].mark == MADE)
+        return [*names, _IF_MADE] if any(not _same(ours[path], theirs[path]) for path in made) else names
 
     def _only(self, name: str) -> dict[str, Any]:
         return {name: self.tree[name]} if name in self.tree else {}
 
     def _has_other_member(self, types: Mapping[str, Any]) -> bool:
-        return any(defaults.other_member(self._types.get(name, {}), theirs) for name, theirs in types.items())
+        return any(other_kind(self._types.get(name, {}), theirs) for name, theirs in types.items())
 
     def digest(self, effect: str) -> str:
         """What is kept of a call whose arguments are not. Compare it only by `has_digest`.

@@ -15,9 +15,10 @@ from pydantic.fields import FieldInfo
 
 from . import defaults, terms
 from .call import Call
-from .changes import Misfit
+from .changes import RENAMED, Misfit
 from .defaults import EQUAL, EXTRA, LEFT
 from .expansion import LONG_TEXT, parts
+from .identity import other_kind
 from .injection import Injected, recognise
 from .outcomes import printable
 from .refs import Ref, StandIn, find_in, made_from
@@ -28,6 +29,7 @@ from .values import (
     Encoder,
     Shape,
     Unstorable,
+    canonical,
     decode,
     is_plain,
     notes_of,
@@ -168,6 +170,8 @@ class Parameters:
                 stored[name] = _marked(self._store_default(name, encoder), EQUAL if name in given else LEFT)
             except Exception:
                 continue  # a sentinel, or `x: str = None`: the function's own business
+        if unstored := {name: True for name in self.shapes if name not in stored}:
+            stored |= {name: with_notes(it, {"beside": unstored}) for name, it in stored.items() if _mark(it) == LEFT}
         return stored
 
     def _mark_of(self, name: str, value: Any) -> str | None:
@@ -221,7 +225,7 @@ class Parameters:
     def load(
         self, stored: Mapping[str, Any], unfilled: Collection[str] = (), *, exactly: bool = True
     ) -> dict[str, Any]:
-        """Raises a `ValueError` rather than drop or change anything, apart from defaults that this function lacks."""
+        """Raises a `ValueError` rather than drop or change anything, apart from left-out defaults that it lacks."""
         args = {}
         for name, value in stored.items():
             try:
@@ -239,7 +243,10 @@ class Parameters:
     def _takes_extra(self, name: str, stored: Mapping[str, Any]) -> bool:
         """Whether an argument that is no parameter goes to `**kwargs`. If it can neither go nor be left out, raises."""
         mark = _mark(stored[name])
-        if mark == LEFT or (mark == EQUAL and self.extra is None):
+        if mark == LEFT:
+            known = {*stored, *notes_of(stored[name]).get("beside", ())}
+            if not all(self._is_default(new, stored[name]) for new in self.defaults.keys() - known):
+                raise Misfit(RENAMED)
             return False
         may_be_renamed = mark != EXTRA and any(it not in stored and self._is_stored(it) for it in self.defaults)
         if self.extra is None or may_be_renamed:
@@ -287,7 +294,9 @@ class Parameters:
     def _is_default(self, name: str, stored: Any) -> bool:
         """Whether a stored default is still this function's."""
         with suppress(Exception):
-            return bool(without_notes(self._store_default(name, Encoder())) == without_notes(stored))
+            ours = None if self.defaults[name] is None else self._store_default(name, Encoder())
+            is_equal = canonical(without_notes(ours)) == canonical(without_notes(stored))
+            return is_equal and not other_kind(notes_of(ours), notes_of(stored))
         return False
 
     def apply(self, fn: Callable[..., Any], call: Call) -> Any:

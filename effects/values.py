@@ -8,6 +8,7 @@ the same is `{"$": "noted", "v": plain form, "notes": notes}`, at its top only.
 from __future__ import annotations
 
 import base64
+import copy
 import json
 import math
 from collections import deque
@@ -24,7 +25,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel, ConfigDict, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from . import changes, defaults, exact, terms, zones
+from . import changes, defaults, exact, symbols, terms, zones
 from .changes import Misfit
 from .classes import NotLoaded
 from .expansion import MAX_BYTES as MAX_BYTES
@@ -37,6 +38,7 @@ MAX_DEPTH = 100
 _MANY_PARTS = 2_000_000  # it bounds the walk over a value that holds itself
 _FEW_PARTS = 10_000  # a value with no more, counting each repeat, is cheap to walk
 _UNANNOTATED = 0  # the `version` of a value whose classes are in its notes
+_USE_PLAIN_DATA = "use plain data in place of that part"
 _UNKNOWN_FIELD = ("extra_forbidden", "unexpected_keyword_argument")
 _PROBLEMS = {"missing": "is required here, and was not given"} | dict.fromkeys(_UNKNOWN_FIELD, "is unknown here")
 
@@ -122,7 +124,10 @@ class Encoder:
         if isinstance(value, Mapping | list | tuple | set | frozenset):
             return self._collection(value, depth + 1)
         if isinstance(value, SecretStr | SecretBytes | Secret):
-            raise Unstorable("it holds a secret, and secrets are never journaled; pass it through deps")
+            raise Unstorable(
+                "it holds a secret, and secrets are never journaled; give a tool one through deps, and leave it out"
+                " of a result, or declare a probe that reads the result again"
+            )
         for tag, (cls, write, _) in _SCALARS.items():
             if isinstance(value, cls):
                 payload = write(value)
@@ -248,6 +253,10 @@ class Shape:
             self._outline = Outline(self._adapter.core_schema)
         return self._outline
 
+    @property
+    def _records(self) -> exact.Records:
+        return exact.by_name(self.outline.classes)
+
     def validate(self, value: Any) -> Any:
         """Raises a `ValueError` that says what is wrong and does not repeat the value. It may be `TooLarge`."""
         if not self._is_shallow:
@@ -273,6 +282,9 @@ class Shape:
         Unless `exactly`, its notes on classes and time zones are not applied.
         """
         plain, notes = without_notes(stored), notes_of(stored)
+        if "built" in notes:
+            self._check_terms(stored)
+            exactly = True  # only its notes say what it is
         if self._is_ours(notes) or "unvalidated" in notes:
             return self._rebuild(plain, notes if exactly else {})
         try:
@@ -283,6 +295,14 @@ class Shape:
                 raise misfit from None
             plain, value = kept, self._unchanged(kept, plain, notes)
         return value if exactly or not notes else self._rebuild(plain, {})
+
+    def _check_terms(self, stored: Any) -> None:
+        """Stands in for validation, which needs the input that the value was made from."""
+        try:
+            terms.check(notes_of(stored)["built"], self.terms_for(stored))
+        except Misfit as misfit:
+            problem = "has another name, type or validator here, and cannot be validated again"
+            raise Misfit(problem, misfit.path) from None
 
     def _is_ours(self, notes: exact.Notes) -> bool:
         """Whether this same code stored it. A validator may read a setting, and is checked again if that can be done.
@@ -295,13 +315,20 @@ class Shape:
 
     def _rebuild(self, plain: Any, notes: exact.Notes) -> Any:
         try:
-            value = self._validate(decode(plain), strict=False, by_name=True, by_alias=False)
-            return exact.restore(value, notes, _order)
+            is_built = "built" in notes
+            value = decode(plain) if is_built else self._validated(plain)
+            value = exact.restore(value, notes, _order, self._records if is_built else {})
+            if "symbols" in notes:
+                symbols.check(value, notes["symbols"], _order, self.outline.fields)
+            return value
         except Misfit:
             raise
         except Exception as error:  # only our own messages are sure not to repeat the value
             why = str(error) if isinstance(error, NotLoaded) else _unmade(error)
             raise Misfit(f"cannot be loaded: {why}", (), why) from None
+
+    def _validated(self, plain: Any) -> Any:
+        return self._validate(decode(plain), strict=False, by_name=True, by_alias=False)
 
     def _unchanged(self, loaded: Any, stored: Any, notes: exact.Notes) -> Any:
         """The value of one plain form, if that loses nothing of another."""
@@ -355,18 +382,37 @@ class Shape:
             raise
         except Exception as error:
             problem = _unstorable(value, error)
-        with suppress(Exception):  # a model may refuse its own defaults, or mind which of its fields are given
+        if self.outline.classes or self.outline.runs_code:
+            try:
+                encoder.room = room
+                return self._built(value, encoder.walk(self.dump(value)), comparison)
+            except Exception as error:
+                problem = _unstorable(value, error) if isinstance(error, exact.Different) else problem
+        with suppress(Exception):  # a model's defaults may have no plain form
             encoder.room = room
             plain = encoder.walk(self.dump(value, exclude_unset=True))
             return self._noted(value, plain, replace(comparison, given_only=True))
         raise problem
 
+    def _built(self, value: Any, plain: Any, comparison: exact.Comparison) -> Any:
+        """The stored form of a value whose records would not be validated into themselves from their own fields.
+
+        Validation must leave the value itself alone, since a framework may have validated it before we did.
+        """
+        is_steady = False
+        with suppress(Exception):
+            is_steady = same(value, self._validate(copy.deepcopy(value)))
+        if not is_steady:
+            raise exact.Different("let validators leave a valid value as it is, or put them on a model's fields")
+        stored = self._noted(value, plain, replace(comparison, records=self._records))
+        return with_notes(stored, {"built": self.terms_for(stored)})
+
     def _noted(self, value: Any, plain: Any, comparison: exact.Comparison, of: Shape | None = None) -> Any:
         """`of` is the annotation that will validate it later, if that is another."""
-        back = self._validate(decode(plain), strict=False, by_name=True, by_alias=False)
+        back = self._validated(plain) if comparison.records is None else decode(plain)
         notes = comparison.notes(value, back)
-        if notes and _COMPARISON.notes(value, exact.restore(back, notes, _order)):
-            raise exact.Different("use plain data, or a model")
+        if notes and _COMPARISON.notes(value, exact.restore(back, notes, _order, comparison.records or {})):
+            raise exact.Different(_USE_PLAIN_DATA)
         outline = (of or self).outline
         if notes or outline.classes:
             marker = defaults.Marker(outline, same, known_only=comparison.every_model)
@@ -378,6 +424,8 @@ class Shape:
                     notes["version"] = _UNANNOTATED if comparison.unannotated else outline.version
         if outline.has_serializers and "classes" not in notes and not comparison.unannotated:
             notes["version"] = outline.version
+        if names := symbols.of(value, _order):
+            notes["symbols"] = names
         return with_notes(plain, notes)
 
     def terms_for(self, stored: Any) -> terms.Terms:
@@ -418,7 +466,7 @@ def store_unfilled(shape: Shape, value: Any, encoder: Encoder) -> Any:
 def _unstorable(value: Any, error: Exception) -> Unstorable:
     if isinstance(error, exact.Different):
         return Unstorable(f"this {type(value).__name__} would not come back equal; {error}")
-    return Unstorable(f"{describe(error)}; use plain data, or a model")
+    return Unstorable(f"{describe(str(error) if isinstance(error, Misfit) else error)}; {_USE_PLAIN_DATA}")
 
 
 def _unmade(error: Exception) -> str:

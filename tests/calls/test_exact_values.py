@@ -166,6 +166,7 @@ KINDS = [
     (Order, order),
     (Line, lambda rng: Line(rng.choice([1, True, 1.5]), change(rng), rng.choice(["paid", Status.PAID]))),
     (deque[Frozen], lambda rng: deque([Frozen(a=1), Frozen(b=0)], rng.choice([None, 3]))),
+    (Dated, lambda rng: Dated(city="York")),
     (Sloppy, lambda rng: Sloppy(**{rng.choice(["city", "phone"]): "x"})),
 ]
 
@@ -246,7 +247,6 @@ def tenant_order():
         (Any, REFUSED[4], "plain data"),
         (datetime, REFUSED[5], "use a ZoneInfo"),
         (Any, defaultdict(lambda: 1), r"use dict\(\)"),
-        (Dated, Dated(city="York"), "plain data"),
         (Change, Urgent(), "annotate it"),
         (Order, Order(token="hunter2"), "excluded field token.*deps"),
         (Order, tenant_order(), "private attribute.*deps"),

@@ -133,7 +133,8 @@ def test_a_signature_that_does_not_fit(make, change):
     ("before", "after", "kwargs", "expected"),
     [
         (lambda order, language="en": language, lambda order: order, {}, "7"),
-        (lambda order, language="en": language, lambda order: order, {"language": "en"}, "7"),
+        (lambda order, language="en": language, lambda order, tongue="en": tongue, {}, "en"),
+        (lambda order, language="en", log=object: language, lambda order, log=object: order, {}, "7"),
         (lambda order, language="en": language, lambda order, **rest: rest, {}, {}),
         (lambda order, **rest: rest, lambda order, language="en", **rest: [language, rest], {"n": 1}, ["en", {"n": 1}]),
     ],

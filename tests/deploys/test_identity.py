@@ -1,13 +1,14 @@
 """A repeat reaches its first call across a deploy that adds, removes or changes a default, and no other call does."""
 
 import dataclasses
+import enum
 import functools
 import os
 import subprocess
 import sys
 from contextlib import suppress
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, NamedTuple
 from uuid import UUID, uuid4
 
 import pytest
@@ -49,6 +50,9 @@ Refund, Void = model("Refund", charge=str, cents=(int | None, None)), model("Voi
 Cat, Dog = (model(it.title(), kind=(Literal[it], it), name=str) for it in ("cat", "dog"))
 Patch = model(n=int, phone=(str | None, None))
 Tags = model(n=int, tags=(list[str], Field(default_factory=list)))
+Stamped = record(n=int, id=(UUID, dataclasses.field(default_factory=uuid4)))
+Before, After = enum.Enum("Kind", "partial full"), enum.Enum("Kind", "credit partial full")
+Route, Reversed = (NamedTuple("Route", [(name, str) for name in it]) for it in (("src", "dst"), ("dst", "src")))
 
 
 def changed_in_place():
@@ -81,6 +85,22 @@ SAME = {
         nested(record(**N)),
         nested(record(**N, note=(str, ""), tags=(list, dataclasses.field(default_factory=list)))),
     ),
+    "a dataclass's added field with a factory": (of(record(**N), n=1), passing(Stamped, Stamped(1))),
+    "an added dataclass that has a factory": (
+        of(record("Outer", **N), n=1),
+        of(
+            record(
+                "Outer",
+                **N,
+                meta=(
+                    meta := record(id=(UUID, dataclasses.field(default_factory=uuid4))),
+                    dataclasses.field(default_factory=meta),
+                ),
+            ),
+            n=1,
+        ),
+    ),
+    "a renamed member of a text enum": tuple(passing(enum.Enum("Kind", {it: "x"}), "x") for it in "ab"),
     "a renamed member with an added field": (
         passing(Void | Cat, Void(charge="c")),
         passing((new := model("Cancel", charge=str, why=(str, ""))) | Cat, new(charge="c")),
@@ -104,6 +124,9 @@ DIFFERENT = {
         passing(list[Void | Refund], [Refund(charge="c"), Void(charge="c")]),
         passing(list[Void | Refund], [Void(charge="c"), Refund(charge="c")]),
     ),
+    "two values of a dataclass's field with a factory": (passing(Stamped, Stamped(1)), passing(Stamped, Stamped(1))),
+    "enum members that have had one number": (passing(Before, Before.partial), passing(After, After.credit)),
+    "a named tuple's fields, swapped": (passing(Route, Route("a", "b")), passing(Reversed, Reversed("a", "b"))),
     "a dict's key that is None": (passing(dict, {"a": 1}), passing(dict, {"a": 1, "b": None})),
     "one and true": (passing(int | bool, 1), passing(int | bool, True)),
 }
@@ -254,6 +277,17 @@ def test_a_refusal_warns_against_a_duplicate(make, way, key):
         way(make([send]), send, {"value": "hunter2"})
     assert "hunter2" not in str(caught.value)
     assert way in (by_pruned_key, by_number) or "value)" in str(caught.value)
+
+
+@pytest.mark.parametrize(("way", "key"), WAYS[:2])
+def test_a_refusal_over_a_dataclasss_factory_names_the_cure(make, way, key):
+    send = taking(Stamped, [], key=key, stageable=False)
+    way(make([send]), send, {"value": (first := Stamped(1))})
+    with pytest.raises((Conflict, Diverged), match="default_factory: pass that field"):
+        way(make([send]), send, {"value": Stamped(1)})
+    with pytest.raises((Conflict, Diverged)) as caught:
+        way(make([send]), send, {"value": Stamped(2, first.id)})
+    assert "default_factory" not in str(caught.value)
 
 
 def test_a_call_is_not_compared_with_each_recorded_one(make, monkeypatch):
