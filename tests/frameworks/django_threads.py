@@ -4,13 +4,16 @@ Prints how each case ended, as a line of JSON. The outside service is the table 
 """
 
 import asyncio
+import gc
 import json
 import os
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar, copy_context
 
 import django
 import httpx
@@ -265,6 +268,19 @@ def a_worker_runs_what_a_wsgi_request_enqueued():
 @case
 def async_effects_are_in_their_callers_transaction():
     assert in_atomic("async", calling(awaited, staged)) == ["awaited", "staged"]
+
+
+@case
+def a_requests_variables_are_freed():
+    user, alive = ContextVar("user"), weakref.WeakSet()
+
+    def request():
+        user.set(it := threading.Event())
+        alive.add(it)
+        assert in_atomic("freed", calling(timed)) == ["on_commit", "timed"]
+
+    copy_context().run(request)
+    until(lambda: not alive, step=gc.collect, within=15)
 
 
 @case

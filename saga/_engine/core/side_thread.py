@@ -66,9 +66,9 @@ def beside(step: Invoke, start: Start) -> Iterator[None]:
         yield
         return
     bridge, key = asgiref().SyncToAsync, asgiref().ThreadSensitiveContext()
-    side = bridge.context_to_thread_executor[key] = _SideThread(step, start, connections)
+    side = bridge.context_to_thread_executor[key] = _SideThread(start, connections)
     with ExitStack() as stack:
-        stack.callback(side.end)
+        stack.callback(side.end, step)
         for variable, value in (*_no_parent_thread().items(), (bridge.thread_sensitive_context, key)):
             stack.callback(variable.reset, variable.set(value))
             if step.context is not None:
@@ -97,10 +97,13 @@ def in_transaction(step: Invoke, work: Callable[[], Any]) -> Future[Any] | None:
 
 
 class _SideThread(Executor):
-    """Takes a thread at its first job, and keeps it until the step ends."""
+    """Takes a thread at its first job, and keeps it until the step ends.
 
-    def __init__(self, step: Invoke, start: Start, connections: list[Any]) -> None:
-        self._step, self.start, self.connections = step, start, connections
+    It must not refer to the step, whose variables hold the weak key that asgiref keeps it under.
+    """
+
+    def __init__(self, start: Start, connections: list[Any]) -> None:
+        self.start, self.connections = start, connections
         self._lock = threading.Lock()
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] | None = None
         self._loans: list[Loan] = []
@@ -119,13 +122,13 @@ class _SideThread(Executor):
                 self._jobs = jobs
         return future
 
-    def end(self) -> None:
+    def end(self, step: Invoke) -> None:
         """A call that is left running keeps its revoked loans, so that it cannot succeed outside the transaction."""
         with self._lock, ExitStack() as stack:
             if self._jobs:
                 self._jobs.put(None)
-            loans = self._loans or [Loan(it) for it in self.connections if self._step.left_running]
-            self._loans = loans if self._step.left_running else []
+            loans = self._loans or [Loan(it) for it in self.connections if step.left_running]
+            self._loans = loans if step.left_running else []
             self._ended, self._jobs, self.connections = True, None, []
             for loan in loans:
                 stack.callback(loan.take_back)
