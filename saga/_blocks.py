@@ -37,6 +37,8 @@ class Target(Protocol):
 
     def _note_use(self, operation: Operation[Any]) -> None: ...
 
+    def _expect_awaited(self, coroutine: Coroutine[Any, Any, Any], name: str) -> None: ...
+
 
 class Block:
     """An entered block. It is the `Runner` that effects find, and passes each call to the block that the caller is in.
@@ -97,6 +99,10 @@ class Block:
     def _note_use(self, operation: Operation[Any]) -> None:
         if target := next((block.target for block, _ in around() if block.target), None):
             target._note_use(operation)
+
+    def _expect_awaited(self, coroutine: Coroutine[Any, Any, Any], name: str) -> None:
+        if target := next((block.target for block, certain in around() if certain), None):
+            target._expect_awaited(coroutine, name)
 
     def _target_of(self, effect: Any) -> Target:
         if self.target and self.is_open and not _streams:

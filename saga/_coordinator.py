@@ -257,7 +257,7 @@ class Coordinator:
     @blocking
     def settled(self, id: str, timeout: Duration = 30) -> Procedure[Receipt]:
         """Wait until a saga is committed or aborted, and return its receipt. After `timeout`, raise `Unsettled`."""
-        return waiting.settled(self._runtime, saga_id(id), seconds(timeout, "timeout"))
+        return _workflows.waiting_on(waiting.settled(self._runtime, saga_id(id), seconds(timeout, "timeout")))
 
     asettled = awaited(settled)
 

@@ -91,5 +91,7 @@ def not_committed(receipt: Receipt, why: str = "") -> Aborted | Unsettled:
         if receipt.needs_attention
         else "Workers carry on: follow it with coordinator.receipt(id), and do not start it again under another id"
     )
+    if receipt.needs_attention and not any(op.needs_attention for op in receipt.operations):
+        step = "It is parked, and goes on by itself in a process that has its code. Do not start it under another id"
     known = "; ".join(filter(None, (why, receipt.reason, *left[:5])))
     return Unsettled(f"saga {receipt.id!r} is {receipt.state}{f' ({known})' if known else ''}. {step}", receipt)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ._rules import answer_gate, isolation, masking, remains, status
+from ._rules import answer_gate, isolation, masking, remains, status, workflows
 from ._rules.events import NOT_RECORDED
 from ._rules.parking import Parking
 from ._rules.redactor import MASK
@@ -150,7 +150,8 @@ def reason_of(saga: SagaState, op: Op, *, flags: bool = True) -> str | None:
     if status.waits_for_approval(saga, op, saga.updated):
         parts.append("it waits for approval")
     if op.do.cut and op.do.cut != NOT_RECORDED and not saga.privacy.erased:
-        parts.append(f"its result is cut, as {masked(op.do.cut)}")
+        cut = masked(op.do.cut) or ""
+        parts += [] if any(cut in (it or "") for it in parts) else [f"its result is cut, as {cut}"]
     if op.joined:
         parts.append(f"it shares the result of {op.joined}, which has the same business key")
     return "; ".join(dict.fromkeys(filter(None, parts))) or None
@@ -249,6 +250,9 @@ def receipt_of(saga: SagaState) -> Receipt:
         entries = _unknown_entries(saga)
         return Receipt(saga.id, saga.state, False, saga.reason, entries, entries if saga.backing_out else [], [])
     pairs = [(op, entry_of(saga, op)) for op in saga.ops]
+    if saga.workflow and (gone := workflows.made_again(saga)):
+        kept = ((op, it) for op, it in pairs if op.key not in gone)
+        pairs = [(op, replace(it, after=tuple(key for key in it.after if key not in gone))) for op, it in kept]
     return Receipt(
         id=saga.id,
         state=saga.state,

@@ -32,6 +32,8 @@ _IDLE_TICKS = 40
 
 
 class Runtime(BaseRuntime):
+    shares_its_loop = True  # the awaited calls of all the workflows that it runs are made on one event loop
+
     def __init__(
         self,
         store: Store,

@@ -12,6 +12,7 @@ from ._engine.session import enqueue, lifecycle
 from ._engine.session.state import Session
 from ._receipt import Receipt, receipt_of
 from ._rules.events import Planned, SagaOptions
+from ._rules.redactor import Redactor
 from ._scope import Scope
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
@@ -73,7 +74,7 @@ class Saga(Scope):
 
         If this process dies or is interrupted, or a call's outcome stays open, a worker finishes it.
         """
-        return self._runtime.drivers.run(self._run(workflow, args, kwargs, awaited=False))
+        return self._runtime.drivers.run(_workflows.waiting_on(self._run(workflow, args, kwargs, awaited=False)))
 
     @overload
     async def arun(self, workflow: Workflow[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -81,7 +82,7 @@ class Saga(Scope):
     async def arun(self, workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def arun(self, workflow: Workflow[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`run`, awaited. A sync workflow runs on another thread."""
-        return await self._runtime.drivers.arun(self._run(workflow, args, kwargs, awaited=True))
+        return await self._runtime.drivers.arun(_workflows.waiting_on(self._run(workflow, args, kwargs, awaited=True)))
 
     @overload
     def enqueue(  # type: ignore[overload-overlap]
@@ -107,6 +108,7 @@ class Saga(Scope):
     ) -> Receipt | Awaitable[Receipt]:
         if isinstance(connection, Effect | Workflow):
             raise TypeError(f"enqueue takes your connection first: enqueue(connection, {connection.name}, ...)")
+        _workflows.refuse_enqueue(getattr(work, "name", "it"))
         runtime = self._runtime
         if isinstance(work, Workflow):
             planned = self._planned(work, args, kwargs)
@@ -129,13 +131,21 @@ class Saga(Scope):
         name = getattr(workflow, "name", None) or getattr(workflow, "__name__", f"{workflow!r:.80}")
         refused = f"{f'saga {self._id!r}: ' if self._id else ''}{name} was not begun"
         if self._runtime.workflows.get(name) is not workflow:
-            raise InvalidCall(f"{refused}. Declare it with @workflow, and add it to Coordinator(workflows=[...])")
+            raise InvalidCall(
+                f"{refused}. Put @workflow above its other decorators, and add it to Coordinator(workflows=[...])"
+            )
         if "backout" in self._options:
             raise InvalidCall(f"{refused}: a database transaction cannot outlive its owner, so leave out backout=")
+        contracts = self._runtime.contracts.values()
+        sensitive = [it for it in workflow._parameters.shapes if workflow._is_sensitive(it, contracts)]
         try:
-            return {"e": "planned", "workflow": name, "arguments": workflow._store(args, kwargs)}
+            planned: Planned = {"e": "planned", "workflow": name, "arguments": workflow._store(args, kwargs)}
         except ValueError as error:
-            raise InvalidCall(f"{refused}: {describe(str(error))}") from None
+            said = Redactor(*args, *kwargs.values()).scrub(str(error)) if sensitive else str(error)
+            raise InvalidCall(f"{refused}: {describe(said)}") from None
+        if sensitive:
+            planned["sensitive"] = {"args": sensitive}
+        return planned
 
     def _can_wait(self, method: str) -> Session:
         session = self._open_session.root
@@ -156,7 +166,8 @@ class Saga(Scope):
                     raise _nested(block, "Nothing was sent")
         self._use()
         from_the_top = self._from_the_top or planned is not None
-        return lifecycle.enter(self._runtime, self._id, self._options, from_the_top=from_the_top, planned=planned)
+        entering = lifecycle.enter(self._runtime, self._id, self._options, from_the_top=from_the_top, planned=planned)
+        return _workflows.waiting_on(entering)
 
     def _use(self) -> None:
         if self._used:
@@ -170,7 +181,7 @@ class Saga(Scope):
             error = _nested(outer, f"It was aborted, as saga {self._id!r}")
             yield from lifecycle.leave(self._session, error)
             raise error
-        yield from lifecycle.leave(self._session, error)
+        yield from _workflows.waiting_on(lifecycle.leave(self._session, error))
 
 
 def _nested(outer: _blocks.Block, outcome: str) -> InvalidCall:

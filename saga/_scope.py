@@ -39,7 +39,7 @@ class Scope:
     def __init__(self, runtime: Runtime, outer: Scope | None = None) -> None:
         self._runtime, self._outer = runtime, outer
         self._entered: Session | None = None
-        self._coroutines: list[tuple[Coroutine[Any, Any, Any], Effect[..., Any]]] = []
+        self._coroutines: list[tuple[Coroutine[Any, Any, Any], str]] = []
         self._block: _blocks.Block | None = None
 
     @lands(Lands.BETWEEN_STEPS)
@@ -166,19 +166,25 @@ class Scope:
                 if not operation.op.read_only:
                     session.peeked.add(operation.op.n)
 
+    def _expect_awaited(self, coroutine: Coroutine[Any, Any, Any], name: str) -> None:
+        self._coroutines.append((coroutine, name))
+
+    def _never_awaited(self) -> InvalidCall | None:
+        coroutines, self._coroutines = self._coroutines, []
+        for name in (name for it, name in coroutines if getcoroutinestate(it) == CORO_CREATED):
+            return InvalidCall(
+                f"saga {self._id!r}: a call of {name} was never awaited, so the plan is not whole and was not"
+                " committed. Await it, or use s.call(effect, ...) from sync code"
+            )
+        return None
+
     def _end(self, error: BaseException | None) -> Procedure[None]:
         block, self._block = self._block, None
         if block:
             block.leave()
-        coroutines, self._coroutines = self._coroutines, []
-        forgotten = [effect.name for it, effect in coroutines if getcoroutinestate(it) == CORO_CREATED]
-        if forgotten and error is None:
-            error = InvalidCall(
-                f"saga {self._id!r}: a call of {forgotten[0]} was never awaited, so the plan is not whole and was not"
-                " committed. Await it, or use s.call(effect, ...) from sync code"
-            )
-            yield from self._leave(error)
-            raise error
+        if (forgotten := self._never_awaited()) and error is None:
+            yield from self._leave(forgotten)
+            raise forgotten
         yield from self._leave(None if error is None else as_interruption(error))
 
     def _contract(self, effect: Effect[..., Any] | str) -> Contract:
@@ -203,7 +209,7 @@ class Scope:
         self, effect: Any, args: Any, kwargs: Any, wait_for_pending: bool
     ) -> Coroutine[Any, Any, Operation[Any]]:
         coroutine = self._runtime.drivers.arun(self._call(effect, args, kwargs, wait_for_pending))
-        self._coroutines.append((coroutine, effect))
+        self._expect_awaited(coroutine, effect.name)
         return coroutine
 
     def _call_async_effect(self, effect: Any, args: Any, kwargs: Any) -> Coroutine[Any, Any, Operation[Any]]:

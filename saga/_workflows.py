@@ -7,23 +7,33 @@ import inspect
 import sys
 from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import _blocks
 from ._engine.core.execution import Execution
 from ._engine.core.steps import Invoke, Procedure
 from ._engine.session import workflows
+from ._engine.session.call import Place
 from ._engine.session.state import Session
 from ._engine.session.workflows import Run
+from ._errors import Busy, Unsettled
 from ._scope import Scope
 from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.operation import Operation
+from .effects.outcomes import InvalidCall
 from .effects.workflow import Workflow
+from .stores.errors import StoreError
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
+
+T = TypeVar("T")
+
+# In each task: a token of its run, and the operation that last returned to it.
+_last_returned: ContextVar[tuple[object, int | None]] = ContextVar("saga.last_returned", default=(None, None))
 
 
 def for_caller(session: Session, workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool) -> Procedure[Any]:
@@ -43,7 +53,7 @@ def _body(workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool, ru
     """The first run too gets its arguments from their stored form, so that no later one can differ by that."""
     saga, is_async = run.execution.saga, workflow._function.is_async
     stored = saga.workflow.arguments if saga.workflow and saga.workflow.arguments is not None else given
-    scope = _RunScope(run, own_loop=not awaited)
+    scope = _RunScope(run, own_loop=not awaited, concurrent=is_async is not False)
 
     def start() -> Any:
         with scope.taking_calls():
@@ -52,7 +62,9 @@ def _body(workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool, ru
 
     async def finish(work: Awaitable[Any]) -> tuple[Any]:
         with scope.taking_calls():
-            return (await work,)
+            result = await work
+        scope.check_all_awaited()  # before the loop's end cancels the tasks that it has left
+        return (result,)
 
     async def start_and_finish() -> Any:
         return await started if inspect.iscoroutine(started := start()) else started
@@ -63,7 +75,7 @@ def _body(workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool, ru
 
     # The tuple keeps the driver from taking a result for unfinished work.
     (result,) = yield Invoke(start, is_async) if awaited else Invoke(block, False if is_async is False else None)
-    yield from scope._end(None)
+    scope.check_all_awaited()
     return result
 
 
@@ -73,9 +85,9 @@ class _RunScope(Scope):
     Its awaited calls still run on the coordinator's loop, where every async tool can keep its clients.
     """
 
-    def __init__(self, run: Run, *, own_loop: bool) -> None:
+    def __init__(self, run: Run, *, own_loop: bool, concurrent: bool) -> None:
         super().__init__(cast("Runtime", run.execution.runtime))
-        self._run, self._own_loop = run, own_loop
+        self._run, self._own_loop, self._concurrent, self._token = run, own_loop, concurrent, object()
         self._entered, self._id = run.session, run.execution.saga.id
 
     @contextmanager
@@ -86,29 +98,74 @@ class _RunScope(Scope):
         finally:
             block.leave()
 
-    def _leave(self, error: BaseException | None) -> Procedure[None]:
-        """The run's owner ends the saga."""
-        yield from ()
+    def check_all_awaited(self) -> None:
+        if error := self._never_awaited():
+            raise error
 
     def _contract(self, effect: Effect[..., Any] | str) -> Contract:
         self._run.lacks(effect if isinstance(effect, str) else effect.name)
         return super()._contract(effect)
 
-    def _call(
-        self, effect: Any, args: tuple[Any, ...], kwargs: dict[str, Any], wait_for_pending: bool
-    ) -> Procedure[Operation[Any]]:
-        return self._run.call(self._contract(effect), args, kwargs)
+    def _place(self, *, awaited: bool) -> Place:
+        token, last = _last_returned.get()
+        return Place(last if token is self._token else None, awaited)
+
+    def _returned(self, place: Place) -> None:
+        if place.op and self._concurrent:
+            _last_returned.set((self._token, place.op.n))
+
+    def call(self, effect: Any, /, *args: Any, **kwargs: Any) -> Operation[Any]:
+        place = self._place(awaited=False)
+        try:
+            return self._runtime.drivers.run(self._run.call(self._contract(effect), args, kwargs, place))
+        finally:
+            self._returned(place)
 
     def _acall(
         self, effect: Any, args: Any, kwargs: Any, wait_for_pending: bool
     ) -> Coroutine[Any, Any, Operation[Any]]:
-        if not self._own_loop:
-            return super()._acall(effect, args, kwargs, wait_for_pending)
-        drivers, procedure = self._runtime.drivers, self._call(effect, args, kwargs, wait_for_pending)
+        runtime, place = self._runtime, self._place(awaited=True)
+        procedure = self._run.call(self._contract(effect), args, kwargs, place)
 
-        async def relay() -> Operation[Any]:
-            ended = asyncio.wrap_future(drivers.threads.on_loop(drivers.arun(procedure)))
-            return await asyncio.shield(ended)
+        async def call() -> Operation[Any]:
+            try:
+                if not (self._own_loop and runtime.shares_its_loop):
+                    return await runtime.drivers.arun(procedure)
+                ended = asyncio.wrap_future(runtime.drivers.threads.on_loop(runtime.drivers.arun(procedure)))
+                ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())
+                return await asyncio.shield(ended)
+            except asyncio.CancelledError:
+                self._run.cancelled(place)
+                raise
+            finally:
+                self._returned(place)
 
-        self._coroutines.append((coroutine := relay(), effect))
+        self._expect_awaited(coroutine := call(), effect.name)
         return coroutine
+
+
+def _enclosing() -> Run | None:
+    target = next((block.target for block, _ in _blocks.around() if block.is_open), None)
+    return target._run if isinstance(target, _RunScope) else None
+
+
+def waiting_on(procedure: Procedure[T]) -> Procedure[T]:
+    """For another saga that a workflow's function runs or waits for. If that is not finished, the run is put off."""
+    if not (run := _enclosing()):
+        return procedure
+
+    def or_put_off() -> Procedure[T]:
+        try:
+            return (yield from procedure)
+        except (Unsettled, Busy, StoreError) as error:
+            run.put_off(error)
+
+    return or_put_off()
+
+
+def refuse_enqueue(name: str) -> None:
+    if run := _enclosing():
+        raise InvalidCall(
+            f"saga {run.execution.saga.id!r}: {name} was not enqueued, since each run of a workflow would do that"
+            " again. Enqueue it in a transactional effect, on call.connection"
+        )

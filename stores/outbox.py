@@ -84,16 +84,18 @@ def _adding(store: Store, connection: Any, write: Write) -> _Steps[bool]:
         with theirs.as_sqlalchemy() as beside:
             store.prepare_beside(beside)
     (log, row, unchecked_row, unlog), values = _statements(store), _values(store, write)
-    yield theirs, Statement(log, values, schema, has_rows=False)
-    added = bool((yield theirs, Statement(row, values, schema)))
-    if not added and theirs.dialect == "postgresql":
-        # Above READ COMMITTED, their snapshot may be older than the migration that made or upgraded the journal.
-        seen = [found for (found,) in (yield theirs, Statement(_VERSION, {}, schema))]
-        if seen != [VERSION] and store.version() == VERSION:
-            added = bool((yield theirs, Statement(unchecked_row, values, schema)))
-    if not added:
-        yield theirs, Statement(unlog, values, schema, has_rows=False)
-    return added
+
+    def insert(sagas_row: Any) -> _Steps[bool]:
+        yield theirs, Statement(log, values, schema, has_rows=False)
+        if not (added := bool((yield theirs, Statement(sagas_row, values, schema)))):
+            yield theirs, Statement(unlog, values, schema, has_rows=False)
+        return added
+
+    if (added := (yield from insert(row))) or theirs.dialect != "postgresql":
+        return added
+    # Above READ COMMITTED, their snapshot may be older than the migration that made or upgraded the journal.
+    seen = [found for (found,) in (yield theirs, Statement(_VERSION, {}, schema))]
+    return seen != [VERSION] and store.version() == VERSION and (yield from insert(unchecked_row))
 
 
 def _to_the_journal(store: Store, connection: Any) -> _Steps[Theirs]:

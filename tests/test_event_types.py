@@ -55,7 +55,7 @@ def test_each_field_says_what_it_can_hold():
 def test_an_unlisted_field_is_masked():
     called = {"e": "called", "t": 0, "effect": "pay", "args": {"card": "4111 1111"}, "traits": "", "after": []}
     saga = fold.replay("s", "s", [called | {"sensitive": {"args": ["card"]}}])
-    assert masking.event(saga, {"e": "told", "op": 0, "t": 0, "later": "in another form"})["later"] == "***"
+    assert masking.event(saga, {"e": "told", "op": 0, "t": 0, "newer": "in another form"})["newer"] == "***"
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)

@@ -100,6 +100,15 @@ class Announced(Stamp):
     count: int
 
 
+class Marks(TypedDict, total=False):
+    """Which of an operation's values are sensitive."""
+
+    args: list[str]
+    result: bool
+    names: list[str]  # resources and business keys that are made from them
+    new_names: bool  # so are the resources that its result names
+
+
 # A workflow.
 
 
@@ -109,6 +118,7 @@ class Planned(Stamp):
     e: Literal["planned"]
     workflow: str
     arguments: NotRequired[dict[str, Value]]  # absent once erased
+    sensitive: NotRequired[Marks]
 
 
 class Started(Stamp):
@@ -127,15 +137,6 @@ class Stopped(Stamp):
 
 
 # Recording a call.
-
-
-class Marks(TypedDict, total=False):
-    """Which of an operation's values are sensitive."""
-
-    args: list[str]
-    result: bool
-    names: list[str]  # resources and business keys that are made from them
-    new_names: bool  # so are the resources that its result names
 
 
 class CallDetails(TypedDict, total=False):
@@ -161,6 +162,7 @@ class CallDetails(TypedDict, total=False):
     added: Sequence[str]  # those whose values that model did not give, and must not be shown
     filters: Sequence[str]  # the names of what its agent has that could filter the result
     title: str
+    follows: int  # in a concurrent workflow: the operation that last returned to the task which made this call
 
 
 class Called(Stamp, CallDetails):

@@ -207,6 +207,7 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
     op.named_late = bool(op.uses) and op.filled is None
     op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
     op.commutes, op.business_key = event.get("commutes"), event.get("business_key")
+    op.follows = event.get("follows")
     op.mutex, op.destination = event.get("mutex", False), event.get("destination")
     if "branch" in event:
         op.branch = saga.branches[event["branch"]]

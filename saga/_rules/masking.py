@@ -41,6 +41,12 @@ def marked(saga: SagaState, op: Op, marks: Marks) -> None:
     _note_names(saga, marks.get("names", ()))
 
 
+def note_values(saga: SagaState, stored: list[Any]) -> None:
+    """Register sensitive values that belong to no operation."""
+    saga.privacy.redactor = saga.privacy.redactor or Redactor()
+    saga.privacy.redactor.add([decode(it) for it in stored])
+
+
 def noted(saga: SagaState, event: JournalEvent) -> JournalEvent:
     """Learn an event's sensitive values, and return it with its prose scrubbed."""
     assert saga.privacy.redactor

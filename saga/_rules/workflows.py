@@ -5,6 +5,8 @@ from __future__ import annotations
 import zlib
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..effects.values import comparable
+from . import masking
 from .events import Planned, Started, Stopped
 
 if TYPE_CHECKING:
@@ -50,8 +52,18 @@ def time_into_run(workflow: WorkflowState, op: Op) -> float:
     return op.at - max((at for at in workflow.starts if at <= op.at), default=op.at)
 
 
+def made_again(saga: SagaState) -> set[str]:
+    """The keys of calls that never got their turn, and that a later run has replaced."""
+    if not (unsent := [op for op in saga.ops if op.discarded and not op.admitted]):
+        return set()
+    last = {(op.effect, comparable(op.args)): op for op in saga.ops}
+    return {op.key for op in unsent if last[op.effect, comparable(op.args)] is not op}
+
+
 def planned(saga: SagaState, event: Planned) -> None:
     saga.workflow = WorkflowState(event)
+    if names := event.get("sensitive", {}).get("args"):
+        masking.note_values(saga, [value for name, value in event.get("arguments", {}).items() if name in names])
 
 
 def started(saga: SagaState, event: Started) -> None:

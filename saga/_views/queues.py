@@ -179,8 +179,11 @@ def case_of(history: History, now: float, most: int | None = None, only: Op | No
     concerns = [concern_of(history, leg, now) for leg in islice(legs, most)]
     left_out = len(legs) - len(concerns)
     if saga.unfit:
+        actions = (Action("abort", "Give it up, and undo what it has done."),) if saga.can_abort else ()
         known = ["Nothing is sent until then. Start a worker with the code that began it; it goes on by itself."]
-        concerns.insert(0, Concern(f"It waits for a worker whose {saga.needs} fits it: {saga.unfit}.", known))
+        concerns.insert(
+            0, Concern(f"It waits for a worker whose {saga.needs} fits it: {saga.unfit}.", known, actions=actions)
+        )
     elif saga.needs:
         known = ["Nothing is sent for this saga until then. Start a worker with that code; it goes on by itself."]
         concerns.insert(0, Concern(f"It waits for a worker that has {saga.needs} registered.", known))

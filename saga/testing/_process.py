@@ -77,6 +77,7 @@ class Process(Runtime):
     """It has no threads of its own. The heartbeat and the worker act whenever the clock moves."""
 
     polls_inbox = False
+    shares_its_loop = False  # a second thread would make the order of a workflow's calls vary
     drivers: _Drivers
 
     def __init__(self, like: Runtime, stage: Stage, *, works: bool) -> None:

@@ -323,7 +323,7 @@ def test_what_cannot_be_run_is_refused_before_it_begins(make, world):
     for attempt, why in [
         (lambda: coordinator.saga("s").run(fulfil, "seven"), "number"),
         (lambda: coordinator.saga("s").run(fulfil), "number is missing"),
-        (lambda: coordinator.saga("s").run(lambda: None), "Declare it with @workflow"),
+        (lambda: coordinator.saga("s").run(lambda: None), "Put @workflow above"),
         (lambda: make(world.effects).saga("s").run(fulfil, 7), r"Coordinator\(workflows="),
         (lambda: coordinator.saga("s", not_before=60).run(fulfil, 7), "not_before is for enqueue"),
     ]:
@@ -572,7 +572,7 @@ def test_a_caller_cannot_run_it_before_its_time(make, world, engine):
 
 @on_sqlite
 def test_a_slow_task_has_as_long_to_repeat_its_call_as_it_took_to_make_it(make, world, monkeypatch):
-    monkeypatch.setattr("saga._engine.session.workflows._CATCH_UP", 0.25)
+    monkeypatch.setattr("saga._engine.session.tasks._CATCH_UP", 0.25)
     slow, quick, runs = async_tool(world, "slow"), async_tool(world, "quick"), []
 
     async def after_a_while():
@@ -611,7 +611,7 @@ def test_a_task_that_raises_on_a_new_result_aborts_it_though_another_has_not_cau
         raise Dropped
 
     async def booking():
-        await asyncio.sleep(0 if len(runs) == 1 else 60)
+        await asyncio.sleep(0 if len(runs) == 1 else 0.3)
         await book()
 
     @workflow

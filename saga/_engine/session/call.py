@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..._errors import Conflict, in_saga, not_sent
@@ -35,6 +36,16 @@ T = TypeVar("T")
 REFUSALS: dict[type[SagaError], str] = {Conflict: "it was refused for a conflict: ", Denied: "it was denied: "}
 
 
+@dataclass(slots=True)
+class Place:
+    """Where a call stands among the concurrent tasks of a workflow."""
+
+    follows: int | None = None  # the operation that last returned to its task
+    awaited: bool = True  # so its task can be held back while others go on
+    op: Op | None = None  # once it has one
+    was_answered: bool = False  # an earlier run had got its outcome, or staged it
+
+
 def call(
     session: Session,
     contract: Contract,
@@ -42,15 +53,19 @@ def call(
     kwargs: Mapping[str, Any],
     *,
     wait_for_pending: bool = True,
+    place: Place | None = None,
 ) -> Procedure[Handle]:
     """Without `wait_for_pending`, return as soon as the operation is pending."""
     request = yield from prepare(session, contract, args, kwargs)
+    request.follows = place.follows if place else None
 
     def find_or_create() -> tuple[Op, bool]:
         known = identify(session, request, by_model=False)
         return (known, False) if known else (create(session, request), True)
 
     op, fresh = yield from record_when_free(session, request, find_or_create)
+    if place:
+        place.op, place.was_answered = op, not fresh and op.state not in OPEN
     handle = yield from result_or_raise(session, op, fresh=fresh, wait_for_pending=wait_for_pending)
     handle._returned = True
     return handle

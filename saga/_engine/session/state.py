@@ -48,11 +48,20 @@ class Calls:
         index = self._indexes.get((branch, effect))
         return index.matching(Identity(args)) if index else iter(())
 
-    def take(self, branch: BranchState | None, effect: str, args: Mapping[str, object]) -> Op | None:
-        """Remove and return the first that matches."""
-        if op := next(self.matching(branch, effect, args), None):
-            self.remove(op)
-        return op
+    def take(
+        self, branch: BranchState | None, effect: str, args: Mapping[str, object], follows: int | None = None
+    ) -> Op | None:
+        """Remove and return the first that matches. Of identical calls by several tasks, each task gets its own."""
+        found = None
+        for op in self.matching(branch, effect, args):
+            if op.follows == follows:
+                found = op
+                break
+            if not (op.read_only and op.follows is not None):  # a read can be made anew, and a write must not be
+                found = found or op
+        if found:
+            self.remove(found)
+        return found
 
 
 class Session:
@@ -160,7 +169,13 @@ class Session:
         self.joinable.add(op)
 
     def match(
-        self, effect: str, args: dict[str, object], *, by_model: bool, is_apart: Callable[[Op], bool] = lambda op: False
+        self,
+        effect: str,
+        args: dict[str, object],
+        *,
+        by_model: bool,
+        is_apart: Callable[[Op], bool] = lambda op: False,
+        follows: int | None = None,
     ) -> Op | None:
         """The operation that this call joins or replays, if any. Only code can mean two calls that are `is_apart`."""
         if not (self.joinable or self.recorded):
@@ -170,7 +185,7 @@ class Session:
                 self.joinable.remove(op)
             elif (op.unresolved or not self.is_overtaken(op)) if by_model else (op.unresolved and not is_apart(op)):
                 return op
-        if recorded := self.recorded.take(self.branch, effect, args):
+        if recorded := self.recorded.take(self.branch, effect, args, follows):
             self.unmatched.pop(recorded, None)
         return recorded
 

@@ -12,26 +12,26 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from ..._errors import Busy, Diverged, not_committed
-from ..._rules import masking, workflows
+from ..._rules import masking
 from ..._rules.events import Stopped
-from ..._rules.state import Op, SagaState
+from ..._rules.state import Op
 from ...effects.contract import Contract
 from ...effects.operation import Unresolved
 from ...effects.outcomes import InvalidCall, SagaError, describe
 from ...stores.errors import StoreError
 from ..core.execution import Execution, LeaseLost, SagaAborting
-from ..core.steps import Procedure, WouldBlock
+from ..core.steps import Procedure
 from ..core.time_limits import TimeLimit
 from ..dispatch import settle
 from ..dispatch.operation_handle import Handle
 from . import call, lifecycle, put_off, requests
+from .call import Place
 from .state import Calls, Session
+from .tasks import Tasks
 
 T = TypeVar("T")
 log = logging.getLogger("saga")
 
-_CATCH_UP = 1.0  # seconds for which a new call waits for concurrent tasks to repeat one more of theirs
-_LONGEST_CATCH_UP = 300.0  # it is longer by the time that they took before
 _NOT_REGISTERED = "it is not registered. Declare it with @effect, and add it to Coordinator(effects=[...])"
 _PARKED = "Nothing was sent or undone. Deploy the function that began it, or abort it"
 _OTHER_CALLS = "run from the top, it did not repeat its call of {}. It must be deterministic"
@@ -44,14 +44,12 @@ class RunStopped(BaseException):
 class Run:
     def __init__(self, session: Session, *, concurrent: bool) -> None:
         self.session, self.execution = session, session.execution
-        self._by_worker, self._concurrent = self.execution.unattended, concurrent
-        self._in_flight = self._waiting = 0  # its calls under way, and those of them that wait for the others
+        self._by_worker, self._tasks = self.execution.unattended, Tasks(session, concurrent)
         self._stop: Stopped | None = None
         self._trouble: BaseException | None = None  # what a block would have been told
         saga = self.execution.saga
         self._first_new = len(saga.ops)
-        self._frontier = _frontier(saga) if concurrent else set()
-        self._has_news = False  # one of its tasks is past the frontier, and may raise before the others catch up
+        self._cancelled: list[Place] = []
         self._blockers = set(saga.commit_blockers)
         self._blocker: Op | None = None  # one that it has met: earlier runs may have heard otherwise
         self._refusals: list[SagaError] = []  # of calls that were valid
@@ -61,30 +59,43 @@ class Run:
             if op.discarded and (op.do.reason or "").startswith(tuple(call.REFUSALS.values())):
                 self._refused.add(op)
 
-    def call(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Procedure[Handle]:
-        execution = self.execution
+    def call(
+        self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: Place | None = None
+    ) -> Procedure[Handle]:
+        place = place or Place()
         if self.session.replaying:
             self._repeat_refusal(contract, args, kwargs)
-            return (yield from call.call(self.session, contract, args, kwargs))
-        if self._stop or (self._by_worker and execution.runtime.draining):
+            return (yield from call.call(self.session, contract, args, kwargs, place=place))
+        if self._stop or (self._by_worker and self.execution.runtime.draining):
             self._halt({"e": "stopped"})
-        with execution.lock:
-            self._in_flight += 1
+        if any(it is place for it in self._cancelled):  # before it began
+            raise RunStopped
+        if self._went_on_without_a_call:
+            self._halt({"e": "stopped", "later": True})
         try:
-            self._repeat_refusal(contract, args, kwargs)
-            handle = yield from self._noting_errors(contract, args, kwargs)
-            self._has_news |= handle.op in self._frontier
-            return handle
+            with self._tasks.calling():
+                self._repeat_refusal(contract, args, kwargs)
+                return (yield from self._noting_errors(contract, args, kwargs, place))
         except Unresolved as error:
             return self._unresolved(error, contract)
-        except Busy as error:
-            self._halt({"e": "stopped", "later": True}, error)
         except (LeaseLost, SagaAborting, StoreError, TimeLimit) as error:
             self._halt({"e": "stopped"}, error)
-        finally:
-            with execution.lock:
-                self._in_flight -= 1
-                execution.changed.fire()
+        except Busy as error:
+            self.put_off(error)
+
+    def put_off(self, error: SagaError) -> NoReturn:
+        """For an error that says only "not yet"."""
+        if self.session.replaying:
+            raise error
+        self._halt({"e": "stopped", "later": True}, error if isinstance(error, Busy) else None)
+
+    def cancelled(self, place: Place) -> None:
+        self._cancelled.append(place)
+
+    @property
+    def _went_on_without_a_call(self) -> bool:
+        """A call that timed out may yet happen, and the next run would get its outcome. So this one may only raise."""
+        return not all(place.was_answered for place in self._cancelled)
 
     def lacks(self, effect: str) -> None:
         """The function has called an effect that is not registered here. Another worker may have it."""
@@ -109,60 +120,44 @@ class Run:
             if op and op.do.reason and op.do.reason.startswith(words):
                 raise kind(op.do.reason.removeprefix(words))
 
-    def _noting_errors(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Procedure[Handle]:
+    def _noting_errors(
+        self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: Place
+    ) -> Procedure[Handle]:
         try:
-            return (yield from self._call(contract, args, kwargs))
+            returned = yield from self._call(contract, args, kwargs, place)
         except SagaError as error:
             handle = getattr(error, "operation", None)
             if isinstance(handle, Handle) and handle.state in ("failed", "partial"):
-                self._has_news |= handle.op in self._frontier
                 self._blocker = handle.op if handle.op.joined or handle.op in self._blockers else self._blocker
+                yield from self._tasks.in_its_turn(place)
             elif isinstance(error, InvalidCall):
                 requests.validate(self.session, contract, args, kwargs)
                 self._refusals.append(error)
             raise
+        yield from self._tasks.in_its_turn(place)
+        return returned
 
-    def _call(self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Procedure[Handle]:
+    def _call(
+        self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: Place
+    ) -> Procedure[Handle]:
         session = self.session
         if call.is_anothers(session, contract):
             request = requests.validate(session, contract, args, kwargs)
+            request.follows = place.follows
             if contract.key and not request.uses:
                 requests.name_resources(session, request)
             with self.execution.lock:
                 op = requests.identify(session, request, by_model=False)
             if op is None:
                 self._halt({"e": "stopped", "needs": contract.name})
+            place.op, place.was_answered = op, True
             return (yield from call.result_or_raise(session, op, fresh=False, wait_for_pending=True))
         while True:
             try:
-                return (yield from call.call(session, contract, args, kwargs))
-            except Diverged as error:
-                if not (self._concurrent and (yield from self._others_catch_up())):
-                    self._halt(self._divergence(), error)
-
-    def _others_catch_up(self) -> Procedure[bool]:
-        """Recorded calls return at once, so one task can come to a new call before another has repeated its own."""
-        execution, left = self.execution, len(self.session.unmatched)
-        workflow, skipped = execution.saga.workflow, self._skipped()
-        took = workflows.time_into_run(workflow, skipped) if workflow and skipped else 0.0
-        patience = min(_CATCH_UP + took, _LONGEST_CATCH_UP)
-        deadline = execution.deadline(patience)
-        while not self._stop:
-            seen = execution.changed.count
-            if len(self.session.unmatched) < left:
-                return True
-            if self._in_flight > self._waiting + 1:  # one of them is still finding out what became of its call
-                deadline = execution.deadline(patience)
-            if execution.now() >= deadline.at:
-                break
-            self._waiting += 1
-            try:
-                yield from execution.pause(seen, deadline.at, on_others=True)
-            except WouldBlock:
-                break
-            finally:
-                self._waiting -= 1
-        return False
+                return (yield from call.call(session, contract, args, kwargs, place=place))
+            except Diverged:
+                if not (yield from self._tasks.others_catch_up()):
+                    self._halt(self._divergence())
 
     def _unresolved(self, error: Unresolved, contract: Contract) -> Handle:
         handle = error.operation
@@ -179,16 +174,17 @@ class Run:
     def _halt(self, stop: Stopped, trouble: BaseException | None = None) -> NoReturn:
         with self.execution.lock:
             if self._stop is None:
-                self._stop, self._trouble = stop, trouble
+                self._stop, self._trouble, self._tasks.are_stopped = stop, trouble, True
             elif "later" in stop:
                 self._stop["later"] = True
         raise RunStopped(f"saga {self.execution.saga.id!r}: this run of its workflow is over") from None
 
-    def _skipped(self) -> Op | None:
-        return next((op for op in self.session.unmatched if not op.void), None)
+    @property
+    def _lost_its_saga(self) -> bool:
+        return isinstance(self._trouble, LeaseLost | StoreError) and "why" not in (self._stop or ())
 
     def _divergence(self) -> Stopped:
-        op = self._skipped()
+        op = self._tasks.skipped()
         return {"e": "stopped", "why": _OTHER_CALLS.format(op.effect if op else "an effect")}
 
     def _follow(self, body: Body[T]) -> Procedure[tuple[T] | Exception | None]:
@@ -206,32 +202,28 @@ class Run:
                 raise
         if isinstance(self._trouble, TimeLimit):
             raise self._trouble
-        if self._stop is None and not self.session.replaying and (skipped := self._skipped()):
+        if self._stop is None and isinstance(outcome, tuple) and not self.session.replaying:
+            self._stop = {"e": "stopped", "later": True} if self._went_on_without_a_call else None
+        if self._stop is None and not self.session.replaying and (skipped := self._tasks.skipped()):
             if isinstance(outcome, tuple):
                 try:
                     self.session.check_not_diverged("its commit")
-                except Diverged as diverged:
-                    self._stop, self._trouble = self._divergence(), diverged
-            elif outcome and not (self._has_news or outcome in self._refusals or _is_an_outcome(outcome)):
+                except Diverged:
+                    self._stop = self._divergence()
+            elif outcome and not (outcome in self._refusals or _is_an_outcome(outcome)):
                 raised = f"run from the top, it raised {type(outcome).__name__} before it came to {skipped.effect}"
-                self._stop = {"e": "stopped", "why": raised}
-                self._trouble = Diverged(f"saga {self.execution.saga.id!r}: {raised}. {_PARKED}")
-                self._trouble.__cause__ = outcome
+                self._stop, self._trouble = {"e": "stopped", "why": raised}, None if self._by_worker else outcome
                 if self._by_worker:
                     self._log(outcome, "is parked")
         if self._stop is None:
             return outcome
-        while True:  # the replies to its other tasks' calls
-            seen = self.execution.changed.count
-            if not (self._in_flight and self.execution.may_record):
-                break
-            yield from self.execution.pause(seen, self.execution.now() + _CATCH_UP)
+        yield from self._tasks.finish()
         self.session.closed = True
-        if isinstance(self._trouble, InvalidCall):
+        if "needs" in self._stop and isinstance(self._trouble, InvalidCall):
             return self._trouble
         if "why" in self._stop and (op := self._blocker):  # that explains its other course, and no deploy will cure it
             self.execution.begin_abort(f"{op.effect} turned out to be {op.state}: {op.do.reason}")
-        elif not isinstance(self._trouble, LeaseLost | StoreError):
+        elif not self._lost_its_saga:
             self.execution.record(self._stop)
             if self.execution.saga.isolation.has_lock_rows:
                 new = self.execution.saga.ops[self._first_new :]
@@ -248,12 +240,6 @@ class Run:
 
 
 Body = Callable[[Run], Procedure[T]]
-
-
-def _frontier(saga: SagaState) -> set[Op]:
-    """The writes whose outcomes no later call was made knowing."""
-    known = {n for op in saga.ops for n in op.after}
-    return {op for op in saga.ops if not (op.n in known or op.staged or op.read_only)}
 
 
 def _is_our_stop(error: BaseException) -> bool:
@@ -278,8 +264,8 @@ def for_caller(run: Run, body: Body[T]) -> Procedure[T]:
     outcome = yield from lifecycle.guarded(execution, settle.owning(execution, run._follow(body)))
     if outcome is None:
         yield from lifecycle.guarded(execution, settle.owning(execution, _leave_stopped(run)))
-        if isinstance(run._trouble, Diverged):
-            raise run._trouble
+        if run._stop and (why := run._stop.get("why")):
+            raise Diverged(f"saga {execution.saga.id!r}: {why}. {_PARKED}") from run._trouble
         raise not_committed(execution.receipt(), "its workflow goes on in a worker")
     yield from lifecycle.leave(run.session, None if isinstance(outcome, tuple) else outcome)
     if isinstance(outcome, tuple):
@@ -294,7 +280,8 @@ def _leave_for_later(execution: Execution) -> Procedure[None]:
 
 
 def _leave_stopped(run: Run) -> Procedure[None]:
-    if isinstance(run._trouble, LeaseLost | StoreError):
+    if run._lost_its_saga:
+        assert run._trouble
         raise run._trouble
     if run.execution.saga.backing_out:
         yield from settle.conclude(run.execution)
@@ -322,7 +309,8 @@ def for_worker(execution: Execution, body: Body[Any], *, concurrent: bool) -> Pr
             execution.record({"e": "stopped", "why": f"its run was ended by {type(error).__name__}"})
         raise
     run.session.closed = True
-    if isinstance(run._trouble, LeaseLost | StoreError):
+    if run._lost_its_saga:
+        assert run._trouble
         raise run._trouble
     if isinstance(outcome, tuple):
         if execution.saga.isolation.has_lock_rows:
