@@ -6,8 +6,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from . import names
 from .call import Call
@@ -89,7 +90,8 @@ class Workflow(Generic[P, T_co]):
         return self._parameters.apply(self._function.fn, call)
 
 
-class _Decorator(NamedTuple):
+@dataclass(frozen=True)
+class _Decorator:
     name: str | None
     sensitive: tuple[str, ...]
     namespace: Mapping[str, Any]

@@ -23,7 +23,7 @@ def test_a_staged_call_takes_a_new_default_and_is_not_sent_if_its_arguments_no_l
     def renamed(call: Call, address: str) -> None:
         world.serve(address, call, None)
 
-    for new, state in ((with_default, "committed"), (renamed, "aborted")):
+    for new, state in ((with_default, "committed"), (renamed, "flagged")):
         with make([old]).saga(state) as s:
             old("ada")
             s.commit_later(60)
@@ -32,16 +32,14 @@ def test_a_staged_call_takes_a_new_default_and_is_not_sent_if_its_arguments_no_l
 
 
 @on_sqlite
-def test_an_undo_that_was_removed_is_flagged_until_it_is_back_and_retried(make, world):
+def test_an_undo_that_was_removed_is_flagged_until_it_is_back(make, world):
     old, new = world.tool("charge", undo=True), world.tool("charge")
     with make([old]).saga("s") as s:
-        key = old().key
+        old()
         s.suspend(60)
     receipt = make([new]).abort("s")
     assert (receipt.state, receipt.needs_attention, world.ledger) == ("aborting", True, ["charge"])
-    restored = make([old])
-    restored.retry(key, by="operator")
-    recovered(restored, "s", "aborted")
+    recovered(make([old]), "s", "aborted")
     assert world.ledger == ["charge", "undo charge"]
 
 

@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from saga._engine.session import lifecycle, put_off, workflows
+from saga._engine.session import lifecycle, put_off, tasks, workflows
 from saga._engine.session.state import Session
 from saga._rules import planner
 from saga._rules import workflows as rules
@@ -41,7 +41,7 @@ MUTANTS = {
     "divergence-goes-unseen": Mutant("diverged", (Session,), "check_not_diverged", _returns(None)),
     "a-diverged-workflow-stays-so": Mutant("progress", (rules,), "claimed", _returns(None)),
     "nobody-has-tried": Mutant("spinning", (needs,), "parameters", _never_tried),
-    "tasks-do-not-catch-up": Mutant("progress", (workflows.Run,), "_others_catch_up", _at_once),
+    "tasks-do-not-catch-up": Mutant("progress", (tasks.Tasks,), "others_catch_up", _at_once),
     "refusals-are-not-repeated": Mutant("progress", (workflows.Run,), "_repeat_refusal", _returns(None)),
     "put-off-runs-wait-unseen": Mutant("progress", (put_off,), "declare_waits", _at_once),
     "not-before-is-not-journaled": Mutant("not before", (lifecycle,), "beginning", _forgets_the_time),
