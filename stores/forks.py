@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,6 +42,16 @@ def begin(work: object, database: object) -> None:
 
 def end(work: object) -> None:
     _work.pop(work, None)
+
+
+@contextmanager
+def held_off() -> Iterator[None]:
+    """For a late import. A child that was forked during one would wait for ever for that module's lock."""
+    begin(work := object(), None)
+    try:
+        yield
+    finally:
+        end(work)
 
 
 def busy(database: object) -> bool:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, ref
 from sqlalchemy import Connection, Engine, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
-from . import patches, sessions, sql_text, sqlalchemy_patches, sqlstates
+from . import forks, patches, sessions, sql_text, sqlalchemy_patches, sqlstates
 from .call_connection import LentConnection
 from .errors import StoreError
 from .fenced_write import InboxRow
@@ -82,7 +82,8 @@ class Transaction:
         return True
 
     def _open(self) -> None:
-        from .orm import OrmSessions  # a program with no transactional effect does not load the ORM
+        with forks.held_off():
+            from .orm import OrmSessions  # a program with no transactional effect does not load the ORM
 
         store, listeners = self._store, Listeners(self._store)
         with store._translated():
