@@ -7,11 +7,10 @@ import inspect
 import sys
 from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from . import _blocks
+from . import _blocks, _replay
 from ._engine.core.execution import Execution
 from ._engine.core.steps import Invoke, Procedure
 from ._engine.session import workflows
@@ -32,9 +31,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# In each task: a token of its run, and the operation that last returned to it.
-_last_returned: ContextVar[tuple[object, int | None]] = ContextVar("saga.last_returned", default=(None, None))
-
 
 def for_caller(session: Session, workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool) -> Procedure[Any]:
     run = Run(session, concurrent=workflow._function.is_async is not False)
@@ -53,15 +49,15 @@ def _body(workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool, ru
     """The first run too gets its arguments from their stored form, so that no later one can differ by that."""
     saga, is_async = run.execution.saga, workflow._function.is_async
     stored = saga.workflow.arguments if saga.workflow and saga.workflow.arguments is not None else given
-    scope = _RunScope(run, own_loop=not awaited, concurrent=is_async is not False)
+    scope = _RunScope(run, own_loop=not awaited)
 
     def start() -> Any:
-        with scope.taking_calls():
+        with scope.taking_calls(), _replay.unnumbered():
             value = workflow._apply(stored, saga.id)
         return finish(value) if inspect.iscoroutine(value) or asyncio.isfuture(value) else (value,)
 
     async def finish(work: Awaitable[Any]) -> tuple[Any]:
-        with scope.taking_calls():
+        with scope.taking_calls(), _replay.numbering_tasks():
             result = await work
         scope.check_all_awaited()  # before the loop's end cancels the tasks that it has left
         return (result,)
@@ -71,7 +67,10 @@ def _body(workflow: Workflow[..., Any], given: dict[str, Any], awaited: bool, ru
 
     def block() -> Any:
         started = start_and_finish() if is_async else start()
-        return asyncio.run(started) if inspect.iscoroutine(started) else started
+        if not inspect.iscoroutine(started):
+            return started
+        with asyncio.Runner(loop_factory=_replay.Loop) as runner:
+            return runner.run(started)
 
     # The tuple keeps the driver from taking a result for unfinished work.
     (result,) = yield Invoke(start, is_async) if awaited else Invoke(block, False if is_async is False else None)
@@ -85,9 +84,9 @@ class _RunScope(Scope):
     Its awaited calls still run on the coordinator's loop, where every async tool can keep its clients.
     """
 
-    def __init__(self, run: Run, *, own_loop: bool, concurrent: bool) -> None:
+    def __init__(self, run: Run, *, own_loop: bool) -> None:
         super().__init__(cast("Runtime", run.execution.runtime))
-        self._run, self._own_loop, self._concurrent, self._token = run, own_loop, concurrent, object()
+        self._run, self._own_loop, self._results = run, own_loop, _replay.Results(run)
         self._entered, self._id = run.session, run.execution.saga.id
 
     @contextmanager
@@ -106,42 +105,51 @@ class _RunScope(Scope):
         self._run.lacks(effect if isinstance(effect, str) else effect.name)
         return super()._contract(effect)
 
-    def _place(self, *, awaited: bool) -> Place:
-        token, last = _last_returned.get()
-        return Place(last if token is self._token else None, awaited)
-
-    def _returned(self, place: Place) -> None:
-        if place.op and self._concurrent:
-            _last_returned.set((self._token, place.op.n))
-
     def call(self, effect: Any, /, *args: Any, **kwargs: Any) -> Operation[Any]:
-        place = self._place(awaited=False)
+        place = Place(_replay.this_task())
         try:
-            return self._runtime.drivers.run(self._run.call(self._contract(effect), args, kwargs, place))
+            with _replay.unnumbered():
+                return self._runtime.drivers.run(self._run.call(self._contract(effect), args, kwargs, place))
         finally:
-            self._returned(place)
+            self._results.replayed(place)
 
     def _acall(
         self, effect: Any, args: Any, kwargs: Any, wait_for_pending: bool
     ) -> Coroutine[Any, Any, Operation[Any]]:
-        runtime, place = self._runtime, self._place(awaited=True)
+        place, results = Place(_replay.this_task()), self._results
         procedure = self._run.call(self._contract(effect), args, kwargs, place)
 
-        async def call() -> Operation[Any]:
+        async def in_its_turn() -> Operation[Any]:
             try:
-                if not (self._own_loop and runtime.shares_its_loop):
-                    return await runtime.drivers.arun(procedure)
-                ended = asyncio.wrap_future(runtime.drivers.threads.on_loop(runtime.drivers.arun(procedure)))
-                ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())
-                return await asyncio.shield(ended)
+                with results.asking(), _replay.unnumbered():
+                    operation = await self._drive(procedure)
+            except Exception:
+                await results.turn_of(place)
+                raise
+            await results.turn_of(place)
+            return operation
+
+        async def call() -> Operation[Any]:
+            if not _replay.this_task():  # a loop of the function's own making, as with `asyncio.run`
+                return await self._drive(procedure)
+            try:
+                return await in_its_turn()
             except asyncio.CancelledError:
-                self._run.cancelled(place)
+                self._run.cancelled(place, by_a_result=results.are_passing)
                 raise
             finally:
-                self._returned(place)
+                results.replayed(place)
 
         self._expect_awaited(coroutine := call(), effect.name)
         return coroutine
+
+    def _drive(self, procedure: Procedure[T]) -> Awaitable[T]:
+        drivers = self._runtime.drivers
+        if not (self._own_loop and self._runtime.shares_its_loop):
+            return drivers.arun(procedure)
+        ended = asyncio.wrap_future(drivers.threads.on_loop(drivers.arun(procedure)))
+        ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())
+        return asyncio.shield(ended)
 
 
 def _enclosing() -> Run | None:
@@ -156,7 +164,8 @@ def waiting_on(procedure: Procedure[T]) -> Procedure[T]:
 
     def or_put_off() -> Procedure[T]:
         try:
-            return (yield from procedure)
+            with _replay.unnumbered():
+                return (yield from procedure)
         except (Unsettled, Busy, StoreError) as error:
             run.put_off(error)
 

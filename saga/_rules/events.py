@@ -127,6 +127,12 @@ class Started(Stamp):
     e: Literal["started"]
 
 
+class Returned(AboutLeg):
+    """An async workflow was given the outcome of a call that it awaited. A replay gives them in this order."""
+
+    e: Literal["returned"]
+
+
 class Stopped(Stamp):
     """A run stopped before the function's end. The next begins once no call is open."""
 
@@ -162,7 +168,7 @@ class CallDetails(TypedDict, total=False):
     added: Sequence[str]  # those whose values that model did not give, and must not be shown
     filters: Sequence[str]  # the names of what its agent has that could filter the result
     title: str
-    follows: int  # in a concurrent workflow: the operation that last returned to the task which made this call
+    task: str  # which task of an async workflow made the call
 
 
 class Called(Stamp, CallDetails):
@@ -514,7 +520,7 @@ class Pruned(Stamp):
 
 LegEvent = (
     Admitted | Discarded | Numbered | CallerNote | Sent | Outcome | GivenUp | Flagged | Named | ReadEnded | Shared
-    | Repeated | Approved | ApprovalDenied | ApprovalExpired | Ruled | Disputed | Filled | PassedOver
+    | Repeated | Approved | ApprovalDenied | ApprovalExpired | Ruled | Disputed | Filled | PassedOver | Returned
 )  # fmt: skip
 SagaEvent = (
     Begun | Claimed | Attended | Released | Parked | Announced | Called | Redelivered | CommitRequested | Moved

@@ -207,7 +207,7 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
     op.named_late = bool(op.uses) and op.filled is None
     op.writes, op.reads = tuple(event.get("writes", ())), tuple(event.get("reads", ()))
     op.commutes, op.business_key = event.get("commutes"), event.get("business_key")
-    op.follows = event.get("follows")
+    op.task = event.get("task")
     op.mutex, op.destination = event.get("mutex", False), event.get("destination")
     if "branch" in event:
         op.branch = saga.branches[event["branch"]]
@@ -423,6 +423,7 @@ OF_A_LEG: dict[str, Callable[[SagaState, Leg, Any], None]] = {
     "numbered": _numbered,
     "retried": stuck_legs.retried,
     "waived": stuck_legs.waived,
+    "returned": workflows.returned,
     "passed_over": stuck_legs.passed_over,
     "disputed": stuck_legs.disputed,
     "shared": _shared,

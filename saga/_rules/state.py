@@ -123,7 +123,7 @@ class Op:
     told = False  # the caller knows that it failed
     unresolved = False  # the caller left without its final outcome, so an identical call joins it
     by_model = False
-    follows: int | None = None
+    task: str | None = None
     by_worker = False  # a worker's run of a workflow made the call, so no caller waits for it
     subject: tuple[str, ...] = ()  # the arguments that say what a model's write is about
     added: tuple[str, ...] = ()  # those whose values that model did not give

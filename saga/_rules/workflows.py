@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..effects.values import comparable
 from . import masking
-from .events import Planned, Started, Stopped
+from .events import Planned, Returned, Started, Stopped
 
 if TYPE_CHECKING:
-    from .state import Op, SagaState
+    from .state import Leg, Op, SagaState
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 300.0
 
@@ -27,6 +27,7 @@ class WorkflowState:
         self.name = event["workflow"]
         self.arguments: dict[str, Any] | None = event.get("arguments")  # None once erased
         self.starts = [event["t"]]  # of its runs
+        self.returned: list[tuple[int, int]] = []  # each operation, with how many the saga had by then
 
 
 def registered_as(name: str) -> str:
@@ -70,6 +71,11 @@ def started(saga: SagaState, event: Started) -> None:
     assert saga.workflow
     saga.workflow.phase, saga.workflow.needs, saga.workflow.again_at = "running", None, 0.0
     saga.workflow.starts.append(event["t"])
+
+
+def returned(saga: SagaState, leg: Leg, event: Returned) -> None:
+    assert saga.workflow
+    saga.workflow.returned.append((leg.op.n, len(saga.ops)))
 
 
 def stopped(saga: SagaState, event: Stopped) -> None:

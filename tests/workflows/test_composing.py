@@ -61,7 +61,7 @@ def test_each_task_gets_its_own_result_of_an_identical_call(make, terms):
         return next(numbers)
 
     async def leg(seconds):
-        await work(seconds)
+        await asyncio.gather(work(seconds), work(0))
         return (await new_number()).value
 
     @workflow
@@ -70,6 +70,45 @@ def test_each_task_gets_its_own_result_of_an_identical_call(make, terms):
 
     coordinator = make([work, new_number], workflows=[flow])
     assert [coordinator.saga("s").run(flow) for _ in range(2)] == [[1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("form", ["run", "arun"])
+def test_a_replay_gives_results_in_the_order_that_they_came(make, world, payout, form):
+    mail = world.tool("mail")
+
+    @effect(read_only=True)
+    async def quote(seconds: float) -> float:
+        await asyncio.sleep(seconds)
+        return seconds
+
+    @workflow
+    async def flow():
+        arrived = [(await it).value for it in asyncio.as_completed([quote(0.4), quote(0), quote(0.2)])]
+        mail(arrived)
+        await payout()
+        return arrived
+
+    coordinator = make([*world.effects, quote], workflows=[flow])
+    after_its_webhook(coordinator, flow)
+    again = coordinator.saga("s")
+    assert (again.run(flow) if form == "run" else asyncio.run(again.arun(flow))) == [0, 0.2, 0.4]
+
+
+def test_no_timeout_fires_over_calls_that_are_only_replayed(make, world, payout):
+    steps, runs = async_tool(world, "step"), []
+
+    async def many():
+        for _ in range(30):
+            await steps()
+
+    @workflow
+    async def flow():
+        runs.append(1)
+        await asyncio.wait_for(many(), 60 if len(runs) == 1 else 0.002)
+        await payout()
+
+    after_its_webhook(make(world.effects, workflows=[flow]), flow)
+    assert world.requests == ["step"] * 30 + ["payout"]
 
 
 @pytest.mark.parametrize("form", ["run", "arun"])

@@ -40,8 +40,7 @@ REFUSALS: dict[type[SagaError], str] = {Conflict: "it was refused for a conflict
 class Place:
     """Where a call stands among the concurrent tasks of a workflow."""
 
-    follows: int | None = None  # the operation that last returned to its task
-    awaited: bool = True  # so its task can be held back while others go on
+    task: str | None = None
     op: Op | None = None  # once it has one
     was_answered: bool = False  # an earlier run had got its outcome, or staged it
 
@@ -57,7 +56,7 @@ def call(
 ) -> Procedure[Handle]:
     """Without `wait_for_pending`, return as soon as the operation is pending."""
     request = yield from prepare(session, contract, args, kwargs)
-    request.follows = place.follows if place else None
+    request.task = place.task if place else None
 
     def find_or_create() -> tuple[Op, bool]:
         known = identify(session, request, by_model=False)

@@ -41,7 +41,7 @@ class Request:
     reads: list[str] | None = None
     needs_approval: bool = False
     labels: frozenset[str] | None = None  # those that its predicate was asked with
-    follows: int | None = None  # as in `Called`
+    task: str | None = None  # as in `Called`
 
     def values(self) -> dict[str, Any]:
         return self.contract.parameters.load(self.filled or self.args, () if self.filled else self.unfilled)
@@ -147,7 +147,7 @@ def _name(request: Request, values: dict[str, Any]) -> None:
 def identify(session: Session, request: Request, *, by_model: bool) -> Op | None:
     """The operation that a call joins or replays. The caller holds the lock."""
     saga, name = session.execution.saga, request.contract.name
-    op = session.match(name, request.args, by_model=by_model, is_apart=request.is_apart_from, follows=request.follows)
+    op = session.match(name, request.args, by_model=by_model, is_apart=request.is_apart_from, task=request.task)
     if op is None and request.business_key is not None:
         op = saga.business_keys.get(request.business_key)
         if op and op.discarded and session.replaying:
@@ -228,8 +228,8 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         destination = saga.destination if saga.workflow else transactional.destination(execution.runtime.store)
         if destination:
             details["destination"] = destination
-    if request.follows is not None:
-        details["follows"] = request.follows
+    if request.task is not None:
+        details["task"] = request.task
     if contract.labels:
         details["labels"] = contract.labels
     may_be_sensitive = contract.sensitive or contract.do.sensitive or saga.privacy.redactor

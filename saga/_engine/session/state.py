@@ -25,6 +25,7 @@ class Calls:
 
     def __init__(self) -> None:
         self._indexes: dict[tuple[BranchState | None, str], Index[Op]] = {}
+        self._by_task: dict[str | None, dict[Op, None]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._indexes)
@@ -34,32 +35,33 @@ class Calls:
 
     def add(self, op: Op) -> None:
         self._indexes.setdefault((op.branch, op.effect), Index()).add(op, op.args)
+        if op.task:
+            self._by_task.setdefault(op.task, {})[op] = None
 
     def remove(self, op: Op) -> None:
         index = self._indexes[op.branch, op.effect]
         index.remove(op)
+        self._by_task.get(op.task, {}).pop(op, None)
         if not index.items:
             del self._indexes[op.branch, op.effect]
 
     def clear(self) -> None:
         self._indexes.clear()
+        self._by_task.clear()
 
     def matching(self, branch: BranchState | None, effect: str, args: Mapping[str, object]) -> Iterator[Op]:
         index = self._indexes.get((branch, effect))
         return index.matching(Identity(args)) if index else iter(())
 
     def take(
-        self, branch: BranchState | None, effect: str, args: Mapping[str, object], follows: int | None = None
+        self, branch: BranchState | None, effect: str, args: Mapping[str, object], task: str | None = None
     ) -> Op | None:
         """Remove and return the first that matches. Of identical calls by several tasks, each task gets its own."""
-        found = None
-        for op in self.matching(branch, effect, args):
-            if op.follows == follows:
-                found = op
-                break
-            if not (op.read_only and op.follows is not None):  # a read can be made anew, and a write must not be
-                found = found or op
-        if found:
+        if (index := self._indexes.get((branch, effect))) is None:
+            return None
+        identity = Identity(args)
+        own = (op for op in self._by_task.get(task, ()) if op in index.items and index.items[op].matches(identity))
+        if found := next(own, None) or next(index.matching(identity), None):
             self.remove(found)
         return found
 
@@ -175,7 +177,7 @@ class Session:
         *,
         by_model: bool,
         is_apart: Callable[[Op], bool] = lambda op: False,
-        follows: int | None = None,
+        task: str | None = None,
     ) -> Op | None:
         """The operation that this call joins or replays, if any. Only code can mean two calls that are `is_apart`."""
         if not (self.joinable or self.recorded):
@@ -185,7 +187,7 @@ class Session:
                 self.joinable.remove(op)
             elif (op.unresolved or not self.is_overtaken(op)) if by_model else (op.unresolved and not is_apart(op)):
                 return op
-        if recorded := self.recorded.take(self.branch, effect, args, follows):
+        if recorded := self.recorded.take(self.branch, effect, args, task):
             self.unmatched.pop(recorded, None)
         return recorded
 

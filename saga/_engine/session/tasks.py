@@ -1,19 +1,17 @@
-"""Keeps the concurrent tasks of a workflow's run in the order that they had when their calls were recorded.
+"""The calls that a workflow's concurrent tasks have under way.
 
-A recorded call is answered at once. Left alone, one task would race ahead to new calls, or to its error, while another
+A recorded call is answered at once. Left alone, one task would race ahead to a new call while another
 had yet to repeat its own, and that would look like a divergence.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..._rules import workflows
 from ..._rules.state import Op
 from ..core.steps import Procedure, WouldBlock
-from .call import Place
 from .state import Session
 
 _CATCH_UP = 1.0  # seconds to wait for the other tasks to repeat one more call
@@ -27,9 +25,6 @@ class Tasks:
         self._session, self._execution = session, session.execution
         self._may_catch_up = concurrent
         self._in_flight = self._waiting = 0  # its calls under way, and those of them that wait for the others
-        ops = session.execution.saga.ops if concurrent else []
-        self._recorded = len(ops)
-        self._first_to_know = {n: op.n for op in reversed(ops) for n in op.after}
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -47,24 +42,21 @@ class Tasks:
         with self._execution.lock:
             return next((op for op in self._session.unmatched if not op.void), None)
 
-    def in_its_turn(self, place: Place) -> Procedure[None]:
-        """Hold back a recorded outcome until the writes that were made without knowing it have been repeated."""
-        op = place.op
-        if op is None or op.n >= self._recorded or op.staged or not place.awaited:
-            return
-        with self._execution.lock:
-            self._execution.changed.fire()  # others may be waiting for this one
-        first_to_know = self._first_to_know.get(op.n, math.inf)
-        while (skipped := self.skipped()) and skipped.n < first_to_know and (yield from self.others_catch_up()):
-            pass
+    @property
+    def are_at_work(self) -> bool:
+        return self._in_flight > self._waiting
+
+    def patience(self, op: Op) -> float:
+        """How long to wait for a task to make this call again."""
+        workflow = self._execution.saga.workflow
+        return min(_CATCH_UP + (workflows.time_into_run(workflow, op) if workflow else 0.0), _LONGEST_CATCH_UP)
 
     def others_catch_up(self) -> Procedure[bool]:
         """Wait until one more recorded write is repeated. Once that has been in vain, nothing waits for it again."""
         execution, left = self._execution, len(self._session.unmatched)
-        workflow, skipped = execution.saga.workflow, self.skipped()
-        if not (workflow and skipped):
+        if not (skipped := self.skipped()):
             return self._may_catch_up
-        patience = min(_CATCH_UP + workflows.time_into_run(workflow, skipped), _LONGEST_CATCH_UP)
+        patience = self.patience(skipped)
         deadline = execution.deadline(patience)
         while self._may_catch_up and not self.are_stopped:
             seen = execution.changed.count

@@ -44,12 +44,13 @@ class RunStopped(BaseException):
 class Run:
     def __init__(self, session: Session, *, concurrent: bool) -> None:
         self.session, self.execution = session, session.execution
-        self._by_worker, self._tasks = self.execution.unattended, Tasks(session, concurrent)
+        self._by_worker, self.tasks = self.execution.unattended, Tasks(session, concurrent)
         self._stop: Stopped | None = None
         self._trouble: BaseException | None = None  # what a block would have been told
         saga = self.execution.saga
         self._first_new = len(saga.ops)
         self._cancelled: list[Place] = []
+        self._timed_out = False
         self._blockers = set(saga.commit_blockers)
         self._blocker: Op | None = None  # one that it has met: earlier runs may have heard otherwise
         self._refusals: list[SagaError] = []  # of calls that were valid
@@ -68,12 +69,10 @@ class Run:
             return (yield from call.call(self.session, contract, args, kwargs, place=place))
         if self._stop or (self._by_worker and self.execution.runtime.draining):
             self._halt({"e": "stopped"})
-        if any(it is place for it in self._cancelled):  # before it began
-            raise RunStopped
-        if self._went_on_without_a_call:
+        if self._went_on_without_a_call and not any(it is place for it in self._cancelled):
             self._halt({"e": "stopped", "later": True})
         try:
-            with self._tasks.calling():
+            with self.tasks.calling():
                 self._repeat_refusal(contract, args, kwargs)
                 return (yield from self._noting_errors(contract, args, kwargs, place))
         except Unresolved as error:
@@ -89,13 +88,27 @@ class Run:
             raise error
         self._halt({"e": "stopped", "later": True}, error if isinstance(error, Busy) else None)
 
-    def cancelled(self, place: Place) -> None:
+    def cancelled(self, place: Place, *, by_a_result: bool) -> None:
+        """What another call's result cancels, as in a task group, a replay cancels too. A timeout may not recur."""
         self._cancelled.append(place)
+        self._timed_out |= not by_a_result
+
+    def returning(self, n: int, *, is_recorded: bool) -> None:
+        """The function is about to be given an operation's outcome."""
+        if self.session.replaying or self.session.closed:
+            return
+        if self._stop:
+            self._halt({"e": "stopped"})
+        try:
+            if not is_recorded:
+                self.execution.record({"e": "returned", "op": n})
+        except (LeaseLost, SagaError) as error:
+            self._halt({"e": "stopped"}, error)
 
     @property
     def _went_on_without_a_call(self) -> bool:
         """A call that timed out may yet happen, and the next run would get its outcome. So this one may only raise."""
-        return not all(place.was_answered for place in self._cancelled)
+        return self._timed_out or not all(place.was_answered for place in self._cancelled)
 
     def lacks(self, effect: str) -> None:
         """The function has called an effect that is not registered here. Another worker may have it."""
@@ -124,18 +137,15 @@ class Run:
         self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: Place
     ) -> Procedure[Handle]:
         try:
-            returned = yield from self._call(contract, args, kwargs, place)
+            return (yield from self._call(contract, args, kwargs, place))
         except SagaError as error:
             handle = getattr(error, "operation", None)
             if isinstance(handle, Handle) and handle.state in ("failed", "partial"):
                 self._blocker = handle.op if handle.op.joined or handle.op in self._blockers else self._blocker
-                yield from self._tasks.in_its_turn(place)
             elif isinstance(error, InvalidCall):
                 requests.validate(self.session, contract, args, kwargs)
                 self._refusals.append(error)
             raise
-        yield from self._tasks.in_its_turn(place)
-        return returned
 
     def _call(
         self, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any], place: Place
@@ -143,7 +153,7 @@ class Run:
         session = self.session
         if call.is_anothers(session, contract):
             request = requests.validate(session, contract, args, kwargs)
-            request.follows = place.follows
+            request.task = place.task
             if contract.key and not request.uses:
                 requests.name_resources(session, request)
             with self.execution.lock:
@@ -156,7 +166,7 @@ class Run:
             try:
                 return (yield from call.call(session, contract, args, kwargs, place=place))
             except Diverged:
-                if not (yield from self._tasks.others_catch_up()):
+                if not (yield from self.tasks.others_catch_up()):
                     self._halt(self._divergence())
 
     def _unresolved(self, error: Unresolved, contract: Contract) -> Handle:
@@ -174,7 +184,7 @@ class Run:
     def _halt(self, stop: Stopped, trouble: BaseException | None = None) -> NoReturn:
         with self.execution.lock:
             if self._stop is None:
-                self._stop, self._trouble, self._tasks.are_stopped = stop, trouble, True
+                self._stop, self._trouble, self.tasks.are_stopped = stop, trouble, True
             elif "later" in stop:
                 self._stop["later"] = True
         raise RunStopped(f"saga {self.execution.saga.id!r}: this run of its workflow is over") from None
@@ -184,7 +194,7 @@ class Run:
         return isinstance(self._trouble, LeaseLost | StoreError) and "why" not in (self._stop or ())
 
     def _divergence(self) -> Stopped:
-        op = self._tasks.skipped()
+        op = self.tasks.skipped()
         return {"e": "stopped", "why": _OTHER_CALLS.format(op.effect if op else "an effect")}
 
     def _follow(self, body: Body[T]) -> Procedure[tuple[T] | Exception | None]:
@@ -204,7 +214,7 @@ class Run:
             raise self._trouble
         if self._stop is None and isinstance(outcome, tuple) and not self.session.replaying:
             self._stop = {"e": "stopped", "later": True} if self._went_on_without_a_call else None
-        if self._stop is None and not self.session.replaying and (skipped := self._tasks.skipped()):
+        if self._stop is None and not self.session.replaying and (skipped := self.tasks.skipped()):
             if isinstance(outcome, tuple):
                 try:
                     self.session.check_not_diverged("its commit")
@@ -217,7 +227,7 @@ class Run:
                     self._log(outcome, "is parked")
         if self._stop is None:
             return outcome
-        yield from self._tasks.finish()
+        yield from self.tasks.finish()
         self.session.closed = True
         if "needs" in self._stop and isinstance(self._trouble, InvalidCall):
             return self._trouble
