@@ -7,6 +7,8 @@ from itertools import count
 import pytest
 
 from saga import Call, InvalidCall, Pending, Unsettled, effect, workflow
+from saga._engine.core.locks import Locks
+from saga._engine.core.steps import sleep
 from tests.settling.world import on_sqlite, recovered
 
 from .test_running import async_tool, enqueued
@@ -237,3 +239,29 @@ def test_its_receipt_names_a_call_once_however_often_it_was_put_off(make, world)
             with pytest.raises(Unsettled):
                 coordinator.saga("s").run(flow)
     assert [op.state for op in recovered(coordinator, "s", "committed").operations] == ["confirmed"]
+
+
+def test_a_call_behind_one_that_has_just_given_up_its_place_is_put_off_too(make, world, monkeypatch):
+    hold = world.tool("hold", undo=True, writes="stock")
+    first, second = (async_tool(world, name, writes="stock", wait=wait) for name, wait in [("a", 0.3), ("b", 0)])
+
+    async def behind():
+        await asyncio.sleep(0.1)
+        await second()
+
+    @workflow
+    async def flow():
+        await asyncio.gather(first(), behind())
+
+    def slowly(locks, real=Locks.release_locks, **options):
+        yield sleep(0.5)
+        yield from real(locks, **options)
+
+    coordinator = make(world.effects, workflows=[flow])
+    with coordinator.saga("holder"):
+        hold()
+        with monkeypatch.context() as patched, pytest.raises(Unsettled):
+            patched.setattr(Locks, "release_locks", slowly)
+            coordinator.saga("s").run(flow)
+    recovered(coordinator, "s", "committed")
+    assert world.ledger == ["hold", "a", "b"]

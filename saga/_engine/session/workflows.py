@@ -176,7 +176,7 @@ class Run:
         op = handle.op
         if op.do.waived and op.effect == contract.name:
             return Handle(self.execution, op, returned=True)  # a person said to go on without it
-        if op.do.waived or op.state in ("partial", "discarded", "compensated"):
+        if op.do.waived or (op.admitted and op.state in ("partial", "discarded", "compensated")):
             raise error
         is_followed = op.admitted and not op.read_only  # the others end with the run, so nothing would wake the next
         self._halt({"e": "stopped"} if is_followed else {"e": "stopped", "later": True}, error)
