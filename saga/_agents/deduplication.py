@@ -55,6 +55,7 @@ class Calls:
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
         self._uses: dict[str | None, list[_Call]] = {}  # by call id: each call that had it
         self._last_staged: str | None = None  # the key of the staged call that the model last asked for
+        self.returned: set[str] = set()  # staged operations whose own calls have returned to the model
         self.doubts: set[str] = set()  # keys that it last heard of as unknown, though no open saga has them so
         self._queried: list[_Call] = []  # those that it took for rewordings
         self.from_the_start = False  # the model began with no call behind it, and so with no plan
@@ -77,14 +78,16 @@ class Calls:
 
     def forget_since(self, told: Mapping[str, str]) -> None:
         """A result never reached the model, so a repeat of its call must still find the operation."""
-        for key, _ in self.given.copy().items() - told.items():
-            self.given.pop(key, None)
+        for key, said in self.given.copy().items() - told.items():
+            if not (said == "staged" and key in self.returned):  # a call beside it has told the model that
+                self.given.pop(key, None)
 
     def start_again(self, keys: Iterable[str]) -> None:
         """The run that made these calls has failed. If it is tried again, its model will not know of them."""
         for key in keys:
             self.given.pop(key, None)
             self._made.discard(key)
+            self.returned.discard(key)
 
     def tell_changes(self, execution: Execution) -> str:
         changed = self.unheard([execution])

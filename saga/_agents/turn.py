@@ -112,6 +112,8 @@ class TurnState:
             result = yield from self._in_a_saga(call, writes=writes)
             if writes and ticket.saga and ticket.cut_off:
                 yield from self._note_cut_off(ticket.saga, name, arguments)
+            if result.state == "staged" and result.operation:
+                self._calls.returned.add(result.operation.key)
             return self._calls.after_commit(result) if writes and not self.sagas.atomic else result
         except BaseException:
             self._calls.forget_since(told)

@@ -11,6 +11,7 @@ from sqlalchemy import make_url
 
 from saga import Denied, Rejected
 from saga._agents import deduplication, invoke
+from saga._engine.core.steps import sleep
 from saga.checks import confine
 from tests.settling.cancelling import CancelAt, leases, sweep
 from tests.settling.world import World, on_sqlite, raises, recovered, until
@@ -446,3 +447,27 @@ def test_a_withdrawn_call_does_not_stand_for_its_repeat_that_was_lost_with_the_l
     monkeypatch.setattr(invoke, "arguments_of", losing_the_lease)
     assert turn.invoke("book").operation is None
     assert answered(coordinator.turn("chat", "1")).withheld
+
+
+def test_a_cancelled_call_does_not_make_it_forget_what_the_call_beside_it_was_told(make, world, monkeypatch):
+    world.tool("set")
+    turn, real = make(world.effects).turn("chat"), deduplication.Calls.invoke
+
+    def slowly(calls, session, name, arguments, *rest):
+        result = yield from real(calls, session, name, arguments, *rest)
+        yield sleep(60 if arguments["data"] == "B" else 0)
+        return result
+
+    async def batch():
+        with monkeypatch.context() as patched:
+            patched.setattr(deduplication.Calls, "invoke", slowly)
+            first, second = (asyncio.create_task(turn.ainvoke("set", {"data": it}, it)) for it in "AB")
+            await asyncio.wait([first, second], timeout=1)
+            second.cancel()
+            await asyncio.wait([first, second])
+        for it in "BA":
+            await turn.ainvoke("set", {"data": it}, f"{it} again")
+
+    asyncio.run(batch())
+    answered(turn)
+    assert landed(world)[-2:] == [("set", "B"), ("set", "A")]

@@ -13,7 +13,17 @@ from . import described, records, restore, saga_command, shop
 
 KINDS = {*OF_A_LEG, *OF_THE_SAGA}
 # Kinds added since the last pinned release. Pinning the next one empties this.
-NOT_RELEASED = {"closed", "retraced", "unattended", "filled", "passed_over", "planned", "returned", "started", "stopped"}
+NOT_RELEASED = {
+    "closed",
+    "retraced",
+    "unattended",
+    "filled",
+    "passed_over",
+    "planned",
+    "returned",
+    "started",
+    "stopped",
+}
 
 both_journals = pytest.mark.parametrize("journal", ["plain", "encrypted"])
 

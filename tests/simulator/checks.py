@@ -152,7 +152,8 @@ class Checks:
         """An unsettled saga is flagged for something that its contracts cannot resolve, or waits for one that is."""
         chain = [saga]
         for waiter in chain:
-            chain += [it for it in sagas if it.state not in SETTLED and it not in chain and self._waits(waiter, it)]
+            unfinished = (it for it in sagas if it.state not in SETTLED or it.disputes)
+            chain += [it for it in unfinished if it not in chain and self._waits(waiter, it)]
         flagged = any(map(self._flagged, chain))
         stuck = " and ".join(f"{it.id} stays {it.state}" for it in chain)
         self.require(flagged, "progress", f"{stuck}, and nothing is flagged", always=True)

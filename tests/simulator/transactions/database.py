@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import NullPool, create_engine
 
 from saga._engine.core.steps import Pause, Signal
+from saga.stores import sessions
 
 from ..process import LEASE
 
@@ -170,10 +171,11 @@ class Connection(sqlite3.Connection):
 
     def _execute(self, sql, parameters):
         database, real = self.database, self.database.real
-        if self.in_transaction and database.strikes("lost connection"):
+        may_fail = self.in_transaction and sql != sessions._TEMPORARY  # part of opening, which a real driver repeats
+        if may_fail and database.strikes("lost connection"):
             self.lose()
             self._require_connected()
-        if self.in_transaction and database.strikes("deadlock in the database"):
+        if may_fail and database.strikes("deadlock in the database"):
             raise _transient(sqlite3.OperationalError, "deadlock detected")
         while True:
             try:

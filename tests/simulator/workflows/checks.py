@@ -53,6 +53,8 @@ class Checks(checks.Checks):
                 self.may_abort.add(id)
         elif isinstance(error, Conflict | InvalidCall) and "not registered" not in str(error):
             self.may_abort.add(id)
+            if "cannot be staged" in str(error):  # that can depend on how far another task has come
+                self.raced.add(id)
 
     # As the service sees things happen.
 
