@@ -193,18 +193,19 @@ class Effect(_Probed, Generic[P, T]):
         return hash(self.name)
 
     def _of(self, instance: object) -> Any:
-        """A method's effect for one instance, which keeps it. A copy of the instance gets its own."""
+        """A method's effect for one instance."""
         if instance is None or not is_method(self._action.function):
             return self
         if not hasattr(instance, "__dict__") or isinstance(instance, type):
             raise TypeError(
                 f"{self.name} is a class method, or its class has __slots__. Declare effect(instance.method) instead"
             )
-        slot = f"_effect {self.name}"
-        made = vars(instance).get(slot)
-        if made is None or made.fn.__self__ is not instance:
-            made = vars(instance)[slot] = type(self)(methods.bound(self._contract, instance))
-        return made
+        return methods.kept_on(
+            instance,
+            f"_effect {self.name}",
+            lambda: type(self)(methods.bound(self._contract, instance)),
+            lambda it: it.fn,
+        )
 
     def _runner(self) -> Runner:
         runner = current.get()

@@ -5,11 +5,22 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from . import probe_by
 from .contract import Action, Contract, Probe, is_method
 from .signatures import Function
+
+T = TypeVar("T")
+
+
+def kept_on(instance: object, slot: str, make: Callable[[], T], function_of: Callable[[T], Any]) -> T:
+    """What a declared method is for one instance, which keeps it. A copy of the instance gets its own."""
+    made: T | None = vars(instance).get(slot)
+    if made is None or function_of(made).__self__ is not instance:
+        made = vars(instance)[slot] = make()
+    return made
 
 
 def bound(contract: Contract, instance: object) -> Contract:

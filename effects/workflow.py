@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from . import names
+from . import methods, names
 from .call import Call
 from .contract import Contract
 from .operation import current
@@ -56,11 +56,10 @@ class Workflow(Generic[P, T_co]):
         """On a method, each instance has a workflow of its own."""
         if instance is None:
             return self
-        slot = f"_workflow {self.name}"
-        if slot not in vars(instance):
-            vars(instance).setdefault(slot, Workflow(MethodType(self._function.fn, instance), self._declared))
-        bound: Workflow[..., Any] = vars(instance)[slot]
-        return bound
+        method = MethodType(self._function.fn, instance)
+        return methods.kept_on(
+            instance, f"_workflow {self.name}", lambda: Workflow(method, self._declared), lambda it: it._function.fn
+        )
 
     def _is_sensitive(self, name: str, contracts: Iterable[Contract]) -> bool:
         """As declared, or if an effect has a sensitive argument of that name."""

@@ -1,6 +1,7 @@
 """Workflows with concurrent tasks, with other sagas inside them, and as methods."""
 
 import asyncio
+import copy
 import gc
 from itertools import count
 
@@ -211,6 +212,7 @@ def test_a_method_can_be_one(make, world):
     shop = Shop()
     assert make(world.effects, workflows=[shop.fulfil]).saga().run(shop.fulfil, 7) == "Shop 7"
     assert world.ledger == ["mail"]
+    assert copy.copy(shop).fulfil is not shop.fulfil
 
 
 @pytest.mark.parametrize("declared", [True, False])
