@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import dataclass
 
 from ..effects.contract import SAFE_SHARE, Action, Retry
 from .events import JournalEvent
 from .evidence import absent_at, is_unbounded
 from .fold import leg_event
+from .jitter import jitter
 from .state import Leg, SagaState
 from .transitions import MoveKind, SagaPhase
 
@@ -74,9 +74,9 @@ def attempt_limit(leg: Leg, retry: Retry) -> int:
 
 
 def backoff(leg: Leg, retry: Retry, count: int) -> float:
-    """The pause after `count` tries. The jitter comes from the key, so every process plans alike."""
-    jitter = 0.5 + zlib.crc32(f"{leg.key}/{count}".encode()) / 2**33
-    return max(min(retry.backoff * 2.0 ** min(count - 1, 60), retry.max_backoff) * jitter, _SHORTEST_PAUSE)
+    """The pause after `count` tries."""
+    pause = min(retry.backoff * 2.0 ** min(count - 1, 60), retry.max_backoff)
+    return max(pause * jitter(leg.key, count), _SHORTEST_PAUSE)
 
 
 def key_alive(leg: Leg, action: Action, at: float) -> bool:

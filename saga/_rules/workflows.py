@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..effects.values import comparable
 from . import masking
 from .events import Planned, Returned, Started, Stopped
+from .jitter import jitter
 
 if TYPE_CHECKING:
     from .state import Leg, Op, SagaState
@@ -85,8 +85,8 @@ def stopped(saga: SagaState, event: Stopped) -> None:
     workflow.phase = "diverged" if workflow.why else "waiting"
     if event.get("later"):
         # Two that get in each other's way must not always run at once.
-        jitter = 0.5 + zlib.crc32(f"{saga.uid}/{workflow.pauses}".encode()) / 2**33
-        workflow.again_at = event["t"] + jitter * min(_FIRST_PAUSE * 2.0 ** min(workflow.pauses, 60), _LONGEST_PAUSE)
+        pause = min(_FIRST_PAUSE * 2.0 ** min(workflow.pauses, 60), _LONGEST_PAUSE)
+        workflow.again_at = event["t"] + pause * jitter(saga.uid, workflow.pauses)
         workflow.pauses += 1
 
 

@@ -123,6 +123,38 @@ def test_a_request_handler_can_await_all_that_it_needs(make, world):
     assert world.ledger == ["pay"]
 
 
+@on_sqlite
+def test_an_operators_handler_can_await_its_verdicts(make, world):
+    mail = world.tool("mail", wait=0)
+    world.before["mail"] = raises(TimeoutError(), times=2)
+    coordinator = make([mail])
+
+    async def handlers():
+        for id in ("retried", "resolved"):
+            with pytest.raises(Unsettled):
+                async with coordinator.saga(id):
+                    mail(id)
+        retried, resolved = [(await coordinator.areceipt(id)).operations[0].key for id in ("retried", "resolved")]
+        await coordinator.aretry(retried, by="ops")
+        await coordinator.aresolve(resolved, {"id": "found"}, by="ops")
+        assert await coordinator.arecover() == 2
+        await coordinator.adispute(retried, by="ops", why="it bounced")
+        assert (await coordinator.areceipt("retried")).needs_attention
+        await coordinator.awaive(retried, by="ops")
+        await coordinator.arecover()
+        await coordinator.aerase("resolved")
+        assert await coordinator.aconversation("nobody") == []
+        return [await coordinator.areceipt(id) for id in ("retried", "resolved")]
+
+    receipts = asyncio.run(handlers())
+    assert [(it.state, it.needs_attention) for it in receipts] == [("committed", False)] * 2
+    assert (world.of("retried"), world.of("resolved"), receipts[1].operations[0].args) == (
+        ["mail"],
+        [],
+        {"data": "***"},
+    )
+
+
 def test_only_what_no_handler_calls_lacks_an_awaited_form():
     methods = {name: it for name, it in vars(Coordinator).items() if callable(it) and not name.startswith("_")}
     blocking = {name for name, it in methods.items() if not inspect.iscoroutinefunction(it)}

@@ -113,6 +113,9 @@ def _released_spelling(execution: Execution, op: Op) -> Procedure[str | None]:
     contract, saga = execution.runtime.contracts[op.effect], execution.saga
     if not (contract.key and contract.key[0].is_template):
         return None
+    shapes = (contract.parameters.shapes.get(name) for name in contract.key[0].fields)
+    if all(shape and shape.annotation in (str, int) for shape in shapes):  # they are spelt as they were
+        return None
     stored = op.filled or op.args
     (key,) = contract.key[0].render(contract.parameters.for_names(stored, holding_refs(stored)))
     if key == op.business_key:

@@ -190,8 +190,10 @@ class Run:
         raise RunStopped(f"saga {self.execution.saga.id!r}: this run of its workflow is over") from None
 
     @property
-    def _lost_its_saga(self) -> bool:
-        return isinstance(self._trouble, LeaseLost | StoreError) and "why" not in (self._stop or ())
+    def _loss(self) -> Exception | None:
+        """The error by which it lost its saga, if it did."""
+        is_a_divergence = "why" in (self._stop or ())
+        return self._trouble if isinstance(self._trouble, LeaseLost | StoreError) and not is_a_divergence else None
 
     def _divergence(self) -> Stopped:
         op = self.tasks.skipped()
@@ -233,7 +235,7 @@ class Run:
             return self._trouble
         if "why" in self._stop and (op := self._blocker):  # that explains its other course, and no deploy will cure it
             self.execution.begin_abort(f"{op.effect} turned out to be {op.state}: {op.do.reason}")
-        elif not self._lost_its_saga:
+        elif not self._loss:
             self.execution.record(self._stop)
             if self.execution.saga.isolation.has_lock_rows:
                 new = self.execution.saga.ops[self._first_new :]
@@ -290,9 +292,8 @@ def _leave_for_later(execution: Execution) -> Procedure[None]:
 
 
 def _leave_stopped(run: Run) -> Procedure[None]:
-    if run._lost_its_saga:
-        assert run._trouble
-        raise run._trouble
+    if run._loss:
+        raise run._loss
     if run.execution.saga.backing_out:
         yield from settle.conclude(run.execution)
         raise not_committed(run.execution.receipt())
@@ -319,9 +320,8 @@ def for_worker(execution: Execution, body: Body[Any], *, concurrent: bool) -> Pr
             execution.record({"e": "stopped", "why": f"its run was ended by {type(error).__name__}"})
         raise
     run.session.closed = True
-    if run._lost_its_saga:
-        assert run._trouble
-        raise run._trouble
+    if run._loss:
+        raise run._loss
     if isinstance(outcome, tuple):
         if execution.saga.isolation.has_lock_rows:
             yield from put_off.declare_waits(execution, ())
