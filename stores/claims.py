@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import bindparam, case, select, update
 
 from . import needs
-from .schema import sagas
+from .schema import NONE_DROPPED, VERSION, sagas, version
 from .stored import HEAD, Stored, why_torn, with_logs
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Claims:
         return claimed[0] if claimed else None
 
     def due(self, by: float, lease: float, limit: int, names: Collection[str], token: str) -> list[Stored]:
-        served = needs.parameters(names, token)
+        served = needs.parameters(names, token, by)
         while True:
             before, now = self._passed_over, self._store.now()
             skip = [uid for uid, until in before.items() if until > now]
@@ -46,11 +46,12 @@ class Claims:
     def _claim(self, statement: Any, **parameters: Any) -> list[Stored]:
         self._store._read_clock()
         with self._store.connection() as connection:
-            self._store.check_version(connection)  # even an idle worker must notice
             parameters["lapsed_by"] = self._store.clock.lapsed_by(parameters["lease"])
             # If a failover loses a claim, the next one has the same epoch. Their writes' numbers tell them apart.
             parameters["first_write"] = int(self._store.now() * 1e6) % _WRITE_NUMBERS
             claimed = with_logs(self._store, connection, connection.execute(statement, parameters).all())
+            if not claimed:  # the schema may be the cause, and even an idle worker must notice
+                self._store.check_version(connection)
             for saga in (saga for saga in claimed if saga.torn):
                 log.error("%s", why_torn(self._store, saga))
                 ours = update(sagas).where(sagas.c.uid == saga.uid, sagas.c.epoch == saga.epoch)
@@ -65,7 +66,8 @@ class Claims:
     def _build(self) -> list[Any]:
         now = self._store._exact_now()
         lapsed = (sagas.c.due <= now) & (sagas.c.due <= bindparam("lapsed_by"))  # not by a step of the clock alone
-        rows, free = select(sagas.c.id).where(~sagas.c.pruned), ~sagas.c.held | lapsed
+        is_current = select(version.c.version_num).where(NONE_DROPPED).scalar_subquery() == VERSION
+        rows, free = select(sagas.c.id).where(is_current, ~sagas.c.pruned), ~sagas.c.held | lapsed
         rows = rows.with_for_update(skip_locked=True)
         ousted = (sagas.c.epoch == bindparam("seen_epoch")) & (sagas.c.write_no == bindparam("seen_write"))
         named = rows.where(free | ousted, sagas.c.id == bindparam("name"))

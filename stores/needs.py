@@ -2,6 +2,7 @@
 
 It is empty for any process, or a name for those that have registered it. For a saga that does not fit some code, it
 lists the processes that have tried, so each other one tries once, and a deploy wakes it with nobody's help.
+The list stays while a process that it does fit has only put it off. Those on it then take it only once it is overdue.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from sqlalchemy import ColumnElement, bindparam
 from .schema import sagas
 
 _UNFIT = "\tunfit"  # no name has a tab in it
+_PUT_OFF = f"{_UNFIT}-but-for-some"
+_OVERDUE = 60.0  # seconds, after which the processes that it fits are taken to be gone
 _MOST_LISTED = 200
 _PAUSE_WHEN_FULL = 60.0  # seconds: those that drop off the list try again, so they must take turns
 
@@ -26,9 +29,18 @@ def new_token() -> str:
 
 def unfit(needs: str | None, token: str) -> tuple[str, float]:
     """The row's next value, with this process listed, and how long to leave the saga alone."""
-    tried = [it for it in needs.split()[1:] if it != token] if needs and needs.startswith(_UNFIT) else []
+    tried = _others_listed(needs, token)
     pause = _PAUSE_WHEN_FULL if len(tried) >= _MOST_LISTED else 0.0
     return " ".join([_UNFIT, *tried[1 - _MOST_LISTED :], token]), pause
+
+
+def put_off(needs: str | None, token: str) -> str | None:
+    """The row's next value, for a saga that fits this process and could not go on yet."""
+    return " ".join([_PUT_OFF, *tried]) if (tried := _others_listed(needs, token)) else None
+
+
+def _others_listed(needs: str | None, token: str) -> list[str]:
+    return [it for it in needs.split()[1:] if it != token] if needs and needs.startswith(_UNFIT) else []
 
 
 def met(needs: str | None, names: Collection[str], token: str) -> bool:
@@ -36,11 +48,13 @@ def met(needs: str | None, names: Collection[str], token: str) -> bool:
 
 
 def met_in_sql() -> ColumnElement[bool]:
-    """`met`, for a statement that is given `parameters`."""
+    """`met`, or overdue, for a statement that is given `parameters`."""
     needs = sagas.c.needs
     untried = needs.like(bindparam("unfit")) & needs.not_like(bindparam("tried"))
-    return needs.is_(None) | needs.in_(bindparam("names", expanding=True)) | untried
+    overdue = needs.like(bindparam("put_off")) & (sagas.c.due <= bindparam("overdue"))
+    return needs.is_(None) | needs.in_(bindparam("names", expanding=True)) | untried | overdue
 
 
-def parameters(names: Collection[str], token: str) -> dict[str, Any]:
-    return {"names": list(names), "unfit": f"{_UNFIT}%", "tried": f"%{token}%"}
+def parameters(names: Collection[str], token: str, now: float) -> dict[str, Any]:
+    patterns = {"unfit": f"{_UNFIT}%", "put_off": f"{_PUT_OFF}%", "tried": f"%{token}%"}
+    return {"names": list(names), "overdue": now - _OVERDUE, **patterns}

@@ -48,6 +48,11 @@ def next_run(saga: SagaState) -> float | None:
     return workflow.again_at
 
 
+def is_put_off(saga: SagaState, now: float) -> bool:
+    workflow = unfinished(saga)
+    return workflow is not None and workflow.phase == "waiting" and workflow.again_at > now
+
+
 def time_into_run(workflow: WorkflowState, op: Op) -> float:
     """How long the run that made a call took to come to it."""
     return op.at - max((at for at in workflow.starts if at <= op.at), default=op.at)
