@@ -15,6 +15,7 @@ from ._engine.core import loading
 from ._engine.core.base_runtime import BaseRuntime
 from ._engine.core.overdue import Overdue
 from ._engine.core.steps import Flush, Procedure
+from ._engine.core.waiters import Waiters
 from ._rules.state import SagaState
 from ._threads import NoThread, start_thread
 from ._worker import Worker
@@ -62,7 +63,7 @@ class Runtime(BaseRuntime):
             forks.inherited.append(execution.transactions)
             execution.disown_after_fork()
         self.live, self.late, self.draining = {}, deque(), False
-        self.running, self.overdue = {}, Overdue(self.store.now)
+        self.running, self.overdue, self.waiters = {}, Overdue(self.store.now), Waiters()
         self._start_afresh()
 
     def ensure_worker(self) -> None:
@@ -72,8 +73,10 @@ class Runtime(BaseRuntime):
                 self.worker = self.worker or Worker(self, self.drivers)
 
     def wake_worker(self, due: float) -> None:
-        if self.worker:
+        if self.worker and not self.draining:
             self.worker.wake_at(due)
+        elif due <= self.store.now():
+            self.store.wakeups.send()
 
     def latest(self, id: str) -> Procedure[SagaState]:
         """Read a saga from the journal, after writing what this process has recorded of it."""

@@ -37,6 +37,7 @@ from .fenced_write import InboxRow, Write
 from .schema import AT_REST, NONE_DROPPED, VERSION, inbox, keys, sagas, version
 from .stored import AMONG, HEAD, fill, why_torn
 from .stored import Stored as Stored
+from .wakeups import Wakeups
 
 
 def uid_at(time: float) -> str:
@@ -68,6 +69,7 @@ class Store(ABC):
         self._may_migrate = migrate
         self.ready = False
         self.rows = Rows()
+        self.wakeups = Wakeups(self)
         self.first_unknown: Callable[[list[Event]], str | None] = lambda events: None  # set by whoever knows the events
         self.owners_named: Callable[[list[Event]], Collection[str]] = lambda events: ()  # likewise
         self.ends_early: Callable[[str, list[Event]], bool] = lambda state, events: False  # likewise
@@ -326,7 +328,9 @@ class Store(ABC):
         """
         self.prepare()
         with self._transaction_on_any_schema() as connection:
-            return self.post_on(connection, uid, events) is not None
+            posted = self.post_on(connection, uid, events) is not None
+        self.wakeups.send()
+        return posted
 
     def post_on(
         self, connection: Connection, uid: str, events: list[Event], epoch: int | None = None, write_no: int = 0

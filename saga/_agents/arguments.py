@@ -23,7 +23,7 @@ def parse(session: Session, name: str, arguments: Arguments) -> Mapping[str, Any
     except (ValueError, RecursionError) as error:
         raise requests.invalid(session, name, f"its arguments are not valid JSON ({error})") from None
     parsed = _unquoted(parsed)
-    if not isinstance(parsed, Mapping | None):
+    if not (parsed is None or isinstance(parsed, (dict, Mapping))):
         raise requests.invalid(session, name, "its arguments must be a JSON object")
     return parsed or {}
 

@@ -121,9 +121,9 @@ def _find_or_create(session: Session, request: Request, call_id: str | None, arg
     is_write, how = not request.contract.read_only, "repeated"
     op = _replayed(session, request, call_id)
     if op is None:
-        if call_id is not None and not session.replaying:  # a paused call may be back with a reviewer's arguments
-            named = (it for it in session.execution.saga.gate.call_ids.get(call_id, ()) if it.do.paused)
-            edited = (it for it in named if not same_arguments(it.args, request.args))
+        named = None if call_id is None else session.execution.saga.gate.call_ids.get(call_id)
+        if named and not session.replaying:  # a paused call may be back with a reviewer's arguments
+            edited = (it for it in named if it.do.paused and not same_arguments(it.args, request.args))
             withdraw_paused(session, request.contract.name, edited, "its arguments were edited")
         if op := requests.identify(session, request, by_model=is_write):
             if is_write and not session.replaying:
@@ -154,6 +154,8 @@ def withdraw_paused(session: Session, effect: str, ops: Iterable[Op], reason: st
 def held_back(session: Session) -> str:
     """For a model: that a failed write keeps others from being committed, if there are others."""
     saga = session.execution.saga
+    if not saga.missing.blocking:
+        return ""
     failed = dict.fromkeys(write.effect for write in missing_writes.holding_back(saga))
     if not failed or saga.decided or all(op.void for op in answer_gate.writes(saga)):
         return ""
@@ -176,7 +178,7 @@ def _replayed(session: Session, request: Request, call_id: str | None) -> Op | N
 
 def _reworded(session: Session, request: Request) -> Op | None:
     """A call of the same effect that may have happened, and whose outcome the model has not been told."""
-    if request.contract.read_only or session.replaying:
+    if request.contract.read_only or session.replaying or not (session.execution.saga.open or session.doubts):
         return None
     unknown = [leg.op for leg in session.execution.saga.open if leg.state == "unknown"]
     for op in (*unknown, *(op for op in session.doubts if op.unresolved and op.state != "failed")):
@@ -210,10 +212,9 @@ def not_reworded(saga: SagaState, earlier: Op, news: str) -> Result:
     )
 
 
-def _confirmed(session: Session, handle: Handle, *, repeated: bool) -> Result:
+def _confirmed(session: Session, handle: Handle, *, repeated: bool, held: bool) -> Result:
     saga, op = session.execution.saga, handle.op
     value, before, after, ran, text = None, [], [], False, "Done. Its result could not be kept."
-    held = status.took_effect(saga, op) is TookEffect.HELD
     with suppress(SagaError):
         value, ran = handle.value, op.read_only or not (repeated or op.joined)
     with suppress(SagaError):
@@ -235,12 +236,12 @@ def _confirmed(session: Session, handle: Handle, *, repeated: bool) -> Result:
 def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
     saga, op = session.execution.saga, handle.op
     state, name, reason = op.state, op.effect, op.do.reason
-    if status.took_effect(saga, op) in _NO_LONGER_KNOWN:
+    if (took_effect := status.took_effect(saga, op)) in _NO_LONGER_KNOWN:
         state, reason = "unknown", reason_of(saga, op)
     elif answer_gate.is_lapsed_hold(saga, op):
         state = "partial"
     if state == "confirmed":
-        return _confirmed(session, handle, repeated=repeated)
+        return _confirmed(session, handle, repeated=repeated, held=took_effect is TookEffect.HELD)
     if state == "staged":
         again = "This repeats an earlier call. " if repeated else ""
         text = f"{again}Staged, not done yet: {name} will run when the plan is committed."

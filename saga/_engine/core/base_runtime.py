@@ -24,6 +24,7 @@ from .overdue import Overdue
 from .slots import Slots
 from .steps import Procedure
 from .variables import KeptVariables
+from .waiters import Waiters
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -68,6 +69,7 @@ class BaseRuntime(JournalAccess):
         self.running: dict[RunningAttempt, None] = {}
         self.slots = Slots(store)  # the queue for database transactions
         self.overdue = Overdue(store.now)
+        self.waiters = Waiters()  # the calls that wait for a resource
 
     def deps_depend_on(self, name: Literal["actor", "context"]) -> bool:
         """Whether it decides whose credentials a tool gets."""
