@@ -1,6 +1,6 @@
 """The process behind `benchmarks.proxy.Proxy`. It imports only the standard library, so that it starts at once.
 
-It prints its port, then answers each command on stdin with the count of round trips. It ends when stdin closes.
+It prints its port, then answers each command on stdin with its counts. It ends when stdin closes.
 """
 
 from __future__ import annotations
@@ -42,6 +42,9 @@ class Relay:
         self.in_flight: deque[tuple[float, End, bytes]] = deque()  # when due, for whom, what
         self.round_trips = 0
         self.loses_new = False
+        self.cuts = 0
+        self.to_cut: str | None = None  # of the next COMMIT: its "request" or its "reply"
+        self.doomed: End | None = None  # what it says next is dropped, with its connection
 
     def serve(self) -> None:
         self.selector.register(self.listener, selectors.EVENT_READ)
@@ -71,13 +74,17 @@ class Relay:
         return self.selector.select(0) if ready else []
 
     def obey(self, command: str) -> None:
-        if command != "count":
-            self.loses_new = command == "lose all"
-        if command in ("lose", "lose all"):
-            for end in self.ends:
-                end.lost = True
-                self.watch(end)
-        print(self.round_trips, flush=True)
+        match command.split():
+            case ["lose", which]:
+                self.loses_new = which == "all"
+                for end in self.ends:
+                    end.lost = True
+                    self.watch(end)
+            case ["mend"]:
+                self.loses_new = False
+            case ["cut", what]:
+                self.to_cut = what
+        print(self.round_trips, self.cuts, flush=True)
 
     def accept(self) -> None:
         connection = self.listener.accept()[0]
@@ -99,6 +106,12 @@ class Relay:
             return
         except OSError:
             data = b""
+        if self.to_cut and end.is_client and b"COMMIT\0" in data:
+            self.doomed, self.to_cut = end if self.to_cut == "request" else end.peer, None
+        if end is self.doomed:
+            self.cuts += 1
+            self.close(end)
+            return
         if not data:
             end.ended = True
             self.watch(end)
@@ -127,13 +140,16 @@ class Relay:
         except OSError:
             end.unsent.clear()
         if end.closing and not end.unsent:
-            for closed in (end, end.peer):
-                closed.lost = True
-                self.watch(closed)
-                self.ends.remove(closed)
-                closed.socket.close()
+            self.close(end)
         else:
             self.watch(end)
+
+    def close(self, end: End) -> None:
+        for closed in (end, end.peer):
+            closed.lost = True
+            self.watch(closed)
+            self.ends.remove(closed)
+            closed.socket.close()
 
     def watch(self, end: End) -> None:
         reading = 0 if end.ended else selectors.EVENT_READ

@@ -1,4 +1,4 @@
-"""A loopback TCP proxy in front of PostgreSQL, for tests and benchmarks. It counts round trips and can add latency.
+"""A loopback TCP proxy to PostgreSQL, for tests and benchmarks. It counts round trips, and adds latency or faults.
 
     with Proxy(url) as proxy, Coordinator(proxy.url, effects) as coordinator:
         trips = proxy.count(lambda n: place_order(coordinator, f"order-{n}"))
@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from sqlalchemy import make_url
 
@@ -45,7 +45,7 @@ class Proxy:
             bufsize=0,
             start_new_session=True,  # Ctrl-C must leave the clients a way to shut down
         )
-        self.url = through(self._server, self._answer())
+        self.url = through(self._server, self._answer()[0])
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -55,7 +55,7 @@ class Proxy:
     @property
     def round_trips(self) -> int:
         """How many there have been so far, over all connections."""
-        return self._ask("count")
+        return self._ask("count")[0]
 
     def count(self, work: Callable[[int], object], runs: int = 7, warm_up: int = 7) -> int:
         """The round trips of one `work(n)`, where `n` is new each time, to make ids from.
@@ -72,20 +72,29 @@ class Proxy:
 
     def lose_connections(self, *, and_new_ones: bool = False) -> None:
         """The connections stay open and pass nothing, as behind a dead router."""
-        self._ask("lose all" if and_new_ones else "lose")
+        self._ask("lose all" if and_new_ones else "lose open")
 
     def mend(self) -> None:
         """New connections work again. The lost ones stay lost."""
         self._ask("mend")
 
-    def _ask(self, command: str) -> int:
+    def cut_next_commit(self, lose: Literal["request", "reply"]) -> None:
+        """Drop the connection that carries the next COMMIT: before the server gets it, or after."""
+        self._ask(f"cut {lose}")
+
+    @property
+    def cuts(self) -> int:
+        """How many connections have been dropped so."""
+        return self._ask("count")[1]
+
+    def _ask(self, command: str) -> list[int]:
         assert self._process.stdin
         with self._lock:
             self._process.stdin.write(f"{command}\n".encode())
             return self._answer()
 
-    def _answer(self) -> int:
+    def _answer(self) -> list[int]:
         assert self._process.stdout
         if line := self._process.stdout.readline():
-            return int(line)
+            return [int(number) for number in line.split()]
         raise RuntimeError(f"the proxy's process ended with status {self._process.wait()}")

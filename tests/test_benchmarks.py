@@ -1,8 +1,9 @@
 """The timed benchmarks at tiny sizes: they do their work, notice when it is wrong, and report what they saved."""
 
 import json
-from collections import Counter
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -10,8 +11,10 @@ import pytest
 from benchmarks import postgres, timing
 from benchmarks.backout import __main__ as backout
 from benchmarks.backout import run, shop
+from benchmarks.proxy import Proxy
 from benchmarks.speed import __main__ as speed
-from benchmarks.speed import contention, report, storage, throughput, workflow
+from benchmarks.speed import contention, growth, isolation, report, storage, throughput, trips, workers
+from benchmarks.speed.bench import Bench, Settings
 from saga import Coordinator
 
 
@@ -51,40 +54,104 @@ def test_a_missing_undo_fails_the_cell(postgres_url, monkeypatch):
         run.cell(coordinator, postgres_url, settings, "compensation", 2, 0, 0)
 
 
-def test_speed_runs_without_peers(postgres_binaries, monkeypatch, tmp_path, capsys):
-    """Between them, these measures use every kind of trial that is quick."""
-    monkeypatch.setattr(throughput, "isolated", lambda trial, *arguments: trial(*arguments))  # saves the imports
-    monkeypatch.setitem(speed.SERVER, "fsync", False)
-    where = [f"--out={tmp_path}", "--no-plot", "--only", "tasks", "sqlite", "counts-one", "long", "plans"]
-    assert speed.main([*where, "--peers", "--scale=0", "--seconds=0.05", "--rounds=1", "--callers=3"]) == 0
+def test_the_proxy_counts_what_is_sent_together_once_and_leaves_out_a_stray_poll(postgres_url):
+    with Proxy(postgres_url, latency=0.001) as proxy, psycopg.connect(proxy.url, autocommit=True) as db:
+
+        def work(n):
+            for _ in range(5 if n in (0, 9) else 2):
+                db.execute("SELECT 1; SELECT 2")
+
+        assert proxy.count(work) == 2
+        before = proxy.round_trips
+        assert db.execute("SELECT %s::text", ["x" * 3_000_000]).fetchone() == ("x" * 3_000_000,)
+        assert proxy.round_trips == before + 1
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    """Trials that need only one process run in this one."""
+    for module in (growth, storage, throughput, trips):
+        monkeypatch.setattr(module, "isolated", lambda trial, *arguments, limit=None: trial(*arguments))
+
+
+@pytest.fixture
+def bench(postgres_url, monkeypatch):
+    """Every size is 2, and all trials share one database."""
+    isolation.PROCESSES.set_forkserver_preload([*speed._PRELOADED, "pytest"])
+    monkeypatch.setattr(Bench, "database", lambda self: nullcontext(postgres_url))
+    return Bench(None, Settings(scale=0, seconds=0.01, rounds=1, callers=2, latency=0.1, peers=()), print)
+
+
+def test_speed_runs_without_peers_and_reports_again(postgres_binaries, inline, monkeypatch, tmp_path, capsys):
+    cluster = postgres.Cluster
+    monkeypatch.setattr(postgres, "Cluster", lambda: cluster({"fsync": False}))
+    monkeypatch.setattr(storage, "_REPEATS", 1)
+    where = [f"--out={tmp_path}", "--no-plot", "--only", "sqlite", "stored"]
+    assert speed.main([*where, "--peers", "--scale=0", "--seconds=0.01", "--rounds=1", "--callers=2"]) == 0
     printed = capsys.readouterr().out
-    samples = {path.stem: timing.load(path)["samples"] for path in tmp_path.glob("*.json")}
-    assert list(samples["tasks"]) == ["saga", "floor"]
-    commits = {name: rounds[0]["commits/workflow"] for name, rounds in samples["counts-one"].items()}
-    assert 6 <= commits["floor"] < 11 <= commits["saga, keyless"] and commits["saga"] >= 6
-    assert samples["long"]["long"][0]["steps"] == 200
-    queries = " ".join(query["query"] for query in samples["plans"]["saga"][0]["queries"])
-    assert "jsonb_to_recordset" in queries and "SKIP LOCKED" in queries
+    assert list(timing.load(tmp_path / "sqlite.json")["samples"]) == ["steps", "order", "turn"]
+    (plans,) = timing.load(tmp_path / "stored.json")["samples"]["plans"]
+    assert any("SKIP LOCKED" in query["query"] for query in plans["queries"])
     assert speed.main([*where, "--report"]) == 0
-    assert printed.endswith(capsys.readouterr().out)
+    assert printed.endswith(again := capsys.readouterr().out)
+    assert "| An order " in again and "With 2 settled sagas" in again and "Round trips" not in again
 
 
-def test_contention_is_measured_and_notices_writers_that_do_not_take_turns(postgres_url, monkeypatch):
-    assert contention.trial("1 shared, touches", postgres_url, 3, 0.05)["workflows"] >= 3
-    monkeypatch.setattr(contention, "_steps", Counter({"item:0": 1}))  # as if another saga had made a step
-    monkeypatch.setattr(contention, "_interleaved", workflow.Tally())
-    with pytest.raises(timing.WrongResult, match="another saga"):
-        contention.trial("1 shared", postgres_url, 1, 0.01)
+@pytest.mark.parametrize("measure", ["tasks", "latency", "others-threads", "long-turn", "branches", "long-saga"])
+def test_a_measure_does_its_work_and_fills_its_table(measure, bench, inline):
+    samples = speed.MEASURES[measure].run(bench)
+    assert samples and all(next(iter(rounds[0].values())) > 0 for rounds in samples.values())
+    samples["dbos"] = next(iter(samples.values()))
+    assert "\n| " in report.text({measure: saved(samples)})
 
 
-def test_a_contestant_that_skips_its_steps_fails(monkeypatch):
+def test_round_trips_are_counted_with_commits(postgres_url):
+    plain = trips.count(trips.THREE_CALLS["plain, no id"], postgres_url, 3)
+    transactional = trips.count(trips.THREE_CALLS["transactional"], postgres_url, 3)
+    assert 4 == plain["round trips"] < transactional["round trips"]
+    assert plain["commits"] >= 4 and plain["WAL kB"] > 0  # other tests may share the server
+    with pytest.raises(timing.WrongResult, match="steps that ran: found 3, expected 4"):
+        trips.count(trips.THREE_CALLS["in a turn, resources"], postgres_url, 4)
+
+
+def test_a_queue_is_served_across_processes(bench, postgres_url):
+    assert contention.trial(postgres_url, waiters=3, processes=2, repeats=1, limit=60)["hand-over ms"] > 0
+
+
+def test_a_queue_that_loses_a_waiter_fails(monkeypatch):
+    monkeypatch.setattr(contention, "together", lambda works, limit: [1.0] * len(works))
+    with pytest.raises(timing.WrongResult, match="to themselves: found 0"):
+        contention.trial("", waiters=3, processes=1, repeats=1, limit=60)
+
+
+def test_an_enqueued_call_is_timed_to_its_send_in_another_process(bench):
+    (sample,) = workers.wake(bench)["worker"]
+    assert 0 < sample["p50 ms"] <= sample["longest ms"]
+
+
+def saved(samples):
+    return {"began": "", "machine": "", "versions": {}, "settings": {}, "seconds": 1, "samples": samples}
+
+
+def test_a_trial_past_its_limit_is_stopped_once_and_reported_so(bench):
+    twice = Bench(None, Settings(rounds=2), print)
+    samples = twice.rounds(["2000 in 1"], lambda _: isolation.isolated(time.sleep, 600, limit=0.05))
+    assert len(samples["2000 in 1"]) == 1
+    assert "| stopped after 0.05 s |" in report.text({"hand-over": saved(samples)})
+
+
+def test_a_wrong_result_in_a_trials_process_fails_the_run(bench):
+    with pytest.raises(timing.WrongResult, match="sums: found 1, expected 2"):
+        isolation.isolated(timing.expect, "sums", 1, 2)
+
+
+def test_a_contestant_that_skips_its_steps_fails():
     @contextmanager
     def lazy(url, callers):
         yield [lambda: None]
 
-    monkeypatch.setitem(throughput._SYNC, "lazy", lazy)
     with pytest.raises(timing.WrongResult, match="steps that ran: found 0"):
-        throughput.threads_trial("lazy", "", 1, 0.01)
+        throughput.threads_trial(lazy, "", 1, 0.01)
 
 
 def test_a_sequential_scan_shows_even_if_only_one_run_has_it():
@@ -97,22 +164,23 @@ def test_a_sequential_scan_shows_even_if_only_one_run_has_it():
     assert (query["runs"], query["buffers"]) == (2, 901)
 
 
-@pytest.mark.parametrize(
-    ("measure", "figure", "ours", "verdict"),
-    [
-        ("one", "workflows/s", 24, "MISSED"),
-        ("one", "workflows/s", 25, "met"),
-        ("one", "workflows/s", 40, "aim met"),
-        ("import", "import ms", 11, "MISSED"),
-        ("import", "import ms", 10, "met"),
-        ("import", "import ms", 5, "aim met"),
-    ],
-)
-def test_a_verdict_follows_the_median_round(measure, figure, ours, verdict):
-    samples = {"saga": [{figure: it} for it in (1, ours, 1000)], "dbos": [{figure: 10}] * 3}
-    result = {"machine": "", "versions": {}, "settings": {"scale": 1}, "seconds": 1, "samples": samples}
-    (row,) = (line for line in report.text({measure: result}).splitlines() if "saga / dbos" in line)
-    assert row.split("|")[-2].strip() == verdict
+def test_a_ratio_is_the_median_of_the_rounds_ratios():
+    def rounds(*rates):
+        return [{"workflows/s": rate, "p99 ms": 1} for rate in rates]
+
+    text = report.text({"one": saved({"order": rounds(10, 30, 900), "dbos": rounds(10, 5, 300)})})
+    assert "| **3.0** (1.0 to 6.0) |" in next(line for line in text.splitlines() if "An order, over DBOS " in line)
+
+
+def test_the_page_has_the_reports_tables():
+    def outline(rows):
+        return [rows[0], [row[0] for row in rows[1:]]]
+
+    blocks = (Path(__file__).parents[1] / "docs/speed.md").read_text(encoding="utf-8").split("\n\n")
+    tables = [[line for line in block.splitlines() if "---" not in line] for block in blocks if block.startswith("|")]
+    on_page = [outline([[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]) for lines in tables]
+    printed = [outline(table({})) for section in report.PAGE.values() for table in section]
+    assert on_page[: len(printed)] == printed
 
 
 @pytest.mark.parametrize(

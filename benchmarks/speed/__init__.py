@@ -1,1 +1,1 @@
-"""What a saga costs, against DBOS, LangGraph and bare appends on the same database."""
+"""What a saga costs, against DBOS and LangGraph on the same database."""

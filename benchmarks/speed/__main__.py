@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed: time sagas against DBOS, LangGraph and bare appends, on one PostgreSQL with fsync on."""
+"""python -m benchmarks.speed: time sagas against DBOS and LangGraph, on one PostgreSQL with fsync on."""
 
 from __future__ import annotations
 
@@ -12,9 +12,13 @@ from pathlib import Path
 from benchmarks import postgres, timing
 from benchmarks.timing import number
 
-from . import report
-from .bench import PEERS, SERVER, Bench, Settings
+from . import peers, report
+from .bench import PEERS, Bench, Settings
+from .isolation import PROCESSES
 from .measures import MEASURES
+
+# What every trial would otherwise import for itself.
+_PRELOADED = ["benchmarks.speed.measures", "alembic.command", "sqlalchemy.dialects.postgresql", "networkx"]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,15 +30,17 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("--only", nargs="+", choices=MEASURES, default=list(MEASURES), metavar="MEASURE", help="default: all")
+    usual = [name for name, it in MEASURES.items() if it.by_default]
+    add("--only", nargs="+", choices=MEASURES, default=usual, metavar="MEASURE", help="default: all but bloat")
     for option, kind, meaning in (
-        ("scale", number(0, float, 10), "multiplies the counts of sagas, steps and rows, and the long waits"),
-        ("seconds", number(0.01, float), "of one timed trial"),
-        ("rounds", number(1), "of every contestant in turn; the longest measures take fewer"),
+        ("scale", number(0, float, 10), "multiplies the counts of sagas, calls, waiters and rows, and the long waits"),
+        ("seconds", number(0.01, float), "of one timed trial; the lesser measures take about half"),
+        ("rounds", number(1), "of every contestant in turn; the longest measures take one"),
         ("callers", number(1, most=200), "threads or tasks, where there are many"),
-        ("commit-delay", number(1, most=100_000), "microseconds, for the slow measures"),
+        ("latency", number(0, float, 1000), "milliseconds added to a round trip, in the measure of that name"),
+        ("limit", number(0.01, float, 86400), "seconds after which a trial is stopped; half for hand-over and wake"),
     ):
-        default = getattr(Settings, option.replace("-", "_"))
+        default = getattr(Settings, option)
         add(f"--{option}", type=kind, default=default, help=f"{meaning} (default {default:g})")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: both. With no name, neither")
     add("--out", type=Path, default=timing.RESULTS / "speed", help="a measure replaces its own file here (%(default)s)")
@@ -47,10 +53,11 @@ def _run(names: Sequence[str], settings: Settings, out: Path) -> None:
     for peer in settings.peers:
         timing.require(peer, "leave it out with --peers")
     out.mkdir(parents=True, exist_ok=True)
-    # The measures need a server to themselves, with its log and pg_stat_statements.
-    with postgres.Cluster(SERVER) as cluster:
+    PROCESSES.set_forkserver_preload([*_PRELOADED, *(name for peer in settings.peers for name in peers.MODULES[peer])])
+    with postgres.Cluster() as cluster:  # the measures need a server to themselves, and its log
         bench = Bench(cluster, settings, partial(print, flush=True))
         setup = {
+            "began": time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime()),
             "machine": timing.machine(cluster.url),
             "versions": timing.versions(["staged-saga", "psycopg", *settings.peers]),
             "settings": asdict(settings),
@@ -67,7 +74,8 @@ def _command(names: Sequence[str], out: Path, only_report: bool, plots: bool, se
         timing.require("matplotlib", "pass --no-plot")
     if not only_report:
         _run(names, settings, out)
-    saved = {name: timing.load(path) for name in MEASURES if (path := out / f"{name}.json").exists()}
+    loaded = {name: timing.load(path) for name in MEASURES if (path := out / f"{name}.json").exists()}
+    saved = {name: result for name, result in loaded.items() if "began" in result}
     if not (asked := {name: result for name, result in saved.items() if name in names}):
         raise timing.CannotRun(f"{out} holds no results of those measures. Run without --report first")
     (out / "report.md").write_text(report.text(saved), encoding="utf-8")

@@ -1,63 +1,106 @@
-"""Sagas a second when each of them writes one of a few shared resources."""
+"""The cost of handing one resource to the next saga in its queue, in one process and across several."""
 
 from __future__ import annotations
 
-import random
-from collections import Counter
+import asyncio
+import ctypes
+import time
+from collections.abc import Callable
+from functools import partial
+from threading import Barrier
+from typing import NamedTuple
+
+import psycopg
 
 from benchmarks import timing
 from saga import Call, Coordinator, effect
 
-from . import throughput, workflow
-from .bench import Bench, Sample, Samples, isolated
-from .workflow import STEPS
+from . import workloads
+from .bench import Bench, Sample, Samples
+from .isolation import PROCESSES, together
 
-BASELINE = "no resource named"
-# How many resources the callers share, and whether a saga names its own in `touches`. With 0, each has a new one.
-_SHARING = {
-    f"{label}{', touches' * touches}": (shared, touches)
-    for label, shared in (("none shared", 0), ("64 shared", 64), ("4 shared", 4), ("1 shared", 1))
-    for touches in (False, True)
-}
-CONTESTANTS = tuple(_SHARING)
-
-_steps: Counter[str] = Counter()  # by resource
-_interleaved = workflow.Tally()
+WAITERS = (20, 200, 2000)
+FLEETS = (1, 4)  # processes
+_LEAST = 100  # hand-overs to time, so a short queue forms several times
+_QUEUED = "SELECT count(DISTINCT uid) FROM saga_places"
 
 
-@effect(idempotent=True, writes="{resource}", wait=600)
-def write(resource: str, n: int) -> int:
-    if _steps[resource] % STEPS != n:
-        _interleaved.add()
-    _steps[resource] += 1
-    return workflow.nothing(n)
+class Crowd(NamedTuple):
+    url: str
+    queues: list[int]  # the waiters in each, one queue after another; the first is a warm-up
+    processes: int
+    barrier: Barrier  # of the waiters' processes and the holder's
+    served: ctypes.c_long  # in shared memory
 
 
-@write.compensate(idempotent=True)
-def _undo(call: Call, result: int) -> None:
-    workflow.undone.add()
+@effect(idempotent=True, writes="seat", wait=3600)
+async def take() -> None:
+    pass
 
 
-def trial(name: str, url: str, callers: int, seconds: float) -> Sample:
-    if name == BASELINE:
-        return throughput.threads_trial("saga", url, callers, seconds)
-    shared, touches = _SHARING[name]
-
-    def run() -> None:
-        resource = f"item:{random.randrange(shared or 2**63)}"
-        with coordinator.saga(touches=[resource] if touches else ()):
-            for n in range(STEPS):
-                write(resource, n)
-
-    with Coordinator(url, [write]) as coordinator:
-        sample = throughput.warm_and_time([run] * callers, seconds)
-    timing.expect("steps that came between those of another saga on their resource", _interleaved.count, 0)
-    return sample
+@take.compensate(idempotent=True)
+def _give_back(call: Call, result: None) -> None:
+    pass
 
 
-def contention(bench: Bench) -> Samples:
+def _hold(crowd: Crowd) -> float:
+    """Keep the resource until all are queued. Returns the seconds from letting go until all had committed."""
+
+    async def hold(waiters: int) -> float:
+        async with coordinator.saga(workloads.new_id()):
+            await take()
+            crowd.barrier.wait()
+            while direct.execute(_QUEUED).fetchall()[0][0] <= waiters:
+                await asyncio.sleep(0.02)
+            began = time.perf_counter()
+        crowd.barrier.wait()
+        return time.perf_counter() - began
+
+    with Coordinator(crowd.url, [take]) as coordinator, psycopg.connect(crowd.url, autocommit=True) as direct:
+        return sum([asyncio.run(hold(waiters)) for waiters in crowd.queues][1:])
+
+
+def _wait(crowd: Crowd, process: int) -> float:
+    """Be this process's share of the waiters. Returns the CPU seconds that they took, with their joining the queue."""
+
+    async def waiter() -> None:
+        async with coordinator.saga(workloads.new_id()):
+            await take()
+            served = crowd.served.value
+            await asyncio.sleep(0)  # another saga that also held the resource would now lose a count
+            crowd.served.value = served + 1
+
+    async def queue(waiters: int) -> float:
+        crowd.barrier.wait()
+        began = time.process_time()
+        await asyncio.gather(*(waiter() for _ in range(process, waiters, crowd.processes)))
+        crowd.barrier.wait()
+        return time.process_time() - began
+
+    with Coordinator(crowd.url, [take]) as coordinator:
+        return sum([asyncio.run(queue(waiters)) for waiters in crowd.queues][1:])
+
+
+def trial(url: str, waiters: int, processes: int, repeats: int, limit: float) -> Sample:
+    queues, count = [processes, *[waiters] * repeats], waiters * repeats
+    crowd = Crowd(url, queues, processes, PROCESSES.Barrier(processes + 1), PROCESSES.RawValue("l"))
+    works: list[Callable[[], float]] = [partial(_hold, crowd), *(partial(_wait, crowd, n) for n in range(processes))]
+    seconds, *cpu = together(works, limit)
+    timing.expect("sagas that had the resource to themselves", crowd.served.value, sum(queues))
+    return {"hand-over ms": 1000 * seconds / count, "CPU ms": 1000 * sum(cpu) / count}
+
+
+def name(waiters: int, processes: int) -> str:
+    return f"{waiters} in {processes}"
+
+
+def hand_over(bench: Bench) -> Samples:
+    settings = bench.settings
+    crowds = {name(full, fleet): (settings.size(full), fleet) for fleet in FLEETS for full in WAITERS}
+
     def one(name: str) -> Sample:
+        waiters, processes = crowds[name]
         with bench.database() as url:
-            return isolated(trial, name, url, bench.settings.callers, bench.settings.seconds)
+            return trial(url, waiters, processes, max(settings.size(_LEAST) // waiters, 1), settings.limit / 2)
 
-    return bench.rounds([BASELINE, *CONTESTANTS], one, most=3)
+    return bench.rounds(list(crowds), one, most=1)

@@ -1,82 +1,55 @@
-"""Every measure, and the ratios that are taken from it."""
+"""Every measure, in the order of a run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import contention, process, storage, throughput, workers
+from . import contention, growth, storage, trips, workers
 from .bench import Bench, Samples
-from .throughput import EVERYONE, RATE, race, tasks_trial
-
-
-class Ratio(NamedTuple):
-    """One contestant's figure over another's, round by round."""
-
-    figure: str
-    of: str
-    to: str
-    must: float | None = None
-    aim: float | None = None
-    at_most: bool = False
+from .throughput import race
 
 
 class Measure(NamedTuple):
     title: str  # a template over the run's settings
     run: Callable[[Bench], Samples]
-    ratios: Sequence[Ratio] = ()
+    by_default: bool = True
 
 
-def _against_all(must: float | None = None, aim: float | None = None) -> list[Ratio]:
-    others = (Ratio(RATE, "saga", other) for other in ("dbos, no ping", "langgraph", "floor"))
-    return [Ratio(RATE, "saga", "dbos", must, aim), *others]
-
-
-_MAIN_RACE = partial(race, contestants=[*EVERYONE, "dbos, no ping"])
-_KINDS = ("saga, keyless", "saga, staged", "saga, own ids")
-_KINDS_RACE = partial(race, contestants=[*_KINDS, "saga", "dbos"])
-_KINDS_RATIOS = [Ratio(RATE, kind, other) for kind in _KINDS for other in ("dbos", "saga")]
-_SLOW = ", commit_delay of {commit_delay} µs"
+_OURS = ("steps", "order", "turn")
+_MAIN = partial(race, contestants=[*_OURS, "dbos", "dbos, no ping", "langgraph"])
+_OTHERS = ("later turn", "keyless", "staged", "dbos")
 
 MEASURES = {
-    "one": Measure("One caller", partial(_MAIN_RACE, alone=True), _against_all(2.5, 4)),
-    "threads": Measure("{callers} threads", _MAIN_RACE, _against_all(6, 12)),
-    "tasks": Measure("{callers} asyncio tasks", partial(_MAIN_RACE, trial=tasks_trial), _against_all(6, 12)),
+    "one": Measure("The three workloads, one caller", partial(_MAIN, alone=True)),
+    "threads": Measure("The three workloads, {callers} threads", _MAIN),
+    "tasks": Measure("The three workloads, {callers} asyncio tasks", partial(_MAIN, tasks=True)),
+    "latency": Measure(
+        "The three workloads, one caller, {latency:g} ms away", partial(_MAIN, alone=True, far=True, share=0.5)
+    ),
     "sqlite": Measure(
-        "One caller on SQLite",
-        partial(race, contestants=["saga", "dbos", "dbos, WAL"], alone=True, sqlite=True),
-        [Ratio(RATE, "saga", "dbos", 4, 8), Ratio(RATE, "saga", "dbos, WAL", 4, 8)],
+        "The three workloads, one caller on SQLite",
+        partial(race, contestants=[*_OURS, "dbos", "dbos, WAL"], alone=True, sqlite=True, share=0.4),
     ),
-    "long": Measure(
-        "A long saga",
-        process.long_saga,
-        [
-            Ratio(cost, "long", shorter, 1.3, 1, True)
-            for cost in ("step µs", "abort µs/step", "reload µs/step")
-            for shorter in ("short", "middling")
-        ],
+    "others-one": Measure(
+        "A long chat and other effects, one caller",
+        partial(race, contestants=[*_OTHERS, "langgraph, later turn"], alone=True, share=0.5),
     ),
-    "stored": Measure("Many sagas stored", storage.stored, [Ratio(RATE, "full", "empty", 0.8, 1)]),
-    "memory": Measure("Memory", process.memory, [Ratio("resident MiB", "late", "early", 1.1, 1, True)]),
-    "import": Measure("Importing", process.imports, [Ratio("import ms", "saga", "dbos", 1, 0.5, True)]),
-    "kinds-one": Measure("Other effects, one caller", partial(_KINDS_RACE, alone=True), _KINDS_RATIOS),
-    "kinds-threads": Measure("Other effects, {callers} threads", _KINDS_RACE, _KINDS_RATIOS),
-    "counts-one": Measure("Database work, one caller", partial(throughput.counts, alone=True)),
-    "counts-threads": Measure("Database work, {callers} threads", partial(throughput.counts, alone=False)),
-    "slow-one": Measure("One caller" + _SLOW, partial(race, alone=True, slow=True), _against_all()),
-    "slow-threads": Measure("{callers} threads" + _SLOW, partial(race, slow=True), _against_all()),
-    "slow-tasks": Measure(
-        "{callers} asyncio tasks" + _SLOW, partial(race, trial=tasks_trial, slow=True), _against_all()
+    "others-threads": Measure(
+        "A long chat and other effects, {callers} threads", partial(race, contestants=_OTHERS, share=0.5)
     ),
-    "contention": Measure(
-        "Throughput under contention, {callers} threads",
-        contention.contention,
-        [Ratio(RATE, name, contention.BASELINE) for name in contention.CONTESTANTS],
-    ),
-    "outbox": Measure("Draining the outbox", workers.outbox, [Ratio("drained/s", "two workers", "one worker")]),
+    "trips": Measure("Round trips, commits and WAL", trips.trips),
+    "hand-over": Measure("A queue for one resource", contention.hand_over),
+    "long-turn": Measure("A turn of many calls", growth.long_turn),
+    "branches": Measure("A saga of many branches", growth.branches),
+    "long-saga": Measure("A saga of many steps", growth.long_saga),
+    "memory": Measure("Memory after many sagas", growth.memory),
+    "stored": Measure("Many sagas stored: throughput and query plans", storage.stored),
+    "wake": Measure("From the commit of an enqueue to its send", workers.wake),
+    "outbox": Measure("Draining the outbox", workers.outbox),
     "recovery": Measure("Recovering abandoned sagas", workers.recovery),
-    "idle": Measure("An idle worker", throughput.idle),
-    "plans": Measure("Plans of the hot queries", storage.plans),
-    "bloat": Measure("Bloat under steady load", storage.bloat),
+    "idle": Measure("An idle worker", trips.idle),
+    "import": Measure("Importing", growth.imports),
+    "bloat": Measure("Bloat under ten minutes of load (only if named)", storage.bloat, by_default=False),
 }

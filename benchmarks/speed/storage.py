@@ -7,19 +7,21 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import psycopg
+from psycopg import sql
 
 from benchmarks import timing
 from saga import Coordinator, effect
 from saga.stores import schema
 
-from . import workflow
-from .bench import Bench, Sample, Samples, configure, isolated, scalar
-from .throughput import threads_trial
+from . import workloads
+from .bench import Bench, Sample, Samples, scalar
+from .isolation import isolated
+from .throughput import SYNC, threads_trial
 
+STORED = 100_000
 _CHUNK = 50_000
 _SPACING = 80  # milliseconds between stored sagas, so a million span a day
 
@@ -29,15 +31,16 @@ def _keyed(n: int) -> None:
     """Leaves a business key, and a token in the inbox."""
 
 
-_EFFECTS = (*workflow.EFFECTS, _keyed)
+_EFFECTS = (*workloads.EFFECTS.values(), _keyed)
+_step, _staged = workloads.EFFECTS["step"], workloads.EFFECTS["staged"]
 
 
 def _fill(bench: Bench, url: str, count: int) -> None:
     """Run one saga that has rows in every table, and copy those rows under other uids."""
     with Coordinator(url, _EFFECTS, background=False) as coordinator, psycopg.connect(url, autocommit=True) as db:
         with coordinator.saga() as s:
-            for n in range(workflow.STEPS - 1):
-                workflow.step(n)
+            for n in range(workloads.STEPS - 1):
+                _step(str(n))
             _keyed(0)
         # A uid starts with its time. These come before the original's, as an older saga's would.
         uid = f"lpad(to_hex({int(s.id[:12], 16)} - ({count} - n) * {_SPACING}), 12, '0') || left(md5(n::text), 20)"
@@ -57,27 +60,8 @@ def _fill(bench: Bench, url: str, count: int) -> None:
         db.execute("VACUUM ANALYZE")
         db.execute("CHECKPOINT")
         copy = coordinator.receipt(scalar(url, "SELECT min(id) FROM saga_sagas"))
-        timing.expect("a stored saga", (copy.state, len(copy.operations)), ("committed", workflow.STEPS))
+        timing.expect("a stored saga", (copy.state, len(copy.operations)), ("committed", workloads.STEPS))
         timing.expect("stored sagas", scalar(url, "SELECT count(*) FROM saga_sagas"), count)
-
-
-@contextmanager
-def _filled(bench: Bench) -> Iterator[tuple[str, int]]:
-    with bench.database() as url:
-        _fill(bench, url, count := bench.size(1_000_000))
-        yield url, count
-
-
-def stored(bench: Bench) -> Samples:
-    load = bench.settings.callers, bench.settings.seconds
-
-    def one(name: str) -> Sample:
-        with bench.database() as empty:
-            url, sagas = (full, count) if name == "full" else (empty, 0)
-            return isolated(threads_trial, "saga", url, *load) | {"stored": sagas}
-
-    with _filled(bench) as (full, count):
-        return bench.rounds(["full", "empty"], one)
 
 
 _EXPLAINED = {
@@ -87,6 +71,8 @@ _EXPLAINED = {
     "auto_explain.log_buffers": "on",
     "auto_explain.log_format": "json",
 }
+_LITERAL = re.compile(r"'[^']*'|-?\b\d+(?:\.\d+)?\b")
+_LARGE = "SELECT array_agg(relname::text) FROM pg_class WHERE relkind = 'r' AND reltuples >= %s"
 _REPEATS = 12  # enough for the driver to prepare a statement, and for the server to try a generic plan
 
 
@@ -94,15 +80,17 @@ def _hot_paths(url: str) -> None:
     with Coordinator(url, _EFFECTS, background=False) as coordinator:
         for n in range(1, _REPEATS + 1):
             with coordinator.saga(f"hot-{n}") as s:
-                workflow.step(n)
+                _step(str(n))
                 _keyed(n)
                 s.suspend(3600)
             with coordinator.resume(s.id):
-                key = workflow.step(n).key
-            coordinator.report(key, n)
+                key = _step(str(n)).key
+            coordinator.report(key, str(n))
             coordinator.receipt(s.id)
+            workloads.run(coordinator, workloads.ORDER)
+            workloads.run(coordinator, workloads.TURN, "hot")
             with psycopg.connect(url) as connection:
-                coordinator.enqueue(connection, workflow.staged, n)
+                coordinator.enqueue(connection, _staged, str(n))
             coordinator.recover()
             coordinator.recover()  # with nothing due, as an idle worker
 
@@ -118,7 +106,7 @@ def explained(log: str) -> list[dict[str, Any]]:
     queries: dict[str, dict[str, Any]] = {}
     for match in re.finditer(r"duration: ([\d.]+) ms +plan:\s+", log):
         entry, _ = json.JSONDecoder().raw_decode(log, match.end())
-        plan, text = entry["Plan"], " ".join(entry["Query Text"].split())
+        plan, text = entry["Plan"], _LITERAL.sub("?", " ".join(entry["Query Text"].split()))
         nodes = [it for it in _nodes(plan) if it.get("Relation Name", it.get("Index Name", "")).startswith("saga_")]
         if not any(it.get("Relation Name") in schema.metadata.tables for it in nodes):
             continue
@@ -133,25 +121,37 @@ def explained(log: str) -> list[dict[str, Any]]:
     return list(queries.values())
 
 
-def plans(bench: Bench) -> Samples:
+def _plans(bench: Bench, url: str) -> Sample:
     """The server explains what the product really sends, so no query is restated here."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        for name, value in _EXPLAINED.items():
+            change = sql.SQL("ALTER DATABASE {} SET {} = {}")
+            connection.execute(change.format(sql.Identifier(connection.info.dbname), sql.Identifier(name), str(value)))
+    # Scanning is the right way into a table with next to no rows, such as that of the locks.
+    scans = {f"Seq Scan on {table}" for table in scalar(url, _LARGE, 0.9 * bench.settings.size(STORED))}
+    before = len(bench.cluster.log())
+    isolated(_hot_paths, url)
+    queries = explained(bench.cluster.log()[before:])
+    if not queries:
+        raise timing.WrongResult("the server logged no plans")
+    return {
+        "most buffers": max(query["buffers"] for query in queries),
+        "sequential scans": sum(way in scans for query in queries for way in query["access"]),
+        "queries explained": len(queries),
+        "queries": queries,
+    }
 
-    def one(_: str) -> Sample:
-        with _filled(bench) as (url, count):
-            configure(url, _EXPLAINED)
-            before = len(bench.cluster.log())
-            isolated(_hot_paths, url)
-            queries = explained(bench.cluster.log()[before:])
-        if not queries:
-            raise timing.WrongResult("the server logged no plans")
-        return {
-            "most buffers": max(query["buffers"] for query in queries),
-            "sequential scans": sum(way.startswith("Seq Scan") for query in queries for way in query["access"]),
-            "stored": count,
-            "queries": queries,
-        }
 
-    return bench.rounds(["saga"], one, most=1)
+def stored(bench: Bench) -> Samples:
+    load = bench.settings.callers, bench.settings.seconds / 2
+
+    def one(name: str) -> Sample:
+        with bench.database() as empty:
+            return isolated(threads_trial, SYNC["steps"], full if name == "full" else empty, *load)
+
+    with bench.database() as full:
+        _fill(bench, full, bench.settings.size(STORED))
+        return bench.rounds(["full", "empty"], one) | bench.rounds(["plans"], lambda _: _plans(bench, full), most=1)
 
 
 _RATE = 200  # sagas a second
@@ -170,7 +170,7 @@ def _bloat_trial(url: str, callers: int, seconds: int) -> Sample:
             if (now := time.perf_counter() - began) > seconds:
                 return
             time.sleep(max(n / _RATE - now, 0))
-            workflow.run(coordinator)
+            workloads.run(coordinator)
 
     def look() -> Sample:
         figures = dict(zip(_TABLE_FIGURES, db.execute(_TABLES).fetchall()[0], strict=True))
@@ -178,7 +178,7 @@ def _bloat_trial(url: str, callers: int, seconds: int) -> Sample:
         return {"seconds": time.perf_counter() - began, "MiB": size, **figures}
 
     series, pruned = [], 0
-    with Coordinator(url, workflow.EFFECTS) as coordinator, psycopg.connect(url, autocommit=True) as db:
+    with workloads.coordinator_for(url) as coordinator, psycopg.connect(url, autocommit=True) as db:
         coordinator.recover()  # creates the tables
         began = time.perf_counter()
         with ThreadPoolExecutor(callers) as pool:
@@ -188,7 +188,7 @@ def _bloat_trial(url: str, callers: int, seconds: int) -> Sample:
                 pruned += coordinator.prune(seconds * _KEPT, keep_ids=seconds * _KEPT).ids
                 series.append(look())
             list(load)
-        sagas, last = workflow.done.count // workflow.STEPS, look()
+        sagas, last = workloads.done.count // workloads.STEPS, look()
         timing.expect("sagas kept or pruned", scalar(url, "SELECT count(*) FROM saga_sagas") + pruned, sagas)
         db.execute("VACUUM FULL")
         compact = look()["MiB"]
@@ -206,6 +206,6 @@ def bloat(bench: Bench) -> Samples:
 
     def one(_: str) -> Sample:
         with bench.database() as url:
-            return isolated(_bloat_trial, url, bench.settings.callers, bench.size(600, least=1))
+            return isolated(_bloat_trial, url, bench.settings.callers, bench.settings.size(600))
 
-    return bench.rounds(["saga"], one, most=1)
+    return bench.rounds(["steps"], one, most=1)

@@ -1,76 +1,108 @@
-"""Work in the background: draining the outbox, and recovering sagas whose process was killed."""
+"""Work in the background: sending what was enqueued, and recovering sagas whose process was killed."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import queue
+import random
 import signal
-import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing.connection import Connection
 
 import psycopg
 
 from benchmarks import timing
-from saga import Coordinator
+from saga import Coordinator, effect
 
-from . import workflow
-from .bench import SPAWN, Bench, Sample, Samples, isolated, scalar
+from . import workloads
+from .bench import Bench, Sample, Samples, scalar
+from .isolation import PROCESSES, isolated, together
 
-_PATIENCE = 1800.0
+MESSAGES = 3000
+ABANDONED = 2000
+_WAKES = 40
 _POLL = 0.05
 _STEPS_DONE = 2  # by each abandoned saga
 _UNSETTLED = "SELECT EXISTS (SELECT FROM saga_sagas WHERE due IS NOT NULL)"
 _IN_STATE = "SELECT count(*) FROM saga_sagas WHERE state = %s"
 
-
-def _until_settled(url: str) -> float:
-    """Wait for the workers, and return how long that took."""
-    began = time.perf_counter()
-    with psycopg.connect(url, autocommit=True) as connection:
-        while connection.execute(_UNSETTLED).fetchall()[0][0]:
-            if time.perf_counter() - began > _PATIENCE:
-                raise timing.WrongResult(f"sagas are still unsettled after {_PATIENCE:g} s")
-            time.sleep(_POLL)
-    return time.perf_counter() - began
+_staged, _async_step = workloads.EFFECTS["staged"], workloads.ASYNC_EFFECTS["step"]
+_sent: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
 
 
-def _work(url: str, start: threading.Barrier) -> tuple[float, int, int]:
-    """Be a worker until nothing is left. Returns the seconds, the calls and the undos."""
-    start.wait(_PATIENCE)
-    with Coordinator(url, workflow.EFFECTS):
-        seconds = _until_settled(url)
-    return seconds, workflow.done.count, workflow.undone.count
+@effect(idempotent=True)
+def _note_time(n: int) -> None:
+    _sent.put((n, time.monotonic()))  # the processes of one machine share this clock
 
 
-def _workers(url: str, count: int) -> tuple[float, int, int]:
-    with SPAWN.Manager() as manager, ProcessPoolExecutor(count, SPAWN) as pool:
-        start = manager.Barrier(count)
-        seconds, done, undone = zip(*pool.map(_work, [url] * count, [start] * count), strict=True)
-    return max(seconds), sum(done), sum(undone)
-
-
-def _enqueue(url: str, count: int) -> float:
-    with Coordinator(url, workflow.EFFECTS, background=False) as coordinator, psycopg.connect(url) as connection:
+def _send(url: str, count: int, enqueuer: Connection) -> list[float]:
+    with Coordinator(url, [_note_time]) as coordinator:
         coordinator.recover()  # creates the tables
-        began = time.perf_counter()
+        enqueuer.send(None)
+        for _ in range(count):
+            enqueuer.send(_sent.get())
+    return []
+
+
+def _enqueue_singly(url: str, count: int, worker: Connection) -> list[float]:
+    """The milliseconds from just before each commit to the send. A random pause lets the worker go idle."""
+    delays = []
+    worker.recv()
+    with Coordinator(url, [_note_time], background=False) as coordinator, psycopg.connect(url) as connection:
         for n in range(count):
-            coordinator.enqueue(connection, workflow.staged, n)
-        connection.commit()
-        return time.perf_counter() - began
+            time.sleep(random.uniform(0.05, 0.15))
+            coordinator.enqueue(connection, _note_time, n)
+            committed = time.monotonic()
+            connection.commit()
+            sent, when = worker.recv()
+            timing.expect("the message that was sent", sent, n)
+            delays.append(1000 * (when - committed))
+    return delays
+
+
+def wake(bench: Bench) -> Samples:
+    count = bench.settings.size(_WAKES)
+
+    def one(_: str) -> Sample:
+        near, far = PROCESSES.Pipe()
+        with bench.database() as url, near, far:
+            works = partial(_enqueue_singly, url, count, near), partial(_send, url, count, far)
+            delays = together(works, bench.settings.limit / 2)[0]
+        return {"p50 ms": timing.percentile(delays, 0.5), "longest ms": max(delays)}
+
+    return bench.rounds(["worker"], one, most=1)
+
+
+def _work(url: str) -> tuple[float, int, int]:
+    """Be a worker until nothing is left. Returns the seconds, the calls and the undos."""
+    with psycopg.connect(url, autocommit=True) as connection, Coordinator(url, [_staged, _async_step]):
+        began = time.perf_counter()
+        while connection.execute(_UNSETTLED).fetchall()[0][0]:
+            time.sleep(_POLL)
+        seconds = time.perf_counter() - began
+    return seconds, workloads.done.count, workloads.undone.count
+
+
+def _enqueue(url: str, count: int) -> None:
+    with Coordinator(url, [_staged], background=False) as coordinator, psycopg.connect(url) as connection:
+        coordinator.recover()  # creates the tables
+        for n in range(count):
+            coordinator.enqueue(connection, _staged, str(n))
 
 
 def outbox(bench: Bench) -> Samples:
-    count, fleets = bench.size(10_000), {"two workers": 2, "one worker": 1}
+    count = bench.settings.size(MESSAGES)
 
-    def one(name: str) -> Sample:
+    def one(_: str) -> Sample:
         with bench.database() as url:
-            enqueuing = isolated(_enqueue, url, count)
-            seconds, sent, _ = _workers(url, fleets[name])
+            isolated(_enqueue, url, count)
+            seconds, sent, _undone = isolated(_work, url, limit=bench.settings.limit)
             timing.expect("calls and commits", (sent, scalar(url, _IN_STATE, "committed")), (count, count))
-        return {"drained/s": count / seconds, "enqueued/s": count / enqueuing, "messages": count}
+        return {"sagas/s": count / seconds}
 
-    return bench.rounds(list(fleets), one, most=3)
+    return bench.rounds(["worker"], one, most=1)
 
 
 def _abandon(url: str, count: int, callers: int, lease: float) -> None:
@@ -80,7 +112,7 @@ def _abandon(url: str, count: int, callers: int, lease: float) -> None:
         await turns.acquire()
         async with coordinator.saga(resume_within=0):
             for n in range(_STEPS_DONE):
-                await workflow.async_step(n)
+                await _async_step(str(n))
             turns.release()
             await all_open.wait()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -89,24 +121,24 @@ def _abandon(url: str, count: int, callers: int, lease: float) -> None:
         turns, all_open = asyncio.Semaphore(callers), asyncio.Barrier(count)
         await asyncio.gather(*(leave_open(turns, all_open) for _ in range(count)))
 
-    coordinator = Coordinator(url, workflow.EFFECTS, lease=lease, background=False)
+    coordinator = Coordinator(url, [_async_step], lease=lease, background=False)
     asyncio.run(open_all())
 
 
 def recovery(bench: Bench) -> Samples:
     """The clock starts once the last lease has run out."""
-    count, lease = bench.size(10_000), bench.size(30, least=3)
+    count, lease = bench.settings.size(ABANDONED), bench.settings.size(5)
 
     def one(_: str) -> Sample:
         with bench.database() as url:
-            owner = SPAWN.Process(target=_abandon, args=(url, count, bench.settings.callers, lease), daemon=True)
+            owner = PROCESSES.Process(target=_abandon, args=(url, count, bench.settings.callers, lease), daemon=True)
             owner.start()
             owner.join()
             timing.expect("the end of the owner", owner.exitcode, -signal.SIGKILL)
             timing.expect("abandoned sagas", scalar(url, _IN_STATE, "open"), count)
             time.sleep(lease)
-            seconds, _, undone = _workers(url, 1)
+            seconds, _done, undone = isolated(_work, url, limit=bench.settings.limit)
             timing.expect("undos and aborts", (undone, scalar(url, _IN_STATE, "aborted")), (count * _STEPS_DONE, count))
-        return {"recovered/s": count / seconds, "seconds": seconds, "sagas": count}
+        return {"sagas/s": count / seconds}
 
-    return bench.rounds(["one worker"], one, most=3)
+    return bench.rounds(["worker"], one, most=1)
