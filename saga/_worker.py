@@ -28,6 +28,7 @@ _random = random.Random()  # not the application's, which may be seeded
 
 CONCURRENCY = 64
 POLL = 1.0  # seconds between an idle worker's polls of the database
+_LEAST_GAP, _BURST_GAP, _LONGEST_GAP = 0.01, 0.025, 0.25  # seconds between two claims that wake-ups ask for
 _RECOVER_LINGER = 1.0
 _MOST_SET_ASIDE = 100_000  # that are remembered. Others meet their deadlines only once their effect has room
 _STUCK_AFTER = 120.0  # seconds: longer than a poll of a database that does not answer
@@ -80,6 +81,8 @@ class _Passes:
             execution = Execution.take_over(self._runtime, stored)
             execution.slot = slot
             self._drivers.run(settle.release(execution) if only_release else settle.work(execution, self._linger))
+            if (left := execution.journal).needs and left.due is not None and left.due <= execution.now():
+                self._runtime.store.wakeups.send()  # another worker may have the code, or the room
         except BaseException as raised:
             error = raised
             if not isinstance(raised, Exception):
@@ -128,7 +131,11 @@ def recover(runtime: BaseRuntime, drivers: Drivers) -> int:
 
 
 class Worker:
-    """Polling alone finds everything. A wake-up from this process only makes it sooner."""
+    """Polling alone finds everything. An alarm from this process, or a wake-up from any, only makes it sooner.
+
+    Wake-ups that come within a gap share one claim. The gap grows each time that one finds nothing, so of many idle
+    workers one stays quick, and the others seldom race it.
+    """
 
     def __init__(self, runtime: BaseRuntime, drivers: Drivers, concurrency: int = CONCURRENCY) -> None:
         self._runtime, self._drivers = runtime, drivers
@@ -139,7 +146,9 @@ class Worker:
         self._alarms: list[float] = []
         self._set_aside: dict[str, float] = {}  # by uid: when to look at it again, though its effect has no room
         self._next_poll = self._next_look = 0.0
-        self._stopping = False
+        self._gap, self._woken_round_at = _LEAST_GAP, -math.inf
+        self._woken = self._stopping = False
+        self._listener = runtime.store.wakeups.listener(self._wake)
         self._turned_at = time.monotonic()
         self.polled_at: float | None = None  # on the monotonic clock: when it last asked the journal for work
         self._thread = start_thread("saga-worker", self._serve)
@@ -148,6 +157,12 @@ class Worker:
         if at < self._runtime.store.now() + POLL:
             with self._changed:
                 heapq.heappush(self._alarms, at)
+                self._changed.notify_all()
+
+    def _wake(self) -> None:
+        if not self._woken:
+            with self._changed:
+                self._woken = True
                 self._changed.notify_all()
 
     @property
@@ -171,11 +186,18 @@ class Worker:
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
+        self._listener.stop(0.0)
         self._thread.join(within)
         with self._changed:
             return self._changed.wait_for(lambda: not self._slots, deadline - time.monotonic())
 
     def _serve(self) -> None:
+        try:
+            self._make_rounds()
+        finally:
+            self._listener.stop()
+
+    def _make_rounds(self) -> None:
         last_error = None
         while self._await_round():
             try:
@@ -188,6 +210,8 @@ class Worker:
                 if str(error) != last_error:
                     expected = isinstance(error, StoreError | NoThread)
                     log.warning("the worker keeps trying: %s", error, exc_info=not expected)
+                if last_error is None:  # after a restart, the first try finds only that its connection is dead
+                    self._wake()
                 last_error = str(error)
                 if isinstance(error, NoThread):
                     with self._changed:
@@ -196,7 +220,9 @@ class Worker:
                 last_error = None
 
     def _round(self) -> None:
-        runtime = self._runtime
+        runtime, was_woken = self._runtime, self._woken
+        if was_woken:
+            self._woken, self._woken_round_at = False, time.monotonic()
         self._drivers.threads.retry()
         if runtime.live or runtime.late or runtime.running:
             runtime.ensure_heartbeat()
@@ -207,6 +233,11 @@ class Worker:
         claimed, more = self._passes.claim(runtime.store.now())
         self.polled_at = time.monotonic()
         self._start(claimed)
+        self._listener.start()
+        if claimed:
+            self._gap = _LEAST_GAP if len(claimed) == 1 else _BURST_GAP
+        elif was_woken:
+            self._gap = min(4 * self._gap, _LONGEST_GAP)
         if more:
             self.wake_at(0.0)
         elif self._set_aside and not self._slots:  # other workers have taken them
@@ -251,6 +282,8 @@ class Worker:
             while not self._stopping:
                 self._turned_at, room = time.monotonic(), self._slots.room()
                 seconds = min(self._next_poll - time.monotonic(), self._alarms[0] - now() if self._alarms else POLL)
+                if self._woken:
+                    seconds = min(seconds, self._woken_round_at + self._gap - time.monotonic())
                 if room and seconds <= 0:
                     while self._alarms and self._alarms[0] <= now():
                         heapq.heappop(self._alarms)

@@ -26,6 +26,7 @@ from sqlalchemy import ColumnElement, Text, bindparam, case, cast, func, literal
 from . import forks, location
 from .errors import StoreError
 from .store import Store
+from .their_connections import Theirs
 from .wakeups import STOP_WITHIN, Listener, Wakeups, try_thread
 
 _GAP = 0.01  # seconds between two notifications from this process
@@ -88,14 +89,14 @@ class Notifications(Wakeups):
             else_=_notify(),
         )
 
-    def parameters(self, connection: object, *, is_due: bool) -> dict[str, Any]:
-        now, (last, at) = time.monotonic(), self._last_notifier
+    def parameters(self, theirs: Theirs, *, is_due: bool) -> dict[str, Any]:
+        now, connection, (last, at) = time.monotonic(), id(theirs.notes), self._last_notifier
         if not is_due:
             way = "never"
-        elif self._deaf or (last != id(connection) and now - at < _GAP):  # two that notify could not share a commit
+        elif self._deaf or (last != connection and now - at < _GAP):  # two that notify could not share a commit
             way = "afterwards"
         else:
-            way, self._last_notifier = "with it", (id(connection), now)
+            way, self._last_notifier = "with it", (connection, now)
         return {"wake": way, "channel": _channel(self._store)}
 
     def returned(self, value: Any) -> None:
@@ -105,9 +106,10 @@ class Notifications(Wakeups):
                 self._schedule(_FIRST_LOOK)
 
     def send(self) -> None:
-        with self._changed:
-            self._is_asked = True
-            self._schedule(0.0)
+        if self._store.ready:  # otherwise this process has changed nothing
+            with self._changed:
+                self._is_asked = True
+                self._schedule(0.0)
 
     def flush(self) -> None:
         with self._changed:
@@ -172,15 +174,16 @@ class _ChannelListener(Listener):
     def __init__(self, store: Store, wake: Callable[[], object], deaf: set[Listener]) -> None:
         super().__init__(store, wake)
         self._deaf = deaf
+        deaf.add(self)
         self._interrupt: socket.socket | None = None
 
-    def stop(self) -> None:
+    def stop(self, within: float = STOP_WITHIN) -> None:
         self._stopped.set()
         self._deaf.discard(self)
         if self._interrupt:
             with suppress(OSError):
                 self._interrupt.send(b".")
-        super().stop()
+        super().stop(within)
 
     def _listen(self) -> None:
         try:

@@ -87,9 +87,12 @@ def _adding(store: Store, connection: Any, write: Write) -> _Steps[bool]:
 
     def insert(sagas_row: Any) -> _Steps[bool]:
         yield theirs, Statement(log, values, schema, has_rows=False)
-        if not (added := bool((yield theirs, Statement(sagas_row, values, schema)))):
+        waking = store.wakeups.parameters(theirs, is_due=(write.due or 0.0) <= write.updated)
+        if rows := (yield theirs, Statement(sagas_row, values | waking, schema)):
+            store.wakeups.returned(rows[0][0])
+        else:
             yield theirs, Statement(unlog, values, schema, has_rows=False)
-        return added
+        return bool(rows)
 
     if (added := (yield from insert(row))) or theirs.dialect != "postgresql":
         return added
@@ -135,11 +138,11 @@ def _statements(store: Store) -> list[Any]:
         row = {name: bindparam(f"new_{name}", type_=sagas.c[name].type) for name in Write._fields if name in sagas.c}
         log = {column.name: bindparam(f"new_{column.name}", type_=column.type) for column in history.c}
         values = {**row, "due": store.at_once(row["due"]), **{name: store.verbatim(row[name]) for name in _NAMES}}
-        source = select(*values.values()).where(NONE_DROPPED)
+        source, wake = select(*values.values()).where(NONE_DROPPED), store.wakeups.on_commit()
         _built[kind] = [
             history.insert().values(log),
             *(
-                store.insert(sagas).from_select(values, it).on_conflict_do_nothing().returning(sagas.c.uid)
+                store.insert(sagas).from_select(values, it).on_conflict_do_nothing().returning(wake)
                 for it in (source.where(version.c.version_num == VERSION), source)
             ),
             history.delete().where(history.c.uid == log["uid"]),

@@ -18,6 +18,7 @@ from .schema import sagas
 
 if TYPE_CHECKING:
     from .store import Store
+    from .their_connections import Theirs
 
 log = logging.getLogger("saga")
 
@@ -50,10 +51,10 @@ class Listener(ABC):
         """Call this once the store is prepared. Calling it again does nothing, unless it got no thread."""
         self._thread = self._thread or try_thread("saga-listener", self._serve)
 
-    def stop(self) -> None:
+    def stop(self, within: float = STOP_WITHIN) -> None:
         self._stopped.set()
         if self._thread:
-            self._thread.join(STOP_WITHIN)
+            self._thread.join(within)
 
     def _serve(self) -> None:
         pause = _FIRST_PAUSE
@@ -114,7 +115,7 @@ class Wakeups:
         """
         return null()
 
-    def parameters(self, connection: object, *, is_due: bool) -> dict[str, Any]:
+    def parameters(self, theirs: Theirs, *, is_due: bool) -> dict[str, Any]:
         return {}
 
     def returned(self, value: Any) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
@@ -16,6 +17,7 @@ from ..effects.outcomes import describe
 from ..stores import due
 from ..stores.due import Due
 from ..stores.errors import LaterSchema
+from ..stores.wakeups import Listener
 from . import _wire, _workflows
 
 log = logging.getLogger("saga")
@@ -23,6 +25,7 @@ log = logging.getLogger("saga")
 PAGE = 200
 REMIND_AFTER = 30.0  # seconds. A row that stays as it is gets a reminder then, and each time that its age doubles
 _RPC_TIMEOUT = timedelta(seconds=10)
+_LEAST_REST = 0.01
 _REST = 4  # times as long as a pass spent reading, so that a backlog does not keep the database busy
 
 
@@ -32,11 +35,26 @@ class Relay:
         self._told: dict[Due, tuple[float, float]] = {}  # when each was first told, and when to remind
 
     async def run(self) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop was closed meanwhile
+                loop.call_soon_threadsafe(woken.set)
+
+        listener = self._runtime.store.wakeups.listener(wake)
+        try:
+            await self._keep_sweeping(listener, woken)
+        finally:
+            listener.stop(within=0.0)
+
+    async def _keep_sweeping(self, listener: Listener, woken: asyncio.Event) -> None:
         complaint = None
         while True:
-            reading = 0.0
+            reading, poll = 0.0, min(POLL, self._runtime.lease) / 2
+            woken.clear()
             try:
                 reading, complaint = await self.sweep(), None
+                listener.start()
             except LaterSchema as error:
                 log.error("the relay has stopped: %s", error)
                 self._runtime.outdated = error
@@ -44,7 +62,10 @@ class Relay:
             except Exception as error:
                 if describe(error) != complaint:
                     log.warning("the relay keeps trying: %s", complaint := describe(error))
-            await asyncio.sleep(max(min(POLL, self._runtime.lease) / 2, _REST * reading))
+            await asyncio.sleep(rest := poll if complaint else max(_LEAST_REST, _REST * reading))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(poll - rest):
+                    await woken.wait()
 
     async def sweep(self) -> float:
         """Tell Temporal of each due saga that is news. Returns the seconds spent reading."""

@@ -9,14 +9,18 @@ from django.conf import settings
 from django.db import DatabaseError, connection, connections, transaction
 from sqlalchemy import make_url
 
-from saga import Conflict, Coordinator, effect
+from saga import Conflict, Coordinator, _worker, effect
 
-sent, woken, errors = [], [], []
+sent, errors = [], []
 
 
 @effect
 def mail(name: str) -> None:
     sent.append(name)
+
+
+@effect
+def ping() -> None: ...
 
 
 def database(url, **options):
@@ -31,8 +35,7 @@ def main(url, other):
     second = database(url, server_side_binding=True)
     settings.configure(DEBUG=True, DATABASES={"default": database(url), "second": second, "other": database(other)})
     django.setup()
-    coordinator = Coordinator(url, [mail], background=False)
-    coordinator._runtime.wake_worker = lambda due: woken.append(connection.in_atomic_block)
+    coordinator = Coordinator(url, [mail, ping], background=False)
 
     def order(name, on=connection, id=None):
         on.cursor().execute("INSERT INTO entries VALUES (%s)", [name])
@@ -48,7 +51,6 @@ def main(url, other):
             raise LookupError
         with suppress(Conflict), transaction.atomic():
             order("again", id="tâken")
-        assert not woken
     coordinator.recover()
     with transaction.atomic(using="second"):
         order("by alias", connections["second"])
@@ -60,8 +62,13 @@ def main(url, other):
                 coordinator.enqueue(connections[alias], mail, "refused")
         except (TypeError, DatabaseError) as error:
             errors.append(type(error).__name__)
-    assert woken == [False] * 3
     coordinator.recover()
+    _worker.POLL = 3600
+    with Coordinator(url, [ping], lease=7200) as worker:
+        for alias in ("default", "second") * 2:  # more than the rounds that a worker makes as it starts
+            with transaction.atomic(using=alias):
+                receipt = coordinator.enqueue(connections[alias], ping)
+            worker.settled(receipt.id)
     coordinator.close()
     print(json.dumps([sorted(sent), errors]))
 

@@ -11,8 +11,6 @@ from ..._receipt import Receipt
 from ...stores import outbox, their_connections, unawaited
 from ..core.execution import Execution
 
-_SOON = 0.02  # seconds: most transactions have committed by then. The poll finds the others
-
 
 def add(execution: Execution, connection: Any, name: str, due: float) -> Receipt | Awaitable[Receipt]:
     """`name` is that of the effect or the workflow, and `due` is when a worker should first take the saga."""
@@ -22,17 +20,14 @@ def add(execution: Execution, connection: Any, name: str, due: float) -> Receipt
     assert write
     connection = their_connections.unscoped(connection)
     is_async = their_connections.is_async(connection)
-    in_atomic_block = not is_async and getattr(connection, "in_atomic_block", False)  # Django's
 
     def done(added: bool) -> Receipt:
         if not added:
             if runtime.store.ready:  # otherwise the schema was just checked, in the caller's transaction
                 runtime.store.version()  # raises if the cause is a later schema
             raise Conflict(f"saga {execution.saga.id!r} exists, so {name} was not enqueued. The transaction can go on")
-        if in_atomic_block:
-            connection.on_commit(lambda: runtime.wake_worker(due))
-        else:
-            runtime.wake_worker(max(due, runtime.store.now() + _SOON))
+        if due > write.updated:  # the commit wakes workers only for what is due at once
+            runtime.wake_worker(due)
         return execution.receipt()
 
     async def later() -> Receipt:
