@@ -2,12 +2,9 @@
 
 import asyncio
 
-import pytest
 from sqlalchemy import create_engine
 
 from tests.settling.conftest import world  # noqa: F401
-
-pytest.importorskip("temporalio")
 
 
 def test_an_enqueue_reaches_temporal_without_a_poll(make, url, world, monkeypatch):  # noqa: F811
