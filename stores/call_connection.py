@@ -17,11 +17,12 @@ from sqlalchemy import Connection, CursorResult, NestedTransaction, PoolProxiedC
 from sqlalchemy.util import await_only, concurrency
 
 from . import sqlalchemy_patches
-from .sessions import not_yours
+from .sessions import SqliteSession, not_yours
 
 if TYPE_CHECKING:
     from .listeners import Listeners
     from .orm import OrmSessions
+    from .postgres_session import PostgresSession
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class LentConnection(Connection):
 
     listeners: Listeners
     orm: OrmSessions
+    driver_session: SqliteSession | PostgresSession | None = None
     for_journal = False
     starting = False  # the listeners for the start of a connection or a transaction are running
     before_use: Callable[[], None] | None = None
@@ -69,8 +71,10 @@ class LentConnection(Connection):
 
     @property
     def connection(self) -> PoolProxiedConnection:
-        if self.before_use:  # SQL on the driver must not get past a listener that restricts it
-            self._run(lambda: None)
+        """SQL on the driver must not get past a listener that restricts it, or ahead of BEGIN."""
+        session = self.driver_session
+        if session and (self.before_use or session.has_deferred) and not self.for_journal:
+            self._run(session.send_deferred)
         return super().connection
 
     @property

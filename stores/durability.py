@@ -11,6 +11,11 @@ from sqlalchemy import Engine, event
 DURABLE = "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
 
 
+def limit_idling(seconds: float) -> str:
+    """A process that is stopped in mid-transaction must not keep its locks, such as on a saga's row."""
+    return f"SET LOCAL idle_in_transaction_session_timeout = {min(int(seconds * 1000), 2**31 - 1)}"
+
+
 def cover_lone_statements(engine: Engine) -> None:
     """Make each change durable that commits by itself, in the same round trip: one text is one transaction."""
     import psycopg

@@ -8,19 +8,22 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 from sqlalchemy import Connection, Engine, RootTransaction, event, exc
 
 from ..effects.outcomes import describe
-from . import forks, patches, sessions, sql_text, sqlalchemy_patches, sqlstates
+from . import forks, patches, sql_text, sqlalchemy_patches, sqlstates
 from .call_connection import LentConnection
 from .errors import StoreError
 from .fenced_write import InboxRow
 from .listeners import Listeners, MidTransaction
-from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, not_yours
+from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, SqliteSession, not_yours
 from .store import Store
+
+if TYPE_CHECKING:
+    from .postgres_session import PostgresSession
 
 T = TypeVar("T")
 
@@ -42,6 +45,8 @@ class Transaction:
     """Making one does no I/O. It may be closed from any thread, at any moment, any number of times."""
 
     connection: LentConnection
+    _session: SqliteSession | PostgresSession
+    lazy = False  # BEGIN may wait for the first statement, as its maker checks `is_stale`
 
     def __init__(self, store: Store, lease: float) -> None:
         self._store, self._lease = store, lease
@@ -85,20 +90,25 @@ class Transaction:
         with forks.held_off():
             from .orm import OrmSessions  # a program with no transactional effect does not load the ORM
 
+            if is_postgres := self._store.engine.dialect.name == "postgresql":
+                from .postgres_session import PostgresSession
+
         store, listeners = self._store, Listeners(self._store)
         with store._translated():
             connection = LentConnection(store.user_engine)
             try:
-                self._session = sessions.on(connection, store)
+                self._session = PostgresSession(connection, store) if is_postgres else SqliteSession()
                 if store.app_engine:
                     self._adopt_settings(connection, store.app_engine)
                 connection.listeners, connection.orm = listeners, OrmSessions(connection)
                 outer, self._pooled = connection.begin(), connection.connection
-                self._begin(connection)
+                self._begin(connection, lazily=self.lazy and not listeners.on_connect)
             except BaseException:
+                if getattr(connection._dbapi_connection, "closed", False):
+                    connection.invalidate()
                 Connection.close(connection)
                 raise
-        self.connection, self._outer = connection, outer
+        self.connection, self._outer, connection.driver_session = connection, outer, self._session
         if connection.dialect.name == "sqlite":
             _write_locks[store] = ref(self)
         connection.info.update(vars(self._driver).pop("saga_info", {}) if hasattr(self._driver, "saga_info") else {})
@@ -119,12 +129,22 @@ class Transaction:
             sqlalchemy_patches.copy_json_functions(theirs, connection)
             connection.info["saga.has_json"] = True
 
-    def _begin(self, connection: LentConnection) -> None:
+    def _begin(self, connection: LentConnection, *, lazily: bool) -> None:
         with connection.used_by_journal():
-            self._session.begin(connection, self._store, idle=max(self._lease, 1.0))
+            self._session.begin(connection, self._store, idle=max(self._lease, 1.0), lazily=lazily)
             self._session.guard(self._driver)
             if self._marked:
-                connection.exec_driver_sql("SAVEPOINT saga_call")
+                self._session.defer(connection, "SAVEPOINT saga_call")
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its connection turned out to be dead from the start. Nothing ran on it, and `start_over` helps."""
+        return self.lazy and self.is_open and self._session.is_stale
+
+    def start_over(self) -> None:
+        """Give up the connection. The next `open` waits until the server has begun the transaction."""
+        self.use(self._disconnect)
+        self.lazy, self._caller = False, None
 
     def begin_call(self, schemas: Mapping[str | None, str | None]) -> None:
         """Calls that share the transaction may be for different tenants, so each gets the connection as if it were new.
@@ -167,14 +187,13 @@ class Transaction:
         if not (is_first and (listeners.on_connect or begin_first)):
             return listeners.run("begin", connection)
         with self._alive:
-            self._session.unguard(self._driver)
-            self._driver.rollback()  # it holds nothing yet
+            self._session.roll_back(self._driver)  # it holds nothing yet
         self._session.reusable &= not listeners.of("checkout")  # they may commit their settings
         listeners.run("checkout", self._driver, self._pooled, self._pooled)
         listeners.run("engine_connect", connection)
         if begin_first:
             listeners.run("begin", connection)
-        self._begin(connection)
+        self._begin(connection, lazily=True)
         if not begin_first:
             listeners.run("begin", connection)
 
@@ -193,7 +212,7 @@ class Transaction:
         return self._pooled.dbapi_connection
 
     def _status(self) -> int:
-        return sessions.status(self._driver)
+        return self._session.status(self._driver)
 
     def _refuse(self, _: Connection) -> None:
         if not self._committing:
@@ -296,7 +315,7 @@ class Transaction:
                     f"physical backout cannot run under {self._session.isolation.upper()}. Use undos, or give the"
                     ' coordinator engine.execution_options(isolation_level="READ COMMITTED")'
                 )
-            self.connection.exec_driver_sql("SAVEPOINT saga_call")
+            self._session.defer(self.connection, "SAVEPOINT saga_call")
             self._marked, self._sessions_before_mark = True, len(self.connection.orm.after_commit)
 
         return self._own(begin)
@@ -309,10 +328,13 @@ class Transaction:
                 event.remove(connection, "begin", self._refuse)
                 self._outer = connection.begin()
                 event.listen(connection, "begin", self._refuse)
-            connection.exec_driver_sql("RELEASE saga_call" if keep else "ROLLBACK TO saga_call; RELEASE saga_call")
-            self._marked = False
-            if not keep:
+            if keep:
+                self._session.defer(connection, "RELEASE saga_call")
+            else:
+                self._session.defer(connection, "ROLLBACK TO saga_call", "RELEASE saga_call")
+                self._session.send_deferred()  # others may be waiting for its locks
                 del connection.orm.after_commit[self._sessions_before_mark :]
+            self._marked = False
 
         return self._own(end, mends=not keep)
 
@@ -320,23 +342,29 @@ class Transaction:
         """Returns the token's number in the inbox, or None if the saga has another owner or has lost that write.
 
         After an error it may have committed all the same. It locks the saga's row before it commits, so after
-        `wait_closed` and one more write of that row, the inbox tells.
+        `wait_closed`, `void` and one more write of that row, the inbox tells.
         """
 
         def post_and_commit() -> int | None:
             with self._alive:
                 self._closing = self._committing = True
             token.text = self._store.rows.pack(token)
-            self._session.finish(self.connection)
-            seq = self._store.post_on(self.connection, uid, token, epoch, write_no)
+            seq = self._session.commit(self.connection, self._store, uid, epoch, write_no, token)
             if seq is not None:
-                self._session.unguard(self._driver)
-                self.connection.commit()
                 self._committed, self._committing = True, False  # from here on, SQL is refused again
                 self.connection.orm.committed()
             return seq
 
         return self._own(post_and_commit, before=lambda: self._notify("commit"))
+
+    @property
+    def may_commit_late(self) -> bool:
+        """After an error in `commit`: whether the server may yet receive it."""
+        return self._committing and self._session.may_commit_late
+
+    def void(self) -> None:
+        """Have the server refuse its token, unless that has locked the saga's row already."""
+        self._session.void(self._store)
 
     def close(self) -> None:
         """Roll back what is not committed. It does not wait for code that is using the connection."""
@@ -344,31 +372,33 @@ class Transaction:
         if not self._in_use.acquire(blocking=False):
             return
         try:
-            with self._alive:
-                outer, self._outer = self._outer, None
-            if outer:
-                reusable, self.connection.before_use = self._session.reusable, None
-                self.connection.orm.end_call()
-                self.connection.orm.forget()
-                if not self._committed:
-                    with suppress(Exception):  # nothing may keep it from being rolled back
-                        self._notify("rollback")
-                try:
-                    if driver := self._driver:
-                        if self.connection.listeners.on_connect:
-                            self._forget_notes()
-                        self._session.unguard(driver)
-                        driver.rollback()  # SQLAlchemy skips this after a commit that was refused or failed
-                except self._store.driver_error:
-                    reusable = False
-                if not (reusable or self.connection.closed):
-                    self.connection.invalidate()
-                with suppress(exc.SQLAlchemyError):
-                    Connection.close(self.connection)
+            self._disconnect()
         finally:
             self._ended.set()
             self._in_use.release()
             self._closed()
+
+    def _disconnect(self) -> None:
+        with self._alive:
+            outer, self._outer = self._outer, None
+        if outer:
+            reusable, self.connection.before_use = self._session.reusable, None
+            self.connection.orm.end_call()
+            self.connection.orm.forget()
+            if not self._committed:
+                with suppress(Exception):  # nothing may keep it from being rolled back
+                    self._notify("rollback")
+            try:
+                if driver := self._driver:
+                    if self.connection.listeners.on_connect:
+                        self._forget_notes()
+                    self._session.roll_back(driver)  # SQLAlchemy skips this after a commit that was refused or failed
+            except self._store.driver_error:
+                reusable = False
+            if not (reusable or self.connection.closed):
+                self.connection.invalidate()
+            with suppress(exc.SQLAlchemyError):
+                Connection.close(self.connection)
 
     def _closed(self) -> None:
         """Called, perhaps more than once, when it has no connection and never will."""
@@ -386,6 +416,5 @@ class Transaction:
 
     def ping(self) -> None:
         with self._alive, suppress(self._store.driver_error):
-            driver: Any = self._outer and not self._closing and self._driver
-            if hasattr(driver, "pgconn") and self._status() in (IN_TRANSACTION, FAILED):
-                driver.execute("")
+            if self._outer and not self._closing and self._driver:
+                self._session.ping()

@@ -122,7 +122,7 @@ def die(*_):
 
 
 def at_commit(act):
-    """A hook for `Shop.after`: `act` runs when the token is written and COMMIT is about to be sent."""
+    """A hook for `Shop.after`: `act` runs when COMMIT is about to be sent."""
     return lambda connection: event.listen(connection, "commit", lambda _: act())
 
 

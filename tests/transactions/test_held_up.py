@@ -13,7 +13,7 @@ from saga.stores.journal import Journal
 from tests.settling.world import until
 from tests.stores.servers import on_postgres
 
-from .shop import at_commit, run
+from .shop import run
 
 
 def held_up(coordinator):
@@ -42,19 +42,23 @@ def test_an_open_enqueue_holds_up_its_id_and_nothing_else(make, shop, end, async
 
 @on_postgres
 def test_a_token_that_is_being_committed_holds_up_no_other_saga(make, shop):
-    reached, go = threading.Event(), threading.Event()
-    add, shop.after["slow"] = shop.tool(undo=True), at_commit(lambda: (reached.set(), go.wait(45)))
+    add = shop.tool(undo=True)
     coordinator = make(shop.effects)
+    coordinator.recover()
+    shop.sql(
+        "CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN"
+        " PERFORM pg_advisory_xact_lock(7) FROM saga_sagas WHERE uid = NEW.uid AND id = 'slow'; RETURN NULL; END $$",
+        "CREATE TRIGGER wait AFTER INSERT ON saga_inbox FOR EACH ROW EXECUTE FUNCTION wait()",
+    )
     with ThreadPoolExecutor(2) as pool:
-        slow = pool.submit(run, coordinator.saga("slow"), [(add, "slow")])
-        assert reached.wait(30)
-        (execution,) = coordinator._runtime.live.values()
-        execution.record({"e": "doubted"})  # for the heartbeat to write, as it would a renewal
-        try:
+        with shop.engine.begin() as holder:
+            holder.exec_driver_sql("SELECT pg_advisory_xact_lock(7)")
+            slow = pool.submit(run, coordinator.saga("slow"), [(add, "slow")])
+            until(lambda: shop.sessions("wait_event = 'advisory'"))
+            (execution,) = coordinator._runtime.live.values()
+            execution.record({"e": "doubted"})  # for the heartbeat to write, as it would a renewal
             until(lambda: held_up(coordinator) == ["slow"])
             assert pool.submit(run, coordinator.saga("other"), [(add, "other")]).result(30).state == "committed"
-        finally:
-            go.set()
         assert slow.result().state == "committed"
     assert shop.entries == ["other", "slow"]
 

@@ -93,12 +93,20 @@ def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]
             yield from execution.flush_and_check_lease()
         if not move.stands(execution.saga):
             raise NotSent("it was called off")
-        yield from tx.connect()
-        for culprit in legs:
-            op = culprit.op
-            if op.approval.until and culprit.kind == "do" and (lack := approvals.lacks(op, execution.now())):
-                raise Denied(lack)  # it ran out in the queue
-            outcomes.append((yield from _attempt(execution, tx, culprit)))
+        tx.lazy = True
+        while not outcomes:
+            yield from tx.connect()
+            try:
+                for culprit in legs:
+                    op = culprit.op
+                    if op.approval.until and culprit.kind == "do" and (lack := approvals.lacks(op, execution.now())):
+                        raise Denied(lack)  # it ran out in the queue
+                    outcomes.append((yield from _attempt(execution, tx, culprit)))
+            except Failure:
+                if not tx.is_stale:  # a connection that had died in its pool costs no attempt
+                    raise
+                outcomes, tx.results = [], {}
+                yield Query(tx.start_over, in_transaction=True)
         if read_only:
             yield Query(tx.close, in_transaction=True)
             attempts.reply(execution, culprit, len(culprit.attempts), outcomes[0], None, tx.results[culprit])
@@ -224,6 +232,8 @@ def _commit(
 
 def _was_committed(execution: Execution, tx: SagaTransaction, token: list[JournalEvent], after: int) -> Procedure[bool]:
     yield Query(tx.wait_closed, in_transaction=True)
+    if tx.may_commit_late:
+        yield Query(tx.void)
     execution.record({"e": "doubted"})
     yield from execution.flush()  # it waits for the saga's row, which a commit in flight has locked
     rows = yield Query(partial(execution.runtime.store.read_inbox, execution.saga.uid, after))
