@@ -6,6 +6,7 @@ a model. An image or a file is shown as a placeholder, since only its framework 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -33,6 +34,7 @@ _MEDIA_FIELDS = {
     *("mime_type", "mimeType", "detail", "metadata", "title", "context", "citations", "_meta"),
 }
 _DEPTH = 20
+_SCALARS = (str, int, float, type(None))
 
 
 @dataclass
@@ -82,6 +84,8 @@ def is_a_frameworks(value: Any) -> bool:
 
 def contents(value: Any) -> Contents | None:
     """None for a plain result."""
+    if type(value) in _SCALARS:
+        return None
     if isinstance(value, Served):
         return contents(value.output) or Contents([value.output])
     if not (is_a_frameworks(value) or _is_content(value)):
@@ -111,7 +115,7 @@ def rendered(value: Any, rendering: Rendering | None) -> str | None:
 
 def for_model(value: Any, rendering: Rendering | None = None) -> Any:
     """The model's part of a result. It is the same object if that is all of it."""
-    if (text := rendered(value, rendering)) is not None:
+    if rendering and (text := rendered(value, rendering)) is not None:
         return text
     if (found := contents(value)) is None:
         return _cleared(value, 0, {})
@@ -166,7 +170,7 @@ def _pieces(value: Any, errors: list[Any], depth: int) -> Iterator[Any]:
 
 def _cleared(value: Any, depth: int, seen: dict[int, tuple[Any, Any]]) -> Any:
     """Plain data with the model's part in place of each wrapper, image and file in it. Shared parts are walked once."""
-    if isinstance(value, str | int | float | None) or depth > _DEPTH:
+    if isinstance(value, _SCALARS) or depth > _DEPTH:
         return value
     if id(value) in seen:
         return seen[id(value)][1]
@@ -174,10 +178,10 @@ def _cleared(value: Any, depth: int, seen: dict[int, tuple[Any, Any]]) -> Any:
     cleared = value
     if _kind(value) or _is_inline(value):
         cleared = _cleared(_as_one([it for it in _pieces(value, [], depth) if it is not None]), depth + 1, seen)
-    elif isinstance(value, dict | list | tuple):
+    elif isinstance(value, (dict, list, tuple)):
         items = list(value.values() if isinstance(value, dict) else value)
-        parts = [_cleared(item, depth + 1, seen) for item in items]
-        if any(part is not item for part, item in zip(parts, items, strict=True)):
+        parts = [item if type(item) in _SCALARS else _cleared(item, depth + 1, seen) for item in items]
+        if any(map(operator.is_not, parts, items)):
             cleared = dict(zip(value, parts, strict=True)) if isinstance(value, dict) else parts
     seen[id(value)] = value, cleared
     return cleared
@@ -219,7 +223,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _is_media(value: Any) -> bool:
-    return type(value) is dict and _type(value) in _MEDIA_TYPES and value.keys() <= _MEDIA_FIELDS
+    return type(value) is dict and value.keys() <= _MEDIA_FIELDS and _type(value) in _MEDIA_TYPES
 
 
 def _type(block: dict[Any, Any]) -> str | None:
@@ -240,7 +244,9 @@ def _is_a_data_url(value: Any) -> bool:
 
 def _is_content(value: Any) -> bool:
     """Whether it is a block or a list of blocks. Text with an id that LangChain did not make up is a record."""
-    items = value if type(value) in (list, tuple) else [value]
+    items = value if type(value) in (list, tuple) else [value] if type(value) is dict and "type" in value else ()
+    if not items:
+        return False
     if not all(isinstance(it, str) or _is_text(it) or _is_media(it) for it in items):
         return False
     texts = [it for it in items if _is_text(it)]

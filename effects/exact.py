@@ -39,6 +39,7 @@ from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict, RootModel, TypeAdapter
+from pydantic.fields import FieldInfo
 
 from . import classes, zones
 from .changes import Misfit
@@ -78,7 +79,10 @@ class Comparison:
         """What `restore` needs to turn `back` into `value`. To be sure of it, compare again with what that gives."""
         if value is back or (isinstance(value, Ref) and value == back):
             return {}
-        kind, found = type(value), Notes()
+        kind = type(value)
+        found: Notes = {}
+        if kind is type(back) and kind in (str, int) and value == back:
+            return found
         if kind is type(back) and kind in (dict, list, tuple):
             return self._of_container(value, back)
         if kind is not type(back) and self.records is not None and _is_record(kind):
@@ -112,11 +116,13 @@ class Comparison:
             return False
 
     def _of_record(self, value: Any, back: Any) -> Notes:
-        kind, found = type(value), Notes()
+        kind = type(value)
+        found: Notes = {}
+        parts: dict[str, Notes] = {}
+        fields: Mapping[str, FieldInfo] = {}
         if isinstance(value, BaseModel):
             fields = kind.__pydantic_fields__
             names = [name for name in fields if name in vars(value) or name in vars(back)]
-            hidden = {name for name in names if fields[name].exclude}
             given = fields.keys() & value.model_fields_set
             optional = self.every_model and not all(field.is_required() for field in fields.values())
             if optional or given != fields.keys() & back.model_fields_set:
@@ -125,19 +131,20 @@ class Comparison:
                 raise Different("a default that is left out might be another one later")
             if not self.same(value.__pydantic_private__, back.__pydantic_private__):
                 raise _left_out(kind, "a private attribute")
-            parts = {_EXTRA: self.notes(value.__pydantic_extra__, back.__pydantic_extra__)}
+            if notes := self.notes(value.__pydantic_extra__, back.__pydantic_extra__):
+                parts[_EXTRA] = notes
         else:
-            names, hidden, parts = [field.name for field in dataclasses.fields(value)], set(), {}
+            names = [field.name for field in dataclasses.fields(value)]
         for name in names:
             ours, theirs = getattr(value, name, None), getattr(back, name, None)
             if ours is theirs:
                 continue
-            if name in hidden and ours != theirs:
+            if fields and fields[name].exclude and ours != theirs:
                 raise _left_out(kind, f"the excluded field {name}")
-            parts[name] = self.notes(ours, theirs)
+            if notes := self.notes(ours, theirs):
+                parts[name] = notes
         if not isinstance(value, BaseModel) or not len(vars(value)) == len(vars(back)) == len(names):
             self._check_attributes(value, back, names)
-        parts = {step: notes for step, notes in parts.items() if notes}
         return found | {"in": parts} if parts else found
 
     def _of_container(self, value: Any, back: Any) -> Notes:

@@ -7,6 +7,7 @@ that visits each part once.
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections import UserList, deque
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ MAX_BYTES = 16 * 1024 * 1024
 LONG_TEXT = 256  # shorter text costs little more to read again than to look up
 
 _DEEPEST = 300  # pydantic and the encoder both give up sooner
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 class _Expands(Exception):
@@ -26,9 +28,9 @@ class _Expands(Exception):
 
 def parts(value: Any) -> Collection[Any]:
     """What a container or a record holds, without a mapping's keys."""
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return value.values()
-    if isinstance(value, list | tuple | set | frozenset | deque):
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
         return value
     if isinstance(value, BaseModel):
         return [*vars(value).values(), *(value.model_extra or {}).values()]
@@ -42,6 +44,9 @@ def expands(value: Any) -> bool:
 
     A value that is merely large does not expand: any walk over it is as cheap as making it was.
     """
+    held = _written_parts(value)
+    if _SCALARS.issuperset(map(type, held)) and sum(map(sys.getsizeof, held)) < MAX_BYTES // 4:
+        return False  # each repeat is counted there, and nothing is written out at four times its size in memory
     sizes: dict[int, tuple[int, Any]] = {}  # it keeps each part alive, so that no id is used again
     repeated = 0
 
@@ -80,7 +85,7 @@ def expands(value: Any) -> bool:
 def _written_parts(value: Any) -> Collection[Any]:
     if type(value) is dict or isinstance(value, Mapping):
         return [*value, *value.values()]
-    if isinstance(value, SimpleNamespace | UserList):
+    if isinstance(value, (SimpleNamespace, UserList)):
         return vars(value).values()
     return value.args if isinstance(value, BaseException) else parts(value)
 

@@ -139,19 +139,21 @@ class Identity:
             groups.setdefault(default.pattern, []).append((path, default))
         return groups
 
-    def leaves(self, *, given_only: bool) -> Iterator[tuple[Path, str]]:
+    def leaves(self, *, given_only: bool) -> list[tuple[Path, str]]:
         """Scalars and their paths. A call that matches has each of this one's that is no default."""
-        stack: list[tuple[Path, Any]] = [((), self.tree)]
-        while stack:
-            path, node = stack.pop()
-            if type(node) is Default:
-                stack += [] if given_only else [(path, node.value)]
-            elif type(node) is dict:
-                stack += [((*path, key), item) for key, item in node.items()]
-            elif type(node) is list:
-                stack += [((*path, at), item) for at, item in enumerate(node[:_INDEXED_ITEMS])]
-            else:
-                yield path, repr(node)
+        found = []
+        holders: list[tuple[Path, Any]] = [((), self.tree)]
+        for path, holder in holders:
+            for step, node in holder.items() if type(holder) is dict else enumerate(holder[:_INDEXED_ITEMS]):
+                if type(node) is Default:
+                    if given_only:
+                        continue
+                    node = node.value
+                if type(node) is dict or type(node) is list:
+                    holders.append(((*path, step), node))
+                else:
+                    found.append(((*path, step), repr(node)))
+        return found
 
 
 class Index(Generic[T]):
@@ -173,8 +175,11 @@ class Index(Generic[T]):
 
     def matching(self, identity: Identity) -> Iterator[T]:
         """In the order in which they were added. Remove none while this runs."""
-        sharing = (self._having.get(leaf, {}) for leaf in identity.leaves(given_only=True))
-        candidates: Mapping[T, Any] = min(sharing, key=len, default=self.items)
+        candidates: Mapping[T, Any] = self.items
+        for leaf in identity.leaves(given_only=True):
+            if leaf not in self._having:
+                return iter(())
+            candidates = min(candidates, self._having[leaf], key=len)
         return (item for item in candidates if self.items[item].matches(identity))
 
 

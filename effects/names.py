@@ -88,8 +88,11 @@ class Name:
     def __init__(self, spec: str | Callable[..., Any]) -> None:
         self._spec = spec
         self._takes_all, self.is_template = False, isinstance(spec, str)
+        self._is_flat = False  # a template whose fields are bare names, so that `str.format` reads it as we do
         if isinstance(spec, str):
-            self.fields = {_steps(field)[0] for _, field, _, _ in _FORMATTER.parse(spec) if field is not None}
+            parts = [(field, form or "") for _, field, form, _ in _FORMATTER.parse(spec) if field is not None]
+            self.fields = {_steps(field)[0] for field, _ in parts}
+            self._is_flat = all(field.isidentifier() and "{" not in form for field, form in parts)
         elif inspect.iscoroutinefunction(spec):
             raise ValueError("it must be a plain function, not an async one")
         elif _returns_nothing(spec):
@@ -101,7 +104,7 @@ class Name:
 
     def render(self, values: Mapping[str, Any]) -> list[str]:
         if isinstance(self._spec, str):
-            return [_FORMATTER.vformat(self._spec, (), values)]
+            return [self._spec.format_map(values) if self._is_flat else _FORMATTER.vformat(self._spec, (), values)]
         names = self._spec(**(values if self._takes_all else {field: values[field] for field in self.fields}))
         if names is None:
             return []
@@ -113,8 +116,11 @@ class Name:
 
     def spellings(self, values: Mapping[str, Any]) -> list[str]:
         """A resource keeps its plain name too, which is the one that a function or `touches` would give it."""
-        is_plain = not self.is_template or all(type(values.get(it)) in (str, int) for it in self.fields)
-        return self.render(values) if is_plain else [*self.render(values), *self.steady(values)]
+        return self.render(values) if self._is_steady(values) else [*self.render(values), *self.steady(values)]
+
+    def _is_steady(self, values: Mapping[str, Any]) -> bool:
+        """Whether `render` gives what `steady` would."""
+        return not self.is_template or {str, int}.issuperset(map(type, map(values.get, self.fields)))
 
     def is_unfilled(self, text: str) -> bool:
         """Whether a text is this template itself, and so no name that it gives."""
@@ -137,7 +143,7 @@ class Key(Name):
         return keys
 
     def spellings(self, values: Mapping[str, Any]) -> list[str]:
-        return self.steady(values)
+        return self.render(values) if self._is_flat and self._is_steady(values) else self.steady(values)
 
 
 def _is_several(value: object) -> bool:
@@ -168,4 +174,4 @@ def literal(given: Any, option: str) -> tuple[str, ...]:
 
 
 def render(names: Iterable[Name], values: Mapping[str, Any]) -> list[str]:
-    return sorted({text for name in names for text in name.spellings(values)})
+    return sorted({text for name in names for text in name.spellings(values)}) if names else []

@@ -12,6 +12,7 @@ Schema = Mapping[str, Any]
 
 RECORDS = ("model", "dataclass")
 UNIONS = ("union", "tagged-union")
+_SCALARS = {"str": str, "int": int, "float": float, "bool": bool, "none": type(None)}
 _PLACE = re.compile(r'0x[0-9a-f]+|:\d{6,}|, file ".*?", line \d+')  # where an object is, in memory or on disk
 _NOT_PARTS = frozenset(
     [
@@ -54,6 +55,41 @@ def parts_of(schema: Schema) -> Iterator[Schema]:
             inner = it[0] if isinstance(it, tuple) and it else it  # a union's member can have a label
             if isinstance(inner, dict):
                 yield inner
+
+
+def unchecked_scalars(schema: Schema) -> frozenset[type]:
+    """The scalar types whose every value a schema takes as it is, with no constraint, conversion or serializer."""
+    kind, options = schema["type"], schema.keys() - {"type", "metadata"}
+    if not options and (kind == "any" or kind in _SCALARS):
+        return frozenset(_SCALARS.values() if kind == "any" else [_SCALARS[kind]])
+    if kind == "nullable" and options == {"schema"}:
+        inner = unchecked_scalars(schema["schema"])
+        return inner and inner | {type(None)}
+    if kind == "default" and options <= {"schema", "default"}:
+        return unchecked_scalars(schema["schema"])
+    if kind == "union" and options == {"choices"}:
+        members = [unchecked_scalars(it) for it in parts_of(schema)]
+        if all(len(it) == 1 for it in members):  # any other member might claim the value first
+            return frozenset().union(*members)
+    return frozenset()
+
+
+def unchecked_items(schema: Schema) -> dict[type, frozenset[type]]:
+    """For a list, and for a dict with text keys: the `unchecked_scalars` of its items, if that is all that is asked."""
+    kind, options = schema["type"], schema.keys() - {"type", "metadata"}
+    if kind == "any" and not options:
+        return dict.fromkeys((list, dict), unchecked_scalars(schema))
+    if kind in ("nullable", "default") and options <= {"schema", "default"}:
+        return unchecked_items(schema["schema"])
+    if kind == "list" and options == {"items_schema"}:
+        return {list: unchecked_scalars(schema["items_schema"])}
+    if (
+        kind == "dict"
+        and options == {"keys_schema", "values_schema"}
+        and str in unchecked_scalars(schema["keys_schema"])
+    ):
+        return {dict: unchecked_scalars(schema["values_schema"])}
+    return {}
 
 
 class Outline:

@@ -42,6 +42,8 @@ from .values import (
 
 _EMPTY = inspect.Parameter.empty
 _NUMBERS = (int, float, Decimal)
+_TEXTLESS = frozenset((int, float, bool, type(None)))
+_TEXTS = (str, bytes, bytearray, PurePath, AnyUrl)
 
 
 class Parameters:
@@ -130,24 +132,30 @@ class Parameters:
                 continue
             if name in given:
                 raise ValueError(f"{name} is given twice")
-            reserved = name == self._call or name in self._bound or name in self.injected
-            if name not in self.shapes and (self.extra is None or reserved or type(name) is not str):
+            if name not in self.shapes and not self._may_be_extra(name):
                 raise ValueError(f"it has no argument {name!r}; it takes {', '.join(self.shapes) or 'none'}")
             given[name] = value
         for name, value in given.items():
             try:
-                if problem := _misplaced(value):
+                if problem := _in_text(value) if type(value) is str else _misplaced(value):
                     raise ValueError(f"{name} holds {problem}")
             except Unstorable as error:
                 raise _unstorable(name, error) from None
         return given
 
+    def _may_be_extra(self, name: object) -> bool:
+        reserved = name == self._call or name in self._bound or name in self.injected
+        return self.extra is not None and not reserved and type(name) is str
+
     def store(self, given: Mapping[str, Any], unfilled: Collection[str] = ()) -> dict[str, Any]:
         """Validate arguments and return their stored form. Those in `unfilled` hold refs, and are validated later."""
-        if not unfilled:
+        if self.schema is not None and not unfilled:
             self._check_schema(given)
         stored, encoder = {}, Encoder()
         for name, value in given.items():
+            if name not in self.defaults and name in self.shapes and self.shapes[name].keeps(value):
+                stored[name] = value
+                continue
             if value is self.defaults.get(name, _EMPTY) and not is_plain(value):
                 continue
             try:
@@ -161,6 +169,9 @@ class Parameters:
             except (ValueError, TypeError) as error:
                 if value is not self.defaults.get(name, _EMPTY):
                     raise ValueError(f"{name}: {error}") from None
+        return stored if self.shapes.keys() <= stored.keys() else self._with_defaults(stored, given, encoder)
+
+    def _with_defaults(self, stored: dict[str, Any], given: Collection[str], encoder: Encoder) -> dict[str, Any]:
         for name in self.shapes:
             if name in stored:
                 continue
@@ -195,6 +206,8 @@ class Parameters:
 
     def _store(self, name: str, value: Any, encoder: Encoder) -> Any:
         shape = self._shape(name)
+        if shape.keeps(value):
+            return value
         valid = shape.validate(value)
         return valid if valid is value and is_plain(valid) else shape.store(valid, encoder, argument=True)
 
@@ -229,7 +242,9 @@ class Parameters:
         args = {}
         for name, value in stored.items():
             try:
-                if name in self.shapes or self._takes_extra(name, stored):
+                if name in self.shapes and self.shapes[name].keeps(value):
+                    args[name] = value
+                elif name in self.shapes or self._takes_extra(name, stored):
                     args[name] = self._load(name, value, name in unfilled, exactly)
             except Misfit as misfit:
                 raise _ArgumentMisfit(name, misfit) from None
@@ -364,19 +379,30 @@ def _unstorable(name: str, error: Unstorable) -> ValueError:
     return ValueError(f"{name} cannot be journaled: {error}")
 
 
+def _in_text(text: str | bytes | bytearray | PurePath | AnyUrl) -> str | None:
+    if source := made_from(text if isinstance(text, (str, bytes, bytearray)) else str(text)):
+        return (
+            f"the text of {source}, in place of its value. Format the operation's .value, or pass the"
+            " operation or its ref() itself as an argument"
+        )
+    return None
+
+
 def _misplaced(value: Any) -> str | None:
     """Describes an operation or a ref that would be sent as itself or as its text, and the cure.
 
     One is filled in only where it is the argument, or an item of the lists, tuples and dicts that it is made of.
     This is the first walk over an argument, so it also raises `TooLarge` for one that expands.
     """
+    if type(value) in _TEXTLESS:
+        return None
     stack: list[tuple[Any, str | None]] = [(value, None)]
     seen: dict[tuple[int, bool], Any] = {}  # it keeps each part alive, so that no id is used again
     measured = False
     while stack:
         item, within = stack.pop()
         kind = type(item)
-        if item is None or kind in (int, float, bool):
+        if kind in _TEXTLESS:
             continue
         if kind is not str or len(item) >= LONG_TEXT:
             if (id(item), within is None) in seen:
@@ -385,13 +411,10 @@ def _misplaced(value: Any) -> str | None:
                 measured = True
                 continue
             seen[id(item), within is None] = item
-        if isinstance(item, str | bytes | bytearray | PurePath | AnyUrl):
-            if source := made_from(str(item) if isinstance(item, PurePath | AnyUrl) else item):
-                return (
-                    f"the text of {source}, in place of its value. Format the operation's .value, or pass the"
-                    " operation or its ref() itself as an argument"
-                )
-        elif isinstance(item, StandIn | Ref):
+        if isinstance(item, _TEXTS):
+            if problem := _in_text(item):
+                return problem
+        elif isinstance(item, (StandIn, Ref)):
             if within:
                 return (
                     f"an operation or a ref in {within}, where it cannot be filled in. Use the operation's .value, or"
@@ -399,7 +422,7 @@ def _misplaced(value: Any) -> str | None:
                 )
         else:
             within = within or (None if kind in (list, tuple, dict) else f"a {kind.__name__}")
-            stack += [(part, within) for part in parts(item)]
-            if isinstance(item, Mapping):
+            stack += [(part, within) for part in parts(item) if type(part) not in _TEXTLESS]
+            if kind is dict or isinstance(item, Mapping):
                 stack += [(key, within or "a dict's key") for key in item]
     return None

@@ -33,6 +33,7 @@ from .expansion import shown
 from .outcomes import Failure, Unknown
 
 _DEPTH = 6
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 _LONGEST_JSON = 1 << 20
 _TELLING_NAMES = {"", "refund", *words.ENVELOPES, *words.REQUESTS}  # a reply is read alike under any other name
 
@@ -67,7 +68,7 @@ def vouch(call: Call, reply: Any) -> Any:
 
 
 def is_vouched(call: Call, reply: Any) -> bool:
-    return any(reply is it for it in call._vouched)
+    return bool(call._vouched) and any(reply is it for it in call._vouched)
 
 
 def verdict_on(reply: Any, classify: Callable[[Any], Any], call: Call) -> Any:
@@ -95,7 +96,7 @@ def _is_a_read(call: Call) -> bool:
 
 def sign_in(reply: Any, call: Call, *, is_report: bool = False) -> Sign | None:
     """A failure anywhere in the reply comes before "not finished". Replies to reads have no signs."""
-    if reply is None or reply is True or (call._vouched and is_vouched(call, reply)) or _is_a_read(call):
+    if reply is None or reply is True or type(reply) is int or is_vouched(call, reply) or _is_a_read(call):
         return None
     unfinished = None
     for sign in _Reader(call, is_report).signs(reply, "", 0):
@@ -152,7 +153,7 @@ def _is_empty(reply: Any, depth: int, visits: _Visits) -> bool:
 
 def _parsed(reply: Any) -> Any:
     """Bytes as text, and text that is a JSON object or list as that."""
-    if isinstance(reply, bytes | bytearray):
+    if isinstance(reply, (bytes, bytearray)):
         reply = reply[:_LONGEST_JSON].decode(errors="replace")
     if isinstance(reply, str) and len(reply) <= _LONGEST_JSON and reply.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
@@ -170,7 +171,9 @@ def _plain(name: str) -> str:
 
 def _fields(reply: Any) -> dict[str, Any] | None:
     """A mapping's items or an object's stored attributes. No property is read, since that could run a query."""
-    if isinstance(reply, Mapping):
+    if type(reply) in _SCALARS:
+        return None
+    if type(reply) is dict or isinstance(reply, Mapping):
         items: Any = reply.items()
     elif isinstance(reply, BaseModel):
         items = iter(reply)
@@ -206,7 +209,7 @@ class _Reader:
                 yield Sign("failed", False, name)
         elif isinstance(reply, str):
             yield from self._text(reply, name)
-        elif reply is None or isinstance(reply, int | float) or depth > _DEPTH:
+        elif reply is None or isinstance(reply, (int, float)) or depth > _DEPTH:
             return
         elif (not depth or envelopes.is_a_frameworks(reply)) and (contents := envelopes.contents(reply)):
             if contents.is_error:
@@ -227,7 +230,7 @@ class _Reader:
             if says := self._status(opening, {}, "", is_ack=True):
                 yield Sign(says, text, name)
                 return
-            if _plain(opening) in words.FAILED | words.UNFINISHED:
+            if (word := _plain(opening)) in words.FAILED or word in words.UNFINISHED:
                 return
         match = words.ERROR_TEXT.match(opening) or words.UNFINISHED_TEXT.match(opening)
         if match is None or self._echoes(text, match.end()):
@@ -265,8 +268,8 @@ class _Reader:
 
     def _body(self, fields: dict[str, Any], name: str, depth: int) -> Iterator[Sign]:
         others = [key for key, value in fields.items() if value is not None and not _is_bookkeeping(key)]
-        for key, value in fields.items():
-            yield from self._field(key, _word(value), fields, name, is_bare=not others)
+        for key in filter(_can_tell, fields):
+            yield from self._field(key, _word(fields[key]), fields, name, is_bare=not others)
         if len(others) == 1 and fields[others[0]] is False and self._names_the_work(others[0]):
             yield from () if others[0] in self._given_flags else [Sign("failed", False, others[0])]
         if fields.get("done") is False and isinstance(job := fields.get("name"), str) and "operations/" in job:
@@ -274,12 +277,8 @@ class _Reader:
         for key in filter(fields.__contains__, words.PATHS):
             for part in _follow(fields[key], words.PATHS[key], self._visits):
                 yield from self.signs(part, "transaction", depth + 1)
-        distinct = {id(fields[key]): fields[key] for key in others}
-        records = {at for at, part in distinct.items() if type(part) is dict or _fields(part) is not None}
-        wrapped = [key for key in others if id(fields[key]) in records]
-        has_no_id = not any(map(words.OWN_ID.fullmatch, fields))
-        if not others or (has_no_id and len(wrapped) == len(others)):
-            for key in (*wrapped, *(key for key in fields if key in words.ENVELOPES)):
+        if not others or _is_a_wrapper(fields, others):
+            for key in (*others, *filter(words.ENVELOPES.__contains__, fields)):
                 yield from self.signs(fields[key], key, depth + 1)
         elif self._is_report and not words.EVENT.isdisjoint(fields):
             for key in filter(fields.__contains__, ("data", "resource", "payload")):
@@ -316,7 +315,8 @@ class _Reader:
             yield Sign("unfinished", value, key)
 
     def _status(self, text: str, fields: Mapping[str, Any], name: str, *, is_ack: bool) -> Says | None:
-        word, is_named = _plain(text[:60]), _names_a_request(fields, name)
+        word = _plain(text[:60])
+        is_named = (word in words.CALLED_OFF or word in words.UNFINISHED) and _names_a_request(fields, name)
         failed = word in words.FAILED or bool(words.FAILED_STATUS.fullmatch(text.strip()))
         if word in words.CALLED_OFF:  # which is what an undo is for, unless it is the refund that was called off
             is_the_goal = self._is_undo and "refund" not in (name, fields.get("object"))
@@ -394,6 +394,21 @@ class _Reader:
 def _is_bookkeeping(key: str) -> bool:
     known = words.STATUS | words.HTTP_STATUS | words.SUCCESS | words.EXIT_CODE | words.ENVELOPES
     return key in known or bool(words.BOOKKEEPING.fullmatch(key) or words.ERROR_FIELD.fullmatch(key))
+
+
+@lru_cache(4096)
+def _can_tell(key: str) -> bool:
+    """Whether `_Reader._field` has a rule for a field of this name."""
+    known = words.STATUS | words.HTTP_STATUS | words.EVENT | words.SUCCESS | words.EXIT_CODE | {"code", "queued"}
+    return key in known or bool(words.ERROR_FIELD.fullmatch(key))
+
+
+def _is_a_wrapper(fields: Mapping[str, Any], others: list[str]) -> bool:
+    """Whether all but its bookkeeping, the `others`, are records, and it has no id that would make it one itself."""
+    for part in {id(fields[key]): fields[key] for key in others}.values():
+        if type(part) is not dict and _fields(part) is None:
+            return False
+    return not any(map(words.OWN_ID.fullmatch, fields))
 
 
 def _names_a_request(fields: Mapping[str, Any], name: str) -> bool:

@@ -124,6 +124,7 @@ class Function:
                 " end, and returns its result"
             )
         self.rendering: Callable[[Any], str | None] | None = None  # of its results, as in `envelopes.py`
+        self._takes: dict[int, bool] = {}  # by a count of positional arguments
         self.is_decorated = len(layers) > 1
         self.is_async = _is_async(layers)
         """None for a plain wrapper of an async function: only calling it shows whether it blocks or is awaited."""
@@ -168,8 +169,9 @@ class Function:
         return name in getattr(getattr(self.inner, "__code__", None), "co_names", ())
 
     def takes(self, count: int) -> bool:
-        try:
-            self.signature.bind(*range(count))
-        except TypeError:
-            return False
-        return True
+        if count not in self._takes:
+            try:
+                self._takes[count] = self.signature.bind(*range(count)) is not None
+            except TypeError:
+                self._takes[count] = False
+        return self._takes[count]

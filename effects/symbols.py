@@ -77,15 +77,18 @@ def _keyed(value: Any, order: Order) -> Iterator[tuple[str, _Symbol]]:
 
 def _find(value: Any, path: Path, enums: tuple[type[Enum], ...]) -> Iterator[_Symbol]:
     """`enums` are those whose bare values a model keeps here, as with `use_enum_values`."""
-    if isinstance(value, Enum):
+    if type(value) in _LEAVES:
+        if enums:
+            yield from (_Symbol(path, kind, it) for kind in enums for it in kind if it.value == value)
+    elif isinstance(value, Enum):
         yield _Symbol(path, type(value), value)
-    elif type(value) in _LEAVES:
-        yield from (_Symbol(path, kind, it) for kind in enums for it in kind if it.value == value)
     elif isinstance(value, BaseModel):
+        keeps_values = value.model_config.get("use_enum_values")
         for name, info in type(value).__pydantic_fields__.items():
-            bare = tuple(_enums_in(info.annotation)) if value.model_config.get("use_enum_values") else ()
-            yield from _find(vars(value).get(name), path if isinstance(value, RootModel) else (*path, name), bare)
-        yield from _find(value.model_extra, path, ())
+            item, bare = vars(value).get(name), tuple(_enums_in(info.annotation)) if keeps_values else ()
+            if bare or type(item) not in _LEAVES:
+                yield from _find(item, path if isinstance(value, RootModel) else (*path, name), bare)
+        yield from _find(value.__pydantic_extra__, path, ())
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from _find(getattr(value, field.name, None), (*path, field.name), ())

@@ -31,7 +31,7 @@ from .classes import NotLoaded
 from .expansion import MAX_BYTES as MAX_BYTES
 from .expansion import expands
 from .outcomes import describe
-from .outline import Outline
+from .outline import Outline, unchecked_items, unchecked_scalars
 from .refs import Ref as Ref
 
 MAX_DEPTH = 100
@@ -39,6 +39,7 @@ _MANY_PARTS = 2_000_000  # it bounds the walk over a value that holds itself
 _FEW_PARTS = 10_000  # a value with no more, counting each repeat, is cheap to walk
 _UNANNOTATED = 0  # the `version` of a value whose classes are in its notes
 _USE_PLAIN_DATA = "use plain data in place of that part"
+_OF_THE_CALL = frozenset(("defaults", "passed", "beside"))  # notes on how an argument came, and not on what it is
 _UNKNOWN_FIELD = ("extra_forbidden", "unexpected_keyword_argument")
 _PROBLEMS = {"missing": "is required here, and was not given"} | dict.fromkeys(_UNKNOWN_FIELD, "is unknown here")
 
@@ -116,14 +117,16 @@ class Encoder:
         if kind is str:
             self._spend(len(value) if value.isascii() else len(value.encode(errors="surrogatepass")))
             return value
+        if kind is dict or kind is list:
+            return self._collection(value, depth + 1)
         if is_plain(value) or (kind is float and math.isfinite(value)):
             self._spend(len(repr(value)))
             return value
         if isinstance(value, Enum):
             return self.walk(value.value, depth)
-        if isinstance(value, Mapping | list | tuple | set | frozenset):
+        if isinstance(value, (Mapping, list, tuple, set, frozenset)):
             return self._collection(value, depth + 1)
-        if isinstance(value, SecretStr | SecretBytes | Secret):
+        if isinstance(value, (SecretStr, SecretBytes, Secret)):
             raise Unstorable(
                 "it holds a secret, and secrets are never journaled; give a tool one through deps, and leave it out"
                 " of a result, or declare a probe that reads the result again"
@@ -143,11 +146,12 @@ class Encoder:
         if depth > MAX_DEPTH:
             raise Unstorable(f"it is nested more than {MAX_DEPTH} levels deep")
         self._spend(len(value) + 2)
-        if isinstance(value, Mapping):
-            pairs = [(self.walk(k, depth), self.walk(v, depth)) for k, v in value.items()]
-            if all(type(k) is str and k != "$" for k, _ in pairs):
-                return dict(pairs)
-            return {"$": "dict", "v": [list(pair) for pair in pairs]}
+        if type(value) is dict or isinstance(value, Mapping):
+            pairs, is_an_object = [], True
+            for key, item in value.items():
+                pairs.append([key := self.walk(key, depth), self.walk(item, depth)])
+                is_an_object = is_an_object and type(key) is str and key != "$"
+            return dict(pairs) if is_an_object else {"$": "dict", "v": pairs}
         items = [self.walk(item, depth) for item in value]
         if isinstance(value, list):
             return items
@@ -210,6 +214,10 @@ _OF_UNFILLED = exact.Comparison(_order, every_model=True, unannotated=True)
 same = _COMPARISON.same
 
 
+def _has_text_keys(value: dict[Any, Any]) -> bool:
+    return {str}.issuperset(map(type, value))
+
+
 def _is_json(value: Any, most: int) -> bool:
     """Whether it has at `most` so many parts, all of JSON's own types, which come back the same and need no check."""
     level = [value]
@@ -217,12 +225,12 @@ def _is_json(value: Any, most: int) -> bool:
         below: list[Any] = []
         for item in level:
             kind = type(item)
-            if kind is dict and all(type(key) is str for key in item):
+            if kind is str or kind is int or kind is float or kind is bool or item is None:
+                continue
+            if kind is dict and _has_text_keys(item):
                 below += item.values()
             elif kind is list and len(item) < 10_000:
                 below += item
-            elif kind is str or kind is int or kind is float or kind is bool or item is None:
-                continue
             else:
                 return False
             if len(below) > most:
@@ -236,7 +244,7 @@ def _is_json(value: Any, most: int) -> bool:
 class Shape:
     """One annotation: it validates a value, stores it, and brings it back."""
 
-    __slots__ = ("_adapter", "_is_shallow", "_outline", "_takes_any_json", "annotation")
+    __slots__ = ("_adapter", "_is_shallow", "_items", "_outline", "_scalars", "_takes_any_json", "annotation")
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
@@ -245,6 +253,24 @@ class Shape:
         # Inside a tuple, any annotation takes a config; a model on its own would refuse one.
         self._adapter = TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))
         self._outline: Outline | None = None
+        self._scalars: frozenset[type] = frozenset()
+        self._items: dict[type, frozenset[type]] = {}
+        if self._adapter.pydantic_complete and (schema := self._adapter.core_schema)["type"] == "tuple":
+            (own,) = schema["items_schema"]
+            self._scalars, self._items = unchecked_scalars(own), unchecked_items(own)
+
+    def keeps(self, value: Any) -> bool:
+        """Whether a value is a scalar that validating, storing and loading all leave as it is."""
+        return type(value) in self._scalars and (is_plain(value) or (type(value) is float and math.isfinite(value)))
+
+    def _is_flat(self, value: Any) -> bool:
+        """Whether it is a short list, or dict with text keys, of the very scalars that the annotation asks for."""
+        kinds = self._items.get(type(value))
+        if not kinds or len(value) > _FEW_PARTS:
+            return False
+        if type(value) is list:
+            return kinds.issuperset(map(type, value))
+        return _has_text_keys(value) and "$" not in value and kinds.issuperset(map(type, value.values()))
 
     @property
     def outline(self) -> Outline:
@@ -259,6 +285,8 @@ class Shape:
 
     def validate(self, value: Any) -> Any:
         """Raises a `ValueError` that says what is wrong and does not repeat the value. It may be `TooLarge`."""
+        if self.keeps(value):
+            return value
         if not self._is_shallow:
             refuse_expansion(value)
         return self._validate(value)
@@ -281,7 +309,12 @@ class Shape:
 
         Unless `exactly`, its notes on classes and time zones are not applied.
         """
-        plain, notes = without_notes(stored), notes_of(stored)
+        notes = notes_of(stored)
+        plain = stored["v"] if notes else stored
+        if self.keeps(plain) and notes.keys() <= _OF_THE_CALL:
+            return plain
+        if self._is_flat(plain) and notes.keys() <= _OF_THE_CALL:
+            return plain.copy()
         if "built" in notes:
             self._check_terms(stored)
             exactly = True  # only its notes say what it is
@@ -371,7 +404,7 @@ class Shape:
         """The stored form of a validated value, checked to come back the same."""
         encoder, comparison = encoder or Encoder(), _OF_ARGUMENT if argument else _COMPARISON
         room = encoder.room
-        if self._takes_any_json and _is_json(value, _FEW_PARTS):
+        if self._is_flat(value) or (self._takes_any_json and _is_json(value, _FEW_PARTS)):
             return encoder.walk(value)
         refuse_expansion(value)
         if self._takes_any_json and _is_json(value, _MANY_PARTS):

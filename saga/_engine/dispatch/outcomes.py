@@ -48,7 +48,7 @@ def of_tool(
     action: Action, value: Any, error: BaseException | None, call: Call, *, others_open: bool = False
 ) -> tuple[Reply, Any]:
     """The outcome, and the validated result if it has one. `others_open`: another attempt may have had an effect."""
-    if isinstance(error, Exception | None) and not isinstance(error, Failure):
+    if (action.classify or action.refuses) and isinstance(error, Exception | None) and not isinstance(error, Failure):
         value, error = _as_declared(action, call, value, error)
     error = _as_error(value) if error is None else error
     if isinstance(error, Failure):  # a write may have begun since it was raised
@@ -86,7 +86,7 @@ def _as_declared(action: Action, call: Call, value: Any, error: Exception | None
 
 
 def _is_an_outcome(value: Any) -> bool:
-    return value is Pending or isinstance(value, Pending | Partial)
+    return value is Pending or isinstance(value, (Pending, Partial))
 
 
 def _opened(action: Action | None, value: Any) -> Any:
@@ -272,6 +272,8 @@ def of_value(
     shape = declared.result if declared else ANY
     if isinstance(value, Partial):
         said, shape, value = "partial", declared.partial if declared else ANY, value.value
+    if shape.keeps(value) and not (action and (action.envelope or action.function.rendering)):
+        return {"is": said, "value": value}, value
     try:
         opened = action.envelope(value) if action and action.envelope else value
     except Exception as error:  # its words could quote the application's part

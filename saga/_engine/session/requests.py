@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 from ..._errors import Conflict, Diverged, in_saga, not_sent
@@ -18,7 +19,7 @@ from ...effects.contract import Contract
 from ...effects.identity import same_arguments, same_value
 from ...effects.outcomes import Denied, InvalidCall, NoSaga, describe, printable
 from ...effects.parameters import holding_refs
-from ...effects.values import Ref, decode, is_plain
+from ...effects.values import Ref, decode
 from ..core.base_runtime import log
 from ..core.execution import Execution
 from ..dispatch import business_keys, call_inputs, transactional
@@ -79,7 +80,8 @@ def invalid(session: Session, effect: str, problem: object) -> InvalidCall:
 
 
 def validate(session: Session, contract: Contract, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
-    execution, used = session.execution, set[int]()
+    execution = session.execution
+    used: set[int] = set()
     if session.ended:
         raise NoSaga(f"saga {execution.saga.id!r}: its block has ended, so {contract.name} was not sent")
     try:
@@ -88,9 +90,9 @@ def validate(session: Session, contract: Contract, args: tuple[Any, ...], kwargs
             if why := contract.parameters.misfit(stored):
                 raise ValueError(why)
             for ref in call_inputs.find_in([decode(stored[name]) for name in unfilled], (Ref,)):
-                _as_ref(execution, ref, used)
+                _as_ref(execution, used, ref)
         else:
-            stored, unfilled = store_arguments(contract, args, kwargs, Handle, lambda it: _as_ref(execution, it, used))
+            stored, unfilled = store_arguments(contract, args, kwargs, Handle, partial(_as_ref, execution, used))
     except ValueError as error:
         raise invalid(session, contract.name, masking.text(execution.saga, str(error))) from None
     return Request(contract, stored, tuple(sorted(used)), unfilled)
@@ -104,18 +106,19 @@ def store_arguments(
     Raises a `ValueError` that shows no sensitive argument.
     """
     given: dict[str, Any] = {}
-    kinds = operation, Ref
+    parameters, kinds, unfilled = contract.parameters, (operation, Ref), []
     try:
-        given = contract.parameters.bind(args, kwargs)
-        unfilled = [name for name, value in given.items() if not is_plain(value) and call_inputs.find_in(value, kinds)]
-        for name in unfilled:
-            given[name] = call_inputs.replace_in(given[name], kinds, as_ref)
-        return contract.parameters.with_form(contract.parameters.store(given, unfilled), len(args), given), unfilled
+        given = parameters.bind(args, kwargs)
+        for name, value in given.items():
+            if type(value) not in (str, int) and call_inputs.find_in(value, kinds):
+                given[name] = call_inputs.replace_in(value, kinds, as_ref)
+                unfilled.append(name)
+        return parameters.with_form(parameters.store(given, unfilled), len(args), given), unfilled
     except ValueError as error:
         raise ValueError(scrub(None, contract, given, str(error))) from None
 
 
-def _as_ref(execution: Execution, it: Handle | Ref, used: set[int]) -> Ref:
+def _as_ref(execution: Execution, used: set[int], it: Handle | Ref) -> Ref:
     ref = it if isinstance(it, Ref) else Ref(it.key)
     leg = execution.saga.find(ref.key)
     if leg is None:
@@ -184,7 +187,7 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         _check_profile(session, contract, physical)
     waits = _waits_alone(saga, request) if saga.alone else contract.waits_for_commit
     staged = saga.enqueued or request.needs_approval or (waits and not (contract.read_only or physical))
-    after, details = session.seen, extra or CallDetails()
+    after, details = session.seen, extra or {}
     if request.uses or request.writes or request.reads or request.business_key is not None:
         staged, after = _order(session, request, staged, details)
     if staged and not request.writes and "subject" in details:
@@ -242,7 +245,7 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
         details["gated"] = True
     traits = contract.traits + "p" if physical and not staged else contract.traits
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
-    execution.record(cast(Called, {**called, **details}), urgent=staged)
+    execution.record(cast(Called, called | details), urgent=staged)
     return saga.ops[-1]
 
 
@@ -317,9 +320,11 @@ def _order(session: Session, request: Request, staged: bool, details: CallDetail
     """Order a call behind its refs and resources. Returns whether it is staged, and what it comes after."""
     saga, contract = session.execution.saga, request.contract
     writes, reads = request.writes or [], request.reads or []
-    for used in (saga.ops[n] for n in request.uses if branches.awaits_undo(saga.ops[n])):
-        raise invalid(session, contract.name, f"it needs the result of {used.effect}, whose branch was discarded")
-    behind = next((saga.ops[n] for n in request.uses if saga.ops[n].state == "staged"), None)
+    behind = None
+    for used in map(saga.ops.__getitem__, request.uses):
+        if branches.awaits_undo(used):
+            raise invalid(session, contract.name, f"it needs the result of {used.effect}, whose branch was discarded")
+        behind = behind or (used if used.state == "staged" else None)
     behind = behind or order.staged_on(saga, writes, contract.commutes)
     if behind and (contract.read_only or contract.stageable is False):
         raise invalid(session, contract.name, f"it cannot be staged, and comes after {behind.effect}, which is")
