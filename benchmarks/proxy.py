@@ -34,6 +34,7 @@ class Proxy:
         self._server = url
         self._latency = latency
         self._lock = threading.Lock()
+        self._final: list[int] = []  # the counts, once it is closed
 
     def __enter__(self) -> Self:
         server = make_url(self._server)
@@ -50,12 +51,15 @@ class Proxy:
 
     def __exit__(self, *exc_info: object) -> None:
         with self._process:
-            self._process.kill()
+            try:
+                self._final = self._ask("count")
+            finally:
+                self._process.kill()
 
     @property
     def round_trips(self) -> int:
         """How many there have been so far, over all connections."""
-        return self._ask("count")[0]
+        return (self._final or self._ask("count"))[0]
 
     def count(self, work: Callable[[int], object], runs: int = 7, warm_up: int = 7) -> int:
         """The round trips of one `work(n)`, where `n` is new each time, to make ids from.
@@ -85,7 +89,7 @@ class Proxy:
     @property
     def cuts(self) -> int:
         """How many connections have been dropped so."""
-        return self._ask("count")[1]
+        return (self._final or self._ask("count"))[1]
 
     def _ask(self, command: str) -> list[int]:
         assert self._process.stdin

@@ -130,11 +130,14 @@ def long_saga(bench: Bench) -> Samples:
 
 
 def _memory_trial(url: str, callers: int, sizes: list[int]) -> list[Sample]:
+    def caller(share: range) -> None:
+        for _ in share:
+            workloads.run(coordinator)
+
     samples, before = [], workloads.done.count
     with workloads.coordinator_for(url) as coordinator, ThreadPoolExecutor(callers) as pool:
         for ran, size in pairwise([0, *sizes]):
-            shares = [range(first, size, callers) for first in range(ran, ran + callers)]
-            list(pool.map(lambda share: [workloads.run(coordinator) for _ in share], shares))
+            list(pool.map(caller, (range(first, size, callers) for first in range(ran, ran + callers))))
             timing.expect("steps that ran", workloads.done.count - before, size * workloads.STEPS)
             samples.append({"resident MiB": psutil.Process().memory_info().rss / 2**20})
     return samples

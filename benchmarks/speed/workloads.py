@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import text
 
 from benchmarks import timing
-from saga import Call, Coordinator, Effect, effect
+from saga import Call, Coordinator, effect
 
 STEPS = 5
 EARLIER_TURNS = 40  # of a long chat; more than the 32 finished sagas that a turn looks at
@@ -60,7 +60,7 @@ def _undo(call: Call, result: str) -> None:
     undone.add()
 
 
-def _declare(tool: Callable[[str], Any]) -> dict[str, Effect[[str], Any]]:
+def _declare(tool: Callable[[str], Any]) -> dict[str, Any]:
     undoable = [
         effect(name="step", idempotent=True)(tool),
         effect(name="keyless")(tool),  # its outcome cannot be found again, so it is written before it is seen
@@ -85,7 +85,7 @@ def transactional(call: Call, item: str) -> str:
 
 transactional.compensate(_undo)
 
-EFFECTS: dict[str, Effect[..., Any]] = {**_declare(nothing), "transactional": transactional}
+EFFECTS: dict[str, Any] = {**_declare(nothing), "transactional": transactional}
 ASYNC_EFFECTS = _declare(async_nothing)
 
 

@@ -17,11 +17,10 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks.postgres import Cluster, unprivileged
+from benchmarks.proxy import Proxy
 from saga import Call, Coordinator, StoreError, effect
 from saga.stores import sockets, writer
 from tests.settling.world import until
-
-from .servers import Proxy
 
 
 @pytest.fixture
