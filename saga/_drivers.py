@@ -12,6 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
+from types import CoroutineType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -49,15 +50,16 @@ def _left(deadline: float | None) -> float | None:
 
 def _call(step: Invoke, fn: Callable[[], Any]) -> Any:
     """Call the user's code on this thread. A generator is exhausted here too, as it may be tied to the thread."""
+    return _call_outside(step, fn) if step.context is None else step.context.run(_call_outside, step, fn)
 
-    def call() -> Any:
-        token = current.set(None)  # a tool that calls an effect must not make it part of the saga that runs the tool
-        try:
-            return step.around.call(partial(_run_code, step, fn)) if step.around else _run_code(step, fn)
-        finally:
-            current.reset(token)
 
-    return call() if step.context is None else step.context.run(call)
+def _call_outside(step: Invoke, fn: Callable[[], Any]) -> Any:
+    """Outside the saga: a tool that calls an effect must not make it part of the saga that runs the tool."""
+    token = current.set(None)
+    try:
+        return step.around.call(partial(_run_code, step, fn)) if step.around else _run_code(step, fn)
+    finally:
+        current.reset(token)
 
 
 @lands(Lands.IN_THEIR_CODE)
@@ -68,16 +70,8 @@ def _run_code(step: Invoke, fn: Callable[[], Any]) -> Any:
 
 async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None) -> Any:
     """Call the user's code on this loop, and await what it returns."""
-
-    async def call() -> Any:
-        token, code = current.set(None), partial(_await_code, step, start)
-        try:
-            return await (step.around.acall(code) if step.around else code())
-        finally:
-            with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
-                current.reset(token)
-
-    work = call() if step.context is None else unfinished.Stepped(step.context, call())
+    call = _await_outside(step, start)
+    work = call if step.context is None else unfinished.Stepped(step.context, call)
     if deadline is None:
         return await work
     try:
@@ -89,10 +83,21 @@ async def _await(step: Invoke, start: Callable[[], Any], deadline: float | None)
         raise (_timed_out(step) if limit.expired() else error) from None
 
 
+async def _await_outside(step: Invoke, start: Callable[[], Any]) -> Any:
+    token = current.set(None)
+    try:
+        return await (step.around.acall(partial(_await_code, step, start)) if step.around else _await_code(step, start))
+    finally:
+        with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
+            current.reset(token)
+
+
 @lands(Lands.IN_THEIR_CODE)
 async def _await_code(step: Invoke, start: Callable[[], Any]) -> Any:
-    with _handed_off.noted_in(step.jobs) if step.late else nullcontext():
+    with _handed_off.Noted(step.jobs) if step.late else nullcontext():
         value = start()
+        if type(value) is CoroutineType:
+            return await value
         return await unfinished.to_its_end(value) if unfinished.needs_a_loop(value) else value
 
 
@@ -259,12 +264,14 @@ class Drivers:
 
     def _wait(self, step: Invoke, future: Future[Any], deadline: float | None) -> Any:
         try:
-            if not wait([future], _left(deadline)).done:
-                raise _timed_out(step)
+            error = future.exception(_left(deadline))
+        except TimeoutError:
+            self._leave_running(step, future)
+            raise _timed_out(step) from None
         except BaseException:
             self._leave_running(step, future)
             raise
-        if step.jobs and (error := future.exception()):
+        if step.jobs and error:
             self._outlives(step, None, error)
         return future.result()
 
@@ -335,7 +342,7 @@ class Drivers:
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         future.add_done_callback(lambda _: _wake(ended))
         try:
-            await asyncio.wait([ended], timeout=_left(deadline))
+            await _woken(ended, _left(deadline))
             if not future.done():
                 raise _timed_out(step)
         except BaseException:
@@ -352,7 +359,7 @@ class Drivers:
         step.signal.waiters.append(wake := partial(_wake, woken))
         try:
             if step.signal.count == step.seen:
-                await asyncio.wait([woken], timeout=step.seconds)
+                await _woken(woken, step.seconds)
         finally:
             step.signal.waiters.remove(wake)
 
@@ -394,7 +401,22 @@ def _value_and_error(future: Future[Any]) -> tuple[Any, BaseException | None]:
 
 def _wake(future: asyncio.Future[None]) -> None:
     with suppress(RuntimeError):  # the loop was closed meanwhile
-        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(None))
+        future.get_loop().call_soon_threadsafe(_finish, future)
+
+
+def _finish(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def _woken(future: asyncio.Future[None], seconds: float | None) -> None:
+    """Wait for `_wake`, or for so long. `asyncio.wait` would take one more pass of the loop."""
+    timer = None if seconds is None else future.get_loop().call_later(seconds, _finish, future)
+    try:
+        await future
+    finally:
+        if timer:
+            timer.cancel()
 
 
 def _log_failure(done: Future[None] | asyncio.Future[None]) -> None:

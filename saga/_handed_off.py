@@ -10,40 +10,45 @@ import asyncio
 from _thread import start_new_thread
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
-from weakref import WeakSet, finalize
+from typing import Any
+from weakref import WeakSet, finalize, ref
 
 
-class _Call(NamedTuple):
-    jobs: set[Future[Any]]
-    tasks: WeakSet[Any]  # its own, and those that one of these waits for
+class Noted:
+    """While it is entered, `jobs` has a future for each unfinished piece of work that this task hands off."""
+
+    __slots__ = ("_token", "jobs", "tasks")
+
+    def __init__(self, jobs: set[Future[Any]]) -> None:
+        self.jobs = jobs
+        self.tasks: set[ref[Any]] = set()  # its own, and those that one of these waits for
+
+    def __enter__(self) -> None:
+        loop: Any = asyncio.get_running_loop()
+        if loop not in _wrapped:
+            _wrapped.add(loop)
+            loop.run_in_executor = partial(_run_in_executor, loop.run_in_executor)
+            loop.create_task = partial(_create_task, loop, loop.create_task)
+        if task := asyncio.current_task(loop):
+            self.tasks.add(ref(task))
+        self._token = _calls.set((*_calls.get(), self))
+
+    def __exit__(self, *error: object) -> None:
+        token = self._token
+        del self._token  # a task that the call started keeps this object, and must not keep the caller's variables
+        with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
+            _calls.reset(token)
 
     def add(self, job: Future[Any]) -> None:
         self.jobs.add(job)
         job.add_done_callback(self.jobs.discard)
 
 
-_calls: ContextVar[tuple[_Call, ...]] = ContextVar("saga.calls", default=())  # a tool may run a saga of its own
+_calls: ContextVar[tuple[Noted, ...]] = ContextVar("saga.calls", default=())  # a tool may run a saga of its own
 _wrapped: WeakSet[Any] = WeakSet()
-
-
-@contextmanager
-def noted_in(jobs: set[Future[Any]]) -> Iterator[None]:
-    """Keep in `jobs` a future for each unfinished piece of work that this task hands off meanwhile."""
-    loop: Any = asyncio.get_running_loop()
-    if loop not in _wrapped:
-        _wrapped.add(loop)
-        loop.run_in_executor = partial(_run_in_executor, loop.run_in_executor)
-        loop.create_task = partial(_create_task, loop, loop.create_task)
-    token = _calls.set((*_calls.get(), _Call(jobs, WeakSet(filter(None, [asyncio.current_task()])))))
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # a coroutine that is collected unfinished ends in another context
-            _calls.reset(token)
 
 
 def _run_in_executor(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +68,7 @@ def _job_behind(future: Any) -> Future[Any] | None:
 
 
 def _create_task(loop: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    calls = [call for call in _calls.get() if asyncio.current_task(loop) in call.tasks]
+    calls = [call for call in _calls.get() if (task := asyncio.current_task(loop)) and ref(task) in call.tasks]
     if not calls:
         return original(*args, **kwargs)
     created: list[Any] = []
@@ -72,13 +77,13 @@ def _create_task(loop: Any, original: Callable[..., Any], /, *args: Any, **kwarg
     return created[0]
 
 
-def _note_if_awaited(created: list[Any], calls: list[_Call]) -> None:
+def _note_if_awaited(created: list[Any], calls: list[Noted]) -> None:
     """A task that nothing waits for, such as the worker of a pool that the call opened, is no part of the call."""
     for task in created:
         if any(_callbacks_of_asyncio(task)):
             job = _end_of(task)
             for call in calls:
-                call.tasks.add(task)
+                call.tasks.add(ref(task, call.tasks.discard))
                 call.add(job)
 
 

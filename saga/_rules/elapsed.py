@@ -34,18 +34,16 @@ class Moment(NamedTuple):
 
 def needs_reading(saga: SagaState, event: JournalEvent) -> bool:
     """Whether a later decision may rest on when an owner's event happened. Its kind is one of `TIMED`."""
-    if event["e"] == "claimed" or event["e"] == "released":
-        return bool(saga.open or saga.approvals or saga.holds)
-    if event["e"] == "commit_requested":
-        return bool(saga.holds)
     if event["e"] == "outcome":
-        leg = saga.leg_of(event)
-        return bool(leg and leg.first_moment) and event["is"] not in ("done", "partial", "rejected")
+        leg = None if event["is"] in ("done", "partial", "rejected") else saga.leg_of(event)
+        return leg is not None and leg.first_moment is not None
     if event["e"] == "sent":
         op = saga.ops[event["op"]]
         expires = event.get("key_life", True) is not True or op.is_hold or op.approved_at is not None
         return expires or "settles_within" in event
-    return False
+    if event["e"] == "commit_requested":
+        return bool(saga.holds)
+    return bool(saga.open or saga.approvals or saga.holds)
 
 
 def observe(saga: SagaState, event: JournalEvent) -> None:
@@ -99,7 +97,8 @@ def most_between(then: Moment, now: Moment) -> float:
 
 
 def sent(leg: Leg, attempt: Attempt, event: Sent) -> None:
-    _wait_anew(leg)
+    if leg.absent_from or leg.waited_on:
+        _wait_anew(leg)
     if "clock" in event:
         attempt.sent = Moment(event["t"], event["clock"])
         leg.first_moment = leg.first_moment or attempt.sent
@@ -132,7 +131,7 @@ def _lapsed(attempt: Attempt, sent: Moment, lapsed: float) -> None:
 
 def _seen_ended(attempt: Attempt, clock: ClockReading) -> None:
     at = clock["steady"] + attempt.may_run_on
-    attempt.ended_by[clock["id"]] = min(at, attempt.ended_by.get(clock["id"], at))
+    attempt.ended_by = {**attempt.ended_by, clock["id"]: min(at, attempt.ended_by.get(clock["id"], at))}
 
 
 def waited(leg: Leg, event: Outcome, bound: float, counts_from: float) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
 from . import elapsed
@@ -16,35 +18,39 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
 class Attempt:
-    epoch: int
+    """One sending of a leg. Class attributes are the initial values."""
+
     ended: float | None = None
     open: bool = True  # it may have had an effect
     written_off: bool = False  # closed by inference from a probe, not by its own reply
     unbounded: bool = False  # by its own reply, no `settles_within` covers it
     landed_late: bool = False  # it was written off, and then took effect
-    atomic: bool = False  # transactional: it leaves its outcome in the inbox, under the fencing token, or does nothing
     runs_until: float = 0.0  # its process has said that it is still running, and will say so again before this time
     unsent: bool = False  # by its own reply, it never reached the service
     sent: elapsed.Moment | None = None
-    ended_by: dict[str, float] = field(default_factory=dict)  # for each steady clock: a reading by which it had ended
+    ended_by: Mapping[str, float] = MappingProxyType({})  # for each steady clock: a reading by which it had ended
     may_run_on: float = 0.0  # for how long after it was seen to end, if only its owner's lease did
+
+    def __init__(self, epoch: int, atomic: bool) -> None:
+        self.epoch = epoch
+        self.atomic = atomic  # transactional: it leaves its outcome in the inbox, under the epoch, or does nothing
 
 
 def sent(saga: SagaState, leg: Leg, event: Sent) -> None:
     if "sent" not in CALL[leg.state] or leg.op.discarded:
         raise IllegalEvent(f"{leg.key} cannot be sent while it is {leg.op.state}")
-    life = float("inf") if event.get("key_life") is True else float(event.get("key_life", 0.0))
+    life = math.inf if event.get("key_life") is True else float(event.get("key_life", 0.0))
     bound = event.get("settles_within")
     if leg.in_doubt:  # a deploy may have changed the contract since the attempts that are still open
         life = min(life, leg.key_life)
         bound = None if bound is None or leg.settles_within is None else max(bound, leg.settles_within)
     leg.key_life, leg.settles_within = life, bound
-    if all(attempt.unsent for attempt in leg.attempts):  # an outage uses up no key's life, nor any other time limit
+    # An outage uses up no key's life, nor any other time limit.
+    if not leg.attempts or all(earlier.unsent for earlier in leg.attempts):
         leg.first_sent, leg.first_moment = event["t"], None
-    leg.attempts.append(Attempt(saga.epoch, atomic="atomic" in event))
-    elapsed.sent(leg, leg.attempts[-1], event)
+    leg.attempts.append(attempt := Attempt(saga.epoch, "atomic" in event))
+    elapsed.sent(leg, attempt, event)
     if "group" in event:
         group = tuple(saga.ops[n].do for n in event["group"])
         for member in group:
@@ -104,7 +110,7 @@ def outcome(saga: SagaState, leg: Leg, event: Outcome) -> None:
 def _end_attempt(saga: SagaState, leg: Leg, event: Outcome) -> bool:
     """Note what a reply says of its own attempt. False if it says nothing more of the leg."""
     index = event["attempt"] - 1
-    if index >= len(leg.attempts) or leg.attempts[index].epoch != event.get("epoch", leg.attempts[index].epoch):
+    if index >= len(leg.attempts) or ("epoch" in event and event["epoch"] != leg.attempts[index].epoch):
         return False
     attempt, said = leg.attempts[index], event["is"]
     span = event.get("still_running", False)
@@ -144,7 +150,7 @@ def absent_at(leg: Leg, at_least: float = 0.0) -> float | None:
     """The time from which a probe's `Absent` counts. None if there is no bound, infinite while an attempt runs."""
     if leg.settles_within is None or is_unbounded(leg):
         return None
-    ended = (float("inf") if it.ended is None else max(it.ended, it.runs_until) for it in leg.attempts if it.open)
+    ended = (math.inf if it.ended is None else max(it.ended, it.runs_until) for it in leg.attempts if it.open)
     return max(max(ended, default=leg.replied) + max(leg.settles_within, at_least), leg.absent_from)
 
 
@@ -243,6 +249,8 @@ def become(saga: SagaState, leg: Leg, state: LegState) -> None:
         _mark(saga.no_return, leg, leg.may_have_landed)
     if leg.kind == "do" and state != before:
         _after_do(saga, leg, before)
+    if saga.branches:
+        saga.reindex(op)
     if saga.walk:
         saga.walk.touch(op)
 
@@ -251,9 +259,9 @@ def _after_do(saga: SagaState, leg: Leg, before: LegState) -> None:
     op = leg.op
     if op.read_only and not leg.accepted:
         return
-    if (saga.commit_blockers or leg.state in ("partial", "failed")) and not op.in_discarded_branch:
-        _mark(saga.commit_blockers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
     fell_short = leg.state in ("failed", "partial")
+    if (saga.commit_blockers or fell_short) and not op.in_discarded_branch:
+        _mark(saga.commit_blockers, op, leg.state == "partial" or (leg.state == "failed" and not op.told))
     if fell_short and op.by_model and not (op.read_only or op.in_discarded_branch or saga.decided):
         saga.missing.add(MissingWrite.of(op, len(saga.ops)))
     elif leg.state == "confirmed" and not op.in_discarded_branch:

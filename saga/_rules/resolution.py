@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ..effects.contract import SAFE_SHARE, Action, Retry
@@ -154,7 +155,7 @@ def _unsent(saga: SagaState, leg: Leg, action: Action, now: float) -> tuple[Advi
         return Advice(record=leg_event(leg, {"e": "given_up", "reason": reason})), None
     if leg.paused:
         return Advice(record=leg_event(leg, {"e": "given_up"}) if saga.decided else None), None
-    spent = tries >= attempt_limit(leg, action.retry)
+    spent = tries > 0 and tries >= attempt_limit(leg, action.retry)
     if (tries and leg.failure == "denied") or (spent and not _has_no_way_back(saga, leg)):
         return Advice(record=leg_event(leg, {"e": "given_up"})), None
     if leg.kind == "undo" and now < (until := overtakes_until(leg)):
@@ -251,4 +252,4 @@ def can_be_found_again(leg: Leg) -> bool:
     op = leg.op
     if op.read_only:
         return not (leg.accepted or op.labels)  # a caller who resumes knows the result, and does not read again
-    return leg.key_life == float("inf") and not leg.accepted and not leg.irreversible and op.business_key is None
+    return leg.key_life == math.inf and not leg.accepted and not leg.irreversible and op.business_key is None

@@ -98,15 +98,16 @@ class Overdue:
 
     def watch(self, step: Invoke) -> Procedure[Any]:
         """Make a call that was admitted, and count it for as long as it is left running."""
-        leg, then, token, ended, counted = step.leg, step.late, object(), False, False
+        leg, role, then, token, ended, counted = step.leg, step.role, step.late, object(), False, False
         assert leg
 
+        # It must not refer to the step, as that cycle would leave the whole saga to the garbage collector.
         def late(value: Any, error: BaseException | None) -> Procedure[None]:
             nonlocal ended
             with self._lock:
                 ended = True
                 if counted:
-                    self._remove(leg, step.role, token)
+                    self._remove(leg, role, token)
             if then:
                 yield from then(value, error)
 
@@ -119,12 +120,12 @@ class Overdue:
             if step.left_running:
                 with self._lock:
                     if counted := not ended:
-                        self._add(leg, step.role, token)
+                        self._add(leg, role, token)
             elif self._piles and isinstance(error, Exception):
-                self._answered(leg, step.role)
+                self._answered(leg, role)
             raise
         if self._piles:
-            self._answered(leg, step.role)
+            self._answered(leg, role)
         return value
 
     def _answered(self, leg: Leg, role: str) -> None:

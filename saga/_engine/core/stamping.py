@@ -27,8 +27,8 @@ def stamp(execution: Execution, event: JournalEvent) -> None:
     event["t"] = now = execution.now()
     if event["e"] not in elapsed.TIMED:
         return
-    began, clock = event.pop("clock", None), execution.runtime.store.clock
-    if elapsed.needs_reading(execution.saga, event) and (reading := add_reading(event, clock)):
+    began = event.pop("clock", None)
+    if elapsed.needs_reading(execution.saga, event) and (reading := add_reading(event, execution.runtime.store.clock)):
         if began:
             reading["began"], reading["error"] = began["steady"], max(began["error"], reading["error"])
         if event["e"] == "sent":

@@ -111,6 +111,8 @@ def _hold(caller: object, limit: BaseException) -> None:
 
 def watch() -> None:
     """Wrap a runner's handler, if it is installed. Outside this library, the wrapper changes nothing."""
+    if sys.modules.keys().isdisjoint(_SIGNALS):
+        return
     for module, name in _SIGNALS.items():
         if module in sys.modules and (number := getattr(signal, name, None)):
             handler = signal.getsignal(number)

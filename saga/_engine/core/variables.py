@@ -123,11 +123,10 @@ class KeptVariables:
         self._next_sweep = time.monotonic() + _SWEEP_EVERY if shared else math.inf
 
     def same(self, one: Context, other: Context) -> bool:
-        ours = self.ours
-        for variable in one:
-            if one[variable] is not other.get(variable, _UNSET) and variable not in ours:
+        for variable in {*one, *other}.difference(self.ours):
+            if one.get(variable, _UNSET) is not other.get(variable, _UNSET):
                 return False
-        return all(variable in one or variable in ours for variable in other)
+        return True
 
     def prepared(self, captured: Context) -> Context:
         context = side_thread.routed_as_here(captured)
