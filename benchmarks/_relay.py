@@ -45,6 +45,8 @@ class Relay:
         self.cuts = 0
         self.to_cut: str | None = None  # of the next COMMIT: its "request" or its "reply"
         self.doomed: End | None = None  # what it says next is dropped, with its connection
+        self.to_hold = b""  # what the next request to be held contains
+        self.held: list[tuple[socket.socket, bytes]] = []  # each with its connection to the server
 
     def serve(self) -> None:
         self.selector.register(self.listener, selectors.EVENT_READ)
@@ -59,7 +61,7 @@ class Relay:
                         self.read(end)
                 elif key.fileobj is self.listener:
                     self.accept()
-                elif command := os.read(key.fd, 64):
+                elif command := os.read(key.fd, 4096):
                     self.obey(command.decode().strip())
                 else:
                     return
@@ -84,6 +86,14 @@ class Relay:
                 self.loses_new = False
             case ["cut", what]:
                 self.to_cut = what
+            case ["hold", containing]:
+                self.to_hold = bytes.fromhex(containing)
+            case ["deliver"]:
+                server, request = self.held.pop()
+                with server:
+                    server.setblocking(True)
+                    server.sendall(request)
+                    server.recv(1)
         print(self.round_trips, self.cuts, flush=True)
 
     def accept(self) -> None:
@@ -108,6 +118,9 @@ class Relay:
             data = b""
         if self.to_cut and end.is_client and b"COMMIT\0" in data:
             self.doomed, self.to_cut = end if self.to_cut == "request" else end.peer, None
+        if self.to_hold and end.is_client and self.to_hold in data:
+            self.held.append((end.peer.socket.dup(), data))
+            self.doomed, self.to_hold = end, b""
         if end is self.doomed:
             self.cuts += 1
             self.close(end)

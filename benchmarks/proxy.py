@@ -86,9 +86,17 @@ class Proxy:
         """Drop the connection that carries the next COMMIT: before the server gets it, or after."""
         self._ask(f"cut {lose}")
 
+    def hold_next(self, containing: bytes) -> None:
+        """Keep the next request that has these bytes. Its client is cut off, and the server is not told."""
+        self._ask(f"hold {containing.hex()}")
+
+    def deliver_held(self) -> None:
+        """Send that request on after all, and wait until the server answers."""
+        self._ask("deliver")
+
     @property
     def cuts(self) -> int:
-        """How many connections have been dropped so."""
+        """How many clients have been cut off in those two ways."""
         return (self._final or self._ask("count"))[1]
 
     def _ask(self, command: str) -> list[int]:
