@@ -365,12 +365,13 @@ def _in_branch(session: Session, request: Request, details: CallDetails) -> set[
     if contract.commutes is None and (why := branches.lost_update(saga, session.branch, request.writes or ())):
         raise not_sent(Conflict, saga.id, contract.name, request.scrub(session, why))
     built_on = branches.built_on(*access)
-    if not contract.read_only:
-        built_on |= {n for n in session.peeked if not saga.ops[n].in_discarded_branch}
     if session.branch:
         details["branch"] = session.branch.n
     if built_on:
         details["built_on"] = sorted(built_on)
+    if session.peeked and not contract.read_only and (peeked := session.new_peeks()):
+        details["peeked"] = sorted(peeked)
+        return built_on | peeked
     return built_on
 
 
