@@ -1,11 +1,14 @@
 """An owner's write, and the SQL that refuses it. Both databases share it.
 
 A write is refused if the saga has another owner, or if the database has lost something that the write builds on, as a
-failover can: the owner's last write, or an inbox row that the owner has applied.
+failover can: the owner's last write, or an inbox row that the owner has applied. An owner that has released its saga may
+write again, and so take it back, as long as nobody has claimed it or posted to it.
 """
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from .if_free import IfFree
 
 HELD_UP = -1  # a store's answer, in place of an inbox's size: another transaction holds the saga's row or its id
 
@@ -35,6 +38,8 @@ class Write(NamedTuple):
     seq: int
     events: str | None  # None only renews the lease
     applied: dict[int, str] | None = None  # by number: the texts of the inbox rows taken in since the last write
+    replaces: bool = False  # its row takes the place of one that was written ahead, and did not come true
+    if_free: IfFree | None = None
 
     @property
     def begins(self) -> bool:
@@ -50,5 +55,6 @@ ON CONFLICT (id) DO UPDATE SET
     due = CASE WHEN NOT excluded.held AND s.mail > excluded.mail THEN excluded.updated ELSE excluded.due END,
     needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END
 WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND excluded.write_no - s.write_no IN (0, 1)
-    AND s.mail >= excluded.mail AND (s.held OR NOT excluded.held)
+    AND s.mail >= excluded.mail
+    AND (s.held OR CASE WHEN excluded.write_no = s.write_no THEN NOT excluded.held ELSE s.mail = excluded.mail END)
 """

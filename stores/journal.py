@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .clock import Clock
 from .codec import dumps
 from .fenced_write import InboxRow, Write
+from .if_free import IfFree
 from .store import Event
 
 RENEW_AT = 2 / 3  # of the lease still left. Until then a write leaves `due`, and so its index, alone
+_FORESEEN_WITHIN = 0.25  # seconds, after which an intent that was written ahead and not acted on is taken back
 
 
 class Journal:
     __slots__ = (
+        "_ahead",
         "_applied",
+        "_attached",
         "_buffer",
         "_clock",
+        "_met",
         "_offset",
+        "_resent",
         "_sealed",
         "_sealed_events",
+        "_sealed_to",
         "appended",
         "due",
         "durable",
         "epoch",
         "fenced",
+        "foreseen",
         "held",
         "id",
         "inbox_checked",
@@ -62,7 +70,7 @@ class Journal:
         self.held = True
         self.write_no = 0
         self.fenced = False  # someone else owns the saga
-        self.appended = self.durable = 0  # counts of events
+        self.appended = self.durable = 0  # counts of the changes to write
         self.inbox_size = self.inbox_read = 0  # rows known to be in the inbox, and rows taken in
         self.inbox_checked = 0.0  # how recent the last word on the inbox is
         self.state, self.needs_attention = "open", False
@@ -72,11 +80,49 @@ class Journal:
         self._buffer: list[Event] = []
         self._sealed: Write | None = None
         self._sealed_events: list[Event] = []
+        self._sealed_to, self._resent = 0, False
+        self._attached: tuple[IfFree, ...] = ()  # each needs a write
+        self._ahead: Sequence[Event] = ()  # may have been written as the next row, and have not all been recorded
+        self.foreseen: Sequence[Event] = ()  # those, if they were, and nothing else has been recorded since
+        self._met = 0  # how many of them have been
 
     def append(self, event: Event) -> None:
         """The caller holds `lock`."""
+        if self.foreseen:
+            if event == self.foreseen[self._met]:
+                self._met += 1
+                if self._met == len(self.foreseen):
+                    self.seq, self._ahead, self.foreseen, self._met = self.seq + 1, (), (), 0
+                return
+            self._take_back()
         self._buffer.append(event)
         self.appended += 1
+
+    def stamp_as_foreseen(self, event: Event) -> None:
+        """If this is the event that was written ahead, give it the time that it has there."""
+        written = self.foreseen[self._met]
+        if {**event, **{name: written[name] for name in ("t", "clock") if name in written}} == written:
+            event.update(written)
+
+    def _take_back(self) -> None:
+        """Have the next write replace the row that was written ahead."""
+        self._buffer += self.foreseen[: self._met]
+        self.foreseen, self._met = (), 0
+        self.appended += 1
+
+    def attach(self, work: IfFree) -> IfFree:
+        """Send this with the next write that has room. Returns what will have the answer. The caller holds `lock`."""
+        if self.foreseen:
+            self._take_back()
+        self.appended += 1
+        if not (self._attached and self._attached[-1].absorb(work)):
+            work.after = self.appended
+            self._attached += (work,)
+        return self._attached[-1]
+
+    @property
+    def has_attached(self) -> bool:
+        return bool(self._attached or (self._sealed and self._sealed.if_free))
 
     def applied(self, seq: int, row: list[Event]) -> None:
         """Have the next write refused unless this inbox row is still there. The caller holds `lock`."""
@@ -85,13 +131,24 @@ class Journal:
 
     def release_lease(self, due: float | None, needs: str | None) -> None:
         """Give up the lease with the next write. The caller holds `lock`."""
+        if self.foreseen:
+            self._take_back()
         self.held, self.due, self.needs = False, due, needs
         self.appended += 1
 
     def unwritten(self) -> list[Event]:
         return self._sealed_events + self._buffer
 
+    def unfulfilled(self) -> list[Event]:
+        """What the history may have, though it was never acted on."""
+        work = self._sealed and self._sealed.if_free
+        return [*self._ahead, *(work.foreseen if work and work.row else ())]
+
     def wants_write(self, now: float) -> bool:
+        if self.foreseen and now > self.inbox_checked + _FORESEEN_WITHIN:
+            with self.lock:
+                if self.foreseen:
+                    self._take_back()
         return not self.fenced and (self.durable < self.appended or (self.held and self._ageing(now)))
 
     def _ageing(self, now: float) -> bool:
@@ -113,23 +170,35 @@ class Journal:
     def seal(self, now: float, pack: Callable[[list[Event]], str] = dumps) -> Write | None:
         """The next write. One that was not acknowledged is sent again unchanged, since it may have committed."""
         with self.lock:
+            self._resent = self._sealed is not None
             if self._sealed is None and self.wants_write(now):
-                events = self._buffer
-                due = self.due
-                if self.held:
+                work, self._attached = self._attached[0] if self._attached else None, self._attached[1:]
+                events, held, due, needs = self._buffer, self.held or bool(self._attached), self.due, self.needs
+                if held:
                     due = self.lease_time(now) + self.lease if self._ageing(now) else self.until
+                if work and work.release and self.held and not self._attached:
+                    held, work.lease_end, (due, needs) = False, due, work.release
+                if work and work.foreseen and work.after == self.appended:
+                    work.row = pack(work.foreseen)
+                replaces = bool(self._ahead) and self.durable < self.appended
+                row = pack(events) if events or replaces else None
                 self.write_no += 1
                 self._sealed = Write(
-                    self.id, self.uid, self.epoch, self.state, self.needs_attention, self.held, due, self.needs,
-                    self.inbox_read, now, self.write_no, self.seq + bool(events), pack(events) if events else None,
-                    self._applied or None,
+                    self.id, self.uid, self.epoch, self.state, self.needs_attention, held, due, needs, self.inbox_read,
+                    now, self.write_no, self.seq + (row is not None), row, self._applied or None, replaces, work,
                 )  # fmt: skip
                 self._sealed_events, self._buffer, self._applied = events, [], {}
+                self._sealed_to = self.appended - len(self._attached)
             return None if self.fenced else self._sealed
 
     @property
     def in_doubt(self) -> bool:
         return self._sealed is not None
+
+    @property
+    def needs_another_write(self) -> bool:
+        """Before the next write is sealed: whether that one cannot have all that was appended."""
+        return self._sealed is not None or len(self._attached) > 1
 
     def acknowledge(self, inbox_size: int | None) -> None:
         """Take the database's answer to the sealed write: the size of the inbox, or None if it was fenced out."""
@@ -138,8 +207,24 @@ class Journal:
             if inbox_size is None or write is None:
                 self.fenced = True
                 return
-            self.seq, self.inbox_checked = write.seq, write.updated
+            self.seq, self.inbox_checked = max(write.seq, self.seq), write.updated
             self.inbox_size = max(inbox_size, self.inbox_size)
             self.until = (write.due or 0.0) if write.held else 0.0
-            self.durable += len(self._sealed_events) + (not write.held)
-            self._sealed, self._sealed_events = None, []
+            self.durable, self._sealed, self._sealed_events = self._sealed_to, None, []
+            if write.replaces:
+                self._ahead = ()
+            if write.if_free:
+                self._answered(write.if_free, was_read=inbox_size == write.mail)
+
+    def _answered(self, work: IfFree, *, was_read: bool) -> None:
+        if work.release and work.lease_end is not None:
+            if work.done:
+                self.held, (self.due, self.needs) = False, work.release
+            else:
+                self.until = work.lease_end
+        if work.row and work.done and was_read:
+            self._ahead = work.foreseen
+            self.foreseen = work.foreseen if work.after == self.appended else ()
+        elif work.row and self._resent:  # an earlier try may have written it, or may yet
+            self._ahead = work.foreseen
+            self._take_back()

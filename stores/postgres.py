@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import psycopg
@@ -29,47 +30,21 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.schema import CreateSchema
 
-from . import encodings, migrate, patches, search_path, sockets, sqlstates
+from . import batch, encodings, migrate, patches, search_path, sockets, sqlstates
 from .clock import ServerClock
-from .durability import DURABLE, cover_lone_statements
+from .durability import DURABLE, cover_lone_statements, limit_idling
 from .errors import StoreError
-from .fenced_write import COLUMNS, HELD_UP, ON_CONFLICT, Write
-from .schema import VERSION, history, inbox, sagas
+from .fenced_write import HELD_UP, Write
+from .notifications import Notifications, is_pooled
+from .pipeline import Pipeline
+from .schema import metadata, sagas
 from .store import STORED_VERSION, Store
 
 _NOW = cast(func.extract("epoch", func.clock_timestamp()), Double)
 _MIGRATION_LOCK = 0x5A6A_0001
-_QUEUE_LOCKS = 0x5A6A_0002
 _OLDEST = 12  # the first with MATERIALIZED
-
-# As in `at_once`.
-_DUE = "CASE WHEN NOT held AND due <= updated THEN least(due, date_part('epoch', clock_timestamp())) ELSE due END"
-# A batch that waits for one saga's row, or for an id that an open transaction has enqueued, holds up all the others.
-_IMPATIENT = "set_config('lock_timeout', '10ms', true)"
-_BATCH = f"""
-WITH w AS (
-    SELECT * FROM jsonb_to_recordset($1::jsonb) AS w(
-        id text, uid text, epoch int, state text, needs_attention bool, held bool, due float8, needs text, mail int,
-        updated float8, write_no int, seq int, events text, applied jsonb)
-), kept AS (
-    INSERT INTO {{sagas}} AS s ({COLUMNS}) SELECT {COLUMNS.replace("due", _DUE)} FROM w
-    WHERE ({{version}}) = '{VERSION}' AND (SELECT {_IMPATIENT}) IS NOT NULL
-        AND (epoch = 1 AND write_no = 1 OR (SELECT true FROM {{sagas}} WHERE id = w.id)) {{also}}
-    {ON_CONFLICT}
-    RETURNING s.uid, s.mail
-), appended AS (
-    INSERT INTO {{history}} (uid, seq, events)
-    SELECT uid, seq, events FROM w WHERE events IS NOT NULL AND uid IN (SELECT uid FROM kept) ON CONFLICT DO NOTHING
-)
-SELECT uid, mail, date_part('epoch', clock_timestamp()), {DURABLE} FROM kept
-"""
-_STILL_IN_INBOX = """AND NOT EXISTS (
-    SELECT FROM jsonb_each_text(applied)
-    WHERE value IS DISTINCT FROM (SELECT events FROM {inbox} WHERE uid = w.uid AND seq = key::int))"""
-
-
-def _lock(stripes: list[int]) -> str:
-    return f"SELECT pg_advisory_xact_lock({_QUEUE_LOCKS}, n), {DURABLE} FROM unnest(ARRAY{stripes}) n"
+_SENT = Write._fields[:-1]
+_ID = itemgetter("id")
 
 
 def require_recent_postgres(major: int) -> None:
@@ -89,16 +64,16 @@ class PostgresStore(Store):
         self._autocommit = self.engine.execution_options(isolation_level="AUTOCOMMIT")
         self.engine = self.engine.execution_options(isolation_level="READ COMMITTED")
         self._pool = engine
-        self._cursor: psycopg.RawCursor[Any] | None = None
+        self._line: Pipeline | None = None
         self.clock = ServerClock()
+        self.wakeups = Notifications(self)
         names = {
             t.name[5:]: psycopg.sql.Identifier(*filter(None, (schema, t.name))).as_string()
-            for t in (sagas, history, inbox)
+            for t in metadata.tables.values()
         }
-        names["version"] = self.compile(STORED_VERSION)[0].replace("%%", "%")  # a raw cursor takes % as it is
-        self._batch = _BATCH.format(**names, also="").encode()
-        self._checking_batch = _BATCH.format(**names, also=_STILL_IN_INBOX.format(**names)).encode()
-        self._version = f"SELECT ({names['version']})".encode()
+        names["version"] = self.compile(STORED_VERSION)[0].replace("%%", "%")  # libpq takes % as it is
+        self._statements = {name: text.format(**names) for name, text in batch.STATEMENTS.items()}
+        self._statements |= {"version": f"SELECT ({names['version']})", "rollback": "ROLLBACK"}
 
     def _adopt(self, connection: psycopg.Connection[Any], _: object) -> None:
         sockets.adopt(connection)
@@ -131,14 +106,13 @@ class PostgresStore(Store):
         return self.write(writes[:half]) | self.write(writes[half:])
 
     def _write(self, writes: Sequence[Write]) -> dict[str, int]:
-        statement = self._checking_batch if any(write.applied for write in writes) else self._batch
         try:
-            cursor = self._cursor or self._open()
-            batch = to_json([self._row(write) for write in sorted(writes)]).decode()  # rows are locked in order of id
+            line = self._line or self._open()
             asked = time.monotonic()
-            rows = cursor.execute(statement, (batch,)).fetchall()
+            rows = self._send(line, writes)
             if not rows:  # each saga has another owner, or the schema has changed
-                migrate.require_current(cursor.execute(self._version).fetchall()[0][0])
+                found = line.run(("version",))[0][0][0]
+                migrate.require_current(found and found.decode())
         except psycopg.errors.LockNotAvailable:
             raise
         except BaseException as error:
@@ -147,17 +121,41 @@ class PostgresStore(Store):
                 raise self.translate(error) from None
             raise
         if rows:
-            self.clock.set(rows[0][2], asked)
-        return {row[0]: row[1] for row in rows}
+            self.clock.set(float(rows[0][3]), asked)
+        done = {row[0].decode() for row in rows if row[2] == b"t"}
+        for write in writes:
+            if write.if_free:
+                write.if_free.done = write.uid in done
+        return {row[0].decode(): int(row[1]) for row in rows}
+
+    def _send(self, line: Pipeline, writes: Sequence[Write]) -> list[list[Any]]:
+        """Sagas' rows are locked in order of id, and after the stripes."""
+        rows = [self._row(write) for write in writes]
+        if not any(write.if_free for write in writes):
+            rows.sort(key=_ID)
+            checks = any(write.applied or write.replaces for write in writes)
+            return line.run(("checking" if checks else "plain", self._json(rows)))[0]
+        given, stripes = batch.with_locks(writes, rows, self._escape)
+        rows.sort(key=_ID)
+        try:
+            return line.run(("begin",), ("lock", self._json(given), stripes.encode()), ("with locks",), ("commit",))[2]
+        except psycopg.errors.LockNotAvailable:
+            line.run(("rollback",))
+            raise
 
     def _row(self, write: Write) -> dict[str, Any]:
         """Its names are escaped here, since an escape that is added to JSON would not be valid there."""
-        row = write._asdict()
-        row["id"] = encodings.escape(write.id, self._codec)
-        row["needs"] = write.needs and encodings.escape(write.needs, self._codec)
+        row = dict(zip(_SENT, write, strict=False))
+        row["id"], row["needs"] = self._escape(write.id), write.needs and self._escape(write.needs)
         return row
 
-    def _open(self) -> psycopg.RawCursor[Any]:
+    def _escape(self, name: str) -> str:
+        return encodings.escape(name, self._codec)
+
+    def _json(self, value: object) -> bytes:
+        return to_json(value).decode().encode(self._codec)
+
+    def _open(self) -> Pipeline:
         """The writer's own connection, outside the pool, so that a full pool cannot hold up a lease."""
         self.prepare()
         with self._translated():
@@ -165,27 +163,27 @@ class PostgresStore(Store):
         connection: Any = self._pooled.driver_connection
         self._pooled.detach()
         connection.autocommit = True
-        self._cursor = cursor = psycopg.RawCursor(connection)
-        # A pooler makes up the process id that it gives its clients. Without one, the plan can be kept.
-        if cursor.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
-            cursor.execute("SET enable_seqscan = off; SET jit = off")  # it must stay right as the tables grow
-            connection.prepare_threshold = 0
-        return cursor
+        self._line = line = Pipeline(connection, self._statements)
+        if not is_pooled(connection):  # the plans can be kept
+            connection.execute("SET enable_seqscan = off; SET jit = off")  # they must stay right as the tables grow
+            line.prepares = True
+        return line
 
     def _drop(self) -> None:
-        cursor, self._cursor = self._cursor, None
-        if cursor:
-            cursor.connection.close()
+        line, self._line = self._line, None
+        if line:
+            line.connection.close()
             self._pooled.invalidate()
 
     def close(self) -> None:
+        self.wakeups.flush()
         self._drop()
         for engine in self.engines:
             engine.dispose()
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._cursor = None
+        self._line = None
         self.clock.after_fork()
 
     def translate(self, error: Exception) -> StoreError:
@@ -239,12 +237,10 @@ class PostgresStore(Store):
         return self._autocommit.connect()
 
     def _begin(self, connection: Connection, idle: float = 10.0) -> None:
-        # A process that is stopped in mid-transaction must not keep a saga's row locked.
-        milliseconds = min(int(idle * 1000), 2**31 - 1)
-        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds}; SELECT {DURABLE}")
+        connection.exec_driver_sql(f"{limit_idling(idle)}; SELECT {DURABLE}")
 
     def serialize(self, connection: Connection, stripes: list[int]) -> None:
-        connection.exec_driver_sql(_lock(stripes))
+        connection.exec_driver_sql(batch.lock(stripes))
 
     def atomically(self, stripes: list[int], statements: Iterable[tuple[Any, dict[str, Any]]]) -> list[Any]:
         """In one round trip: statements that are sent as one text are one transaction."""
@@ -255,7 +251,9 @@ class PostgresStore(Store):
                 text, constants = self.compile(statement)
                 script.append(cursor.mogrify(text, constants | parameters))
             try:
-                cursor.execute(";".join(["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", _lock(stripes), *script]))
+                cursor.execute(
+                    ";".join(["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", batch.lock(stripes), *script])
+                )
             except BaseException:
                 connection.invalidate()
                 raise

@@ -110,11 +110,12 @@ lock_rows = Table(
     Column("queue", _Name, primary_key=True),  # a digest of the scope and the resource
     Column("uid", _Name, primary_key=True),
     Column("mode", _Name, primary_key=True),
-    Column("ticket", BigInteger, nullable=False),  # the order within the queue
+    Column("ticket", BigInteger, nullable=False),  # the order within the queue. A reader has 0
     Column("waiting", Boolean, nullable=False),  # a call is waiting for it, unless it has been granted
     sqlite_with_rowid=False,
 )
 Index("saga_places_uid", lock_rows.c.uid)
+Index("saga_places_order", lock_rows.c.queue, lock_rows.c.ticket)
 
 TABLES = (version, *metadata.tables.values())
 ADDED = {joins.name, chat_labels.name}  # the tables that version 0001 lacks

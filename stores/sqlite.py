@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Dialect, Double, Engine, QueuePool, Table, bindparam, event
 from sqlalchemy.dialects.sqlite import insert
 
-from . import file_modes, forks, migrate
+from . import file_modes, forks, if_free, migrate
 from .clock import Clock, VirtualMachine
 from .errors import StoreError
 from .fenced_write import COLUMNS, ON_CONFLICT, Write
@@ -21,6 +21,16 @@ from .wal import WriteAheadLog
 
 _UPSERT = f"INSERT INTO saga_sagas AS s ({COLUMNS}) VALUES ({', '.join('?' * 11)}) {ON_CONFLICT} RETURNING mail"
 _APPEND = "INSERT INTO saga_history (uid, seq, events) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+_REPLACE = "INSERT OR REPLACE INTO saga_history (uid, seq, events) VALUES (?, ?, ?)"
+_LOOK = "SELECT 1 FROM saga_places p WHERE p.queue = ?2 AND {} LIMIT 1"
+_READER = _LOOK.format(if_free.READER.format(uid="?1"))
+_RIVAL = _LOOK.format(if_free.RIVAL.format(uid="?1", mode="?3"))
+_ROWS = f"SELECT queue, mode, {if_free.MARK} FROM saga_places p WHERE uid = ?"
+_ADD = f"""INSERT OR IGNORE INTO saga_places (uid, queue, mode, ticket, waiting)
+    VALUES (?1, ?2, ?3, {if_free.TICKET.format(places="saga_places", queue="?2", mode="?3")}, false)"""
+_LEAVE = "DELETE FROM saga_places WHERE uid = ? AND queue = ? AND mode = ?"
+_TAKE_KEY = """INSERT INTO saga_keys AS k (uid, digest, operation) VALUES (?, ?, ?)
+    ON CONFLICT (digest) DO UPDATE SET uid = k.uid WHERE k.operation = excluded.operation"""
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
@@ -59,6 +69,37 @@ def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA secure_delete = ON")
 
 
+def _write(connection: sqlite3.Connection, write: Write) -> int | None:
+    """Returns the size of the saga's inbox, or None if the write is refused."""
+    work, uid = write.if_free, write.uid
+    leaving = connection.execute(_ROWS, (uid,)).fetchall() if work and work.keep is not None else None
+    free = work is not None and (leaving == [] or not any(_is_hindered(connection, uid, *it) for it in work.looks))
+    if work and work.lease_end is not None and not free:
+        write = write._replace(held=True, due=work.lease_end)
+    if not (kept := connection.execute(_UPSERT, write[:11]).fetchall()):
+        return None
+    mail: int = kept[0][0]
+    if write.events is not None:
+        connection.execute(_REPLACE if write.replaces else _APPEND, (uid, write.seq, write.events))
+    if work:
+        work.done = free and all(connection.execute(_TAKE_KEY, (uid, *key)).rowcount for key in work.keys.items())
+    if work and work.done:
+        keep = work.keep or ()
+        gone = [
+            (uid, queue, mode) for queue, mode, mark in leaving or () if not ((queue, mode) in keep or (keep and mark))
+        ]
+        connection.executemany(_LEAVE, gone + [(uid, *row) for row in work.drop])
+        connection.executemany(_ADD, [(uid, *row) for row in work.add])
+        if work.row is not None and mail == write.mail:
+            connection.execute(_APPEND, (uid, write.seq + 1, work.row))
+    return mail
+
+
+def _is_hindered(connection: sqlite3.Connection, uid: str, queue: str, mode: str) -> bool:
+    look = (_READER, (uid, queue)) if mode == if_free.READERS else (_RIVAL, (uid, queue, mode))
+    return bool(connection.execute(*look).fetchall())
+
+
 class SqliteStore(Store):
     driver_error = sqlite3.Error
 
@@ -89,10 +130,8 @@ class SqliteStore(Store):
                 connection.execute("BEGIN IMMEDIATE")
                 migrate.require_current(*connection.execute(self._version).fetchall()[0])
                 for write in writes:
-                    for (mail,) in connection.execute(_UPSERT, write[:11]).fetchall():
+                    if (mail := _write(connection, write)) is not None:
                         kept[write.uid] = mail
-                        if write.events is not None:
-                            connection.execute(_APPEND, (write.uid, write.seq, write.events))
         except sqlite3.Error as error:
             raise self.translate(error) from None
         finally:

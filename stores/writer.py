@@ -58,7 +58,7 @@ def write_all(store: Store, journals: Iterable[Journal]) -> list[Journal]:
         journals, waiting = waiting, []
         for journal in journals:
             fits = room >= 0 and journal.id not in batch
-            if not fits or (journal.in_doubt and not journal.fenced):
+            if not fits or (journal.needs_another_write and not journal.fenced):
                 waiting.append(journal)
             if fits and (write := journal.seal(now, store.rows.pack)):
                 batch[journal.id] = journal, write

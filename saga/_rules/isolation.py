@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from . import refused_releases
 from .branches import rivals
 from .events import Overwritten, ReadEnded
-from .transitions import LANDED, SETTLED
+from .transitions import LANDED, OPEN, SETTLED
 
 if TYPE_CHECKING:
     from .state import Leg, Op, SagaState
@@ -79,13 +79,24 @@ def ahead_of(row: LockRow, queue: Iterable[LockRow]) -> list[LockRow]:
     return sorted((it for it in queue if _blocks(it, row)), key=lambda it: it.ticket)
 
 
+def holders(queue: Iterable[LockRow]) -> list[LockRow]:
+    """The writers' rows that are granted."""
+    found: list[LockRow] = []
+    earlier: dict[str, dict[str, LockRow]] = {}  # by mode: rows of two sagas stand for all
+    for row in sorted(filter(writes, queue), key=lambda it: it.ticket):
+        if not any(_blocks(other, row) for rows in earlier.values() for other in rows.values()):
+            found.append(row)
+        if len(rows := earlier.setdefault(row.mode, {})) < 2:
+            rows[row.uid] = row
+    return found
+
+
 def waits_for(row: LockRow, queue: list[LockRow]) -> list[str]:
     """The uids that a lock row waits for. Those that only queue in between are no part of a deadlock, yet."""
     if not writes(row):
         return [row.queue] if row.mode == AWAIT else []
     ahead = ahead_of(row, queue)
-    holders = [it for it in ahead if not any(_blocks(other, it) for other in queue)]
-    return [it.uid for it in holders or ahead]
+    return [it.uid for it in [it for it in holders(queue) if _blocks(it, row)] or ahead]
 
 
 def note_lock_requests(saga: SagaState, op: Op, names: Iterable[str]) -> None:
@@ -126,12 +137,16 @@ def is_out_of_the_way(saga: SagaState, op: Op) -> bool:
     return is_left and leg.raw and not (leg.forced or leg.in_flight)
 
 
+def _is_finished_with_locks(op: Op) -> bool:
+    return bool(op.discarded or op.joined or (op.in_discarded_branch and op.void))
+
+
 def needed(saga: SagaState) -> set[LockRequest]:
     """The lock rows that a saga must keep."""
     if saga.state in SETTLED:
         return set()
     locking = (op for op in saga.ops if op.lock_requests and not is_out_of_the_way(saga, op))
-    ops = (op for op in locking if not (op.discarded or op.joined or (op.in_discarded_branch and op.void)))
+    ops = (op for op in locking if not _is_finished_with_locks(op))
     if past_return(saga):
         held = [(request, _unfinished(saga, op)) for op in ops for request in op.lock_requests]
         in_use = {name for (name, _), unfinished in held if unfinished}
@@ -143,6 +158,23 @@ def needed(saga: SagaState) -> set[LockRequest]:
         requests |= {(name, READ) for name in saga.isolation.reads}
         requests |= {(name, READ) for op in saga.awaiting_admission for name in op.reads}
     return requests
+
+
+def freed(saga: SagaState) -> set[LockRequest]:
+    """The lock rows of an open saga that only discarded branches needed, and no longer do. It gives each once."""
+    locking = saga.losers.locking
+    over = [op for op in locking if not op.lock_requests or _is_finished_with_locks(op) or is_out_of_the_way(saga, op)]
+    saga.losers.locking = {op: None for op in locking.keys() - over if op.undoable or op.state in OPEN}
+    return {it for op in over for it in op.lock_requests if not _is_needed(saga, it)}
+
+
+def _is_needed(saga: SagaState, request: LockRequest) -> bool:
+    name, mode = request
+    ops = saga.resources[name].lockers
+    while ops and _is_finished_with_locks(ops[-1]):
+        ops.pop()
+    needing = (op for op in reversed(ops) if not (_is_finished_with_locks(op) or is_out_of_the_way(saga, op)))
+    return (mode == WRITE and name in saga.isolation.touches) or any(request in op.lock_requests for op in needing)
 
 
 def _sent_to(saga: SagaState, name: str) -> Iterator[Op]:
@@ -165,15 +197,16 @@ def notices(saga: SagaState, kept: set[LockRequest]) -> dict[str, Overwritten]:
     """For each resource that a saga has written and no longer needs, what its readers must be told."""
     told: dict[str, Overwritten] = {}
     for name in saga.resources.keys() - {name for name, mode in kept if mode != READ}:
-        if sent := [op for op in saga.resources[name].writers if op.do.attempts]:
-            ops = [op for op in sent if op.do.state != "failed"]
+        # A reader may have seen the intent of a discarded call, if that was written ahead.
+        if sent := [op for op in saga.resources[name].writers if op.do.attempts or (op.discarded and not op.staged)]:
+            ops = [op for op in sent if op.do.attempts and op.do.state != "failed"]
             told[name] = {
                 "e": "overwritten",
                 "resource": name,
                 "by": saga.id,
                 "standing": [op.key for op in ops if not op.void],
                 "aborted": [op.key for op in ops if saga.backing_out or op.in_discarded_branch],
-                "failed": [op.key for op in sent if op.do.state == "failed"],
+                "failed": [op.key for op in sent if op.do.state == "failed" or not op.do.attempts],
             }
     return told
 

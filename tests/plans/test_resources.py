@@ -11,6 +11,7 @@ import pytest
 from sqlalchemy import create_engine, event, make_url
 
 from saga import Aborted, Busy, Coordinator, InvalidCall, Pending, Rejected, Retry, Unresolved, Unsettled, effect
+from saga._engine.core.locks import Locks
 from saga.stores import lock_queue
 from saga.stores.connect import open_store
 from tests.settling.children import Children, exit_code
@@ -176,6 +177,7 @@ def test_a_slow_saga_that_said_what_it_touches_is_not_overtaken(make, bank):
 @on_sqlite
 def test_a_saga_that_is_cancelled_as_it_takes_its_places_gives_them_up(make, bank, monkeypatch):
     coordinator, joined, go_on, join = make(), threading.Event(), threading.Event(), lock_queue.join
+    hold(coordinator, "holder", touches=A)
     monkeypatch.setattr(lock_queue, "join", lambda *args: (join(*args), joined.set(), go_on.wait(30))[0])
 
     async def enter():
@@ -533,13 +535,13 @@ def test_a_wait_for_a_touched_resource_that_is_over_makes_no_deadlock(make, bank
 
 
 def killed(url, bank, when):
-    def die(*args):
+    def die(*args, **options):
         os.kill(os.getpid(), signal.SIGKILL)
 
     _, put = bank.tools()
     if when == "writing":
         bank.after["put a"] = die
-    setattr(lock_queue, "leave" if when == "letting go" else "in_queues", die)
+    setattr(*((Locks, "release_locks") if when == "letting go" else (lock_queue, "front")), die)
     run(Coordinator(url, bank.effects, lease=1, background=False), "dead", (put, "a", 1), resume_within=0)
 
 
@@ -575,7 +577,7 @@ def test_what_was_enqueued_waits_for_a_busy_resource_and_keeps_its_place(make, u
     assert puts(bank) == [1, 100, 2]
 
 
-def test_a_saga_that_names_no_resource_asks_nothing_beyond_its_journal(make, bank):
+def test_a_saga_that_meets_no_other_asks_nothing_beyond_its_journal(make, bank):
     _, put = bank.tools()
     tools = [bank.tool("look", read_only=True), bank.tool("book", undo=True), bank.tool("mail", open_world=True)]
     coordinator, checkouts = make(bank.effects), []
@@ -588,9 +590,12 @@ def test_a_saga_that_names_no_resource_asks_nothing_beyond_its_journal(make, ban
                 for tool in tools:
                     tool()
         s.branch("lost").discard()
-    assert len(checkouts) == 0
     run(coordinator, None, (put, "a", 1), (put, "a", 2), touches=A)
-    assert len(checkouts) == 2  # to take its place, and to give it up
+    run(coordinator, None, (put, "a", 3), (put, "b", 4))
+    assert len(checkouts) == 0
+    hold(coordinator, "holder", touches=A)
+    run(coordinator, None, touches=A)
+    assert len(checkouts) == 1
 
 
 def test_a_former_owner_can_neither_take_places_nor_give_them_up(make, url, bank):
@@ -600,7 +605,7 @@ def test_a_former_owner_can_neither_take_places_nor_give_them_up(make, url, bank
     with coordinator.resume("trip"):
         now = store.load("trip")
         assert lock_queue.join(store, now.uid, now.epoch - 1, [("other", "write")], False) is None
-        lock_queue.leave(store, now.uid, now.epoch - 1, [], {}, "read")
+        lock_queue.leave(store, now.uid, now.epoch - 1, [], {})
         assert rows(coordinator) == 1
     assert lock_queue.join(store, now.uid, now.epoch, [("other", "write")], False) is None
 

@@ -11,7 +11,7 @@ from saga._engine.session import lifecycle
 from saga._rules import approvals, branches, evidence, isolation, order, planner, resolution, write_skew
 from saga._rules.state import Leg, SagaState
 from saga.effects.contract import Contract
-from saga.stores import lock_queue, sqlite
+from saga.stores import sqlite
 
 
 class Mutant(NamedTuple):
@@ -86,7 +86,7 @@ def _ready_without(attribute):
 
 
 def _unlocks_while(state):
-    def thin_out(execution):
+    def thin_out(execution, soon=False):
         if execution.saga.isolation.has_lock_rows and execution.saga.state == state:
             yield from execution.locks.release_locks(everything=True)
 
@@ -181,12 +181,18 @@ MUTANTS = {
     "reads-are-not-handed-on": Mutant("write skew", (write_skew,), "handed_on", _returns(())),
     "touches-take-no-lock": Mutant("lock order", (lifecycle,), "_lock_declared", _at_once),
     "open-world-goes-first": Mutant("release", (order.ReleaseWalk,), "rank", _open_world_first),
+    "any-releases-overlap": Mutant("overlap", (order,), "names_its_resources", _returns(True)),
     "failures-hold-nothing-back": Mutant("release", (planner,), "_release", _overlooks_failures),
     "discarded-branches-are-not-undone": Mutant("A4", (order.BranchUndoWalk,), "work", _returns(None)),
     "discarded-branches-are-released": Mutant("discarded", (branches,), "_discard", _discards_in_name_only),
     "deadlocks-are-not-found": Mutant("progress", (Locks,), "find_deadlock", _at_once),
     "commits-wait-unseen": Mutant("progress", (Locks,), "declare_waits", _at_once),
-    "locks-are-never-left": Mutant("locks", (lock_queue,), "leave", _returns(None)),
+    "locks-are-never-left": Mutant("locks", (Locks,), "release_locks", _at_once),
+    "locks-are-always-free": Mutant("A7", (sqlite,), "_RIVAL", lambda real: real.replace("LIMIT 1", "LIMIT 0")),
+    "readers-are-overlooked": Mutant(
+        "lost update", (sqlite,), "_READER", lambda real: real.replace("LIMIT 1", "LIMIT 0")
+    ),
+    "intents-are-not-taken-back": Mutant("A1", (sqlite,), "_REPLACE", lambda real: real.replace("REPLACE", "IGNORE")),
     "interrupted-owners-keep-their-lease": Mutant("progress", (settle,), "owning", lambda _: lambda _, work: work),
     "a-release-can-be-interrupted": Mutant("locks", (execution,), "regardless", lambda _: lambda make, *_: make()),
     "approval-is-not-needed": Mutant("approval", (approvals,), "lacks", _returns(None)),

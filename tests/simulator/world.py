@@ -15,7 +15,7 @@ from unittest.mock import patch
 from sqlalchemy import create_engine
 
 from saga._admin import verdicts
-from saga._engine.core import locks
+from saga._engine.core import lock_waits
 from saga._engine.core.loading import view
 from saga._receipt import receipt_of
 from saga._rules.transitions import SETTLED
@@ -285,7 +285,7 @@ def simulate(store, seed, crash_at=None, until=None, kind=World):
     logging.disable(logging.WARNING)  # the engine warns of each injected outage
     world = kind(store, seed, crash_at, until)
     try:
-        with patch.multiple(locks, _LONGEST_PAUSE=_QUEUE_POLL, _DETECT_EVERY=_QUEUE_POLL), _watchdog():
+        with patch.multiple(lock_waits, _LONGEST_PAUSE=_QUEUE_POLL, _DETECT_EVERY=_QUEUE_POLL), _watchdog():
             return world.run()
     finally:
         for generator in world.generators:  # left to the collector, they would be closed in any order, at any time

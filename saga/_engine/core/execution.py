@@ -16,11 +16,12 @@ from ..._rules.branches import BranchState
 from ..._rules.events import Begun, Claimed, JournalEvent, Outcome, Planned
 from ..._rules.state import Leg, Op, SagaState
 from ..._rules.transitions import SETTLED
+from ..._rules.workflows import is_put_off
 from ...effects.outcomes import SagaError
 from ...stores.clock import Deadline
 from ...stores.errors import StoreError
 from ...stores.journal import Journal
-from ...stores.needs import unfit
+from ...stores.needs import put_off, unfit
 from ...stores.store import Stored
 from . import logs, routing, stamping
 from .base_runtime import BaseRuntime
@@ -100,9 +101,10 @@ class Execution:
 
     @property
     def locks(self) -> Locks:
-        with self.lock:
-            self._locks = self._locks or Locks(self)
-            return self._locks
+        if self._locks is None:
+            with self.lock:
+                self._locks = self._locks or Locks(self)
+        return self._locks
 
     @classmethod
     def begin(cls, runtime: BaseRuntime, id: str | None, begun: Begun, planned: Planned | None = None) -> Execution:
@@ -172,6 +174,8 @@ class Execution:
         with self.lock:
             if not self.may_record:
                 self.check()
+            if journal.foreseen:
+                journal.stamp_as_foreseen(event)
             if "t" not in event:
                 stamping.stamp(self, event)
             if self.runtime.telemetry is None:
@@ -240,8 +244,23 @@ class Execution:
                 self.ownership, self.journal.fenced = Ownership.LOST, True
                 self.failure = failure
                 self._queue_late_outcomes(self.journal.unwritten())
+                self._disown_intents()
                 self.forget()
                 self.changed.fire()
+
+    def _disown_intents(self) -> None:
+        """Tell the next owner that the intents which were written ahead were never acted on."""
+        for intent in (it for it in self.journal.unfulfilled() if it["e"] == "sent"):
+            unsent: Outcome = {
+                "e": "outcome",
+                "op": intent["op"],
+                "attempt": 1,
+                "epoch": self.journal.epoch,
+                "is": "not_sent",
+            }
+            unsent |= {"reason": "it was interrupted before it was sent", "t": self.now()}
+            self.runtime.late.append((self.saga.uid, [unsent]))
+            self.runtime.ensure_heartbeat()
 
     def abandon_after(self, error: BaseException) -> None:
         """Abandon it for an error that is being raised. Its other callers are told only of the journal's failure."""
@@ -280,6 +299,10 @@ class Execution:
             self.runtime.telemetry._ended(self)
         if self.runtime.live.get(self.saga.uid) is self:
             self.runtime.live.pop(self.saga.uid, None)
+        if self.lease_lost:  # its calls may never run again, and must not keep others from the head of a line
+            for waiter in self.runtime.waiters.of([self.saga.uid]):
+                if waiter.wake is self.changed:
+                    self.runtime.waiters.remove(waiter)
 
     def free(self, leg: Leg) -> None:
         with self.lock:
@@ -306,6 +329,8 @@ class Execution:
         """Flush, apply any new inbox rows, and return only with enough of the lease left to send."""
         for _ in range(5):
             yield from self.flush()
+            if self._locks and self._locks.unfinished:
+                yield from self._locks.finish_releases()
             if self.has_unread:
                 yield from self.read_inbox()
             if self.saga.abort_reason and not self.saga.decided:
@@ -415,6 +440,8 @@ class Execution:
             if saga.unfit and due is not None:
                 needs, pause = unfit(self.found_needs, self.runtime.token)
                 due += pause
+            elif needs is None and is_put_off(saga, self.now()):
+                needs = put_off(self.found_needs, self.runtime.token)
             if self.slot and self.slot.waits_for and due is not None and not saga.needs:
                 due, needs = self.slot.due, self.slot.waits_for
             self.ownership = Ownership.RELEASING
@@ -426,14 +453,15 @@ class Execution:
     def _give_up_lease(self, due: float | None, needs: str | None) -> None:
         with self.lock:
             if self.ownership is Ownership.RELEASING:
-                self.journal.release_lease(due, needs)
+                if self.journal.held:
+                    self.journal.release_lease(due, needs)
                 self.ownership = Ownership.RELEASED
 
     def _finish_release(self, due: float | None, needs: str | None) -> Procedure[None]:
         saga = self.saga
         try:
             if self.ownership is Ownership.RELEASING:  # under the lease, so if this owner stops, the next one does it
-                yield from self.locks.release_locks()
+                yield from self.locks.release_locks(lease=None if self.physical else (due, needs))
                 self._give_up_lease(due, needs)
             if self.physical:
                 yield Query(self.physical.close, in_transaction=True)

@@ -1,45 +1,43 @@
-"""An execution's locks on resources: requesting them, waiting for them, detecting deadlocks, and releasing them."""
+"""An execution's lock rows: requesting them and releasing them. `lock_waits.py` waits for them."""
 
 from __future__ import annotations
 
 import hashlib
-import math
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..._errors import Busy, held_up, not_sent
-from ..._rules import isolation, masking, write_skew
+from ..._rules import isolation, write_skew
+from ..._rules.events import Overwritten
 from ..._rules.isolation import AWAIT, READ, WRITE, LockRequest
 from ..._rules.state import Op
 from ..._rules.transitions import SETTLED
 from ...effects.values import canonical
-from ...stores import lock_queue, stored, torn
+from ...stores import lock_queue
+from ...stores.if_free import READERS, IfFree, Row
 from ...stores.lock_queue import LockRow
-from ...stores.stored import Stored
-from .steps import Pause, Procedure, Query, Signal, WouldBlock, sleep
+from . import deadlocks, lock_waits
+from .deadlocks import Deadlock as Deadlock
+from .lock_waits import by_queue
+from .steps import Procedure, Query, Signal
 
 if TYPE_CHECKING:
     from .execution import Execution
 
 APPROVALS = "approval:"  # a saga that wants approval is found by its lock row in a queue of its own, with this prefix
-_FIRST_PAUSE = 0.002  # for each saga ahead
-_LONGEST_PAUSE = 0.05
-_DETECT_EVERY = 0.25  # the longest gap between deadlock checks near the head of a queue; a new wait checks sooner
-# Waiters far back check up to this many times less often, or a long queue would starve its head.
-_MAX_DETECT_BACKOFF = 4
+_DECIDED = ("committing", "committed")
 
 
-class Deadlock(Exception):
-    """This saga is the youngest in a cycle of waits."""
-
-
-def is_idle(holder: LockRow | Stored, until: float) -> bool:
-    """Whether a saga will make no move of its own before that time."""
-    return not holder.held and (holder.due is None or holder.due > until)
+class _Release(NamedTuple):
+    work: IfFree
+    needed: set[LockRequest]
+    notices: dict[str, Overwritten]
+    reads: set[str]  # the queues of what a decided saga has read
+    everything: bool
+    additions: int
 
 
 class Locks:
@@ -50,29 +48,69 @@ class Locks:
         self.granted: set[LockRequest] = set()
         self.for_approval = APPROVALS + execution.saga.uid, "wanted"
         self.awaiting: Counter[str] = Counter()  # the uids that it waits for, other than in a queue
+        self.declared: set[str] = set()  # those of them for which it has a row
         self.released_at = 0.0
         self.unlocked = Signal()  # fires when it has released locks
+        self.unfinished: list[_Release] = []  # those that were left to the next write
+        self._queues: dict[str, str] = {}
         self._waiting: set[LockRequest] = set()  # requests whose lock rows are marked `waiting`
         self._serial = threading.Lock()  # a query keeps running after its caller is cancelled
         self._journaled = False  # the journal says that there may be rows, so any later owner removes them
-        self._kept: set[tuple[str, str]] | None = None
+        self._kept: set[Row] | None = None  # it has no other rows
+        self._additions = 0  # counts the times at which it may have got more
 
     def queue(self, name: str) -> str:
-        return hashlib.sha256(canonical([self.execution.saga.scope, name]).encode()).hexdigest()[:40]
+        if name not in self._queues:
+            self._queues[name] = hashlib.sha256(canonical([self.execution.saga.scope, name]).encode()).hexdigest()[:40]
+        return self._queues[name]
+
+    def _note_rows(self) -> None:
+        """The caller holds the lock, and is about to add rows."""
+        if not self.execution.saga.isolation.has_lock_rows:
+            self.execution.record({"e": "queued"})
+        self._kept, self._additions = None, self._additions + 1
+
+    def attach(self, work: IfFree) -> IfFree:
+        """Have the next write do this, unless rows cannot be added just now. The caller holds the lock."""
+        if work.add:
+            if self._serial.locked() or self.execution.saga.state in SETTLED:  # a query may be deleting rows
+                return work
+            self._note_rows()
+        self.execution.check()
+        return self.execution.journal.attach(work)
+
+    def answer(self, work: IfFree) -> Procedure[bool]:
+        """Whether attached work was done. If so, the inbox has been read up to that moment."""
+        execution = self.execution
+        yield from execution.flush()
+        self._journaled |= bool(work.add) and work.done
+        if work.done and execution.journal.inbox_size > execution.saga.inbox_read:
+            yield from execution.read_inbox()
+        return work.done
+
+    def if_free(self, work: IfFree) -> Procedure[bool]:
+        with self.execution.lock:
+            work = self.attach(work)
+        return self.answer(work)
+
+    def wanting(self, requests: Iterable[LockRequest]) -> IfFree:
+        rows = {(self.queue(name), mode) for name, mode in requests}
+        return IfFree(looks=rows, add=rows.copy())
 
     def join(
-        self, rows: Collection[tuple[str, str]], *, waiting: bool = False, also: Iterable[str] = ()
+        self, rows: Collection[Row], *, waiting: bool = False, also: Iterable[str] = ()
     ) -> Procedure[list[LockRow]]:
+        """Take a place in these queues, whoever is there."""
         execution = self.execution
-        if not self._journaled:
-            if not execution.saga.isolation.has_lock_rows:
-                execution.record({"e": "queued"})
+        with execution.lock:
+            self._note_rows()
+        if not self._journaled or execution.journal.has_attached:
             yield from execution.flush()
             self._journaled = True
 
         def join() -> list[LockRow] | None:
             with self._serial:
-                self._kept = None
+                self._kept, self._additions = None, self._additions + 1
                 if not execution.owned:
                     return None  # it began too late, and nobody would remove its rows
                 return lock_queue.join(self.store, execution.saga.uid, execution.journal.epoch, rows, waiting, also)
@@ -86,15 +124,17 @@ class Locks:
     def request(self, requests: Iterable[LockRequest], *, waiting: bool = False) -> Procedure[list[LockRow]]:
         return self.join({(self.queue(name), mode) for name, mode in requests}, waiting=waiting)
 
+    def request_ahead(self, requests: set[LockRequest]) -> Procedure[set[LockRequest]]:
+        """Queue for locks that no call waits for yet. Returns those that are granted at once."""
+        if (yield from self.if_free(self.wanting(requests))):
+            return requests
+        uid, queues = self.execution.saga.uid, by_queue((yield from self.request(requests)))
+        return {it for it in requests if lock_waits.is_granted(uid, it[1], queues.get(self.queue(it[0]), []))}
+
     def request_declared(self) -> Procedure[None]:
         """Request the saga's declared resources now. Later calls need no round trip for those granted at once."""
-        saga = self.execution.saga
-        queues = by_queue((yield from self.request((name, WRITE) for name in saga.isolation.touches)))
-        for name in saga.isolation.touches:
-            queue = queues.get(self.queue(name), [])
-            ours = (row for row in queue if row.uid == saga.uid and row.mode == WRITE)
-            if any(not isolation.ahead_of(row, queue) for row in ours):
-                self.granted.add((name, WRITE))
+        granted = yield from self.request_ahead({(name, WRITE) for name in self.execution.saga.isolation.touches})
+        self.granted |= granted
 
     def catch_up(self, found: list[LockRow]) -> Procedure[None]:
         """Read the inbox, if these lock rows show that it has unread rows."""
@@ -110,76 +150,12 @@ class Locks:
             self._waiting |= requests
         if not requests:
             return
-        names = {(self.queue(name), mode): name for name, mode in requests}
-        found = yield from self.join(names, waiting=True)
-        steady = self.store.clock.machine.steady
-        began, detect_at, pause, queue_length = steady(), -math.inf, 0.0, 0
-        deadline, seen = began + wait, dict[Signal, int]()
-        while not op.discarded:
-            queues = by_queue(found)
-            mine = [row for row in found if row.uid == saga.uid and (row.queue, row.mode) in names]
-            if len(mine) < len(names):
-                execution.abandon()  # only a new owner deletes the rows
-            execution.check()
-            blocked = next(((it, ahead) for it in mine if (ahead := isolation.ahead_of(it, queues[it.queue]))), None)
-            if blocked is None:
-                yield from self.catch_up(found)
-                with execution.lock:
-                    if not op.discarded:
-                        self.granted |= requests
-                return
-            row, ahead = blocked
-            if over := next(
-                (it for it in ahead if isinstance(it, LockRow) and it.state in SETTLED and not it.held), None
-            ):
-                yield Query(partial(lock_queue.clear, self.store, over.uid))
-                found = yield Query(partial(lock_queue.in_queues, self.store, list(queues)))
-                continue
-            if steady() >= min(detect_at, deadline):
-                yield from self.find_deadlock()
-                interval = min(max(steady() - began, _LONGEST_PAUSE), _DETECT_EVERY)
-                detect_at = steady() + interval * min(max(len(ahead) - 2, 1), _MAX_DETECT_BACKOFF)
-            until = execution.now() + deadline - steady()
-            flagged = (it for it in ahead if isinstance(it, LockRow) and it.needs_attention)
-            stuck = [it for it in flagged if is_idle(it, until)]
-            if stuck or steady() >= deadline:
-                cure = yield from self._if_torn((stuck or ahead)[0])
-                if stuck and not cure:
-                    raise held_up(saga.id, op.effect, self._held(names[row.queue, row.mode], stuck[0]))
-                raise self._busy(op, names[row.queue, row.mode], stuck or ahead, cure)
-            timeout = min(detect_at, deadline) - steady()
-            predecessor = execution.runtime.live.get(ahead[-1].uid)
-            try:
-                if predecessor and not predecessor.lease_lost:  # it is in this process, and signals when it unlocks
-                    unlocked = predecessor.locks.unlocked
-                    yield Pause(timeout, unlocked, seen.get(unlocked, 0), on_others=True)
-                    seen = {unlocked: unlocked.count}
-                else:
-                    pause = min(2 * pause if len(ahead) == queue_length else _FIRST_PAUSE * len(ahead), _LONGEST_PAUSE)
-                    yield sleep(min(pause, timeout), on_others=True)
-                    queue_length = len(ahead)
-            except WouldBlock as cure:
-                raise self._busy(op, names[row.queue, row.mode], ahead, str(cure)) from None
-            found = yield Query(partial(lock_queue.in_queues, self.store, list(queues)))
-
-    def _if_torn(self, holder: isolation.LockRow) -> Procedure[str]:
-        assert isinstance(holder, LockRow)
-        if not (yield Query(partial(torn.among, self.store, [holder.uid]))):
-            return ""
-        cure = stored.cure(holder.id, holder.uid)
-        return f"That saga has lost part of its history, and will not settle by itself. {cure}"
-
-    def _held(self, name: str, holder: isolation.LockRow) -> str:
-        assert isinstance(holder, LockRow)
-        return f"{masking.name(self.execution.saga, name)} is held by saga {holder.id!r}, which is {holder.state}"
-
-    def _busy(self, op: Op, name: str, ahead: Sequence[isolation.LockRow], cure: str = "") -> Busy:
-        more = f", and {len(ahead) - 1} more are ahead" if len(ahead) > 1 else ""
-        if isinstance(ahead[0], LockRow) and ahead[0].needs_attention:
-            more = f" and needs attention{more}"
-        change = "name what it changes with writes=" if name == isolation.UNNAMED else "give the effect a longer wait="
-        why = f"{self._held(name, ahead[0])}{more}. {cure or 'Try again once that has settled'}"
-        return not_sent(Busy, self.execution.saga.id, op.effect, why, "" if cure else f", or {change}")
+        found = yield from self.request(requests, waiting=True)
+        if (yield from lock_waits.until_granted(execution, op, requests, found, wait)):
+            with execution.lock:
+                if not op.discarded:
+                    self.granted |= requests
+                    self._waiting -= requests
 
     @contextmanager
     def waiting_for(self, uid: str) -> Iterator[None]:
@@ -191,35 +167,13 @@ class Locks:
 
     def declare_waits(self, uids: Iterable[str]) -> Procedure[None]:
         """Add waits for whole sagas, not for resources, to the wait-for graph, and check for a deadlock."""
-        if new := {(uid, AWAIT) for uid in uids} - self.granted:
-            yield from self.join(new, waiting=True)
-            self.granted |= new
+        if new := set(uids) - self.declared:
+            yield from self.join({(uid, AWAIT) for uid in new}, waiting=True)
+            self.declared |= new
         yield from self.find_deadlock()
 
     def find_deadlock(self) -> Procedure[None]:
-        """Each waiting open saga looks for a cycle whose other open sagas are older, so exactly one aborts."""
-        me = self.execution.saga.uid
-
-        def goes_first(row: LockRow) -> bool:
-            if row.state == "committing":
-                return row.uid != me and isolation.writes(row)
-            return row.state == "open" and row.uid <= me
-
-        paths: dict[str, list[str]] = {me: []}
-        frontier = {me}
-        while frontier:
-            found: list[LockRow] = yield Query(partial(lock_queue.awaited_by, self.store, frontier))
-            queues, reached = by_queue(found), set()
-            younger = {it.uid for it in found if it.uid > me and it.state == "open"}
-            for row in (it for it in found if it.uid in frontier and it.waiting and goes_first(it)):
-                path = [*paths[row.uid], repr(row.id)]
-                for uid in isolation.waits_for(row, list(queues[row.queue])):
-                    if uid == me and row.uid != me:
-                        raise Deadlock(f"it was the youngest in a deadlock: {' waits for '.join([*path, path[0]])}")
-                    if uid not in younger and uid not in paths:
-                        paths[uid] = path
-                        reached.add(uid)
-            frontier = reached
+        return deadlocks.find(self.execution)
 
     def _needed(self) -> set[LockRequest]:
         saga = self.execution.saga
@@ -228,47 +182,101 @@ class Locks:
             needed |= {(uid, AWAIT) for uid in self.awaiting}
         return needed
 
-    def _rows(self, requests: set[LockRequest]) -> set[tuple[str, str]]:
+    def _rows(self, requests: set[LockRequest]) -> set[Row]:
         rows = {(name if mode == AWAIT else self.queue(name), mode) for name, mode in requests}
         return rows | {self.for_approval} if self.execution.saga.state == "open" else rows
 
-    def release_locks(self, *, everything: bool = False) -> Procedure[None]:
-        """Release the locks that are no longer needed, once the events that ended the need are durable."""
+    def _keep_only(self, needed: set[LockRequest]) -> None:
+        self.granted &= needed
+        self.declared = {uid for uid in self.declared if (uid, AWAIT) in needed}
+
+    def release_freed(self) -> Procedure[None]:
+        """Release what only discarded branches needed. With nobody else about, the saga's size is no cost."""
         execution = self.execution
         with execution.lock:
+            work = IfFree()
+            if not (self._waiting or self.declared or self._serial.locked()):
+                if not (freed := isolation.freed(execution.saga)):
+                    return
+                self.granted -= freed
+                self._kept, self._additions = None, self._additions + 1
+                work.drop = {(self.queue(name), mode) for name, mode in freed}
+                work.looks = {(queue, READERS) for queue, _ in work.drop}
+                execution.journal.attach(work)
+        if work.drop:
+            yield from execution.flush()
+        if work.done:
+            self.unlocked.fire()
+        else:
+            yield from self.release_locks()
+
+    def release_locks(
+        self, *, everything: bool = False, soon: bool = False, lease: tuple[float | None, str | None] | None = None
+    ) -> Procedure[None]:
+        """Release the locks that are no longer needed, along with the events that ended the need.
+
+        With `soon`, that is left to the next write. With `lease`, which is the saga's next `due` and `needs`, the same
+        write gives that up too, unless readers must be told first.
+        """
+        execution = self.execution
+        if self._waiting and execution.owned:
+            yield from self._stop_waiting(everything)
+        with execution.lock:
             needed = set() if everything else self._needed()
-            notices, keep = isolation.notices(execution.saga, needed), self._rows(needed)
-            reads = write_skew.read(execution.saga) if execution.saga.state in ("committing", "committed") else ()
-            asking = (*execution.saga.awaiting_admission, *(leg.op for leg in execution.saga.open))
-            wanted = {request for op in asking for request in isolation.locks_needed(execution.saga, op)}
-            idle, self._waiting = (self._waiting & needed) - wanted - self.granted, self._waiting & wanted
-        if idle and execution.owned:
-            yield from self.request(idle)  # keep these rows, and clear their `waiting`
-        if keep == self._kept:
-            return
+            if (keep := self._rows(needed)) == self._kept:
+                return
+            self._keep_only(needed)
+            notices, decided = isolation.notices(execution.saga, needed), execution.saga.state in _DECIDED
+            reads = set(map(self.queue, write_skew.read(execution.saga))) if decided else set()
+            work = IfFree({(self.queue(name), READERS) for name in notices}, keep=keep, release=lease)
+            work.add = {(queue, write_skew.DECIDED) for queue in reads if keep}  # as `handed_on` would
+            release = _Release(work, needed, notices, reads, everything, self._additions)
+            if not self._serial.locked():  # or else a join could land after it
+                execution.journal.attach(work)
+                if soon:
+                    self.unfinished.append(release)
+                    return
         yield from execution.flush()
+        yield from self._finish(release)
 
-        def leave() -> None:
-            with self._serial:
-                with execution.lock:  # another call may have come to need more meanwhile
-                    now = needed if everything else needed | self._needed()
-                    self.granted &= now
-                kept, at = self._rows(now) | keep, execution.now()
-                writing = {name for name, mode in now if mode != READ}
-                posts = {self.queue(name): {**it, "t": at} for name, it in notices.items() if name not in writing}
-                uid, changed = execution.saga.uid, {queue for queue, it in posts.items() if it["standing"]}
-                hand_on = partial(write_skew.handed_on, uid, set(map(self.queue, reads)), changed, stays=bool(kept))
-                lock_queue.leave(
-                    self.store, uid, execution.journal.epoch, kept, posts, READ, hand_on if reads else None
-                )
-                self._kept = kept
+    def finish_releases(self) -> Procedure[None]:
+        """Complete the releases that were left to a write, if it has been made."""
+        while True:
+            with self.execution.lock:
+                if not self.unfinished or self.execution.journal.has_attached:
+                    return
+                release = self.unfinished.pop(0)
+            yield from self._finish(release)
 
-        yield Query(leave)
+    def _finish(self, release: _Release) -> Procedure[None]:
+        if not release.work.done:
+            yield Query(partial(self._leave_and_tell, release))
+        with self.execution.lock:
+            if release.additions == self._additions:
+                self._kept = release.work.keep
         self.unlocked.fire()
 
+    def _leave_and_tell(self, release: _Release) -> None:
+        execution, uid = self.execution, self.execution.saga.uid
+        with self._serial:
+            with execution.lock:  # another call may have come to need more meanwhile
+                now = release.needed if release.everything else release.needed | self._needed()
+                self._keep_only(now)
+                self._additions += now != release.needed
+            kept, at = self._rows(now) | (release.work.keep or set()), execution.now()
+            writing = {name for name, mode in now if mode != READ}
+            posts = {self.queue(name): {**it, "t": at} for name, it in release.notices.items() if name not in writing}
+            changed = {queue for queue, it in posts.items() if it["standing"]}
+            hand_on = partial(write_skew.handed_on, uid, release.reads, changed, stays=bool(kept))
+            lock_queue.leave(self.store, uid, execution.journal.epoch, kept, posts, hand_on if release.reads else None)
 
-def by_queue(found: Iterable[LockRow]) -> dict[str, list[LockRow]]:
-    queues: dict[str, list[LockRow]] = {}
-    for row in found:
-        queues.setdefault(row.queue, []).append(row)
-    return queues
+    def _stop_waiting(self, everything: bool) -> Procedure[None]:
+        """Clear `waiting` in the rows that the saga keeps, and that no call waits for any more."""
+        saga = self.execution.saga
+        with self.execution.lock:
+            asking = (*saga.awaiting_admission, *(leg.op for leg in saga.open))
+            wanted = {request for op in asking for request in isolation.locks_needed(saga, op)}
+            idle, self._waiting = self._waiting - wanted - self.granted, self._waiting & wanted
+            idle = idle & self._needed() if idle and not everything else set()
+        if idle:
+            yield from self.request(idle)

@@ -15,11 +15,12 @@ from ..._rules.transitions import FailureKind
 from ...effects.call import Call
 from ...effects.contract import Contract
 from ...effects.outcomes import NotSent, describe
+from ..core import stamping
 from ..core.execution import INBOX_POLL, Execution
 from ..core.locks import Deadlock
 from ..core.steps import Invoke, Procedure, Query
 from ..core.transaction import SagaTransaction
-from . import business_keys, call_inputs, outcomes, read_tracking, transactional
+from . import attempts, business_keys, call_inputs, outcomes, read_tracking, transactional
 
 _PREVIEW_PATIENCE = 600.0  # seconds after an enqueued call is due for which a preview with no answer is tried again
 
@@ -27,25 +28,64 @@ _PREVIEW_PATIENCE = 600.0  # seconds after an enqueued call is due for which a p
 def take_key_and_locks(execution: Execution, op: Op, wait: float) -> Procedure[Admitted]:
     """Take an operation's business key and its locks. Returns the event that admits it."""
     saga, admitted = execution.saga, leg_event(op.do, {"e": "admitted"})
-    if op.business_key is not None:
+    if names := isolation.reads_to_track(saga, op):
+        admitted["reading"] = {name: [] for name in names}
+        if execution.runtime.contracts[op.effect].isolated:
+            admitted["isolated"] = True
+    has_queued = saga.enqueued and saga.isolation.has_lock_rows
+    is_free = not has_queued and (yield from _take_if_free(execution, op, admitted))
+    if op.business_key is not None and not is_free:
         joined = yield from business_keys.take_or_join(execution, op, wait)
-        if saga.isolation.has_lock_rows and any(mode == isolation.AWAIT for _, mode in execution.locks.granted.copy()):
+        if saga.isolation.has_lock_rows and execution.locks.declared:
             yield from execution.locks.release_locks()  # a wait that is over must not look like part of a deadlock
         if joined:
-            return admitted | {"joined": joined}
+            return leg_event(op.do, {"e": "admitted", "joined": joined})
     if not op.discarded and (op.lock_requests or (op.reads and saga.isolation.touches)):
-        yield from execution.locks.acquire(op, wait)
+        if not is_free:
+            yield from execution.locks.acquire(op, wait)
         with execution.lock:
             if saga.isolation.reads and (reason := isolation.lost_update(saga, op)):
                 execution.begin_abort(reason)
-    if not op.discarded and (names := isolation.reads_to_track(saga, op)):
-        isolated = execution.runtime.contracts[op.effect].isolated
-        admitted["reading"] = yield from read_tracking.begin(execution, names, isolated=isolated)
-        if isolated:
-            admitted["isolated"] = True
+    if names and not (is_free or op.discarded):
+        admitted["reading"] = yield from read_tracking.begin(execution, names, isolated="isolated" in admitted)
     if op.approval.needed and not op.discarded:
         yield from execution.locks.join([execution.locks.for_approval])
     return admitted
+
+
+def _take_if_free(execution: Execution, op: Op, admitted: Admitted) -> Procedure[bool]:
+    """Take all that a call needs in one write, unless another saga is in the way."""
+    keys = {} if op.business_key is None else {(yield from business_keys.digest_for(execution, op)): op.key}
+    with execution.lock:
+        saga, locks = execution.saga, execution.locks
+        requests = isolation.locks_needed(saga, op) - locks.granted
+        work = locks.wanting([*requests, *((name, isolation.READ) for name in admitted.get("reading", ()))])
+        if op.discarded or not (keys or work.add):
+            return not op.discarded
+        work.keys, work.foreseen = keys, _foreseen(execution, op, admitted)
+        work = locks.attach(work)
+    is_free = yield from locks.answer(work)
+    with execution.lock:
+        if is_free and not op.discarded:
+            locks.granted |= requests
+    return is_free
+
+
+def _foreseen(execution: Execution, op: Op, admitted: Admitted) -> list[JournalEvent]:
+    """What must be durable next, if nothing is left to decide or to find out once the call has its key and locks."""
+    saga, contract = execution.saga, execution.runtime.contracts[op.effect]
+    must_ask = op.approval.needed or wants_preview(execution, contract, op) or saga.abort_reason
+    is_masked = saga.privacy.redactor and "reading" in admitted
+    if must_ask or is_masked or saga.enqueued or (saga.isolation.reads and isolation.lost_update(saga, op)):
+        return []
+    events: list[JournalEvent] = [admitted.copy()]
+    if not op.staged:
+        if op.read_only or op.uses or contract.snapshot or contract.transactional:
+            return []
+        events.append(attempts.with_terms(leg_event(op.do, {"e": "sent"}), contract.do))
+    for event in events:
+        stamping.stamp(execution, event)
+    return events
 
 
 def may_preview(execution: Execution, contract: Contract, op: Op) -> bool:

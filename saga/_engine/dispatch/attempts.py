@@ -70,7 +70,7 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
     except Exception as error:
         with execution.lock:
             if move.stands(execution.saga):
-                execution.record(_with_terms(leg_event(leg, {"e": "sent"}), action))
+                execution.record(with_terms(leg_event(leg, {"e": "sent"}), action))
                 reply(execution, leg, len(leg.attempts), unsent(error), error)
         return
     with execution.lock:
@@ -78,7 +78,7 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
             return
         rests_on_key = leg.in_doubt and not leg.forced
         rests_on_approval = leg.op.approval.until and leg.kind == "do" and not leg.in_doubt
-        execution.record(_with_terms(intent, action))
+        execution.record(with_terms(intent, action))
         move.revision = leg.revision
 
     try:
@@ -117,7 +117,9 @@ def _attempt(execution: Execution, contract: Contract, action: Action, leg: Leg,
 
     def answered(value: Any, error: BaseException | None, still_running: bool = False) -> bool:
         nonlocal returned
-        others_open = any(it.open for n, it in enumerate(leg.attempts, 1) if n != call.attempt)
+        others_open = len(leg.attempts) > 1 and any(
+            it.open for n, it in enumerate(leg.attempts, 1) if n != call.attempt
+        )
         outcome, result = outcomes.of_tool(action, value, error, call, others_open=others_open)
         if contract.read_only and outcome["is"] == NO_REPLY:
             outcome["is"], still_running = "not_sent", False
@@ -165,7 +167,7 @@ def bind(contract: Contract, action: Action, kind: LegKind, call: Call) -> Attem
     return Attempt(action.function.fn, call)
 
 
-def _with_terms(intent: Sent, action: Action | None) -> Sent:
+def with_terms(intent: Sent, action: Action | None) -> Sent:
     """Add the contract's time limits to the intent. A later contract cannot make this attempt safer than they say."""
     if action and action.key_life:
         intent["key_life"] = True if action.key_life == math.inf else action.key_life

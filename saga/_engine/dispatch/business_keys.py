@@ -20,7 +20,7 @@ from ...stores import joins
 from ...stores.store import Stored
 from ..core.execution import Execution
 from ..core.loading import view
-from ..core.locks import is_idle
+from ..core.lock_waits import is_idle
 from ..core.steps import Procedure, Query, WouldBlock, sleep
 
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
@@ -126,12 +126,20 @@ def _released_spelling(execution: Execution, op: Op) -> Procedure[str | None]:
     return key if is_owned else None
 
 
+def digest_for(execution: Execution, op: Op) -> Procedure[str]:
+    return digest_of(execution.saga.scope, (yield from _released_spelling(execution, op)) or op.business_key)
+
+
 def _take_or_find(execution: Execution, op: Op, wait: float) -> Procedure[str | None]:
-    store, key = execution.runtime.store, (yield from _released_spelling(execution, op)) or op.business_key
-    digest = digest_of(execution.saga.scope, key)
+    store, digest = execution.runtime.store, (yield from digest_for(execution, op))
     yield from execution.flush()  # whoever finds the key taken must find its operation too
     deadline, pause, former = execution.deadline(wait), 0.01, None
     while (holder := (yield Query(partial(store.take_key, digest, execution.saga.uid, op.key, former)))) != op.key:
+        ours = execution.saga.find(holder)  # as when a discarded branch had the key
+        if ours and frees_its_key(execution.saga, ours.op):
+            yield from execution.flush()
+            former = holder
+            continue
         if not (stored := (yield from _load(execution, holder))):
             former = holder
             continue

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import cast
 
 from ..._rules import isolation, write_skew
 from ..._rules.fold import leg_event
 from ..._rules.isolation import READ
 from ..._rules.state import Op, SagaState, uid_of
 from ...stores import lock_queue
+from ...stores.if_free import READERS, IfFree
 from ...stores.lock_queue import LockRow
+from ..core import stamping
 from ..core.execution import Execution
 from ..core.loading import view
-from ..core.locks import Deadlock, by_queue
+from ..core.lock_waits import by_queue
+from ..core.locks import Deadlock
 from ..core.steps import Procedure, Query
 
 _Ask = Callable[[SagaState, str], list[str]]
@@ -28,8 +32,8 @@ def _ask_writers(
     for name in names:
         answers[name] = keys = dict[str, str]()
         queue = queues.get(execution.locks.queue(name), [])
-        for it in queue:
-            if it.uid == execution.saga.uid or not isolation.writes(it) or isolation.ahead_of(it, queue):
+        for it in cast(list[LockRow], isolation.holders(queue)):
+            if it.uid == execution.saga.uid:
                 continue
             if (local := execution.runtime.live.get(it.uid)) and local.journal.epoch == it.epoch:
                 with local.lock:
@@ -51,12 +55,16 @@ def end(execution: Execution, op: Op) -> Procedure[None]:
     """A writer's intent is durable before it sends, so its journal now shows all that the read can have seen."""
     names = [read.name for read in op.tracked_reads]
     queues = [execution.locks.queue(name) for name in names]
-    found = yield Query(partial(lock_queue.in_queues, execution.runtime.store, queues))
-    seen = yield from _ask_writers(execution, names, found, isolation.visible)
-    yield from execution.locks.catch_up(found)
-    # Urgent: a caller who is resumed after a crash may still act on this read.
-    read = leg_event(op.do, {"e": "read", "seen": {name: keys for name, keys in seen.items() if keys}})
-    execution.record(read, urgent=True)
+    read = leg_event(op.do, {"e": "read", "seen": {}})
+    with execution.lock:
+        stamping.stamp(execution, alone := read.copy())
+        work = execution.locks.attach(IfFree({(queue, READ) for queue in queues}, foreseen=[alone]))
+    if not (yield from execution.locks.answer(work)):
+        found = yield Query(partial(lock_queue.in_queues, execution.runtime.store, queues))
+        seen = yield from _ask_writers(execution, names, found, isolation.visible)
+        yield from execution.locks.catch_up(found)
+        read = leg_event(op.do, {"e": "read", "seen": {name: keys for name, keys in seen.items() if keys}})
+    execution.record(read, urgent=True)  # a caller who is resumed after a crash may still act on this read
 
 
 def await_others(execution: Execution) -> Procedure[None]:
@@ -94,10 +102,19 @@ def find_write_skew(execution: Execution, late: Collection[str] = ()) -> Procedu
     its writes.
     """
     saga, locks, store = execution.saga, execution.locks, execution.runtime.store
+
+    def is_stale() -> bool:
+        with execution.lock:
+            return bool(write_skew.stale(saga))
+
     with execution.lock:
         reading = {locks.queue(name): name for name in write_skew.read(saga)}
         writing = {locks.queue(name): name for name in late or write_skew.written(saga)}
     marks = {(queue, write_skew.DECIDED) for queue in reading}
+    if marks and not is_stale():
+        unread = IfFree({(queue, READERS) for queue in writing}, add=marks.copy())
+        if (yield from locks.if_free(unread)) and not is_stale():
+            return None  # a saga that is decided from now on finds these marks
     while marks:
         found = yield from locks.join(marks, also=writing)
         if saga.backing_out:
@@ -108,7 +125,7 @@ def find_write_skew(execution: Execution, late: Collection[str] = ()) -> Procedu
         rows = (yield Query(partial(lock_queue.sharing_a_queue, store, [saga.uid]))) if stale else []
         marks = write_skew.confirmed([row for row in rows if row.uid == saga.uid], stale)
     if not any(write_skew.closes(row, saga.uid, writing) for row in _of_standing_sagas(found)):
-        return None  # a saga that is decided from now on finds these marks
+        return None
 
     asked, reached = set[str](), {saga.uid: ""}
     while not asked.issuperset(reached):  # each look is whole, as a saga that leaves meanwhile hands its rows on

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ from ...effects.outcomes import Denied, NotSent, SagaError, describe
 from ...effects.values import TooLarge
 from ...stores.clock import Deadline
 from ..core import routing
-from ..core.execution import Execution, SagaAborting
+from ..core.execution import Execution, LeaseLost, SagaAborting
 from ..core.locks import Deadlock
 from ..core.steps import Invoke, Procedure, Spawn
 from ..dispatch import admission, attempts, business_keys, call_inputs, outcomes, read_tracking, settle, transactional
@@ -172,8 +173,13 @@ def record_when_free(session: Session, request: Request, record: Callable[[], T]
             yield from branches.wait(session, request.contract.name, other, deadline.at)
 
 
-def run_operation(session: Session, op: Op, *, fresh: bool, wait_for_pending: bool = True) -> Procedure[Handle]:
-    """Take an operation as far as the caller's `wait` allows, and note what the caller is being told."""
+def run_operation(
+    session: Session, op: Op, *, fresh: bool, wait_for_pending: bool = True, flush: bool = True
+) -> Procedure[Handle]:
+    """Take an operation as far as the caller's `wait` allows, and note what the caller is being told.
+
+    Without `flush`, the caller makes the outcome durable before anyone sees it.
+    """
     execution = session.execution
     handle = Handle(execution, op)
     if not fresh:
@@ -198,7 +204,7 @@ def run_operation(session: Session, op: Op, *, fresh: bool, wait_for_pending: bo
             yield from _follow_up(execution, op)
         with execution.lock:
             _tell(session, handle, wait_for_pending)
-        if execution.unflushed:
+        if flush and execution.unflushed:
             yield from execution.flush()
         if execution.runtime.on_event and (execution.saga.flags or op.approval.needed):
             yield from settle.announce(execution)
@@ -244,7 +250,10 @@ def _follow_up(execution: Execution, op: Op) -> Procedure[None]:
         yield from read_tracking.end(execution, op)
     contract = execution.runtime.contracts[op.effect]
     if contract.writes_new and not op.joined and (new := set(op.lock_requests) - execution.locks.granted):
-        yield from execution.locks.request(new)
+        granted = yield from execution.locks.request_ahead(new)
+        with execution.lock:
+            if not op.void:
+                execution.locks.granted |= granted
 
 
 def _tell(session: Session, handle: Handle, wait_for_pending: bool) -> None:
@@ -304,7 +313,7 @@ def _admit(execution: Execution, op: Op) -> Procedure[None]:
         if execution.saga.isolation.has_lock_rows and isinstance(error, Exception):
             yield from execution.locks.release_locks()
         elif execution.saga.isolation.has_lock_rows:
-            yield Spawn(branches.back_out(execution, 0.0))  # a cancellation is not held up
+            yield Spawn(_leave_queues(execution))  # a cancellation is not held up
         raise
     with execution.lock:
         if op.discarded:
@@ -314,6 +323,12 @@ def _admit(execution: Execution, op: Op) -> Procedure[None]:
             execution.record(failure, urgent=True)
     if op.joined:
         yield from business_keys.watch(execution, op)
+
+
+def _leave_queues(execution: Execution) -> Procedure[None]:
+    with suppress(LeaseLost):
+        if execution.owned and execution.saga.state == "open":
+            yield from execution.locks.release_locks()
 
 
 def refused(effect: str, reason: str, branch: BranchState | None) -> Refused:

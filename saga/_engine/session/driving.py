@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from ..._rules.fold import leg_event
-from ..._rules.isolation import AWAIT
 from ..._rules.resolution import Advice, advise, attempt_limit
 from ..._rules.state import Op, uid_of
 from ...stores.clock import Deadline
@@ -34,7 +33,7 @@ def _waiting_for_owner(execution: Execution, uid: str, driving: Procedure[None])
     except Deadlock as deadlock:
         execution.begin_abort(str(deadlock))
         raise SagaAborting from None
-    if (uid, AWAIT) in execution.locks.granted and execution.owned and not execution.saga.decided:
+    if uid in execution.locks.declared and execution.owned and not execution.saga.decided:
         yield from execution.locks.release_locks()
 
 

@@ -1,4 +1,4 @@
-"""Adds two tables, and renames three columns of `saga_sagas`, which also stops processes of release 0.1.0.
+"""Adds two tables and an index, and renames three columns of `saga_sagas`, which stops processes of release 0.1.0.
 
 That release checks the schema's version only when it starts, and would misread what later ones write. But its writes
 name `turn`, its claims and loads name `lapsed`, and its lists and its pruning name `attention`, so each now fails.
@@ -33,6 +33,9 @@ def upgrade() -> None:
     uid = sa.table("saga_sagas", sa.column("uid"), schema=schema).c.uid
     last = sa.select(sa.literal("unindexed"), uid).order_by(uid.desc()).limit(1)
     op.execute(joins.insert().from_select(["operation", "uid"], last))
+    op.create_index("saga_places_order", "saga_places", ["queue", "ticket"], schema=schema)
+    places = sa.table("saga_places", sa.column("mode", sa.Text), sa.column("ticket", sa.BigInteger), schema=schema)
+    op.execute(places.update().where(places.c.mode == "read").values(ticket=0))
     if op.get_bind().dialect.name == "postgresql":
         _store_names_again(schema)
 
