@@ -31,6 +31,7 @@ class MissingWrite:
     title: str | None = None
     call_id: str | None = None
     excused: Literal["given up", "maybe a repeat"] | None = None
+    correction: Op | None = None
 
     @classmethod
     def of(cls, op: Op, since: int) -> MissingWrite:
@@ -76,15 +77,25 @@ class MissingWrites:
     def __init__(self) -> None:
         self.all: list[MissingWrite] = []
         self.blocking: list[MissingWrite] = []  # those that are neither corrected nor excused
+        self.rests_on: set[BranchState | None] = set()  # the branches that have one of them, or a correction
+        self.is_stale = False  # one of those has been discarded
+
+    def note_discard(self, branch: BranchState) -> None:
+        self.is_stale |= branch in self.rests_on
 
     def add(self, write: MissingWrite) -> None:
+        self.rests_on.add(write.branch)
         self.all.append(write)
         self.blocking.append(write)
 
     def make_up(self, op: Op) -> None:
         """Clear the missing writes that this confirmed or staged operation corrects."""
         if self.blocking:
-            self.blocking = [it for it in self.blocking if not (op.n >= it.since and it.is_corrected_by(op))]
+            for write in self.blocking:
+                if op.n >= write.since and write.is_corrected_by(op):
+                    write.correction = op
+                    self.rests_on.add(op.branch)
+            self.blocking = [it for it in self.blocking if it.correction is None]
 
     def asked_again(self, op: Op) -> None:
         """A repeat of an earlier call can be the correction of one that was refused since."""
@@ -128,11 +139,19 @@ def recount(saga: SagaState) -> None:
     """After a branch is discarded, or a call is withdrawn: what is gone is not missing, and corrects nothing."""
     missing = saga.missing
     missing.all = [write for write in missing.all if not _is_discarded(write.branch)]
-    missing.blocking = [
-        write
-        for write in missing.all
-        if not (write.excused or any(_stands(op) and write.is_corrected_by(op) for op in saga.ops[write.since :]))
-    ]
+    for write in missing.all:
+        if write.correction and not _stands(write.correction):
+            later = (op for op in saga.ops[write.since :] if _stands(op))
+            write.correction = next(filter(write.is_corrected_by, later), None)
+            if write.correction:
+                missing.rests_on.add(write.correction.branch)
+    missing.blocking = [write for write in missing.all if not (write.excused or write.correction)]
+    missing.is_stale = False
+
+
+def recount_if_stale(saga: SagaState) -> None:
+    if saga.missing.is_stale:
+        recount(saga)
 
 
 def holding_back(saga: SagaState) -> list[MissingWrite]:

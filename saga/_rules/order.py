@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import ChainMap, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 
-from .branches import resting_on_discarded
+from . import branches
+from .isolation import UNNAMED
 from .state import Leg, Op, Resource, SagaState
 from .transitions import LANDED, OPEN
 
@@ -15,8 +16,13 @@ REVERSIBLE, IRREVERSIBLE, CONFIRMS, OPEN_WORLD = range(4)
 def _accesses(
     writes: Sequence[str], reads: Sequence[str], commutes: str | None
 ) -> list[tuple[str, tuple[str, str | None]]]:
-    written = [(name, ("write", commutes)) for name in writes]
-    return [*written, *((name, ("read", None)) for name in reads if name not in writes)]
+    accesses: list[tuple[str, tuple[str, str | None]]] = []
+    for name in writes:
+        accesses.append((name, ("write", commutes)))
+    for name in reads:
+        if name not in writes:
+            accesses.append((name, ("read", None)))
+    return accesses
 
 
 def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str], commutes: str | None) -> set[int]:
@@ -30,8 +36,12 @@ def resource_edges(saga: SagaState, writes: Sequence[str], reads: Sequence[str],
 
 def staged_on(saga: SagaState, names: Iterable[str], commutes: str | None = None) -> Op | None:
     """A staged write to one of these resources, outside the group `commutes`."""
-    groups = (group for name in names if name in saga.resources for group in saga.resources[name].staged.items())
-    return next((next(iter(ops)) for group, ops in groups if commutes is None or group != commutes), None)
+    for name in names:
+        if name in saga.resources:
+            for group, ops in saga.resources[name].staged.items():
+                if commutes is None or group != commutes:
+                    return next(iter(ops))
+    return None
 
 
 def _line_up(resource: Resource, mode: tuple[str, str | None], op: Op) -> list[int]:
@@ -43,12 +53,16 @@ def _line_up(resource: Resource, mode: tuple[str, str | None], op: Op) -> list[i
 
 
 def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[str]) -> None:
+    if op.branch:
+        for name in reads:
+            branches.note_read(op, name)
     for name, mode in _accesses(writes, reads, op.commutes):
-        resource = saga.resources.setdefault(name, Resource())
+        resource = saga.resources.get(name) or saga.resources.setdefault(name, Resource())
         if mode[0] == "write":
             resource.writers.append(op)
-            if op.branch:
-                resource.by_branch.setdefault(op.branch, []).append(op)
+            resource.lockers.append(op)
+            if saga.branches and not op.staged:
+                branches.note_write(op, name, resource)
         elif op.read_only:
             resource.readers.append(op)
         if mode[0] == "read" and resource.staged and not op.staged:
@@ -64,6 +78,8 @@ def in_the_way(saga: SagaState, after: Sequence[int], op: Op) -> Op | None:
     That is an unfinished write to the same resource; and for what cannot be taken back, anything it comes after
     that is unfinished or already blocks the commit.
     """
+    if not (saga.open or saga.commit_blockers) and next(iter(saga.awaiting_admission), op) is op:
+        return None
     under_way = (leg.op for leg in saga.open if leg.kind == "do")
     unfinished = [other for other in (*under_way, *saga.awaiting_admission) if other.n < op.n]
     for other in unfinished:
@@ -91,14 +107,19 @@ class Walk:
 
     def __init__(self, saga: SagaState, graph: dict[int, list[int]]) -> None:
         self.saga = saga
-        self.ready: list[OrderedDict[int, Leg]] = [OrderedDict() for _ in range(4)]
+        self.ready: list[OrderedDict[int, Leg]] = [OrderedDict(), OrderedDict(), OrderedDict(), OrderedDict()]
         self.stuck: dict[int, Leg] = {}
-        self._waits = {node: len(before) for node, before in graph.items()}
+        self._places: dict[int, dict[int, Leg]] = {}  # which of those has each node
+        self._waits: dict[int, int] = {}
         self._next: dict[int, list[int]] = {}
+        free = []
         for node, before in graph.items():
+            self._waits[node] = len(before)
+            if not before:
+                free.append(node)
             for earlier in before:
                 self._next.setdefault(earlier, []).append(node)
-        self._enter([node for node, count in self._waits.items() if not count])
+        self._enter(free)
 
     def work(self, node: int) -> Leg | None:
         """What is left to do at a node."""
@@ -109,17 +130,23 @@ class Walk:
 
     @property
     def finished(self) -> bool:
-        return not (self.stuck or any(self.ready))
+        return not self._places
+
+    @property
+    def next_class(self) -> int | None:
+        for rank, ready in enumerate(self.ready):
+            if ready:
+                return rank
+        return None
 
     def touch(self, op: Op) -> None:
         for node in (op.n, ~op.n):
-            for bucket in (*self.ready, self.stuck):
-                if node in bucket:
-                    leg = self.work(node)
-                    if leg is not bucket[node] or self._bucket(leg) is not bucket:
-                        del bucket[node]
+            if (bucket := self._places.get(node)) is not None:
+                leg = self.work(node)
+                if leg is not bucket[node] or self._bucket(leg) is not bucket:
+                    del bucket[node], self._places[node]
+                    if leg or node in self._next:
                         self._enter([node])
-                    break
 
     def ahead(self) -> Iterator[Leg]:
         """The legs not yet sent, in the order in which they would go if each succeeded. It changes nothing."""
@@ -136,7 +163,8 @@ class Walk:
 
     def _enter(self, nodes: list[int]) -> None:
         for node, leg in self._with_work(nodes, self._waits):
-            self._bucket(leg)[node] = leg
+            self._places[node] = bucket = self._bucket(leg)
+            bucket[node] = leg
 
     def _with_work(self, nodes: list[int], waits: MutableMapping[int, int]) -> list[tuple[int, Leg]]:
         """Of nodes that have nothing before them, those with work. The others are passed, which frees more."""
@@ -145,9 +173,11 @@ class Walk:
             node = nodes.pop()
             if leg := self.work(node):
                 found.append((node, leg))
-            else:
+            elif node in self._next:
                 nodes += self._freed_by(node, waits)
-        return sorted(found, key=lambda pair: pair[1].op.n, reverse=self.saga.backing_out)
+        if len(found) > 1:
+            found.sort(key=lambda pair: pair[1].op.n, reverse=self.saga.backing_out)
+        return found
 
     def _freed_by(self, node: int, waits: MutableMapping[int, int]) -> list[int]:
         following = self._next.get(node, ())
@@ -170,23 +200,26 @@ def _release_edges(saga: SagaState) -> dict[int, list[int]]:
     One that was staged, and then discarded or joined, has edges from releases that it will never wait for. Through
     them, all that came after it would wait too. So those edges go, and the releases line up on their resources anew.
     """
-    graph = {op.n: op.after for op in saga.ops}
+    first = saga.deferred[0].n  # the commit has nothing to do for the operations before it
+    graph = {op.n: [n for n in op.after if n >= first] for op in saga.ops[first:]}
     released = {op.n: op for op in saga.deferred if _is_released(op)}
-    if all(op.n in released for op in saga.deferred if op.staged):
+    if len(released) == len(saga.deferred) or all(op.n in released for op in saga.deferred if op.staged):
         return graph
     resources: defaultdict[str, Resource] = defaultdict(Resource)
-    for op in saga.ops:
+    for op in saga.ops[first:]:
         if op.n in released:
             accesses = _accesses(op.writes, op.reads, op.commutes)
             earlier = [n for name, mode in accesses for n in _line_up(resources[name], mode, op) if n != op.n]
-            graph[op.n] = sorted({*op.after, *earlier})
+            graph[op.n] = sorted({*graph[op.n], *earlier})
         else:
-            graph[op.n] = [n for n in op.after if n not in released]
+            graph[op.n] = [n for n in graph[op.n] if n not in released]
     return graph
 
 
 class ReleaseWalk(Walk):
     """Node `n` is operation n itself, and `~n` is its confirm."""
+
+    together: Sequence[Op] = ()  # those whose releases were last planned side by side, in their order
 
     def __init__(self, saga: SagaState) -> None:
         graph = _release_edges(saga)
@@ -209,16 +242,50 @@ class ReleaseWalk(Walk):
             return CONFIRMS
         return OPEN_WORLD if leg.op.open_world else IRREVERSIBLE if leg.op.irreversible else REVERSIBLE
 
+    def touch(self, op: Op) -> None:
+        if op not in self.together or any(leg.state in ("failed", "partial") for leg in op.legs):
+            super().touch(op)
+
+    def catch_up(self) -> None:
+        """Pass releases that went side by side in their order, so that what follows does not depend on their speed."""
+        ops, self.together = self.together, ()
+        for op in ops:
+            self.touch(op)
+
+    def side_by_side(self, may_overlap: Callable[[Leg], bool]) -> Iterator[Leg]:
+        """The next releases, for as long as they are ready, of one class, and on resources that they do not share."""
+        taken: set[str] = set()
+        ready = next(filter(None, self.ready))
+        for leg in self.ahead():
+            op = leg.op
+            names = {*op.writes, *op.reads}
+            is_ready = ready.get(op.n if leg.kind == "do" else ~op.n) is leg
+            if not (is_ready and names_its_resources(op) and taken.isdisjoint(names) and may_overlap(leg)):
+                return
+            taken |= names
+            yield leg
+
+
+def names_its_resources(op: Op) -> bool:
+    """Whether all that it touches is declared and known. One that waited for another's result may touch anything."""
+    return bool(op.writes) and not op.named_late and UNNAMED not in op.writes
+
+
+def _reversed(ops: Sequence[Op]) -> dict[int, list[int]]:
+    """For each of some operations, those among them that come directly after it."""
+    graph: dict[int, list[int]] = {op.n: [] for op in ops}
+    for op in ops:
+        for n in op.after:
+            if n in graph:
+                graph[n].append(op.n)
+    return graph
+
 
 class UndoWalk(Walk):
     """The DAG reversed: an operation is undone once everything that came after it is gone."""
 
     def __init__(self, saga: SagaState) -> None:
-        graph: dict[int, list[int]] = {op.n: [] for op in saga.ops}
-        for op in saga.ops:
-            for n in op.after:
-                graph[n].append(op.n)
-        super().__init__(saga, graph)
+        super().__init__(saga, _reversed(saga.ops))
 
     def work(self, node: int) -> Leg | None:
         op = self.saga.ops[node]
@@ -234,12 +301,41 @@ class UndoWalk(Walk):
 
 
 class BranchUndoWalk(UndoWalk):
-    """Backs out discarded branches. What a kept write rests on stays in place, until that is backed out too."""
+    """Backs out discarded branches. What a kept write rests on stays in place, until that is backed out too.
+
+    Its graph has only the stretch of the saga in which some undo has yet to begin, and is free to.
+    """
 
     def __init__(self, saga: SagaState) -> None:
-        self._users = resting_on_discarded(saga)
-        super().__init__(saga)
+        self.saga, losers = saga, saga.losers
+        users = {op: branches.resting_on(saga, op) for op in losers.unfinished}
+        legs = {op: super(BranchUndoWalk, self).work(op.n) for op in users}
+        losers.unfinished = {op: None for op in users if legs[op] or users[op]}
+        self._users = {user for found in users.values() for user in found}
+        self._held_up = set[Op]()  # they wait for a person or for a kept write, or come directly before one that does
+        behind = set[int]()
+        for op in sorted(losers.unfinished, key=lambda op: op.n, reverse=True):
+            if users[op] or legs[op] in saga.flags or op.n in behind:
+                self._held_up.add(op)
+                behind.update(op.after)
+        unsent = (op for op, leg in legs.items() if leg and (leg.kind != "undo" or leg.state == "staged"))
+        waiting = [op.n for op in unsent if op not in self._held_up]
+        stretch = saga.ops[min(waiting) : max(op.n for op in losers.unfinished) + 1] if waiting else []
+        graph = _reversed(list({*stretch, *losers.unfinished, *self._users}))
+        for op in losers.unfinished:
+            graph[op.n] += [user.n for user in users[op]]
+        for user in self._users:
+            graph[user.n] = []  # it may have come first, and found the write all the same
+        Walk.__init__(self, saga, graph)
+
+    def touch(self, op: Op) -> None:
+        if op in self._held_up or op in self._users:
+            self.saga.walk = None  # it lacks the edges of what was held up
+        else:
+            super().touch(op)
 
     def work(self, node: int) -> Leg | None:
         op = self.saga.ops[node]
-        return super().work(node) if op.in_discarded_branch else op.do if op in self._users else None
+        if op.in_discarded_branch:
+            return super().work(node)
+        return op.do if op in self._users and not op.void else None

@@ -10,7 +10,7 @@ from ..effects.call import uid_of as uid_of
 from ..effects.operation import OperationState
 from .answer_gate import GateState
 from .approvals import ApprovalState
-from .branches import BranchState
+from .branches import BranchState, Losers, changed
 from .elapsed import Moment
 from .events import AboutLeg, Called, KeyOwner, Marks
 from .evidence import Attempt
@@ -84,7 +84,7 @@ class Leg:
 
     @property
     def in_doubt(self) -> bool:
-        return self.accepted is not None or any(attempt.open for attempt in self.attempts)
+        return self.accepted is not None or (bool(self.attempts) and any(attempt.open for attempt in self.attempts))
 
     @property
     def may_have_landed(self) -> bool:
@@ -112,7 +112,9 @@ class Op:
     branch: BranchState | None = None
     in_discarded_branch = False
     ahead_of: tuple[int, ...] = ()  # reads with lower numbers, whose results its caller did not have yet
-    built_on: tuple[int, ...] = ()  # writes of other branches, found in its resources or read by its caller
+    built_on: tuple[int, ...] = ()  # the latest writes that it found in resources which branches had written
+    peeked_by: tuple[Op, ...] = ()  # for each other scope that has read its value, the first write after that
+    written_off: tuple[str, ...] = ()  # the resources whose `in_place` has dropped it
     shared_with: tuple[BranchState | None, ...] = ()  # the other scopes that joined it by its business key
     lock_requests: tuple[tuple[str, str], ...] = ()  # the resources that it must lock, each with a mode
     tracked_reads: tuple[Read, ...] = ()
@@ -160,21 +162,11 @@ class Op:
         self.at = event["t"]
         self.effect = event["effect"]
         self.args = event["args"]
-        self.traits = event["traits"]
+        self.traits = traits = event["traits"]
+        self.read_only, self.undoable, self.open_world = "r" in traits, "u" in traits, "o" in traits
+        self.irreversible = not (self.read_only or "p" in traits) and (not self.undoable or self.open_world)
         self.after = event["after"]
         self.do = Leg(self, "do")
-
-    @property
-    def read_only(self) -> bool:
-        return "r" in self.traits
-
-    @property
-    def undoable(self) -> bool:
-        return "u" in self.traits
-
-    @property
-    def open_world(self) -> bool:
-        return "o" in self.traits
 
     @property
     def is_hold(self) -> bool:
@@ -190,10 +182,6 @@ class Op:
     def physical(self) -> bool:
         """It runs in the saga's one open transaction."""
         return "p" in self.traits and not self.joined
-
-    @property
-    def irreversible(self) -> bool:
-        return not (self.read_only or "p" in self.traits) and (not self.undoable or self.open_world)
 
     @property
     def state(self) -> OperationState:
@@ -228,12 +216,27 @@ class Op:
 class Resource:
     """The latest calls on one resource. Those in `current` share a `mode`, and need no order among themselves."""
 
-    __slots__ = ("by_branch", "current", "mode", "previous", "readers", "staged", "writers")
+    __slots__ = (
+        "cleared",
+        "current",
+        "held",
+        "in_place",
+        "lockers",
+        "mode",
+        "previous",
+        "readers",
+        "staged",
+        "writers",
+    )
 
     def __init__(self) -> None:
         self.writers: list[Op] = []
-        self.by_branch: dict[BranchState, list[Op]] = {}  # the writers that are in a branch
-        self.readers: list[Op] = []  # the read-only ones
+        self.lockers: list[Op] = []  # the writers, less some that `isolation.freed` found to need no lock
+        self.readers: list[Op] = []  # the read-only ones, outside discarded branches
+        # For `branches.py`, of the writes that are not staged:
+        self.held: dict[BranchState, list[Op]] = {}  # by the running branch that has their lock
+        self.in_place: dict[str | None, list[Op]] = {}  # by group, in order, from the first that is in a branch
+        self.cleared: tuple[Op, int] | None = None  # a read, and a number up to which none is by its branch's rival
         self.previous: list[int] = []
         self.current: list[int] = []
         self.mode: tuple[str, str | None] | None = None
@@ -278,7 +281,6 @@ class SagaState:
     not_before = 0.0
     destination: dict[str, Any] | None = None  # of its transactional calls, if it is a workflow
     unattended = False  # its owner is a worker
-    discards = 0  # how many times a branch was discarded
     own_from = sys.maxsize  # the first operation that this process recorded; not journaled
     misfits: tuple[object, dict[Op, str]] | None = None  # a cache for `parking.py`
     inbox_read = 0  # rows of the inbox that are in the history
@@ -325,6 +327,14 @@ class SagaState:
         return Op(-1, self.uid, event).do
 
     @cached_property
+    def losers(self) -> Losers:
+        return Losers(self)
+
+    @cached_property
+    def branches_by_path(self) -> dict[str, list[BranchState]]:
+        return {}
+
+    @cached_property
     def numbered(self) -> dict[int, tuple[Op, str]]:
         """By the number that a deterministic caller gave a call: its operation, and a digest of what was asked."""
         return {}
@@ -333,6 +343,10 @@ class SagaState:
     def deliveries(self) -> dict[str, int]:
         """The latest attempt at each group of numbered calls that was delivered more than once."""
         return {}
+
+    def reindex(self, op: Op) -> None:
+        """Bring what is kept about branches up to date, after a leg of this operation has changed."""
+        changed(self, op)
 
     def backs_out(self, op: Op) -> bool:
         return op.in_discarded_branch or self.backing_out

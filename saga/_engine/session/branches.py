@@ -7,6 +7,7 @@ from contextlib import suppress
 from ..._errors import Busy, Diverged, NotFound, not_sent
 from ..._rules import branches
 from ..._rules.branches import BranchState
+from ..._rules.events import Retraced
 from ..._rules.state import Op
 from ...effects.outcomes import InvalidCall, NoSaga, SagaError
 from ..core.execution import INBOX_POLL, Execution, LeaseLost, SagaAborting
@@ -29,7 +30,7 @@ def enter(outer: Session, name: str) -> Procedure[Session]:
             branch = saga.branches[-1]
         inner, branch.cut_short = outer.enter(branch), False
         note_retraced(inner)
-    if branch.retraced and execution.owned:
+    if inner.replays_discarded and branch in saga.losers.retraced and execution.owned:
         try:
             yield from execution.flush()
         except BaseException:
@@ -44,16 +45,24 @@ def note_retraced(session: Session) -> None:
     if not saga.has_discarded_branches:
         return
     with execution.lock:
-        changed = session.retraced != {branch for branch in saga.branches if branch.retraced}
-        if changed and execution.may_record and not saga.decided:
-            execution.record({"e": "retraced", "branches": sorted(it.n for it in session.retraced)}, urgent=True)
+        if saga.decided or not execution.may_record:
+            return
+        journaled = saga.losers.retraced
+        changed = session.unjournaled if session.retraced else journaled
+        entered, again = (changed & session.retraced) - journaled, (changed & journaled) - session.retraced
+        session.unjournaled.clear()
+        if entered or again:
+            event: Retraced = {"e": "retraced", "branches": sorted(it.n for it in entered)}
+            if again:
+                event["again"] = sorted(it.n for it in again)
+            execution.record(event, urgent=True)
 
 
 def named(outer: Session, name: str) -> BranchState:
     """The latest branch of this name in a scope, or of this path below it."""
     saga, here = outer.execution.saga, outer.branch
-    for branch in reversed(saga.branches):
-        if (branch.within(here) and branch.path == f"{here.path}/{name}") if here else branch.path == name:
+    for branch in reversed(saga.branches_by_path.get(f"{here.path}/{name}" if here else name, [])):
+        if here is None or branch.within(here):
             return branch
     raise NotFound(f"saga {saga.id!r} has no branch {name!r} here. Enter it with `with s.branch(name):`")
 
@@ -160,7 +169,7 @@ def wait(session: Session, effect: str, other: Op, deadline: float) -> Procedure
             raise SagaAborting
         if awaited and not awaited.can_end:
             raise busy("A suspension or a divergence has cut that short, so continue it with coordinator.resume(id)")
-        if session.branch and session.branch.state == "kept" and awaited in session.unentered:
+        if session.branch and session.branch.state == "kept" and awaited and session.has_yet_to_enter(awaited):
             raise busy("An earlier run ended this branch without the call, and this run has yet to come to that one")
         if execution.now() >= deadline:
             raise busy("Try again once that has ended")

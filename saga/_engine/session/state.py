@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import takewhile
 
@@ -34,7 +35,9 @@ class Calls:
         return (op for index in self._indexes.values() for op in index.items)
 
     def add(self, op: Op) -> None:
-        self._indexes.setdefault((op.branch, op.effect), Index()).add(op, op.args)
+        if (index := self._indexes.get((op.branch, op.effect))) is None:
+            index = self._indexes[op.branch, op.effect] = Index()
+        index.add(op, op.args)
         if op.task:
             self._by_task.setdefault(op.task, {})[op] = None
 
@@ -74,6 +77,7 @@ class Session:
     commit_within: float | None = None
     branch: BranchState | None = None
     outer: Session | None = None
+    inherited: frozenset[int] = frozenset()  # what the code around its branch had seen when that began
     continues = False  # its branch was recorded by an earlier run
     # It replays a discarded branch. Its calls get their original outcomes, so that the plan takes the same course.
     replays_discarded = False
@@ -82,14 +86,17 @@ class Session:
         self.execution = execution
         self.replaying = execution.saga.decided  # the plan is closed, so calls can only be matched
         self.seen: set[int] = set()  # the latest outcomes given to the caller
-        self.peeked: set[int] = set()  # writes of other branches whose results it has read
+        self.peeked: set[int] = set()  # writes of other branches whose results it has read since its last write
         self.recorded = Calls()
         self.unmatched: dict[Op, None] = {}
         self.joinable = Calls()
         self.doubts: dict[Op, None] = {}  # operations that a model was last told are unknown
         # Discarded branches that it has replayed, or the run that it resumes had, and not yet discarded again.
-        self.retraced = {it for it in execution.saga.branches if it.retraced and not (from_the_top or self.replaying)}
-        self.unentered = [it for it in execution.saga.branches if from_the_top or it.state == "active"]
+        self.retraced: set[BranchState] = set()
+        self.unjournaled: set[BranchState] = set()  # those of which the journal may say otherwise
+        self.unentered: dict[tuple[BranchState | None, str], deque[BranchState]] = {}  # by parent and name
+        if execution.saga.branches:
+            self._find_branches(from_the_top)
         self.orphans = Calls()  # recorded calls that were discarded unsent when their caller died
         for op in execution.saga.ops:
             if self.orphans:
@@ -113,6 +120,13 @@ class Session:
                 if op.unresolved and op.by_model:
                     self.doubts[op] = None
 
+    def _find_branches(self, from_the_top: bool) -> None:
+        saga = self.execution.saga
+        (self.unjournaled if from_the_top or self.replaying else self.retraced).update(saga.losers.retraced)
+        for branch in saga.branches:
+            if from_the_top or branch.state == "active":
+                self.unentered.setdefault((branch.parent, branch.name), deque()).append(branch)
+
     @property
     def root(self) -> Session:
         """Not stored, since a cycle would leave every finished saga to the garbage collector."""
@@ -120,30 +134,51 @@ class Session:
 
     @property
     def ended(self) -> bool:
-        return self.root.closed
+        return self.outer.ended if self.outer else self.closed
 
     def recorded_branch(self, name: str) -> BranchState | None:
-        return next((it for it in self.unentered if it.name == name and it.parent is self.branch), None)
+        return next(iter(self.unentered.get((self.branch, name), ())), None)
+
+    def has_yet_to_enter(self, branch: BranchState) -> bool:
+        namesakes = self.unentered.get((branch.parent, branch.name))
+        return bool(namesakes and namesakes[0].n <= branch.n and branch in namesakes)
 
     def enter(self, branch: BranchState) -> Session:
         inner = copy.copy(self)
-        inner.branch, inner.outer, inner.seen, inner.peeked = branch, self, set(self.seen), set()
-        inner.continues = branch in self.unentered
+        inner.branch, inner.outer, inner.peeked = branch, self, set()
+        inner.seen, inner.inherited = set(self.seen), frozenset(self.seen)
+        inner.continues = self.has_yet_to_enter(branch)
         if inner.continues:
-            self.unentered.remove(branch)
+            self.unentered[branch.parent, branch.name].popleft()
             if branch.state == "discarded":
                 self.retraced.add(branch)
+                self.unjournaled.add(branch)
                 inner.replaying = inner.replays_discarded = True
         return inner
 
     def leave(self) -> None:
-        """What a branch has seen, the code around it may have seen too."""
+        """What a branch has seen, the code around it may have seen too. That stands for all that it came after."""
         assert self.outer
         self.closed = True
-        self.outer.seen |= self.seen
+        self.outer.seen -= self.inherited - self.seen
+        self.outer.seen |= self.seen - self.inherited
 
     def discarded(self, branch: BranchState) -> None:
-        self.retraced.difference_update([it for it in self.retraced if it.within(branch)])
+        if self.retraced:
+            again = self.retraced.intersection(branch.with_descendants())
+            self.retraced -= again
+            self.unjournaled |= again
+
+    def new_peeks(self) -> set[int]:
+        """For a new write: the values that it is the first write of its scope to follow, and that may yet be lost."""
+        ops = self.execution.saga.ops
+        self.peeked = {
+            n
+            for n in self.peeked
+            if not (ops[n].in_discarded_branch or any(it.branch is self.branch for it in ops[n].peeked_by))
+        }
+        self.seen |= self.peeked
+        return self.peeked
 
     def check_open(self, consequence: str) -> None:
         execution, saga, branch = self.execution, self.execution.saga, self.branch
