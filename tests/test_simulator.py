@@ -38,8 +38,8 @@ def test_random_schedules_keep_the_promise_through_every_kind_of_fault(store):
     endings = ["saga committed", "saga aborted", "saga left for a person", "resolve", "retry", "waive", "resumed"]
     sharing = ["abort for a deadlock", "abort for a read of what was backed out", "update of what was read", "busy"]
     branches = ["race", "branch discarded later", "branch entered again", "crash between calls", "approval"]
-    cancels = ["interrupt again", "interrupt at the database"]
-    assert [name for name in (*WEIGHTS, *endings, *sharing, *branches, *cancels) if not tally[name]] == []
+    others = ["interrupt again", "interrupt at the database", "releases side by side"]
+    assert [name for name in (*WEIGHTS, *endings, *sharing, *branches, *others) if not tally[name]] == []
 
 
 @pytest.mark.parametrize("seed", [0, 2])

@@ -26,6 +26,7 @@ _HOLD_MARGIN_MOST = 60.0  # seconds: nearer to its expiry than this, it is not r
 class Agenda:
     records: list[JournalEvent] = field(default_factory=list)  # journal these, and plan again
     starts: list[Move] = field(default_factory=list)  # releases, undos, checks and seals that can start now
+    side_by_side: bool = False  # the starts are releases that may overlap
     open: list[tuple[Leg, float, Advice]] = field(default_factory=list)  # each with its `wait`
     alarms: list[float] = field(default_factory=list)  # deadlines
     run_at: float | None = None  # when a worker is to run the saga's workflow
@@ -58,7 +59,9 @@ def plan(
 ) -> Agenda:
     """`busy` holds the legs that the owner is working on now. `checks` and `known` are its checks and its workflows."""
     agenda = Agenda()
-    if status.stands_alone(saga) and saga.abandon_at is not None and now >= saga.abandon_at:
+    if saga.state == "committed" and not (saga.open or saga.needs or saga.has_discarded_branches):
+        return agenda
+    if saga.abandon_at is not None and now >= saga.abandon_at and status.stands_alone(saga):
         agenda.records.append({"e": "commit_requested", "deadline": now + saga.resume_within})
         return agenda
     if saga.can_abort and (reason := saga.abort_reason or _reason_to_abort(saga, contracts, now, agenda.alarms)):
@@ -138,12 +141,13 @@ def _reason_to_abort(saga: SagaState, contracts: Mapping[str, Contract], now: fl
                 if read.fault:
                     return read.fault
         for op in saga.deferred:
-            for used in (saga.ops[n] for n in op.uses if not op.void):
-                if used.void:
+            for n in op.uses:
+                if (used := saga.ops[n]).void and not op.void:
                     return f"{op.effect} needs the result of {used.effect}, which is {used.state}"
-        for op in _unseen(saga):
-            if staged := approvals.filled_at_release(saga, op.uses):
-                return f"{op.effect} was not sent: {approvals.unseen(staged.effect)}"
+        if saga.approvals:
+            for op in _unseen(saga):
+                if staged := approvals.filled_at_release(saga, op.uses):
+                    return f"{op.effect} was not sent: {approvals.unseen(staged.effect)}"
     for op in saga.holds:
         life = contracts[op.effect].expires_in if op.effect in contracts else None
         if life is not None and op.is_hold and not op.in_discarded_branch and op.state == "confirmed":
@@ -181,14 +185,19 @@ def _ready(
         if resting:
             advice = Advice(None if saga.decision in busy else watch(saga, saga.decision, now, "await"))
             agenda.open.append((saga.decision, max(_wait(contracts, op) for op in resting), advice))
-    for op in status.awaiting_approval(saga, now):
+    if saga.approvals and _waits_for_approvals(saga, contracts, now, agenda):
+        return False
+    return not (agenda.open or saga.awaiting_admission or (saga.walk and not saga.walk.finished))
+
+
+def _waits_for_approvals(saga: SagaState, contracts: Mapping[str, Contract], now: float, agenda: Agenda) -> bool:
+    awaited = status.awaiting_approval(saga, now)
+    for op in awaited:
         agenda.open.append((op.do, _wait(contracts, op), Advice()))
         if op.approval.by is not None:
             agenda.records.append(leg_event(op.do, {"e": "expired"}))
     agenda.alarms += [op.approval.until for op in saga.approvals if op.state == "staged" and op.approval.until > now]
-    if saga.approvals and _unseen(saga):
-        return False
-    return not (agenda.open or saga.awaiting_admission or (saga.walk and not saga.walk.finished))
+    return bool(awaited or _unseen(saga))
 
 
 def _wait(contracts: Mapping[str, Contract], op: Op) -> float:
@@ -200,6 +209,8 @@ def _decide(saga: SagaState, has_checks: bool, busy: Collection[Leg], agenda: Ag
         agenda.starts += [] if saga.decision in busy else [move(saga, "check", saga.decision)]
     elif saga.in_transaction is None:
         agenda.records.append(moved("committing"))
+        if not saga.deferred:
+            agenda.records.append(moved("committed"))
     elif saga.in_transaction.do not in busy:
         agenda.starts.append(move(saga, "seal", saga.in_transaction.do))
 
@@ -211,6 +222,10 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
             agenda.records.append(moved("aborting", _failure(next(iter(saga.walk.stuck.values())))))
             return
     walk = saga.walk
+    assert walk is None or isinstance(walk, order.ReleaseWalk)
+    is_releasing = bool(busy) and any(leg.is_release for leg in busy)
+    if walk and walk.together and not is_releasing:
+        walk.catch_up()
     if walk is None or walk.finished:
         if not saga.open:
             agenda.records.append(moved("committed"))
@@ -219,19 +234,31 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
         why = "the transaction that enqueued it has committed" if saga.enqueued else _PAST_RETURN
         if not refused_releases.is_one(saga, leg.op):
             _flag(saga, leg, f"it failed, and {why}", agenda)
-    rank = next((rank for rank, ready in enumerate(walk.ready) if ready), None)
+    rank = walk.next_class
     if saga.open and (walk.stuck or saga.doubted or (rank != order.OPEN_WORLD and isolation.past_return(saga))):
         _hold_back_retries(agenda)
     held_back = rank == order.OPEN_WORLD and (walk.stuck or saga.doubted)
-    if rank is None or held_back or any(leg.is_release for leg in busy):
+    if rank is None or held_back or is_releasing:
         return
-    legs = iter(walk.ready[rank].values())
-    if rank != order.REVERSIBLE and not isolation.past_return(saga):
+    legs, is_past_return = iter(walk.ready[rank].values()), bool(saga.no_return) and isolation.past_return(saga)
+    if rank != order.REVERSIBLE and not is_past_return:
         legs = iter(()) if saga.open else islice(legs, 1)  # one at a time, until one is confirmed
-    if first := next((leg for leg in legs if leg.state == "staged" and not _would_overtake(saga, leg)), None):
+    for first in legs:
+        if first.state != "staged" or _would_overtake(saga, first):
+            continue
         agenda.starts.append(start := move(saga, "send", first))
         if first.kind == "do" and contracts[first.op.effect].transactional:
             start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
+        elif is_past_return and first.op.writes and len(walk.ready[rank]) > 1:
+            together = list(islice(walk.side_by_side(partial(_may_overlap, saga, contracts)), PARALLEL))
+            if len(together) > 1 and together[0] is first:
+                agenda.starts += [move(saga, "send", leg) for leg in together[1:]]
+                agenda.side_by_side, walk.together = True, [leg.op for leg in together]
+        return
+
+
+def _may_overlap(saga: SagaState, contracts: Mapping[str, Contract], leg: Leg) -> bool:
+    return not (contracts[leg.op.effect].transactional or _would_overtake(saga, leg))
 
 
 def _would_overtake(saga: SagaState, leg: Leg) -> bool:

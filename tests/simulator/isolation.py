@@ -8,11 +8,16 @@ from saga._rules.transitions import SETTLED
 from .plans import side_by_side
 
 _DELAYS = ("freeze", "failed write", "lost commit reply")  # faults that put time between a look at a clock and a send
+_SHORTEST_WAIT = 0.4  # seconds for which any request is waited for, unless its caller is interrupted
 
 
 def conflict(one, other):
     commute = one.spec.commutes and one.spec.commutes == other.spec.commutes
     return not commute and not set(one.writes).isdisjoint(other.writes)
+
+
+def _class_of(record):
+    return record.kind, record.irreversible, record.open_world
 
 
 class Isolation:
@@ -26,6 +31,7 @@ class Isolation:
         self.unfinished = {}  # (saga, operation number) -> the releases not done when its first intent was written
         self.intended = {}  # likewise: when that was
         self.shown = {}  # key -> the arguments that its approver saw
+        self.awaited = {}  # each release that has had no answer yet -> its sender, when it went, the interrupts so far
 
     def _past_return(self, id):
         return any(record.saga == id and record.released and record.irreversible for record in self.landings)
@@ -43,6 +49,35 @@ class Isolation:
         self.touching[id] = touches
 
     # As the service sees things happen.
+
+    def on_request(self, record, process, answer):
+        """Returns `answer`, made to note that the request is no longer awaited."""
+        if not record.released or self.world.states[record.saga] != "committing":
+            return answer
+        now, interrupts = self.world.clock.now, self.world.tally["interrupt"]
+        for other, (sender, sent, earlier) in self.awaited.items():
+            is_awaited = sender is process and now < sent + _SHORTEST_WAIT and earlier == interrupts
+            if is_awaited and other.saga == record.saga and other is not record:
+                self._may_overlap(other, record)
+        self.awaited[record] = process, now, interrupts
+
+        def answered(reply):
+            self.awaited.pop(record, None)
+            answer(reply)
+
+        return answered
+
+    def _may_overlap(self, one, other):
+        self.world.tally["releases side by side"] += 1
+        both = f"{one.key} and {other.key} were sent side by side"
+        apart = one.writes and other.writes and set(one.writes).isdisjoint(other.writes)
+        self.require(apart, "overlap", f"{both}, and do not name separate resources")
+        self.require(_class_of(one) == _class_of(other), "overlap", f"{both}, and are of two classes")
+        self.require(self._past_return(one.saga), "overlap", f"{both}, before the point of no return")
+        for record in (one, other):
+            used = self.ledger.get((record.args.get("needs") or "-").split()[-1])
+            waited = used and used.released and used.saga == record.saga
+            self.require(not waited, "overlap", f"{both}, and {record.key} uses another release's result")
 
     def on_first_send(self, record, attempt):
         if record.kind == "undo":

@@ -57,6 +57,15 @@ class Plan:
         self._serial, self._stops = count(), rng.random() < 0.25
         self.steps = []
         self.items = self._scope(rng.randint(1, 4 if branching else 5), 0, racing=False)
+        if (staged := [spec for spec in specs if spec.waits and spec.writes]) and rng.random() < 0.3:
+            self.items += self._batch(staged)
+
+    def _batch(self, staged):
+        """Calls that are mostly staged, each on a resource of its own, so that their releases can go side by side."""
+        rng = self._rng
+        specs = [rng.choice(staged if rng.random() < 0.8 else self._specs) for _ in range(rng.randint(3, 5))]
+        own = zip(specs, "abcde", strict=False)
+        return [self._step(spec, name + rng.choice(("", "", "", "", "z"))) for spec, name in own]
 
     def placed(self, items=None, path=()):
         """Each step, with the path of its scope."""

@@ -119,6 +119,7 @@ class Service:
         self.world.stir("%s sends %s (%s), attempt %s", process.name, call.key, record.tag, call.attempt)
         self.world.checks.on_send(record, call)
         self.world.ledger.on_send(record)
+        answer = self.world.isolation.on_request(record, process, answer)
         hears_late = not (process.cancels or process.dead)
         fault = self.faults.first("not sent", "denied", "lost request", "late arrival")
         if fault == "not sent":

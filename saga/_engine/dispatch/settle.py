@@ -18,10 +18,10 @@ from ...effects.outcomes import describe
 from ...effects.signatures import Function
 from ...stores.clock import Deadline
 from ...stores.errors import StoreError
-from ..core import routing
+from ..core import django_transactions, routing
 from ..core.execution import Execution, LeaseLost
 from ..core.steps import Procedure, Query, Spawn, WouldBlock
-from . import call_inputs
+from . import call_inputs, side_by_side
 from .perform import perform
 
 T = TypeVar("T")
@@ -45,21 +45,24 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
             if discarded_only:
                 agenda.starts = [start for start in agenda.starts if start.leg.op.in_discarded_branch]
                 agenda.open = [it for it in agenda.open if it[0].op.in_discarded_branch]
+            if agenda.side_by_side and django_transactions.open_here():  # they need this thread's connection
+                del agenda.starts[1:]
             seen = execution.changed.count
             spent = execution.physical if execution.saga.state != "open" else None
             idle = spent or _draining(execution, linger)
-            moves, until = ([], math.inf) if idle else _due_moves(execution, agenda, deadlines, linger)
+            if idle or not agenda.open:
+                moves, until = [] if idle else agenda.starts, math.inf
+            else:
+                moves, until = _due_moves(execution, agenda, deadlines, linger)
             if execution.slot:
                 moves = execution.slot.admit(
                     moves, execution.busy, agenda, min(execution.runtime.check_names, default=None)
                 )
-            # Undos run in parallel. Other moves run one at a time, so that they can stay on the caller's thread.
-            if execution.saga.backing_out:
-                tasks = [[move] for move in moves[: max(PARALLEL - execution.tasks, 0)]]
-            else:
-                tasks = [moves] if moves and not execution.tasks else []
+            tasks = _as_tasks(execution, agenda, moves) if moves else []
             alone = len(tasks) == 1 and not execution.tasks
-            execution.busy.update(move.leg for task in tasks for move in task)
+            for task in tasks:
+                for move in task:
+                    execution.busy.add(move.leg)
             execution.tasks += len(tasks)
             waiting = (
                 execution.tasks
@@ -69,6 +72,9 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
         if spent:  # its locks must not be held through the undos or the releases
             yield Query(spent.close, in_transaction=True)
             execution.physical = None
+            continue
+        if agenda.side_by_side and len(tasks) > 1:
+            yield from side_by_side.start(execution, [_task(execution, task, linger) for task in tasks])
             continue
         for task in tasks:
             yield Spawn(_task(execution, task, linger), alone)
@@ -86,14 +92,25 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
                 return
 
 
-def _release_finished_locks(execution: Execution) -> Procedure[None]:
-    """Past the point of no return, only unfinished operations keep their locks."""
+def _as_tasks(execution: Execution, agenda: Agenda, moves: list[Move]) -> list[list[Move]]:
+    """Undos overlap, and so do some releases. Other moves run one at a time, and so stay on the caller's thread."""
+    if execution.saga.backing_out:
+        return [[move] for move in moves[: max(PARALLEL - execution.tasks, 0)]]
+    if execution.tasks:
+        return []
+    if agenda.side_by_side and len(releases := [[move] for move in moves if move in agenda.starts]) > 1:
+        return releases
+    return [moves]
+
+
+def _release_finished_locks(execution: Execution, *, soon: bool = False) -> Procedure[None]:
+    """Past the point of no return, only unfinished operations keep their locks. `soon` leaves it to the next write."""
     if (
         execution.saga.isolation.has_lock_rows
         and isolation.past_return(execution.saga)
         and execution.now() >= execution.locks.released_at + _RELEASE_LOCKS_EVERY
     ):
-        yield from execution.locks.release_locks()
+        yield from execution.locks.release_locks(soon=soon)
         execution.locks.released_at = execution.now()
 
 
@@ -136,7 +153,8 @@ def _due_moves(
 
 def _task(execution: Execution, moves: list[Move], linger: float | None) -> Procedure[None]:
     try:
-        yield from _release_finished_locks(execution)
+        if execution.saga.isolation.has_lock_rows:
+            yield from _release_finished_locks(execution, soon=_writes_first(execution, moves[0]))
         for move in moves:
             if not _draining(execution, linger):
                 yield from perform(execution, move)
@@ -146,8 +164,14 @@ def _task(execution: Execution, moves: list[Move], linger: float | None) -> Proc
     finally:
         with execution.lock:
             execution.tasks -= 1
-            execution.busy.difference_update(move.leg for move in moves)
+            for move in moves:
+                execution.busy.discard(move.leg)
             execution.changed.fire()
+
+
+def _writes_first(execution: Execution, move: Move) -> bool:
+    """Whether a move journals an intent before it calls the effect."""
+    return move.kind == "send" and not execution.runtime.contracts[move.leg.op.effect].transactional
 
 
 def announce(execution: Execution) -> Procedure[None]:
@@ -267,7 +291,8 @@ def conclude(execution: Execution, *, interrupted: bool = False) -> Procedure[No
 def _conclude(execution: Execution, interrupted: bool) -> Procedure[None]:
     try:
         yield from settle(execution)
-        yield from announce(execution)
+        if execution.runtime.on_event:
+            yield from announce(execution)
     except (GeneratorExit, Exception):
         raise
     except BaseException:
