@@ -16,11 +16,12 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from benchmarks.postgres import Cluster, fresh_database
+from benchmarks.proxy import Proxy
 from saga import Coordinator, Pending, Unsettled, _worker, workflow
 from saga.stores import notifications
 from tests.settling.world import until
 
-from .servers import Proxy, on_postgres, pgbouncer, through
+from .servers import on_postgres, pgbouncer, through
 
 LEASE = 7200
 TIMES = 3  # more than the rounds that a worker makes as it starts
