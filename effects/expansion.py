@@ -44,7 +44,7 @@ def expands(value: Any) -> bool:
 
     A value that is merely large does not expand: any walk over it is as cheap as making it was.
     """
-    held = _written_parts(value)
+    held = () if type(value) in _SCALARS else _written_parts(value)
     if _SCALARS.issuperset(map(type, held)) and sum(map(sys.getsizeof, held)) < MAX_BYTES // 4:
         return False  # each repeat is counted there, and nothing is written out at four times its size in memory
     sizes: dict[int, tuple[int, Any]] = {}  # it keeps each part alive, so that no id is used again

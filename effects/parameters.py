@@ -23,19 +23,16 @@ from .injection import Injected, recognise
 from .outcomes import printable
 from .refs import Ref, StandIn, find_in, made_from
 from .schemas import errors_in, misfit
+from .shapes import ANY, Shape, same, store_unfilled
 from .signatures import Function, signature
 from .values import (
-    ANY,
     Encoder,
-    Shape,
     Unstorable,
     canonical,
     decode,
     is_plain,
     notes_of,
     refuse_expansion,
-    same,
-    store_unfilled,
     with_notes,
     without_notes,
 )

@@ -27,7 +27,7 @@ from pydantic import PydanticUserError
 
 from .call import Call
 from .outcomes import Absent, Partial, Pending
-from .values import ANY, Shape
+from .shapes import ANY, Shape
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format

@@ -17,8 +17,8 @@ from . import refusals
 from .declare import Effect, EffectOptions, effect
 from .names import literal
 from .refusals import Refuses
+from .shapes import ANY
 from .signatures import signature
-from .values import ANY
 
 log = logging.getLogger("saga")
 

@@ -16,8 +16,8 @@ from .effects.contract import Contract
 from .effects.declare import Effect
 from .effects.durations import Duration, seconds
 from .effects.outcomes import InvalidCall
+from .effects.shapes import ANY
 from .effects.signatures import Function
-from .effects.values import ANY
 from .effects.workflow import Workflow
 
 _MAX_ID = 255

@@ -188,7 +188,7 @@ class Scope:
         yield from self._leave(None if error is None else as_interruption(error))
 
     def _contract(self, effect: Effect[..., Any] | str) -> Contract:
-        name = effect if isinstance(effect, str) else getattr(effect, "name", repr(effect))
+        name = effect if isinstance(effect, str) else effect.name if hasattr(effect, "name") else repr(effect)
         contract = self._runtime.contracts.get(name)
         if contract is None or not (isinstance(effect, str) or getattr(effect, "_contract", None) is contract):
             prefix = f"saga {self._id!r}: " if self._id else ""

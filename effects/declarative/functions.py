@@ -22,7 +22,8 @@ from ..lost import Lost
 from ..outcomes import Absent, Failure, NotSent, Partial, Pending, Refusal, Rejected, Unknown, describe
 from ..parameters import Parameters
 from ..probe_by import Seen
-from ..values import Encoder, Shape, Unstorable, store_with_classes
+from ..shapes import Shape, store_with_classes
+from ..values import Encoder, Unstorable
 from . import running, served, templates, views
 from .arguments import Json
 from .mistakes import steps

@@ -13,7 +13,8 @@ from ..effects.changes import Misfit
 from ..effects.contract import Contract
 from ..effects.parameters import holding_refs
 from ..effects.refs import Ref, find_in
-from ..effects.values import ANY, Shape, decode, notes_of, with_notes
+from ..effects.shapes import ANY, Shape
+from ..effects.values import decode, notes_of, with_notes
 from .approvals import has_refs
 from .state import Op, SagaState
 from .transitions import LANDED

@@ -22,7 +22,7 @@ from dateutil import tz
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, TypeAdapter, model_validator
 
 from saga import Aborted, Call, Conflict, Diverged, InvalidCall, Pending, SagaError, Unresolved, effect
-from saga.effects import parameters, values
+from saga.effects import parameters, shapes
 
 from .service import both_stores
 
@@ -406,7 +406,7 @@ class TestIdentity:
         @contextmanager
         def without_notes():
             with monkeypatch.context() as patch:
-                for module in (values, parameters):
+                for module in (shapes, parameters):
                     patch.setattr(module, "with_notes", lambda stored, notes: stored)
                 yield
 

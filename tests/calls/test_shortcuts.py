@@ -16,8 +16,9 @@ from saga._engine.dispatch import outcomes
 from saga.effects import expansion, names, replies, reply_words
 from saga.effects.contract import Action
 from saga.effects.parameters import Parameters
+from saga.effects.shapes import Shape
 from saga.effects.signatures import Function
-from saga.effects.values import Encoder, Shape
+from saga.effects.values import Encoder
 
 
 class Size(enum.StrEnum):

@@ -20,8 +20,9 @@ from ...effects.lost import Lost
 from ...effects.outcomes import Denied, describe
 from ...effects.parameters import holding_refs
 from ...effects.refs import find_in as find_in
+from ...effects.shapes import ANY
 from ...effects.signatures import Function
-from ...effects.values import ANY, MAX_DEPTH, Ref, decode
+from ...effects.values import MAX_DEPTH, Ref, decode
 from ..core import routing
 from ..core.execution import Execution
 from ..core.steps import Invoke, Procedure

@@ -34,8 +34,9 @@ from ...effects.outcomes import (
 )
 from ...effects.probe_by import Seen
 from ...effects.replies import Sign
+from ...effects.shapes import ANY, Shape, same, store_with_classes
 from ...effects.signatures import Function
-from ...effects.values import ANY, Encoder, Shape, TooLarge, Unstorable, decode, is_plain, same, store_with_classes
+from ...effects.values import Encoder, TooLarge, Unstorable, decode, is_plain
 
 log = logging.getLogger("saga")
 
