@@ -9,20 +9,24 @@ from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 from ._drivers import Drivers
 from ._engine.core import loading
 from ._engine.core.base_runtime import BaseRuntime
 from ._engine.core.overdue import Overdue
-from ._engine.core.steps import Flush, Procedure
+from ._engine.core.steps import Flush, Procedure, Query
 from ._engine.core.waiters import Waiters
 from ._rules.state import SagaState
+from ._shared_reads import SharedReads
 from ._threads import NoThread, start_thread
 from ._worker import Worker
 from .effects.contract import Contract
 from .effects.signatures import Function
 from .stores import forks
 from .stores.errors import StoreError
+from .stores.heads import Ask, Head
+from .stores.journal import Journal
 from .stores.store import Store
 from .stores.writer import Writer
 
@@ -33,6 +37,7 @@ _IDLE_TICKS = 40
 
 
 class Runtime(BaseRuntime):
+    release_after = _TICK
     shares_its_loop = True  # the awaited calls of all the workflows that it runs are made on one event loop
 
     def __init__(
@@ -51,6 +56,7 @@ class Runtime(BaseRuntime):
     def _start_afresh(self) -> None:
         self.writer = Writer(self.store)
         self.drivers = Drivers(self.writer, self)
+        self._shared_reads = SharedReads(self.store, self.drivers.threads)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
         self._beating = False
@@ -62,7 +68,7 @@ class Runtime(BaseRuntime):
         for execution in self.live.values():
             forks.inherited.append(execution.transactions)
             execution.disown_after_fork()
-        self.live, self.late, self.draining = {}, deque(), False
+        self.live, self.kept, self.late, self.draining = {}, {}, deque(), False
         self.running, self.overdue, self.waiters = {}, Overdue(self.store.now), Waiters()
         self._start_afresh()
 
@@ -77,6 +83,14 @@ class Runtime(BaseRuntime):
             self.worker.wake_at(due)
         elif due <= self.store.now():
             self.store.wakeups.send()
+
+    def read_heads(self, ask: Ask) -> Procedure[list[Head]]:
+        shared = self._shared_reads
+        found: list[Head] | None = yield Query(partial(shared.read, ask), start=partial(shared.start, ask))
+        return (yield from super().read_heads(ask)) if found is None else found
+
+    def start_flush(self, journal: Journal) -> None:
+        self.writer.submit(journal)
 
     def latest(self, id: str) -> Procedure[SagaState]:
         """Read a saga from the journal, after writing what this process has recorded of it."""
@@ -114,9 +128,9 @@ class Runtime(BaseRuntime):
         now = self.store.now()
         for attempt in list(self.running):
             attempt.tick(now)
+        for execution in self.tick(now):
+            self.writer.submit(execution.journal)
         for execution in list(self.live.values()):
-            if execution.tick(now):
-                self.writer.submit(execution.journal)
             for tx in execution.transactions.copy():
                 if tx.wants_ping():
                     self.drivers.threads.submit_or_keep(tx.ping)
@@ -142,6 +156,8 @@ class Runtime(BaseRuntime):
         self.drivers.finish_detached(within)
         if self.worker:
             self.worker.stop(within)
+        for kept in self.kept.copy().values():
+            kept.release()
         with suppress(StoreError):
             for execution in list(self.live.values()):
                 self.writer.flush(execution.journal)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -52,13 +52,13 @@ class Turn:
 
     def invoke(self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None) -> Result:
         """Run a model's tool call, as `Saga.invoke` does."""
-        with self._serving(name):
+        with self._serving(name), self._supplying():
             return self._drivers.run(self._state.invoke(name, arguments, call_id))
 
     async def ainvoke(
         self, name: str, arguments: Mapping[str, Any] | str | None = None, call_id: str | None = None
     ) -> Result:
-        with self._serving(name):
+        with self._serving(name), self._supplying():
             return await self._drivers.arun(self._state.invoke(name, arguments, call_id))
 
     def stream(self, text: str | None) -> str:
@@ -104,16 +104,14 @@ class Turn:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         await self._drivers.arun(self._end(error))
 
-    @contextmanager
-    def _serving(self, effect: str) -> Iterator[None]:
+    def _serving(self, effect: str) -> AbstractContextManager[None]:
         turn, (outer, running) = self._state.turn, nesting.under_way() or (None, None)
         if outer is turn and running and turn.sagas.is_taken:
             raise InvalidCall(
                 f"turn {turn.prefix!r}: {effect} was not sent, as {running} is running it, and would wait for itself."
                 " In a tool, make calls through a new coordinator.turn(...), which is then a part of this one"
             )
-        with setting(nesting.serving, Serving(weakref.ref(turn), effect)), self._supplying():
-            yield
+        return setting(nesting.serving, Serving(weakref.ref(turn), effect))
 
     def _supplying(self) -> AbstractContextManager[None]:
         """A sub-agent's framework may inject parameters into the calls that it staged."""

@@ -26,7 +26,7 @@ from sqlalchemy import (
 )
 
 from ..effects.outcomes import describe
-from . import forks, migrate
+from . import forks, migrate, tokens
 from .claims import Claims
 from .clock import Clock
 from .codec import Event as Event
@@ -34,6 +34,7 @@ from .codec import Rows
 from .codec import dumps as dumps
 from .errors import LaterEvent, StoreError
 from .fenced_write import InboxRow, Write
+from .heads import Head, Heads
 from .schema import AT_REST, NONE_DROPPED, VERSION, inbox, keys, sagas, version
 from .stored import AMONG, HEAD, fill, why_torn
 from .stored import Stored as Stored
@@ -53,7 +54,6 @@ _INBOX = (
     .order_by(inbox.c.seq)
 )
 _POST = inbox.insert()
-_WRITES_AHEAD = 1000  # the most that an owner writes while it posts. Any further, and it is another with the same epoch
 
 
 class Store(ABC):
@@ -296,6 +296,16 @@ class Store(ABC):
         with self.connection() as connection:
             return fill(self, connection, connection.execute(chosen).all())
 
+    @cached_property
+    def heads(self) -> Heads:
+        return Heads(self)
+
+    def load_heads(self, heads: Sequence[Head]) -> list[Stored]:
+        """For reading only: what they say of leases is left out."""
+        rows = [(it.id, it.uid, it.state, it.epoch, False, None, None, it.write_no, it.mail) for it in heads]
+        with self.connection() as connection:
+            return fill(self, connection, rows)
+
     def claim(self, id: str, lease: float, instead_of: Stored | None = None) -> Stored | None:
         """Become a saga's owner, unless it has a live one. `instead_of` ousts one that has written nothing since."""
         return self._claims.named(id, lease, instead_of)
@@ -339,8 +349,7 @@ class Store(ABC):
 
         With `epoch`, only under that fencing token, and only if the owner's write `write_no` has not been lost.
         """
-        owned = sagas.c.epoch == epoch, sagas.c.held, sagas.c.write_no.between(write_no, write_no + _WRITES_AHEAD)
-        count = self._count_post if epoch is None else self._count_post.where(*owned)
+        count = self._count_post if epoch is None else self._count_post.where(*tokens.fence(epoch, write_no))
         ours = migrate.within(self.schema)  # the caller may have set a map of its own
         seq: int | None = connection.scalar(count, {"saga": uid, "now": self.now()}, execution_options=ours)
         if seq is not None:

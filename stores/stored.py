@@ -69,7 +69,7 @@ def fill(store: Store, connection: Connection, rows: Sequence[Any]) -> list[Stor
 
 
 def with_logs(store: Store, connection: Connection, rows: Sequence[Any]) -> list[Stored]:
-    found = {row.uid: Stored(*row) for row in rows}
+    found = {row[1]: Stored(*row) for row in rows}
     logs = connection.execute(_LOGS, {"uids": list(found)}).all() if found else []
     for uid, seq, text, source in sorted(logs, key=lambda row: row[1]):
         if source == "version":

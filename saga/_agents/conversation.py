@@ -17,21 +17,11 @@ from .._engine.dispatch.operation_handle import Handle
 from .._receipt import Receipt, receipt_of
 from .._rules import answer_gate, chats
 from .._rules.state import Op
-from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError
 from ..stores import pruning
-from ..stores.errors import LaterEvent
 from . import invoke, relay
 
-REMEMBERED = 32  # finished sagas of a conversation that are loaded, the last to change. All the others are too
-
 Changed = list[tuple[Execution, list[Op]]]
-
-
-class Loaded(NamedTuple):
-    executions: list[Execution]
-    more: bool  # there may be older ones
-    gaps: bool  # some could not be read
 
 
 class History(NamedTuple):
@@ -74,22 +64,6 @@ def part(name: str) -> str:
     """A name as one segment of a saga's id."""
     text = quote(name, safe="", errors="surrogatepass")
     return text if len(text) <= 72 else f"{text[:39]}+{_digest(text)[:32]}"
-
-
-def load(runtime: BaseRuntime, prefix: str, needed: str, limit: int = REMEMBERED) -> Procedure[Loaded]:
-    """Read-only executions of the sagas whose ids start with `prefix`, oldest first.
-
-    An unreadable saga is an error if its id starts with `needed`, or if another process may still act on it: a call
-    that was not matched against it could repeat one of its writes.
-    """
-    found = yield Query(partial(runtime.store.starting_with, prefix, limit))
-    for stored in found:
-        in_use = isinstance(stored.unreadable, LaterEvent) or (stored.unreadable and stored.state not in SETTLED)
-        if in_use or (stored.torn and stored.id.startswith(needed)):
-            yield Query(partial(runtime.store.load, stored.id))  # raises
-    whole = (stored for stored in found if stored.events and not stored.torn)
-    executions = [Execution.read_only(runtime, stored) for stored in sorted(whole, key=lambda stored: stored.uid)]
-    return Loaded(executions, len(found) >= limit, any(stored.torn for stored in found))
 
 
 def labels_left(runtime: BaseRuntime, prefix: str, *, gaps: bool) -> Procedure[frozenset[str]]:
@@ -147,6 +121,9 @@ def _result(execution: Execution, op: Op) -> object:
 
 
 def receipts(runtime: BaseRuntime, chat: str) -> Procedure[list[Receipt]]:
+    for kept in runtime.kept.copy().values():
+        if kept.id.startswith(chat):
+            yield from kept.write_release()
     found = yield Query(partial(runtime.store.starting_with, chat, chats.ALL))
     ids = [stored.id for stored in sorted(found, key=lambda stored: stored.uid)]
     receipts = []

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._engine.core.execution import Execution
@@ -17,7 +17,7 @@ from .._rules import answer_gate, status
 from .._rules.answer_gate import SENT_BACK
 from .._rules.fold import leg_event
 from .._rules.state import Op, SagaState
-from ..effects.identity import Identity, same_arguments
+from ..effects.identity import Identity, Index, same_arguments
 from ..effects.operation import OperationState
 from ..effects.outcomes import InvalidCall
 from ..effects.values import without_notes
@@ -25,6 +25,7 @@ from . import controls, conversation, invoke, refusals
 from .arguments import Arguments, arguments_of
 from .conversation import Changed
 from .invoke import Result
+from .lookup import Given, Lookup, Write
 from .statement import UNSETTLED_ELSEWHERE
 from .turn_sagas import TurnSagas
 
@@ -38,22 +39,31 @@ class _Call:
     """Equal to another that has its effect and the same arguments."""
 
     def __init__(self, request: Request) -> None:
-        self.effect, self.identity = request.contract.name, Identity(request.args)
+        self.effect, self.args, self.identity = request.contract.name, request.args, Identity(request.args)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Call) and self.effect == other.effect and self.identity.matches(other.identity)
 
 
+class _Uses:
+    """The calls that have had one call id."""
+
+    def __init__(self, first: _Call) -> None:
+        self.last = first
+        self.before: dict[str, Index[int]] = {}  # by effect
+
+
 class Calls:
     def __init__(self, sagas: TurnSagas) -> None:
         self.sagas = sagas
-        self.given: dict[str, str] = {}  # by key: how each write stood when this object put it before the model
+        self.given = Given()  # by this object
+        self._lookup = Lookup(sagas, self.given)
         # Keys that it was told of only in another call's result. A call from the same response was made without that.
         self._in_passing: set[str] = set()
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
-        self._uses: dict[str | None, list[_Call]] = {}  # by call id: each call that had it
+        self._uses: dict[str, _Uses] = {}  # by call id
         self._last_staged: str | None = None  # the key of the staged call that the model last asked for
         self.returned: set[str] = set()  # staged operations whose own calls have returned to the model
         self.doubts: set[str] = set()  # keys that it last heard of as unknown, though no open saga has them so
@@ -71,21 +81,31 @@ class Calls:
         keys = [op.key for _, ops in changed for op in ops]
         self.doubts.difference_update(keys)
         (self._in_passing.update if in_passing else self._in_passing.difference_update)(keys)
-        self.given.update(
-            {op.key: answer_gate.standing(execution.saga, op) for execution, ops in changed for op in ops}
-        )
+        for execution, ops in changed:
+            for op in ops:
+                self.given[op.key] = answer_gate.standing(execution.saga, op)
         return conversation.news(changed)
 
-    def forget_since(self, told: Mapping[str, str]) -> None:
+    def forget_since(self, told: int) -> None:
         """A result never reached the model, so a repeat of its call must still find the operation."""
-        for key, said in self.given.copy().items() - told.items():
+        for key, said in self.given.since(told):
             if not (said == "staged" and key in self.returned):  # a call beside it has told the model that
-                self.given.pop(key, None)
+                self.given.forget(key)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns what takes back the notes of a new call. Any other passes its trial before it makes notes."""
+        told, last_staged = len(self.given.changes), self._last_staged
+
+        def undo() -> None:
+            self.forget_since(told)
+            self._last_staged = last_staged
+
+        return undo
 
     def start_again(self, keys: Iterable[str]) -> None:
         """The run that made these calls has failed. If it is tried again, its model will not know of them."""
         for key in keys:
-            self.given.pop(key, None)
+            self.given.forget(key)
             self._made.discard(key)
             self.returned.discard(key)
 
@@ -99,25 +119,61 @@ class Calls:
         execution = session.execution
         contract = execution.runtime.contracts.get(name) if isinstance(name, str) else None
         if contract is None and name in (controls.WITHDRAW, controls.GIVE_UP):
+            yield from self._pass_trial()
             return (yield from controls.run(self.sagas, session, name, arguments, self.tell_changes))
         if contract is None or contract.read_only:
-            return (yield from invoke.invoke(session, name, arguments, call_id))
-        with suppress(InvalidCall):  # `invoke` says what is wrong
+            return (yield from invoke.invoke(session, name, arguments, call_id, lambda op: None))
+        try:
             request = requests.validate(session, contract, (), arguments_of(session, contract, arguments))
-            if contract.writes:
+            if contract.key or contract.writes or contract.reads or contract.snapshot:
                 requests.name_resources(session, request)
-            call_id = self._unless_reused(request, call_id)
-            result = self._from_other_sagas(session, request, call_id)
-            if result := result or self._reworded_in_a_rerun(session, request, call_id):
+        except InvalidCall:  # `invoke` says what is wrong
+            return (yield from self._send(session, name, arguments, call_id, recorded))
+        call, lookup, sagas = _Call(request), self._lookup, self.sagas
+        with execution.lock:
+            lookup.follow(execution, (self.from_the_start, self.remembered is None), partial(self._matters, execution))
+            identical = lookup.identical(name, call.identity)
+            candidates = lookup.candidates(name, identical)
+        if candidates or lookup.aborted or sagas.lookalikes:
+            yield from self._pass_trial()
+        call_id = self._unless_reused(call, call_id)
+        if candidates or lookup.aborted or sagas.foreign or sagas.lookalikes:
+            result = self._from_other_sagas(session, request, call_id, candidates)
+            if result := result or self._reworded_in_a_rerun(session, request, call_id, candidates):
                 return replace(result, text=result.text + invoke.held_back(session))
-            if twin_id := self._id_of_untold_twin(session, request, call_id):
+        if twins := [op for it, op in identical if it is execution]:
+            if twin_id := self._id_of_untold_twin(session, twins, call_id):
                 call_id = twin_id
             else:
-                self._drop_a_repeated_batch(session, request, call_id)
-        return (yield from self._send(session, name, arguments, call_id, recorded))
+                self._drop_a_repeated_batch(session, twins, call_id)
+        prepared = invoke.Prepared(request, not identical)
+        return (yield from self._send(session, name, arguments, call_id, recorded, prepared))
+
+    def _pass_trial(self) -> Procedure[None]:
+        if self.sagas.trial:
+            yield from self.sagas.trial.execution.flush()
+
+    def _matters(self, current: Execution, execution: Execution, op: Op) -> bool:
+        """Whether a call with other arguments could be taken for a rewording of this write."""
+        saga, key = execution.saga, op.key
+        if key in self._in_passing:
+            return True
+        if execution is not current:
+            standing = answer_gate.standing(saga, op)
+            if standing in ("open", "staged") or standing != answer_gate.last_told(op, self.given):
+                return True
+        if self._lookup.is_ours(execution):
+            return self._is_forgotten(saga, op)
+        return saga.gate.heard_by.get(op.n) == self.sagas.prefix and key not in self.given
 
     def _send(
-        self, session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[], None]
+        self,
+        session: Session,
+        name: str,
+        arguments: Arguments,
+        call_id: str | None,
+        recorded: Callable[[], None],
+        prepared: invoke.Prepared | None = None,
     ) -> Procedure[Result]:
         def placed(op: Op) -> None:
             if op.n >= count:
@@ -127,7 +183,7 @@ class Calls:
             recorded()
 
         execution, count = session.execution, len(session.execution.saga.ops)
-        result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{count}", placed)
+        result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{count}", placed, prepared)
         if not isinstance(result.operation, Handle):
             return result
         op = result.operation.op
@@ -135,20 +191,21 @@ class Calls:
         # What the model is told comes from the result, as the operation may have changed since.
         self.given[op.key] = said = answer_gate.coarsely(result.state)
         self._in_passing.discard(op.key)
-        execution.record({"e": "heard", "ops": [(op.n, said)]})
+        execution.record({"e": "heard", "ops": [(op.n, said)], "t": execution.saga.updated})
         (self.doubts.add if result.state == "unknown" and execution.saga.alone else self.doubts.discard)(op.key)
         if result.state == "staged":
             result = replace(
                 result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}"){_IN_THE_PLAN}'
             )
-        return self._as_second(result, op) if is_new and not execution.saga.alone else result
+        may_be_second = is_new and not (execution.saga.alone or (prepared and prepared.is_unlike_all))
+        return self._as_second(result, op) if may_be_second else result
 
     def after_commit(self, result: Result) -> Result:
         """The result of a write that stands alone, once its saga has gone as far as it can."""
         if not isinstance(handle := result.operation, Handle):
             return result
-        execution = next((it for it in self.sagas.own[-1:] if it.saga.uid == handle.execution.saga.uid), None)
-        if execution is None:
+        execution = self.sagas.last
+        if execution is None or execution.saga.uid != handle.execution.saga.uid:
             return result
         op = execution.saga.ops[handle.op.n]
         standing = answer_gate.standing(execution.saga, op)
@@ -160,30 +217,36 @@ class Calls:
         return self._as_second(result, op)
 
     def _as_second(self, result: Result, op: Op) -> Result:
-        earlier = (it for execution in self.sagas.ours for it in answer_gate.writes(execution.saga) if it is not op)
-        if op.void or op.joined or not any(not it.void and _same(it, op.effect, op.args) for it in earlier):
+        identical = self._lookup.identical(op.effect, Identity(op.args))
+        earlier = (other for it, other in identical if self._lookup.is_ours(it) and other.key != op.key)
+        if op.void or op.joined or all(it.void for it in earlier):
             return result
         remark = f"This is a second, separate call of {op.effect}: the same one was made before in this request."
         return replace(result, text=f"{result.text}\n{remark}", _remarks=(*result._remarks, remark))
 
-    def _unless_reused(self, request: Request, call_id: str | None) -> str | None:
+    def _unless_reused(self, call: _Call, call_id: str | None) -> str | None:
         """A model that comes back to a call under an id that it has since given to another means no replay by it."""
-        call, uses = _Call(request), self._uses.setdefault(call_id, [])
-        uses.append(call)
-        return None if call in uses[:-2] and uses[-2] != call else call_id
+        if call_id is None:
+            return None
+        uses = self._uses.get(call_id)
+        if uses is None:
+            self._uses[call_id] = _Uses(call)
+            return call_id
+        last, uses.last = uses.last, call
+        if last == call:
+            return call_id
+        before = uses.before.setdefault(last.effect, Index())
+        before.add(len(before.items), last.args)
+        same = uses.before[call.effect].matching(call.identity) if call.effect in uses.before else ()
+        return None if any(True for _ in same) else call_id
 
-    def _id_of_untold_twin(self, session: Session, request: Request, call_id: str | None) -> str | None:
+    def _id_of_untold_twin(self, session: Session, identical: list[Op], call_id: str | None) -> str | None:
         """A turn that is run again gets new call ids from its model, which has not been told what it did before."""
         execution = session.execution
         with execution.lock:
-            twins = {
-                id: op
-                for id, ops in execution.saga.gate.call_ids.items()
-                for op in reversed(ops)
-                if not op.void
-                and self._stands_for_a_repeat(execution.saga, op)
-                and _same(op, request.contract.name, request.args)
-            }
+            untold = {op for op in identical if not op.void and self._stands_for_a_repeat(execution.saga, op)}
+            by_id = execution.saga.gate.call_ids if untold else {}
+            twins = {id: op for id, ops in by_id.items() for op in reversed(ops) if op in untold}
             if not twins or call_id in twins:
                 return None
             id, twin = next(iter(twins.items()))
@@ -195,19 +258,20 @@ class Calls:
                 execution.record(leg_event(twin.do, {"e": "repeated", "call_id": call_id}), urgent=True)
         return id
 
-    def _drop_a_repeated_batch(self, session: Session, request: Request, call_id: str | None) -> None:
+    def _drop_a_repeated_batch(self, session: Session, identical: list[Op], call_id: str | None) -> None:
         """A, B, A is a change of mind. If B then comes again, the model has only sent its calls twice."""
         saga = session.execution.saga
         with session.execution.lock:
-            staged = [op for op in saga.deferred if op.state == "staged"]
+            twins = {op for op in identical if op.state == "staged"}
+            staged = [op for op in saga.deferred if op.state == "staged"] if twins else []
             for size in range(2, (len(staged) + 1) // 2 + 1):
+                if staged[-size] not in twins:
+                    continue
                 *first, last = staged[1 - 2 * size : 1 - size]
                 again = staged[1 - size :]
                 is_new = last not in saga.gate.call_ids.get(str(call_id), ()) or again[-1].key == self._last_staged
-                if (
-                    is_new
-                    and _same(last, request.contract.name, request.args)
-                    and all(_same(one, other.effect, other.args) for one, other in zip(first, again, strict=True))
+                if is_new and all(
+                    _same(one, other.effect, other.args) for one, other in zip(first, again, strict=True)
                 ):
                     for op in again:
                         invoke.withdraw(session, op.key)
@@ -220,47 +284,45 @@ class Calls:
         is_taken_up_again = op.state == "staged" and self._remembers(saga, op) and op is not saga.gate.last_staged
         return (self.given.get(op.key, "open") == "open" or op.key in self._in_passing) and not is_taken_up_again
 
-    def _from_other_sagas(self, session: Session, request: Request, call_id: str | None) -> Result | None:
+    def _from_other_sagas(
+        self, session: Session, request: Request, call_id: str | None, candidates: list[Write]
+    ) -> Result | None:
         """The answer to a write that may repeat one of another saga, or that rests on an aborted one."""
-        ours = [execution for execution in self.sagas.ours if execution is not session.execution]
         effect, doubtful = request.contract.name, None
-        is_made_again = self._makes_its_plan_again(ours, request)
-        for execution in (*ours, *self.sagas.earlier, *self.sagas.around):
-            saga = execution.saga
-            untold = answer_gate.unheard(saga, self.given)
-            for op in (op for op in answer_gate.writes(saga) if op.effect == effect):
-                unknown_to_it = op in untold or op.key in self._in_passing
-                unfinished = answer_gate.has_no_final_outcome(saga, op) or (unknown_to_it and not op.void)
-                named = op in saga.gate.call_ids.get(str(call_id), ()) or (call_id, op.key) in self._aliases
-                # A failure is replayed once, so that a turn that is run again can take the same course.
-                replayed = (named or not op.void) if op.key not in self.given else (named and not op.void)
-                heard_in_it = op.key in self.given or saga.gate.heard_by.get(op.n) == self.sagas.prefix
-                of_this_turn = execution in ours or heard_in_it
-                is_known = unfinished or (of_this_turn and (replayed or self._answers_feedback(execution, op)))
-                if is_known and _same(op, effect, request.args) and not self._has_untold_twin(op, request):
-                    if call_id is not None:
-                        self._aliases.add((call_id, op.key))
-                    if execution not in ours and answer_gate.is_lapsed_hold(saga, op):
-                        _block(session, request, "an earlier request for it was only reserved")
-                    elif execution not in ours and unfinished and not answer_gate.is_done(saga, op):
-                        _block(session, request, "an earlier request for it is not settled")
-                    elif saga.backing_out and op.state == "confirmed" and answer_gate.has_no_final_outcome(saga, op):
-                        _block(session, request, _ABORTED)
-                    self._in_passing.discard(op.key)
-                    return self._tell(execution, op)
-                if unfinished and status.may_repeat(op, effect, request.writes):
-                    heard_as_open = op in untold and self.given.get(op.key, op.heard) in ("open", None)
-                    waits = answer_gate.has_no_final_outcome(saga, op) or op in untold
-                    if (
-                        answer_gate.is_in_doubt(saga, op)
-                        or heard_as_open
-                        or (
-                            waits
-                            and (execution not in ours or self._had_feedback)
-                            and not _is_about_another(op, request)
-                        )
-                    ):
-                        doubtful = doubtful or (execution, op)
+        is_made_again = self._makes_its_plan_again(session, request)
+        for execution, op in candidates:
+            if execution is session.execution:
+                continue
+            saga, is_ours = execution.saga, self._lookup.is_ours(execution)
+            is_untold = answer_gate.last_told(op, self.given) != answer_gate.standing(saga, op)
+            unknown_to_it = is_untold or op.key in self._in_passing
+            unfinished = answer_gate.has_no_final_outcome(saga, op) or (unknown_to_it and not op.void)
+            named = op in saga.gate.call_ids.get(str(call_id), ()) or (call_id, op.key) in self._aliases
+            # A failure is replayed once, so that a turn that is run again can take the same course.
+            replayed = (named or not op.void) if op.key not in self.given else (named and not op.void)
+            heard_in_it = op.key in self.given or saga.gate.heard_by.get(op.n) == self.sagas.prefix
+            of_this_turn = is_ours or heard_in_it
+            is_known = unfinished or (of_this_turn and (replayed or self._answers_feedback(execution, op)))
+            if is_known and _same(op, effect, request.args) and not self._has_untold_twin(op, request, candidates):
+                if call_id is not None:
+                    self._aliases.add((call_id, op.key))
+                if not is_ours and answer_gate.is_lapsed_hold(saga, op):
+                    _block(session, request, "an earlier request for it was only reserved")
+                elif not is_ours and unfinished and not answer_gate.is_done(saga, op):
+                    _block(session, request, "an earlier request for it is not settled")
+                elif saga.backing_out and op.state == "confirmed" and answer_gate.has_no_final_outcome(saga, op):
+                    _block(session, request, _ABORTED)
+                self._in_passing.discard(op.key)
+                return self._tell(execution, op)
+            if unfinished and status.may_repeat(op, effect, request.writes):
+                heard_as_open = is_untold and self.given.get(op.key, op.heard) in ("open", None)
+                waits = answer_gate.has_no_final_outcome(saga, op) or is_untold
+                if (
+                    answer_gate.is_in_doubt(saga, op)
+                    or heard_as_open
+                    or (waits and (not is_ours or self._had_feedback) and not _is_about_another(op, request))
+                ):
+                    doubtful = doubtful or (execution, op)
         if refused := self._from_other_parties(session, request, call_id):
             return refused
         if doubtful:
@@ -268,8 +330,8 @@ class Calls:
             if answer_gate.is_done(doubtful[0].saga, doubtful[1]):
                 self._queried.append(_Call(request))
             return self._not_reworded(*doubtful)
-        aborted = [it for it in ours if it.saga.backing_out and not it.saga.alone]
-        if not is_made_again and (undone := self.unheard(aborted) or self._as_last_time(aborted, request, call_id)):
+        aborted = [] if is_made_again else [it for it in self._lookup.aborted if not it.saga.alone]
+        if aborted and (undone := self.unheard(aborted) or self._as_last_time(aborted, request, call_id)):
             _block(session, request, _ABORTED, call_id)
             return Result(
                 "failed", f"Not sent, as the plan so far is not in place. {self.give(undone, in_passing=True)}"
@@ -287,16 +349,18 @@ class Calls:
         untold = ((it, [op for op in answer_gate.writes(it.saga) if op.key not in self.given]) for it in aborted)
         return [(it, ops) for it, ops in untold if ops]
 
-    def _makes_its_plan_again(self, ours: list[Execution], request: Request) -> bool:
+    def _makes_its_plan_again(self, session: Session, request: Request) -> bool:
         """Whether a model that has started again is asking for the next call that its aborted plan took with it."""
-        if not self.from_the_start or any(it.saga.gate.paused for it in ours):
-            return False
-        aborted = (it.saga for it in ours if it.saga.backing_out)
+        aborted = [it.saga for it in self._lookup.aborted] if self.from_the_start else []
         untold = [op for saga in aborted for op in answer_gate.unheard(saga, self.given) if op.void]
         gone = [op for op in untold if op.state != "failed"]
         if not (gone and _same(gone[0], request.contract.name, request.args)):
             return False
-        self.given.update((op.key, "void") for op in gone if _same(op, request.contract.name, request.args))
+        if any(it.saga.gate.paused for it in self.sagas.ours if it is not session.execution):
+            return False
+        for op in gone:
+            if _same(op, request.contract.name, request.args):
+                self.given[op.key] = "void"
         return True
 
     def _from_other_parties(self, session: Session, request: Request, call_id: str | None) -> Result | None:
@@ -333,28 +397,29 @@ class Calls:
         later = (it for other in since[sent_back[-1] + 1 :] for it in answer_gate.writes(other.saga))
         return not any(op.conflicts(it) and not it.void for it in later)
 
-    def _has_untold_twin(self, op: Op, request: Request) -> bool:
+    def _has_untold_twin(self, op: Op, request: Request, candidates: list[Write]) -> bool:
         """In a turn that is run again, each of several identical calls stands for one."""
-        writes = (it for execution in self.sagas.ours for it in answer_gate.writes(execution.saga))
+        writes = (it for execution, it in candidates if self._lookup.is_ours(execution))
         untold = (it for it in writes if it.key not in self.given and not it.void)
         is_told = op.key in self.given and op.key not in self._in_passing
         return is_told and any(_same(it, request.contract.name, request.args) for it in untold)
 
-    def _reworded_in_a_rerun(self, session: Session, request: Request, call_id: str | None) -> Result | None:
+    def _reworded_in_a_rerun(
+        self, session: Session, request: Request, call_id: str | None, candidates: list[Write]
+    ) -> Result | None:
         """A model that starts the turn again does not know its earlier calls. Told of one, it may insist."""
-        effect, writes = (
-            request.contract.name,
-            [(it, op) for it in self.sagas.ours for op in answer_gate.writes(it.saga)],
-        )
+        effect = request.contract.name
+        writes = [(it, op) for it, op in candidates if self._lookup.is_ours(it)]
+        earlier = [(it, op) for it, op in candidates if it in self.sagas.earlier]
         live = ((it, op) for it, op in writes if not op.void or answer_gate.has_no_final_outcome(it.saga, op))
         forgotten = [(it, op) for it, op in live if not op.do.paused and self._is_forgotten(it.saga, op)]
         # So is the news that its first run was given. A pause keeps the news, unless a restart came before it.
         paused = any(it.saga.gate.paused for it in self.sagas.ours)
-        news = ((it, op) for it in self.sagas.earlier for op in answer_gate.writes(it.saga) if not op.void)
+        news = ((it, op) for it, op in earlier if not op.void)
         heard = ((it, op) for it, op in news if it.saga.gate.heard_by.get(op.n) == self.sagas.prefix)
         lost = ((it, op) for it, op in heard if op.key not in self.given)
         forgotten += [(it, op) for it, op in lost if not (paused and _is_about_another(op, request))]
-        known = ((it, op) for it in self.sagas.everything for op in answer_gate.writes(it.saga) if not op.void)
+        known = ((it, op) for it, op in (*earlier, *writes) if not op.void)
         forgotten += [(it, op) for it, op in known if op.key in self._in_passing and not _is_about_another(op, request)]
         if any(not op.void and _same(op, effect, request.args) for _, op in writes) or self._insists(request):
             return None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from .._engine.core.base_runtime import log
 from .._engine.core.execution import Execution
 from .._engine.core.steps import Invoke, Procedure
+from .._engine.session import keeping
 from .._rules import answer_gate, refused_releases, shortfalls
 from .._rules.events import JournalEvent
 from .._rules.shortfalls import CONTRADICTS
@@ -55,8 +56,9 @@ class Gate:
     def judge(self, text: str, claims: list[str], ask_again: bool) -> Procedure[Answer]:
         """Commit, and then release the answer, send it back or replace it. No call is in flight."""
         sagas, calls = self.sagas, self._calls
+        committed = yield from sagas.commit_kept()
         yield from sagas.begin()
-        unsettled = [execution for execution in sagas.own if execution.saga.state not in SETTLED]
+        unsettled = [it for it in sagas.own if it.saga.state not in SETTLED and it.saga.uid != committed]
         # One that was decided before the answer was sent back has had its wait.
         yield from sagas.decide([it for it in unsettled if not (self._returns and it.saga.decided)], None)
         changed, false = calls.unheard(sagas.everything), self._unsupported(claims)
@@ -121,7 +123,8 @@ class Gate:
     def _objection(self) -> str | None:
         return shortfalls.objection([execution.saga for execution in self.sagas.ours])
 
-    def _unsupported(self, claims: Iterable[str]) -> list[str]:
+    def _unsupported(self, claims: list[str]) -> list[str]:
+        claims = [it for it in claims if not any(it in spent.done for spent in self.sagas.spent_earlier)]
         return answer_gate.unsupported(claims, (it.saga for it in self.sagas.everything), self._is_new)
 
     def _is_new(self, saga: SagaState, op: Op) -> bool:
@@ -148,6 +151,7 @@ class Gate:
         if interception and not sagas.own:
             yield from sagas.leave_a_record()
         now, last = self.sagas.runtime.store.now(), sagas.own[-1:]
+        additions = []
         for execution in sagas.everything:
             saga, events = execution.saga, list[JournalEvent]()
             unsure = answer_gate.heard_without_an_answer(saga)
@@ -160,7 +164,8 @@ class Gate:
             if interception and execution in last:
                 events.append({"e": "gated", "why": interception, "t": now})
             if events:
-                yield from execution.runtime.post(saga.uid, events)
+                additions.append((execution, events))
+        yield from keeping.add(additions)
 
 
 def _drop_the_rest(execution: Execution) -> None:

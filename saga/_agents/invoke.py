@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -57,10 +57,22 @@ class Result:
         return self.text
 
 
+class Prepared(NamedTuple):
+    """A call that has been validated and named already."""
+
+    request: Request
+    is_unlike_all: bool  # no write of the saga has its effect and its arguments
+
+
 def invoke(
-    session: Session, name: str, arguments: Arguments, call_id: str | None, recorded: Callable[[Op], None] | None = None
+    session: Session,
+    name: str,
+    arguments: Arguments,
+    call_id: str | None,
+    recorded: Callable[[Op], None] | None = None,
+    prepared: Prepared | None = None,
 ) -> Procedure[Result]:
-    """`recorded` is called once the call has its place in the plan."""
+    """A turn flushes the outcome itself. It gives `recorded`, to be called once the call has its place in the plan."""
     execution, call_id = session.execution, None if call_id is None else str(call_id)
     contract = execution.runtime.contracts.get(name) if isinstance(name, str) else None
     if contract is None:
@@ -70,9 +82,11 @@ def invoke(
         return Result("failed", said + held_back(session))
     op: Op | None = None
     try:
-        request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
+        request, is_unlike_all = prepared or (None, False)
+        if request is None or request.uses or contract.approval or execution.runtime.routes:
+            request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
-            session, request, partial(_find_or_create, session, request, call_id, arguments)
+            session, request, partial(_find_or_create, session, request, call_id, arguments, is_unlike_all)
         )
         if recorded:
             recorded(op)
@@ -81,7 +95,7 @@ def invoke(
         fresh, resumed = how == "new", op.do.paused
         if not (fresh or op.read_only) and execution.owned:
             yield from execution.read_inbox()  # a report or a verdict may have changed the answer
-        handle = yield from call.run_operation(session, op, fresh=fresh)
+        handle = yield from call.run_operation(session, op, fresh=fresh, flush=recorded is None)
     except (InvalidCall, Conflict, Busy, Failure, Unresolved) as error:
         reason = describe(error._detail or error)
         if isinstance(error, Unresolved):  # its own words tell a program what to do next
@@ -116,13 +130,16 @@ def _refuse(session: Session, name: str, arguments: Arguments, reason: str) -> P
         yield from session.execution.flush()
 
 
-def _find_or_create(session: Session, request: Request, call_id: str | None, arguments: Arguments) -> tuple[Op, str]:
+def _find_or_create(
+    session: Session, request: Request, call_id: str | None, arguments: Arguments, is_unlike_all: bool
+) -> tuple[Op, str]:
     """The operation, and whether the call is `new`, `repeated`, or `reworded` while that one is in doubt."""
     is_write, how = not request.contract.read_only, "repeated"
-    op = _replayed(session, request, call_id)
+    op = None if is_unlike_all else _replayed(session, request, call_id)
     if op is None:
         named = None if call_id is None else session.execution.saga.gate.call_ids.get(call_id)
-        if named and not session.replaying:  # a paused call may be back with a reviewer's arguments
+        # A paused call may be back with a reviewer's arguments.
+        if named and session.execution.saga.open and not session.replaying:
             edited = (it for it in named if it.do.paused and not same_arguments(it.args, request.args))
             withdraw_paused(session, request.contract.name, edited, "its arguments were edited")
         if op := requests.identify(session, request, by_model=is_write):
@@ -226,7 +243,7 @@ def _confirmed(session: Session, handle: Handle, *, repeated: bool, held: bool) 
         text = f"{before[0]} Its result: {text}"
     if held:
         after.append("This is reserved, and becomes final when the plan is committed.")
-    if op.read_only and (unseen := order.staged_on(saga, op.reads) or _any_staged(session, op)):
+    if op.read_only and saga.deferred and (unseen := order.staged_on(saga, op.reads) or _any_staged(session, op)):
         after.append(f"This does not show the staged call of {unseen.effect}, which is not done yet.")
     if not op.read_only and (warning := held_back(session)):
         after.append(warning.strip())

@@ -15,7 +15,7 @@ from .._rules.events import Refused
 from .._rules.missing_writes import digest_of, digests_by_name
 from ..effects.contract import Contract
 from ..effects.outcomes import InvalidCall, printable
-from ..effects.values import ANY
+from ..effects.shapes import ANY
 from .arguments import Arguments, arguments_of, parse, salvaged
 from .relay import Relayed
 

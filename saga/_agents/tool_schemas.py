@@ -11,7 +11,7 @@ from pydantic import PydanticUserError
 
 from ..effects.contract import Contract
 from ..effects.outcomes import InvalidCall
-from ..effects.values import json_schemas
+from ..effects.shapes import json_schemas
 from .controls import ARGUMENT, GIVE_UP, WITHDRAW
 
 Format = Literal["openai", "openai-responses", "anthropic"]

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._engine.core.base_runtime import BaseRuntime
-from .._engine.core.steps import Procedure, WouldBlock, regardless
-from .._engine.session import lifecycle
+from .._engine.core.steps import Flush, Procedure, WouldBlock, regardless
+from .._engine.session.keeping import Trial
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
 from .._rules import answer_gate, shortfalls
@@ -41,6 +41,7 @@ class _Ticket:
 
     saga: str | None = None  # the uid of the one that it reached
     cut_off = False  # that was stopped under it
+    trial: Trial | None = None  # if it went on from memory, it has reached the saga only if this has passed
 
 
 class TurnState:
@@ -62,7 +63,7 @@ class TurnState:
         self.over = False  # it has answered or been aborted, and has made no call since
         self._paused = False
         self._writing = 0  # calls in flight that may write
-        self._dropped: list[tuple[str, Arguments]] = []  # writes that ended before they reached a saga
+        self._dropped: list[tuple[str, Arguments, Trial | None]] = []  # writes that may not have reached a saga
 
     @property
     def turn(self) -> TurnState:
@@ -100,7 +101,7 @@ class TurnState:
     def invoke(self, name: str, arguments: Arguments, call_id: str | None) -> Procedure[Result]:
         contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
         writes = not contract.read_only if contract else name not in (WITHDRAW, GIVE_UP)
-        ticket, told = _Ticket(), self._calls.given.copy()
+        ticket, told = _Ticket(), len(self._calls.given.changes)
         with self.sagas.lock:
             self._writing += writes
             self._gate.streamed = self.over = self._paused = False
@@ -117,8 +118,8 @@ class TurnState:
             return self._calls.after_commit(result) if writes and not self.sagas.atomic else result
         except BaseException:
             self._calls.forget_since(told)
-            if writes and ticket.saga is None:
-                self._dropped.append((str(name), arguments))
+            if writes and (ticket.saga is None or (ticket.trial and not ticket.trial.passed)):
+                self._dropped.append((str(name), arguments, ticket.trial))
             raise
         finally:
             self._line.leave(ticket)
@@ -138,13 +139,16 @@ class TurnState:
         self, name: str, arguments: Arguments, call_id: str | None, ticket: _Ticket, session: Session
     ) -> Procedure[Result]:
         """The next write may begin once this one has its place in the plan, or if it stands alone, once it is done."""
-        saga, told = session.execution.saga, self._calls.given.copy()
+        saga, told = session.execution.saga, len(self._calls.given.changes)
         contract = self.runtime.contracts.get(name) if isinstance(name, str) else None
-        ticket.saga = saga.uid
-        self._dropped = [it for it in self._dropped if it != (name, arguments)]
+        ticket.saga, ticket.cut_off, ticket.trial = saga.uid, False, self.sagas.trial
+        self._no_longer_dropped(name, arguments)
         placed = partial(self._line.leave, ticket if self.sagas.atomic else None)
+        if ticket.trial:
+            placed, ticket.trial.undo = partial(ticket.trial.then, placed), self._calls.checkpoint()
         try:
-            return (yield from _durably(session, self._calls.invoke(session, name, arguments, call_id, placed)))
+            call = self._calls.invoke(session, name, arguments, call_id, placed)
+            return (yield from self.sagas.durably(session, call))
         except (Aborted, Unsettled) as error:
             self._calls.forget_since(told)
             ticket.cut_off = True
@@ -159,6 +163,10 @@ class TurnState:
             if saga.alone and session.execution.may_record:  # its saga ends here, and the resumed call is a new one
                 _refuse(session, name, arguments, "it stopped to ask a person")
             raise
+
+    def _no_longer_dropped(self, name: str, arguments: Arguments) -> None:
+        if self._dropped:
+            self._dropped = [it for it in self._dropped if it[:2] != (name, arguments)]
 
     def _note_cut_off(self, uid: str, name: str, arguments: Arguments) -> Procedure[None]:
         """A call whose lease was lost may not be in the journal, and then its turn must not commit without it.
@@ -187,16 +195,25 @@ class TurnState:
 
         def note(session: Session) -> Procedure[None]:
             _refuse(session, name, arguments, reason, others)
-            self._dropped = [it for it in self._dropped if it != (name, arguments)]
+            reached = partial(self._no_longer_dropped, name, arguments)
+            if self.sagas.trial:
+                self.sagas.trial.then(reached)
+            else:
+                reached()
             yield from ()
 
         contract = self.runtime.contracts.get(name)
         if not (contract.read_only if contract else name in (*others, WITHDRAW, GIVE_UP)):
-            yield from self._in_a_saga(lambda session: _durably(session, note(session)), writes=True)
+            yield from self._in_a_saga(lambda session: self.sagas.durably(session, note(session)), writes=True)
 
     def _refuse_dropped(self) -> Procedure[None]:
-        for name, arguments in self._dropped.copy():
-            yield from self.refuse(name, arguments, invoke.CANCELLED)
+        for name, arguments, trial in self._dropped.copy():
+            if trial and not trial.passed:
+                yield Flush(trial.execution.journal)
+            if trial and trial.passed:
+                self._no_longer_dropped(name, arguments)
+            else:
+                yield from self.refuse(name, arguments, invoke.CANCELLED)
 
     def call_ids(self, key: str) -> list[str]:
         """The call ids under which the model asked for an operation."""
@@ -261,7 +278,7 @@ class TurnState:
 
         while self.sagas.atomic and self.sagas.undecided:
             with suppress(Aborted, Unsettled):
-                return (yield from self.sagas.holding(lambda session: _durably(session, ask(session))))
+                return (yield from self.sagas.holding(lambda session: self.sagas.durably(session, ask(session))))
             if in_effect:  # that call has lost the lease too, and is cut off
                 return
             yield from self.sagas.exclusively(self.sagas.reload())  # its lease was lost, and with it the request
@@ -286,6 +303,7 @@ class TurnState:
                 f"turn {self.prefix!r}: its block ended without finish(), so its answer was not checked, and what it"
                 " had not committed is dropped or undone. Call turn.finish(answer) in the block, or turn.pause()"
             )
+        yield from self.sagas.let_go()
 
     def pause(self, timeout: float) -> Procedure[None]:
         """Let the saga wait for longer than it would between two calls."""
@@ -297,7 +315,7 @@ class TurnState:
         def pause() -> Procedure[None]:
             yield from self._refuse_dropped()  # another object may go on with the turn
             yield from self.sagas.exclusively(note())
-            yield from self.sagas.suspend_again()
+            yield from self.sagas.suspend_again(at_once=True)
 
         self.sagas.idle, self._paused = timeout, True
         return regardless(pause, Busy)  # a caller who has taken the turn since will suspend it
@@ -306,7 +324,7 @@ class TurnState:
         """Let the saga wait that long for its next call, and as usual after it."""
         usual, self.sagas.idle = self.sagas.idle, timeout
         try:
-            yield from self.sagas.suspend_again()
+            yield from self.sagas.suspend_again(at_once=False)
         finally:
             self.sagas.idle = usual
 
@@ -322,15 +340,3 @@ def _refuse(session: Session, name: str, arguments: Arguments, reason: str, othe
     invoke.withdraw_paused(session, name, session.execution.saga.ops, reason)
     if refused := refusals.of_call(session, name, arguments, reason, others):
         session.execution.record(refused, urgent=True)
-
-
-def _durably(session: Session, procedure: Procedure[T]) -> Procedure[T]:
-    """What a model is told of, such as a withdrawal, is in the journal first. The lease may be lost at any time."""
-
-    def run() -> Procedure[T]:
-        result = yield from procedure
-        if session.execution.unflushed:
-            yield from session.execution.flush()
-        return result
-
-    return lifecycle.guarded(session.execution, run())

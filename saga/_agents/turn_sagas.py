@@ -1,32 +1,55 @@
 """The sagas of one turn, and the lease on the last of them.
 
-The lease is held only while calls are in flight, and the saga is suspended between them. So a pause, an error in the
-framework or a move to another replica needs nothing from this process.
+The saga is suspended between calls, so a pause, an error in the framework or a move to another replica needs nothing
+from this process. While nobody else touches it, it is [kept](../_engine/session/keeping.py) and not read again.
 """
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from .._engine.core.base_runtime import BaseRuntime
-from .._engine.core.execution import INBOX_POLL, Execution
+from .._engine.core.execution import INBOX_POLL, Execution, Ownership
 from .._engine.core.loading import refuse_closed, refuse_erased, refuse_pruned
-from .._engine.core.steps import Pause, Procedure, Query, Signal, WouldBlock
+from .._engine.core.steps import Flush, Pause, Procedure, Query, Signal, WouldBlock
 from .._engine.dispatch import settle
-from .._engine.session import lifecycle
+from .._engine.session import keeping, lifecycle
+from .._engine.session.keeping import Kept, Ousted, Trial
 from .._engine.session.state import Session
 from .._errors import Aborted, Busy, Unsettled
 from .._rules import answer_gate, chats, labels, status
+from .._rules.chats import Spent
 from .._rules.events import SagaOptions
+from .._rules.transitions import SETTLED
 from ..effects.outcomes import SagaError
-from . import conversation
+from . import conversation, reading
 from .conversation import History
 
 T = TypeVar("T")
+
+
+_FRESH = 0.05  # seconds for which the reading behind a turn's news also serves its first call
+
+
+class _Past:
+    """What a new saga of the turn takes from the chat's others."""
+
+    def __init__(self, spent: list[Spent], others: Iterable[Execution]) -> None:
+        self.labels = set[str]().union(*(it.labels for it in spent))
+        self.next_number = max((it.next_number for it in spent), default=0)
+        self.is_unfinished = False
+        for execution in others:
+            self.add(execution, counts=False)
+
+    def add(self, execution: Execution, *, counts: bool = True) -> None:
+        self.labels |= labels.met(execution.saga)
+        self.next_number = max(self.next_number, chats.next_number(execution.saga))
+        self.is_unfinished = self.is_unfinished or (counts and answer_gate.is_unfinished(execution.saga))
 
 
 class TurnSagas:
@@ -39,6 +62,8 @@ class TurnSagas:
         self.around: list[Execution] = []  # for a sub-agent's own plan: all those, which the outer gate judges by
         self.foreign: list[Execution] = []  # those of other actors' turns, which this one is told nothing about
         self.lookalikes: list[Execution] = []  # likewise, those of chats that a history with no ids could be of
+        self.spent: list[Spent] = []  # the chat's other sagas, of which nothing more can come
+        self.version = 0  # counts the changes to these lists, other than a new saga at the end of `ours`
         self.effects_by_tool: Mapping[str, str] = {}  # the names that the calling model has for effects
         self._outer: TurnSagas | None = None
         self._nested: list[TurnSagas] = []
@@ -47,6 +72,11 @@ class TurnSagas:
         self.lock, self._changed = threading.Lock(), Signal()
         self._session: Session | None = None
         self._users, self._switching = 0, False
+        self._kept: Kept | None = None
+        self.trial: Trial | None = None  # while a call goes on from memory, and no other can join it
+        self._past: _Past | None = None  # of all but the last of `own`
+        self._fresh_until = 0.0
+        self._process = os.getpid()
 
     @property
     def prefix(self) -> str:
@@ -72,8 +102,22 @@ class TurnSagas:
         return {saga.uid for saga, op in withdrawn if saga.gate.heard_by.get(op.n) == self.prefix}
 
     @property
+    def last(self) -> Execution | None:
+        """The last of `own`."""
+        prefix = self.prefix
+        for execution in reversed(self.ours):
+            if execution.saga.id.removeprefix(prefix).isdecimal():
+                return execution
+        return None
+
+    @property
     def undecided(self) -> Execution | None:
-        return next((it for it in self.own[-1:] if not it.saga.decided), None)
+        return last if (last := self.last) and not last.saga.decided else None
+
+    @property
+    def spent_earlier(self) -> list[Spent]:
+        """Those of `spent` that would otherwise be in `earlier`."""
+        return [] if self._outer else [it for it in self.spent if it.actor in (None, self.options.get("actor"))]
 
     @property
     def is_nested(self) -> bool:
@@ -92,14 +136,22 @@ class TurnSagas:
         inherited = {name: it for name, it in self.options.items() if inner.options.get(name) is None}
         inner.options, inner._outer = cast(SagaOptions, {**inner.options, **inherited}), self
 
+    def let_go(self) -> Procedure[None]:
+        """Leave nothing unwritten that whoever reads the saga next would miss."""
+        if self._kept:
+            yield from self._kept.write_release()
+        if (last := self.last) and not (keeping.is_written(last.journal) or last.journal.fenced):
+            yield Flush(last.journal)
+
     def reload(self) -> Procedure[None]:
         if self.history:
             yield from self._find_by(self.history)
-        found, more, self._gaps = yield from conversation.load(self.runtime, self.chat, self.prefix)
-        if more:  # an old turn that is run again, or a long one, may not be among them
-            ours, _, _ = yield from conversation.load(self.runtime, self.prefix, self.prefix, chats.ALL)
-        else:
-            ours = [execution for execution in found if execution.saga.id.startswith(self.prefix)]
+        yield from self.let_go()
+        before = [*self.ours, *self.earlier, *self.around, *self.foreign]
+        known = {it.saga.uid: it for it in before if it.runtime is self.runtime}
+        found, spent, _, self._gaps = yield from reading.load(self.runtime, self.chat, self.prefix, known)
+        prefix = self.prefix
+        ours = [execution for execution in found if execution.saga.id.startswith(prefix)]
         for inner in (it for it in self._nested if it.runtime is not self.runtime):  # its journal may be another
             yield from inner.reload()
             ours = [*(it for it in ours if not it.saga.id.startswith(inner.prefix)), *inner.ours]
@@ -120,7 +172,10 @@ class TurnSagas:
             op.heard = None  # in this copy, so that it is news
         self.earlier, self.around = ([], same_actor) if self._outer else (same_actor, [])
         self.foreign = [execution for execution in rest if execution not in same_actor]
-        self.loaded = True
+        self.spent, self._past, self.loaded = spent, None, True
+        self.version += before != [*self.ours, *self.earlier, *self.around, *self.foreign]
+        if self._kept and self._kept.execution is not self.undecided:
+            self._kept = None
 
     def _find_by(self, history: History) -> Procedure[None]:
         """A call id shows which chat it is. With none, it may be that of someone else who has said the same."""
@@ -128,10 +183,10 @@ class TurnSagas:
         if said:
             self.options["prompts"] = said[-1]
         if history.answered:
-            found, _, _ = yield from conversation.load(self.runtime, History.family_of(self.chat), self.prefix)
+            family = yield from reading.load(self.runtime, History.family_of(self.chat), self.prefix)
             found = [
                 it
-                for it in found
+                for it in family.executions
                 if it.saga.actor == self.options.get("actor") and it.saga.gate.prompts in (None, *said)
             ]
             known = (it for it in found if not it.saga.gate.call_ids.keys().isdisjoint(history.call_ids))
@@ -149,56 +204,116 @@ class TurnSagas:
             done = [execution for execution in left if status.stands_alone(execution.saga)]
             yield from self.decide(done, None)
             yield from self.decide([it for it in left if it not in done], "the conversation went on without its answer")
+            self._fresh_until = self.runtime.store.clock.machine.steady() + _FRESH
 
     def _place(self, execution: Execution) -> list[tuple[int, str]]:
         """By number, and those of sub-agents last."""
         return [(len(part), part) if part.isdecimal() else (99, part) for part in execution.saga.id.split("/")[2:]]
 
-    def _enter(self) -> Procedure[Session]:
-        own, options = self.own, self.options.copy()
-        number = int(own[-1].saga.id.removeprefix(self.prefix)) + (self.undecided is None) if own else 0
-        others = [it.saga for it in (*self.foreign, *self.around, *self.everything)]
+    def _others(self) -> _Past:
+        if self._past is None:
+            self._past, last = _Past(self.spent, self.foreign), self.last
+            for execution in (*self.around, *self.everything):
+                if execution is not last:
+                    self._past.add(execution)
+        return self._past
+
+    def _next(self) -> Procedure[tuple[str, SagaOptions]]:
+        """The id of the undecided saga, or else of a new one, and the options to begin it with."""
+        last, options, past = self.last, self.options.copy(), self._others()
+        number = int(last.saga.id.removeprefix(self.prefix)) + last.saga.decided if last else 0
         # Results from the conversation's other sagas are still in the model's context, so their labels carry over.
-        shown = {label for saga in others for label in labels.met(saga)}
+        shown = past.labels | labels.met(last.saga) if last else set(past.labels)
         if self._outer:
             shown.update(label for it in self._outer.everything for label in labels.met(it.saga))
         if self.undecided is None:
             shown |= yield from conversation.labels_left(self.runtime, self.chat, gaps=self._gaps)
         if shown:
             options["shown"] = sorted(shown)
-        if taken := max((saga.numbered_from + len(saga.ops) * bool(saga.deferred) for saga in others), default=0):
-            options["numbered_from"] = taken  # the model still has the names of their staged calls
+        if taken := max(past.next_number, chats.next_number(last.saga) if last else 0):
+            options["numbered_from"] = taken
+        return f"{self.prefix}{number}", options
+
+    def _enter(self) -> Procedure[Session]:
+        self._unload_outer()
+        id, options = yield from self._next()
+        return (yield from lifecycle.enter(self.runtime, id, options, from_the_top=False))
+
+    def _unload_outer(self) -> None:
         outer = self._outer
         while outer:
             outer.loaded, outer = False, outer._outer
-        return (yield from lifecycle.enter(self.runtime, f"{self.prefix}{number}", options, from_the_top=False))
 
     def exclusively(self, procedure: Procedure[T]) -> Procedure[T]:
         """Run a procedure while no call is in flight."""
-        result: T = yield from self._when_free(procedure, share=False)
-        return result
+        yield from self._wait(share=False)
+        try:
+            return (yield from procedure)
+        finally:
+            self._switched()
 
     def holding(self, work: Callable[[Session], Procedure[T]]) -> Procedure[T]:
-        """Own the current saga for some work, together with the calls that are in flight. The last one suspends it."""
-        session: Session = yield from self._when_free(self._own(), share=True)
+        """Own the current saga for some work, together with the calls that are in flight. The last one suspends it.
+
+        The work is begun again if it went on from memory, and that was out of date.
+        """
+        session, trial, may_try = (yield from self._wait(share=True)), None, True
+        while True:
+            if session is None:
+                session = yield from self._own(may_try=may_try)
+                if trial := self.trial:
+                    trial.then(self._switched)
+                else:
+                    self._switched()
+            try:
+                result = yield from self._tried(trial, work(session))
+            except Ousted:
+                session, may_try, self._session, self._users = None, False, None, 0
+                continue
+            except GeneratorExit:
+                session.execution.collected()
+                raise
+            except BaseException as error:
+                yield from self._release_hold(error)
+                raise
+            yield from self._release_hold(None)
+            return result
+
+    def _tried(self, trial: Trial | None, procedure: Procedure[T]) -> Procedure[T]:
+        return procedure if trial is None else self._on_trial(trial, procedure)
+
+    def _on_trial(self, trial: Trial, procedure: Procedure[T]) -> Procedure[T]:
         try:
-            result = yield from work(session)
-        except GeneratorExit:
-            session.execution.collected()
-            raise
-        except BaseException as error:
-            yield from self._release_hold(error)
-            raise
-        yield from self._release_hold(None)
-        return result
+            return (yield from trial.run(procedure))
+        finally:
+            if not trial.passed:
+                self.loaded = False
+
+    def durably(self, session: Session, procedure: Procedure[T]) -> Procedure[T]:
+        """What a model is told of, such as a withdrawal, is in the journal first. The lease may be lost at any time."""
+
+        def run() -> Procedure[T]:
+            result = yield from procedure
+            if session.execution.unflushed:
+                with self.lock:  # if no other call is in flight, the release goes in the same write
+                    kept = self._kept if self._users == 1 and self._session is session else None
+                    if kept and kept.set_down(self.idle):
+                        self._session = None
+                yield from kept.flush() if kept else session.execution.flush()
+            return result
+
+        return lifecycle.guarded(session.execution, run())
 
     def alone(self, work: Callable[[Session], Procedure[T]]) -> Procedure[T]:
         """Do some work in a saga that is then committed, however the work ends."""
 
-        def run() -> Procedure[T]:
-            session = yield from self._take()
+        def run(may_try: bool = True) -> Procedure[T]:
+            session = yield from self._take(may_try=may_try)
+            self._kept = None
             try:
-                result = yield from commit(session)
+                result = yield from self._tried(self.trial, commit(session))
+            except Ousted:
+                return (yield from run(may_try=False))
             except BaseException:
                 self.loaded = False  # an abort that it began here may have lost to another process's commit
                 raise
@@ -221,6 +336,28 @@ class TurnSagas:
 
         return self.exclusively(run())
 
+    def commit_kept(self) -> Procedure[str | None]:
+        """Commit the saga without reading it, if it is kept and none before it is unsettled. Returns its uid if so."""
+        if not self._kept or any(it.saga.state not in SETTLED for it in self.own[:-1]):
+            return None
+        session, self._kept = (yield from self._go_on()), None
+        if session is None:
+            return None
+        execution, saga = session.execution, session.execution.saga
+
+        def commit() -> Procedure[None]:
+            if self.trial and saga.isolation.has_lock_rows and (saga.deferred or saga.isolation.reads or saga.checks):
+                yield from lifecycle.guarded(execution, settle.owning(execution, execution.flush()))  # to use its locks
+            yield from lifecycle.decide_owned(execution, None)
+
+        try:
+            yield from _if_free(self._tried(self.trial, commit()))
+        except Ousted:
+            return None
+        finally:
+            self.trial = None
+        return None if execution.lease_lost else saga.uid
+
     def amend(self, execution: Execution, change: Callable[[Execution], None]) -> Procedure[Execution]:
         """Change a closed saga, and take it as far as it then goes without a person. Returns it as it now is."""
 
@@ -238,15 +375,24 @@ class TurnSagas:
         now = Execution.read_only(runtime, (yield Query(partial(runtime.store.load, id))))
         for known in (self.ours, self.earlier):
             known[:] = [now if it.saga.id == id else it for it in known]
+        self.version, self._past = self.version + 1, None
         return now
 
-    def suspend_again(self) -> Procedure[None]:
+    def suspend_again(self, *, at_once: bool) -> Procedure[None]:
         """Give the saga, if there is one, `idle` from now."""
-        if self.undecided:
-            yield from self._when_free(self._own(), share=True)
-            yield from self._release_hold(None)
 
-    def _when_free(self, procedure: Procedure[Any], *, share: bool) -> Procedure[Any]:
+        def suspend(session: Session) -> Procedure[None]:
+            session.execution.record({"e": "attended"}, urgent=True)
+            yield from ()
+
+        if self.undecided and (at_once or not (self._kept and self._kept.linger(self.idle))):
+            with suppress(Aborted, Unsettled):
+                yield from self.holding(lambda session: self.durably(session, suspend(session)))
+
+    def _wait(self, *, share: bool) -> Procedure[Session | None]:
+        """Join the calls in flight; or, with None, wait until there are none, and keep others out until `_switched`."""
+        if self._process != os.getpid():
+            self._after_fork()
         while True:
             with self.lock:
                 seen = self._changed.count
@@ -255,68 +401,120 @@ class TurnSagas:
                     return self._session
                 if not (self._switching or self._users):
                     self._switching = True
-                    break
+                    return None
             try:
                 yield Pause(INBOX_POLL, self._changed, seen, on_others=True)
             except WouldBlock as cure:
                 raise Busy(f"turn {self.prefix!r} has a call in flight, and is unchanged. {cure}") from cure
-        try:
-            return (yield from procedure)
-        finally:
-            self._switched()
+
+    def _after_fork(self) -> None:
+        """The parent may write under the same epoch, so a child must claim what it wants to change."""
+        for execution in self.everything:
+            if execution.ownership is Ownership.RELEASED:
+                execution.disown_after_fork()
+        self._process, self._kept, self.loaded = os.getpid(), None, False
 
     def _switched(self) -> None:
         with self.lock:
-            self._switching = False
+            self._switching, self.trial = False, None
             self._changed.fire()
 
-    def _own(self) -> Procedure[Session]:
-        self._session = session = yield from self._take()
+    def _own(self, *, may_try: bool) -> Procedure[Session]:
+        try:
+            self._session = session = yield from self._take(may_try=may_try)
+        except BaseException:
+            self._switched()
+            raise
         self._users = 1
         return session
 
-    def _take(self) -> Procedure[Session]:
-        undecided = self.undecided
-        others = [execution.saga for execution in (*self.around, *self.everything) if execution is not undecided]
-        is_known = self.loaded and (undecided or (self.ours and not self.atomic))
-        stale = not is_known or any(map(answer_gate.is_unfinished, others))
+    def _is_stale(self) -> bool:
+        """Whether a call must read the chat first."""
+        if not self.loaded or self._others().is_unfinished:
+            return True
+        last = self.last
+        if last is None:
+            return bool(self.ours) or self.runtime.store.clock.machine.steady() >= self._fresh_until
+        return last.saga.decided and (self.atomic or answer_gate.is_unfinished(last.saga))
+
+    def _take(self, *, may_try: bool) -> Procedure[Session]:
+        """With `may_try`, it may go on from memory. It then sets `trial`, unless it still has the lease."""
+        self.trial = None
+        if self._is_stale():
+            yield from self.begin()
+        if may_try and (session := (yield from self._go_on())):
+            return session
+        self._kept = None
+        if may_try and self.undecided is None:
+            return (yield from self._begin_unwritten())
         while True:
-            if stale:
-                yield from self.begin()
-            stale = True
             with suppress(Aborted, Unsettled):  # it ran out of time meanwhile
                 session = yield from self._enter()
                 current = session.execution
                 if session.replaying:
                     session.commit_within = 0.0  # another replica has decided it, so only release the lease
                 elif not (current.saga.alone and (current.saga.missing.all or any(answer_gate.writes(current.saga)))):
-                    known = (it for it in self.ours if it.saga.id != current.saga.id)
-                    self.ours = sorted([*known, current], key=self._place)
+                    self._make_current(Kept(session))
                     return session
                 yield from lifecycle.leave(session, None)  # a write that stands alone was left uncommitted
+            yield from self.begin()
+
+    def _go_on(self) -> Procedure[Session | None]:
+        kept = self._kept
+        if kept is None:
+            return None
+        self._unload_outer()
+        if not kept.take_up():
+            yield from kept.write_release()
+            self.trial = kept.take_back()
+            if self.trial is None:
+                return None
+        return kept.session
+
+    def _begin_unwritten(self) -> Procedure[Session]:
+        """A new saga's first write has its first call in it, and is refused if the id is taken."""
+        self._unload_outer()
+        id, options = yield from self._next()
+        kept, self.trial = Kept.begin(self.runtime, id, lifecycle.beginning(self.runtime, options))
+        self._make_current(kept)
+        return kept.session
+
+    def _make_current(self, kept: Kept) -> None:
+        self._kept, current, last = kept, kept.execution, self.last
+        if last is (self.ours[-1] if self.ours else None) and not (last and last.saga.id == current.saga.id):
+            if last and self._past:
+                self._past.add(last)
+            self.ours.append(current)
+        else:
+            self.ours = sorted([*(it for it in self.ours if it.saga.id != current.saga.id), current], key=self._place)
+            self.version, self._past = self.version + 1, None
 
     def _release_hold(self, error: BaseException | None) -> Procedure[None]:
         with self.lock:
             self._users -= 1
-            if self._users or self._session is None:
+            if error and self._kept:
+                self._kept.is_spoilt = True
+            if self._users:
                 return
             session, self._session, self._switching = self._session, None, True
         try:
-            session.suspend = self.idle
-            with suppress(Aborted, Unsettled):
-                if session.execution.owned:
-                    yield from lifecycle.leave(session, error)
+            if session and session.execution.owned:
+                with suppress(Aborted, Unsettled):
+                    yield from self._suspend(session, error)
         finally:
             self._switched()
+
+    def _suspend(self, session: Session, error: BaseException | None) -> Procedure[None]:
+        if not (self._kept and self._kept.set_down(self.idle)):
+            self._kept, session.suspend = None, self.idle
+            yield from lifecycle.leave(session, error)
+        elif not session.execution.owned:
+            yield from lifecycle.guarded(session.execution, self._kept.flush())
 
     def decide(self, executions: list[Execution], abort_because: str | None) -> Procedure[None]:
         """Commit or abort these sagas. One that another process owns is left to that process."""
         for execution in executions:
-            try:
-                yield from lifecycle.decide(execution.runtime, execution.saga.id, abort_because)
-            except (Aborted, Unsettled, Busy) as error:
-                if isinstance(error.__cause__, WouldBlock):
-                    raise
+            yield from _if_free(lifecycle.decide(execution.runtime, execution.saga.id, abort_because))
         if executions:
             yield from self.reload()
 
@@ -325,6 +523,14 @@ class TurnSagas:
         with suppress(Aborted, Unsettled):
             yield from lifecycle.leave((yield from self._enter()), None)
         yield from self.reload()
+
+
+def _if_free(deciding: Procedure[object]) -> Procedure[None]:
+    try:
+        yield from deciding
+    except (Aborted, Unsettled, Busy) as error:
+        if isinstance(error.__cause__, WouldBlock):
+            raise
 
 
 def _commit(session: Session, error: BaseException | None) -> Procedure[None]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from .events import Called, Gated, Heard, Repeated
+from .events import Called, Gated, Heard, Repeated, Wanted
 from .refused_releases import TURN as TURN
 from .status import TookEffect, took_effect
 from .transitions import OPEN, SETTLED
 
 if TYPE_CHECKING:
+    from .staged_by_model import Batch
     from .state import Leg, Op, SagaState
 
 SENT_BACK = frozenset({"unseen", "claim"})  # reasons for which the gate gives the model feedback
@@ -23,9 +24,13 @@ class GateState:
     paused = False  # its turn waits for a person, so whoever continues it has the model's history
     paused_at = 0  # how many operations that history has
     last_staged: Op | None = None  # the staged call that a model last asked for
+    withdrawals = 0
+    batched = 0  # how many of the saga's deferred operations are in `batches`
+    wanted = False  # another caller has had to wait for it
 
     def __init__(self) -> None:
         self.call_ids: dict[str, list[Op]] = {}  # by the id that a model gave a call
+        self.batches: dict[str, Batch] = {}  # by effect: a cache for `staged_by_model.py`
         self.interceptions: list[str] = []  # why the gate stepped in, each time
         self.heard_by: dict[int, str | None] = {}  # by operation: the turn whose model heard how it stands
 
@@ -44,6 +49,10 @@ def gated(saga: SagaState, event: Gated) -> None:
     saga.gate.interceptions.append(event["why"])
 
 
+def wanted(saga: SagaState, event: Wanted) -> None:
+    saga.gate.wanted = True
+
+
 def heard(saga: SagaState, event: Heard) -> None:
     saga.gate.paused = event.get("paused", saga.gate.paused)
     if "paused" in event:
@@ -59,6 +68,8 @@ def coarsely(state: str) -> str:
 
 def standing(saga: SagaState, op: Op) -> str:
     """An operation's state, as far as it matters to a conversation. It is `left` if it outlives an abort."""
+    if saga.state == "committed" and not (saga.doubted or op.undo or "h" in op.traits):
+        return coarsely(op.state)
     match took_effect(saga, op):
         case TookEffect.DOUBTED:
             return "open"
@@ -90,8 +101,11 @@ def writes(saga: SagaState) -> Iterator[Op]:
 
 def unheard(saga: SagaState, given: Mapping[str, str]) -> list[Op]:
     """The writes whose state changed since the model was last told. `given`, by key, is newer than the journal."""
-    last = ((op, given.get(op.key) or op.heard or _at_worst(op)) for op in writes(saga))
-    return [op for op, said in last if said != standing(saga, op)]
+    return [op for op in writes(saga) if last_told(op, given) != standing(saga, op)]
+
+
+def last_told(op: Op, given: Mapping[str, str]) -> str:
+    return given.get(op.key) or op.heard or _at_worst(op)
 
 
 def _at_worst(op: Op) -> str:
@@ -117,16 +131,22 @@ def is_lapsed_hold(saga: SagaState, op: Op) -> bool:
 
 
 def is_done(saga: SagaState, op: Op) -> bool:
-    return standing(saga, op) in ("confirmed", "left") and not is_lapsed_hold(saga, op)
+    return counts_as_done(saga, op, standing(saga, op))
+
+
+def counts_as_done(saga: SagaState, op: Op, standing: str) -> bool:
+    return standing in ("confirmed", "left") and not is_lapsed_hold(saga, op)
 
 
 def unsupported(
-    claims: Iterable[str], sagas: Iterable[SagaState], is_new: Callable[[SagaState, Op], bool]
+    claims: Sequence[str], sagas: Iterable[SagaState], is_new: Callable[[SagaState, Op], bool]
 ) -> list[str]:
     """The claims that no confirmed call of a settled saga supports.
 
     A key names one call. An effect's name stands only for a call that `is_new`, and not one that was answered for.
     """
+    if not claims:
+        return []
     done = [(saga, op) for saga in sagas if saga.state in SETTLED for op in saga.ops if is_done(saga, op)]
     true = {op.key for _, op in done} | {op.effect for saga, op in done if is_new(saga, op)}
     return [claim for claim in claims if claim not in true]

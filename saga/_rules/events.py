@@ -53,6 +53,7 @@ class Begun(Stamp, SagaOptions, Checks):
     """The first event."""
 
     e: Literal["begun"]
+    brief: NotRequired[bool]  # as in `Attended`
     trace: NotRequired[str]  # a W3C traceparent
     destination: NotRequired[dict[str, Any]]  # that of a workflow's transactional calls, whichever process makes them
 
@@ -70,6 +71,15 @@ class Attended(Stamp, Checks):
 
     e: Literal["attended"]
     resume_within: NotRequired[float]
+    brief: NotRequired[
+        bool
+    ]  # its owner is a turn, and will write again at once: to release it, or to attend for longer
+
+
+class Wanted(Stamp):
+    """Posted: a caller waits for a turn's saga, so its owner is to release it after each call."""
+
+    e: Literal["wanted"]
 
 
 class Unattended(Stamp):
@@ -159,7 +169,8 @@ class CallDetails(TypedDict, total=False):
     business_key: str
     branch: int
     ahead_of: Sequence[int]  # recorded reads that a run from the top had not come to when it made this write
-    built_on: Sequence[int]  # other branches' writes that it may have used
+    built_on: Sequence[int]  # the latest writes that it found in resources which branches had written
+    peeked: Sequence[int]  # other branches' writes whose values its scope has read since its last write
     labels: Sequence[str]
     sensitive: Marks
     again: bool  # it repeats a read whose result was not recorded
@@ -381,10 +392,11 @@ class BranchEnded(Stamp):
 
 
 class Retraced(Stamp):
-    """All the discarded branches that a run from the top has been through, and has yet to discard again."""
+    """A run from the top has been through these discarded branches, and must discard each again."""
 
     e: Literal["retraced"]
     branches: Sequence[int]
+    again: NotRequired[Sequence[int]]  # those that it has now discarded again, or is no longer held to
 
 
 class Shared(AboutLeg):
@@ -442,7 +454,7 @@ class Heard(Stamp):
 
 
 class Gated(Stamp):
-    """Posted: the answer gate stepped in, for a reason in our own words."""
+    """The answer gate stepped in, for a reason in our own words. It may be posted."""
 
     e: Literal["gated"]
     why: str
@@ -525,6 +537,6 @@ LegEvent = (
 SagaEvent = (
     Begun | Claimed | Attended | Released | Parked | Announced | Called | Redelivered | CommitRequested | Moved
     | RolledBack | Milestone | Overwritten | Branched | BranchEnded | Refused | Excused | Heard | Gated
-    | AbortRequested | Checked | Unattended | Retraced | Erased | Closed | Pruned | Planned | Started | Stopped
+    | AbortRequested | Checked | Unattended | Retraced | Erased | Closed | Pruned | Planned | Started | Stopped | Wanted
 )  # fmt: skip
 JournalEvent = LegEvent | SagaEvent

@@ -30,7 +30,7 @@ _STRUCTURE = """
     joined key_life labels lapsed leg mail name needs number op ops parent paused profile raw resume_within retry_after
     scope seen settles_within shown staged standing state still_running suspend t to trace traits until uses via
     ahead_of branches clock closed withdrawn alone meant numbered_from subject added filters mutex destination
-    keeps_part not_before workflow later task
+    brief peeked keeps_part not_before workflow later task
 """
 
 FIELDS: dict[str, Holds] = {

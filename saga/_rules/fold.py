@@ -26,7 +26,6 @@ from .events import (
     Announced,
     Attended,
     Begun,
-    BranchEnded,
     CallDetails,
     Called,
     CallerNote,
@@ -220,6 +219,8 @@ def _details(saga: SagaState, op: Op, event: Called) -> None:
         masking.marked(saga, op, event["sensitive"])
         op.again = "again" in event
     op.built_on, op.ahead_of = tuple(event.get("built_on", ())), tuple(event.get("ahead_of", ()))
+    if "peeked" in event:
+        branches.peeked(saga, op, event["peeked"])
     if op.writes or op.reads:
         order.note_access(saga, op, op.writes, op.reads)
         isolation.note_lock_requests(saga, op, op.writes)
@@ -292,6 +293,7 @@ def _discarded(saga: SagaState, leg: Leg, event: Discarded) -> None:
     evidence.discard(saga, leg.op, event["reason"])
     if leg.op.withdrawn:
         leg.op.withdrawn_at = len(saga.ops)
+        saga.gate.withdrawals += 1
         missing_writes.recount(saga)
 
 
@@ -391,11 +393,6 @@ def _parked(saga: SagaState, event: Parked) -> None:
         saga.news.append("attention")
 
 
-def _lost(saga: SagaState, event: BranchEnded) -> None:
-    saga.discards += 1
-    branches.discarded(saga, event)
-
-
 def _announced(saga: SagaState, event: Announced) -> None:
     saga.announced = event["count"]
 
@@ -450,11 +447,12 @@ OF_THE_SAGA: dict[str, Callable[[SagaState, Any], None]] = {
     "overwritten": isolation.overwritten,
     "branched": branches.branched,
     "kept": branches.kept,
-    "lost": _lost,
+    "lost": branches.discarded,
     "retraced": branches.retraced,
     "checked": _checked,
     "heard": answer_gate.heard,
     "gated": answer_gate.gated,
+    "wanted": answer_gate.wanted,
     "sealing": _sealing,
     "doubted": _doubted,
     "rolled_back": _rolled_back,

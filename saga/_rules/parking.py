@@ -60,7 +60,7 @@ def foreseen(
 
 def _unregistered(saga: SagaState, contracts: Mapping[str, Contract]) -> Parking | None:
     """An effect that has work left here, and is not registered."""
-    if all(name in contracts for name in saga.effects):
+    if saga.effects <= contracts.keys():
         return None
     return next((Parking(op.effect) for op in saga.ops if op.effect not in contracts and _has_work(saga, op)), None)
 
@@ -92,11 +92,15 @@ def _misfit(saga: SagaState, contracts: Mapping[str, Contract], is_checked: bool
     def matters(op: Op) -> bool:
         return op.effect in contracts and (_has_work(saga, op) or (is_checked and not op.void))
 
-    stage = saga.state, saga.decided, saga.inbox_read, saga.discards
+    stage = saga.state, saga.decided, saga.inbox_read
     if saga.misfits is None or saga.misfits[0] != stage:
         inherited = filter(matters, saga.ops[: saga.own_from])
         found = {op: fit.misfit(saga, op, contracts[op.effect], contracts) for op in inherited}
         saga.misfits = stage, {op: why for op, why in found.items() if why}
+    if saga.has_discarded_branches:
+        for op in saga.losers.unfinished:
+            if op.n < saga.own_from and matters(op) and (why := fit.misfit(saga, op, contracts[op.effect], contracts)):
+                return Parking(op.effect, why)
     return next((Parking(op.effect, why) for op, why in saga.misfits[1].items() if matters(op)), None)
 
 

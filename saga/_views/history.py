@@ -20,7 +20,7 @@ from ..stores.store import Store, Stored
 # Bookkeeping, which tells a person nothing unless it changes a state.
 _QUIET = frozenset(
     {"admitted", "announced", "attended", "heard", "left", "numbered", "queued", "read", "redelivered", "released"}
-    | {"returned", "sealing", "shared", "told", "unattended", "unpaused"}
+    | {"returned", "sealing", "shared", "told", "unattended", "unpaused", "wanted"}
 )
 
 

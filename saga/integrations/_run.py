@@ -16,9 +16,10 @@ from .._agents import arguments as model_arguments
 from .._agents import nesting, tool_schemas
 from .._agents.arguments import Arguments
 from .._agents.conversation import History as History
-from .._agents.conversation import load, quoted
+from .._agents.conversation import quoted
 from .._agents.line import Line
 from .._agents.nesting import Serving, SubTurn
+from .._agents.reading import load
 from .._agents.relay import Filters as Filters
 from .._agents.relay import Relayed as Relayed
 from .._agents.relay import filters as filters_in_force
@@ -187,7 +188,8 @@ class AgentRun(ABC):
     @property
     def needs_a_stamp(self) -> bool:
         """Whether the chat has made a call. Before that, a message may be a greeting that all users get."""
-        return bool(self._state.turn.sagas.everything)
+        sagas = self._state.turn.sagas
+        return bool(sagas.everything or sagas.spent_earlier)
 
     def take_up(self, supplied: str, *, has_all_of_it: bool) -> Procedure[None]:
         """An id that the adapter supplied to an earlier run is the chat's only if a call was made under it.
@@ -198,7 +200,7 @@ class AgentRun(ABC):
         if self.joined or not sagas.history or supplied == (own := History.in_prefix(sagas.chat)):
             return
         chat = f"{sagas.chat.removesuffix(f'{own}/')}{supplied}/"
-        found, more, gaps = yield from load(sagas.runtime, chat, sagas.prefix)
+        found, _, more, gaps = yield from load(sagas.runtime, chat, sagas.prefix)
         if more or gaps or any(it.saga.ops or it.saga.missing.all for it in found):
             sagas.chat, sagas.history = chat, None
         elif has_all_of_it and not sagas.history.call_ids:

@@ -37,7 +37,7 @@ class Spans:
 
     def before(self, execution: Execution, event: JournalEvent) -> None:
         """A beginning is given its trace, to be journaled with it."""
-        if event["e"] == "claimed":
+        if event["e"] == "claimed" or (event["e"] == "attended" and execution not in self._tenures):
             self._tenures[execution] = self._start("saga", _origin(execution.saga), {"saga.id": execution.saga.id})
         elif event["e"] == "begun":
             span, carrier = self._start("saga", None, {"saga.id": execution.saga.id}), dict[str, str]()

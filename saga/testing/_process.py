@@ -77,6 +77,7 @@ class Process(Runtime):
     """It has no threads of its own. The heartbeat and the worker act whenever the clock moves."""
 
     polls_inbox = False
+    release_after = 0.0
     shares_its_loop = False  # a second thread would make the order of a workflow's calls vary
     drivers: _Drivers
 
@@ -95,6 +96,9 @@ class Process(Runtime):
 
     def ensure_heartbeat(self) -> None:
         """There is no heartbeat thread to start."""
+
+    def start_flush(self, journal: Journal) -> None:
+        """Each write is a step of its own, at which a test may crash."""
 
     def stop(self) -> None:
         """As a kill does: what is not written is lost, and the database rolls back what is open."""

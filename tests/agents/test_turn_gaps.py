@@ -329,8 +329,9 @@ def test_a_repeat_that_is_told_as_unknown_is_not_made_again_in_other_words(make,
 def test_a_replay_that_was_told_as_unknown_is_news_at_the_gate(make, world, url, monkeypatch):
     def losing_the_lease(*args):
         monkeypatch.undo()
-        lose_the_lease(url)
         session, *_ = args
+        session.execution.runtime.drivers.run(session.execution.flush())  # which takes the lease back
+        lose_the_lease(url)
         session.execution.record({"e": "heard", "ops": []}, urgent=True)  # so that it has something to flush
         return real(*args)
 
@@ -444,7 +445,7 @@ def test_a_withdrawn_call_does_not_stand_for_its_repeat_that_was_lost_with_the_l
     turn = coordinator.turn("chat", "1")
     turn.invoke("book")
     turn.invoke("withdraw_staged_call", {"call": "book"})
-    monkeypatch.setattr(invoke, "arguments_of", losing_the_lease)
+    monkeypatch.setattr(deduplication, "arguments_of", losing_the_lease)
     assert turn.invoke("book").operation is None
     assert answered(coordinator.turn("chat", "1")).withheld
 

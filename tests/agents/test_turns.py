@@ -458,7 +458,7 @@ def test_cancelling_a_turn_undoes_it_with_the_call_in_flight(turn, coordinator, 
 def test_a_call_that_is_cancelled_as_it_takes_the_saga_over_gives_the_lease_back(make, world, monkeypatch):
     coordinator = make(world.effects, lease=3600)
     chat, store = coordinator.turn("chat", "1"), coordinator._runtime.store
-    chat.invoke("seat")
+    coordinator.turn("chat", "1").invoke("seat")
     claim, claiming, go = store.claim, threading.Event(), threading.Event()
     monkeypatch.setattr(store, "claim", lambda *args: (claiming.set(), go.wait(30), claim(*args))[-1])
 

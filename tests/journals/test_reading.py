@@ -17,6 +17,7 @@ NOT_RELEASED = {
     "closed",
     "retraced",
     "unattended",
+    "wanted",
     "filled",
     "passed_over",
     "planned",

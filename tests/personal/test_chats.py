@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import NullPool, create_engine, text
 
 from saga import Call, Conflict, Pending, effect
-from saga._agents import conversation
+from saga._agents import reading
 from saga.checks import confine
 from saga.stores.urls import parse
 
@@ -80,7 +80,7 @@ def test_a_turn_that_the_first_release_pruned_may_have_met_any_label(office, mak
     if since == "forgotten":
         coordinator.prune(0, keep_ids=0)
     elif since == "many turns":
-        monkeypatch.setattr(conversation, "REMEMBERED", 2)
+        monkeypatch.setattr(reading, "REMEMBERED", 2)
         for id in "ab":
             say(make(), id, "nothing")
     say(coordinator, "2", "post", {"text": "here"})
@@ -125,7 +125,7 @@ def test_in_a_group_chat_each_hears_only_their_own_outcomes(office, sent):
 
 
 def test_an_unsettled_write_is_remembered_however_many_turns_follow(office, sent, monkeypatch):
-    monkeypatch.setattr(conversation, "REMEMBERED", 2)
+    monkeypatch.setattr(reading, "REMEMBERED", 2)
     coordinator = office()
     for id, cents in enumerate([5000, 5001, 5002, 1, 2, 3, 5000]):
         say(coordinator, str(id), "pay", {"cents": cents})

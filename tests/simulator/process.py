@@ -21,6 +21,8 @@ class Interrupt(BaseException):
 
 
 class Process(BaseRuntime):
+    release_after = 0.05
+
     def __init__(self, world, name, *, reliable=False):
         super().__init__(world.store, world.contracts, LEASE)
         self.world, self.name, self.reliable = world, name, reliable
@@ -70,8 +72,9 @@ class Process(BaseRuntime):
             yield _TICK
             for attempt in list(self.running):
                 attempt.tick(self.store.now())
-            for execution in list(self.live.values()):
-                if execution.tick(self.store.now()):
+            waiting = {uid for uid, kept in self.kept.copy().items() if kept.tick()}
+            for uid, execution in list(self.live.items()):
+                if uid not in waiting and execution.tick(self.store.now()):
                     with suppress(StoreError):
                         yield from self._flush(execution.journal)
             if self.late:

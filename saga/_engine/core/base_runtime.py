@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from ..._rules.events import JournalEvent, Outcome
 from ..._rules.parking import Workflows
@@ -18,11 +18,13 @@ from ...effects.contract import Contract
 from ...effects.signatures import Function
 from ...stores import needs
 from ...stores.errors import LaterSchema
+from ...stores.heads import Ask, Head
+from ...stores.journal import Journal
 from ...stores.store import Store, Stored, uid_at
 from .access import JournalAccess
 from .overdue import Overdue
 from .slots import Slots
-from .steps import Procedure
+from .steps import Procedure, Query
 from .variables import KeptVariables
 from .waiters import Waiters
 
@@ -34,6 +36,16 @@ if TYPE_CHECKING:
 log = logging.getLogger("saga")
 
 
+class KeptSaga(Protocol):
+    """A turn's saga, whose release may be waiting for the heartbeat. See `session/keeping.py`."""
+
+    id: str
+
+    def tick(self) -> bool: ...
+    def release(self) -> None: ...
+    def write_release(self) -> Procedure[None]: ...
+
+
 class BaseRuntime(JournalAccess):
     check_names: tuple[str, ...] = ()
     confined: frozenset[str] = frozenset()  # labels that no open-world effect may get without approval
@@ -42,6 +54,7 @@ class BaseRuntime(JournalAccess):
     around_call: Callable[[Call], Any] | None = None  # gives a context manager, sync or async
     polls_inbox = True  # False where every inbox row is posted by this process, which notifies the owner
     lacks_heartbeat = False  # its thread could not be started, so no lease is being renewed
+    release_after = 0.0  # seconds for which a turn may put off a release. It needs a heartbeat that runs by itself
     draining = False  # its workers make no more moves, and release their leases
     outdated: LaterSchema | None = None  # set by a worker that stopped, because a later release migrated the journal
     routes: Mapping[str, str] = MappingProxyType({})  # by effect: the task queue whose workers make its calls
@@ -65,6 +78,7 @@ class BaseRuntime(JournalAccess):
         self.checks: dict[str, Function] = {}
         self.variables = KeptVariables(contracts.values())
         self.live: dict[str, Execution] = {}  # by uid: the sagas that this process owns
+        self.kept: dict[str, KeptSaga] = {}  # by uid: those of them whose leases are brief
         self.late: deque[tuple[str, list[Outcome]]] = deque()  # evidence for sagas that it no longer owns
         self.running: dict[RunningAttempt, None] = {}
         self.slots = Slots(store)  # the queue for database transactions
@@ -112,11 +126,25 @@ class BaseRuntime(JournalAccess):
     def ensure_heartbeat(self) -> None:
         """Start the heartbeat if it is stopped: there is a lease to renew, or late evidence to deliver."""
 
+    def tick(self, now: float) -> list[Execution]:
+        """One heartbeat for the sagas. Returns those whose journals must be written."""
+        waiting = {uid for uid, kept in self.kept.copy().items() if kept.tick()}
+        return [execution for uid, execution in list(self.live.items()) if uid not in waiting and execution.tick(now)]
+
+    def read_heads(self, ask: Ask) -> Procedure[list[Head]]:
+        found: list[list[Head]] = yield Query(partial(self.store.heads.read, [ask]))
+        return found[0]
+
+    def start_flush(self, journal: Journal) -> None:
+        """Let a journal that is about to be flushed share an earlier batch."""
+
     def wake_worker(self, due: float) -> None:
         """Tell this process's worker that a saga is due at that time."""
 
     def post(self, uid: str, events: Sequence[JournalEvent]) -> Procedure[bool]:
         """Append to a saga's inbox, and wake its owner and the worker here. False if the saga was pruned."""
+        if kept := self.kept.get(uid):
+            yield from kept.write_release()
         posted = yield from super().post(uid, events)
         if execution := self.live.get(uid):
             execution.notify_inbox()

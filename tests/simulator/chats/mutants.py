@@ -5,7 +5,7 @@ from saga._agents.turn import Answer
 from saga._agents.turn_sagas import TurnSagas
 from saga._engine.session import requests
 from saga._engine.session.state import Session
-from saga._rules import answer_gate, labels, missing_writes, refused_releases, shortfalls
+from saga._rules import answer_gate, labels, missing_writes, refused_releases, shortfalls, staged_by_model
 from saga._rules.missing_writes import MissingWrite
 
 from ..mutants import Mutant, _at_once, _returns
@@ -97,7 +97,7 @@ MUTANTS = {
     "a-retried-turn-may-reword": Mutant("reworded", _CALLS, "_reworded_in_a_rerun", _returns(None)),
     "a-later-turn-may-reword": Mutant("reworded", _CALLS, "_from_other_sagas", _only_in_its_own_turn),
     "a-repeat-always-joins-its-twin": Mutant("change of mind", (Session,), "is_overtaken", _returns(False)),
-    "a-change-of-mind-may-land-first": Mutant("change of mind", (requests,), "_overruled", _returns(frozenset())),
+    "a-change-of-mind-may-land-first": Mutant("change of mind", (staged_by_model,), "overruled", _returns(frozenset())),
     "a-second-call-is-silent": Mutant("second call", _CALLS, "_as_second", lambda _: lambda calls, result, op: result),
     "the-gate-passes-open-calls": Mutant("gate", (shortfalls,), "objection", _is_fine("open")),
     "the-gate-passes-failed-calls": Mutant("gate", (shortfalls,), "objection", _is_fine("failed")),
