@@ -304,6 +304,9 @@ class Drivers:
         return future
 
     def _aquery(self, step: Query) -> asyncio.Future[Any]:
+        if step.start:
+            step.start(future := asyncio.get_running_loop().create_future())
+            return future
         gives_up = time.monotonic() + PATIENCE
 
         def query() -> Any:  # in an outage, the time spent waiting for a thread counts

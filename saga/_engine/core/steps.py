@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -33,6 +34,8 @@ class Query:
 
     fn: Callable[[], Any]
     in_transaction: bool = False  # it must not queue behind other queries, which may be waiting for its locks
+    # For a caller on an event loop, in place of `fn`: starts the query, and completes the future from any thread.
+    start: Callable[[asyncio.Future[Any]], None] | None = None
 
 
 class Attempt(partial[Any]):

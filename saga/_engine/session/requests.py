@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 from ..._errors import Conflict, Diverged, in_saga, not_sent
-from ..._rules import approvals, branches, isolation, labels, masking, order
+from ..._rules import approvals, branches, isolation, labels, masking, order, staged_by_model
 from ..._rules.answer_gate import TURN
 from ..._rules.events import CallDetails, Called, Marks
 from ..._rules.fold import leg_event
@@ -16,7 +16,7 @@ from ..._rules.redactor import MASK, Redactor
 from ..._rules.state import Op, SagaState
 from ...effects import names, profiles
 from ...effects.contract import Contract
-from ...effects.identity import same_arguments, same_value
+from ...effects.identity import same_value
 from ...effects.outcomes import Denied, InvalidCall, NoSaga, describe, printable
 from ...effects.parameters import holding_refs
 from ...effects.values import Ref, decode
@@ -191,9 +191,9 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     if request.uses or request.writes or request.reads or request.business_key is not None:
         staged, after = _order(session, request, staged, details)
     if staged and not request.writes and "subject" in details:
-        after = after | _overruled(saga, request, details["subject"])
+        after = after | staged_by_model.overruled(saga, contract.name, request.args, details["subject"])
     if staged and "subject" in details and saga.id.startswith(TURN):
-        after = after | _earlier_steps(saga, contract)
+        after = after | staged_by_model.earlier_steps(saga, contract)
     if saga.branches:
         after = after | _in_branch(session, request, details)
     shown = None if request.needs_approval else request.labels
@@ -247,30 +247,6 @@ def create(session: Session, request: Request, extra: CallDetails | None = None)
     called = {"e": "called", "effect": contract.name, "args": request.args, "traits": traits, "after": sorted(after)}
     execution.record(cast(Called, called | details), urgent=staged)
     return saga.ops[-1]
-
-
-def _overruled(saga: SagaState, request: Request, subject: Sequence[str]) -> set[int]:
-    """A model's second call about one subject must land last, though no resource orders its effect's releases."""
-    alike = [op for op in saga.deferred if op.effect == request.contract.name and op.state == "staged"]
-    is_a_second = any(same_arguments(_only(op.args, subject), _only(request.args, subject)) for op in alike)
-    numbers = {op.n for op in alike}
-    follows_one = any(numbers.intersection(op.after) for op in alike)  # and would otherwise overtake it
-    return numbers if is_a_second or follows_one else set()
-
-
-def _only(args: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: args[name] for name in names if name in args}
-
-
-def _earlier_steps(saga: SagaState, contract: Contract) -> set[int]:
-    """A model passes no refs, so what it cannot take back may rest on any other effect that it staged before.
-
-    Calls of one effect are a batch. What is open-world goes last in any case.
-    """
-    if contract.open_world or not contract.irreversible:
-        return set()
-    staged = (op for op in saga.deferred if op.state == "staged" and not op.open_world)
-    return {op.n for op in staged if op.effect != contract.name}
 
 
 def _waits_alone(saga: SagaState, request: Request) -> bool:
