@@ -1,27 +1,22 @@
-"""What stands between a coordinator and PostgreSQL in these tests: a real PgBouncer, or a proxy of ours."""
+"""What stands between a coordinator and PostgreSQL in these tests: a real PgBouncer. See also `benchmarks.proxy`."""
 
 import os
-import select
 import shutil
 import socket
 import subprocess
 import tempfile
-import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from sqlalchemy import make_url
 
 from benchmarks.postgres import free_port, unprivileged
+from benchmarks.proxy import through as through
 from tests.missing import skip_or_fail
 from tests.settling.world import until
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
-
-
-def through(url, port):
-    return make_url(url).set(host="127.0.0.1", port=port).render_as_string(hide_password=False)
 
 
 def _listening(port):
@@ -56,53 +51,3 @@ def pgbouncer(server_url):
                 yield port
             finally:
                 process.kill()
-
-
-class Proxy:
-    """Relays TCP to PostgreSQL. A connection in `lost` stays open and passes nothing, as behind a dead router."""
-
-    def __init__(self, url):
-        server = make_url(url)
-        self._target = server.host, server.port or 5432
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._peers, self._lost, self._dark, self._closed = {}, set(), False, False
-        self.url = through(url, self._listener.getsockname()[1])
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception):
-        self._closed = True
-        self._thread.join()
-        for end in (self._listener, *self._peers):
-            end.close()
-
-    def lose_connections(self, *, and_new_ones=False):
-        self._dark = and_new_ones
-        self._lost = set(self._peers.copy())
-
-    def mend(self):
-        """New connections work again. The lost ones stay lost."""
-        self._dark = False
-
-    def _serve(self):
-        while not self._closed:
-            for end in select.select([self._listener, *self._peers.keys() - self._lost], [], [], 0.02)[0]:
-                if end is self._listener:
-                    near, far = end.accept()[0], socket.create_connection(self._target)
-                    self._peers |= {near: far, far: near}
-                    if self._dark:
-                        self._lost |= {near, far}
-                elif end in self._peers and end not in self._lost:
-                    self._relay(end)
-
-    def _relay(self, end):
-        with suppress(OSError):
-            if data := end.recv(1 << 16):
-                return self._peers[end].sendall(data)
-        other = self._peers.pop(end)
-        del self._peers[other]
-        end.close()
-        other.close()
