@@ -1,8 +1,8 @@
 """An owner's write, and the SQL that refuses it. Both databases share it.
 
 A write is refused if the saga has another owner, or if the database has lost something that the write builds on, as a
-failover can: the owner's last write, or an inbox row that the owner has applied. An owner that has released its saga may
-write again, and so take it back, as long as nobody has claimed it or posted to it.
+failover can: the owner's last write, or an inbox row that the owner has applied. An owner that has released its saga
+may write again, and so take it back, as long as nobody has claimed it or posted to it.
 """
 
 from collections.abc import Iterable

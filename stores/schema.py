@@ -67,7 +67,7 @@ def _log(name: str) -> Table:
     )
 
 
-history = _log("saga_history")  # append-only, and written by the saga's owner alone
+history = _log("saga_history")  # written by the saga's owner alone, who replaces only a row that it wrote ahead
 inbox = _log("saga_inbox")  # append-only, and unfenced: late replies, reports and verdicts, for the owner to take in
 
 # Which operation a business key belongs to. `deliveries.py` keeps its marks here too.

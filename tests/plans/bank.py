@@ -52,9 +52,8 @@ def rows(coordinator, *conditions):
 def until_waiting(coordinator, saga_id, mode="write", count=1):
     """Wait until a saga has asked for this many turns, or with `await`, waits for this many sagas."""
     stored = until(lambda: coordinator._runtime.store.load(saga_id))
-    until(
-        lambda: rows(coordinator, lock_rows.c.uid == stored.uid, lock_rows.c.waiting, lock_rows.c.mode == mode) >= count
-    )
+    ours = lock_rows.c.uid == stored.uid, lock_rows.c.mode == mode
+    until(lambda: rows(coordinator, *ours) >= count and rows(coordinator, *ours, lock_rows.c.waiting))
 
 
 def beside(function, *args):

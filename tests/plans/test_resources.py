@@ -11,7 +11,6 @@ import pytest
 from sqlalchemy import create_engine, event, make_url
 
 from saga import Aborted, Busy, Coordinator, InvalidCall, Pending, Rejected, Retry, Unresolved, Unsettled, effect
-from saga._engine.core.locks import Locks
 from saga.stores import lock_queue
 from saga.stores.connect import open_store
 from tests.settling.children import Children, exit_code
@@ -193,6 +192,7 @@ def test_a_saga_that_is_cancelled_as_it_takes_its_places_gives_them_up(make, ban
 
     asyncio.run(main())
     until(lambda: coordinator.receipt("trip").state == "aborted", within=10)
+    coordinator.abort("holder")
 
 
 @on_sqlite
@@ -535,13 +535,13 @@ def test_a_wait_for_a_touched_resource_that_is_over_makes_no_deadlock(make, bank
 
 
 def killed(url, bank, when):
-    def die(*args, **options):
+    def die(*args):
         os.kill(os.getpid(), signal.SIGKILL)
 
     _, put = bank.tools()
     if when == "writing":
         bank.after["put a"] = die
-    setattr(*((Locks, "release_locks") if when == "letting go" else (lock_queue, "front")), die)
+    setattr(lock_queue, "leave" if when == "letting go" else "front", die)
     run(Coordinator(url, bank.effects, lease=1, background=False), "dead", (put, "a", 1), resume_within=0)
 
 
@@ -554,6 +554,8 @@ def test_the_place_of_a_killed_process_is_freed_once_its_saga_is_recovered(make,
     with Children() as children, coordinator.saga():
         if when == "waiting":
             put("a", 7)
+        elif when == "letting go":
+            get("a")  # a reader must be told, so that the locks outlast the last write
         assert children.run(killed, url, bank, when) == -signal.SIGKILL
     with coordinator.saga(touches=A):
         put("a", get("a").value + 1)
@@ -596,6 +598,7 @@ def test_a_saga_that_meets_no_other_asks_nothing_beyond_its_journal(make, bank):
     hold(coordinator, "holder", touches=A)
     run(coordinator, None, touches=A)
     assert len(checkouts) == 1
+    coordinator.commit("holder")
 
 
 def test_a_former_owner_can_neither_take_places_nor_give_them_up(make, url, bank):

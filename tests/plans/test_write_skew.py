@@ -7,7 +7,6 @@ from itertools import permutations
 from random import Random
 
 import pytest
-from sqlalchemy import event
 
 from saga import Aborted, Busy, Call, Coordinator, Pending, Unsettled, effect
 from saga._engine.core.locks import Locks
@@ -207,14 +206,14 @@ def test_two_processes(url, bank):
 @on_sqlite
 def test_it_costs_one_round_trip_and_only_where_a_read_is_not_locked(make, bank):
     get, put = bank.tools()
-    coordinator, checkouts = make(bank.effects), []
-    run(coordinator, None)
-    event.listen(coordinator._runtime.store.engines[0].pool, "checkout", lambda *args: checkouts.append(args))
+    coordinator, asked = make(bank.effects), []
+    store = coordinator._runtime.store
+    store.write = lambda writes, write=store.write: asked.extend(it for it in writes if it.if_free) or write(writes)
 
     def cost(*calls):
-        checkouts.clear()
+        asked.clear()
         run(coordinator, None, *calls)
-        return len(checkouts)
+        return len(asked)
 
     assert cost((put, "a", 1)) == 2  # to lock it, and to unlock it
     assert cost((get, "a"), (put, "a", 1)) == 4  # and the start and the end of the read

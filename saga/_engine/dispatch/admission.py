@@ -80,7 +80,7 @@ def _foreseen(execution: Execution, op: Op, admitted: Admitted) -> list[JournalE
         return []
     events: list[JournalEvent] = [admitted.copy()]
     if not op.staged:
-        if op.read_only or op.uses or contract.snapshot or contract.transactional:
+        if not attempts.needs_intent(contract, contract.do) or op.uses or contract.snapshot or contract.transactional:
             return []
         events.append(attempts.with_terms(leg_event(op.do, {"e": "sent"}), contract.do))
     for event in events:

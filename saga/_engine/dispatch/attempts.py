@@ -82,7 +82,7 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
         move.revision = leg.revision
 
     try:
-        if not contract.read_only or action.function.may_pend:
+        if needs_intent(contract, action):
             yield from execution.flush_and_check_lease()
     except GeneratorExit:
         raise
@@ -97,6 +97,11 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
         reply(execution, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
         return
     yield from _attempt(execution, contract, action, leg, call)
+
+
+def needs_intent(contract: Contract, action: Action) -> bool:
+    """Whether an attempt must be in the journal before it is made."""
+    return not contract.read_only or action.function.may_pend
 
 
 def _check_threads(execution: Execution, leg: Leg) -> None:

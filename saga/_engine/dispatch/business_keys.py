@@ -21,7 +21,7 @@ from ...stores.store import Stored
 from ..core.execution import Execution
 from ..core.loading import view
 from ..core.lock_waits import is_idle
-from ..core.steps import Procedure, Query, WouldBlock, sleep
+from ..core.steps import Flush, Procedure, Query, WouldBlock, sleep
 
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
 _IF_A_REPEAT = (
@@ -71,6 +71,8 @@ def _erased(saga: SagaState, effect: str, holder: str, saga_id: str) -> Conflict
 
 
 def _load(execution: Execution, key: str) -> Procedure[Stored | None]:
+    if owner := execution.runtime.live.get(uid_of(key)):
+        yield Flush(owner.journal)  # a result may be waiting for its next write
     stored: Stored | None = yield Query(partial(execution.runtime.store.load, uid_of(key), by="uid"))
     return stored if stored and stored.events else None
 

@@ -14,7 +14,7 @@ from ..._rules.resolution import Move
 from ..._rules.state import Op, SagaState
 from ...effects.operation import Operation
 from ...effects.outcomes import Rejected, SagaError, describe
-from ...effects.values import ANY
+from ...effects.shapes import ANY
 from ..core.execution import Execution
 from ..core.steps import Procedure, Query
 from . import admission, call_inputs, read_tracking
