@@ -12,11 +12,20 @@ from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
-from sqlalchemy import Connection, CursorResult, NestedTransaction, PoolProxiedConnection
+from sqlalchemy import (
+    Connection,
+    CursorResult,
+    Engine,
+    NestedTransaction,
+    PoolProxiedConnection,
+    RootTransaction,
+    event,
+)
 from sqlalchemy.util import await_only, concurrency
 
-from . import sqlalchemy_patches
+from . import forks, sqlalchemy_patches
 from .sessions import SqliteSession, not_yours
 
 if TYPE_CHECKING:
@@ -27,6 +36,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _OTHER_NAMES = ("stream", "stream_scalars", "get_raw_connection", "dialect")  # beside those of the class `Connection`
+
+_screened: WeakSet[Engine] = WeakSet()
+_adding_screen = threading.Lock()
 
 
 class LentConnection(Connection):
@@ -39,6 +51,20 @@ class LentConnection(Connection):
     starting = False  # the listeners for the start of a connection or a transaction are running
     before_use: Callable[[], None] | None = None
     awaited_as: AsyncConnection | None = None  # while an async function has it
+
+    screen: Callable[[str, Any], tuple[str, Any]] | None = None  # once it is lent
+    _before_rollback: Callable[[], None] | None = None
+
+    def lend(self, screen: Callable[[str, Any], tuple[str, Any]], before_rollback: Callable[[], None]) -> None:
+        """From here on, only the journal may begin or commit, and `screen` sees each statement and its parameters.
+
+        It adds no listener to the connection, which SQLAlchemy is slow to do.
+        """
+        self.screen, self._before_rollback = screen, before_rollback
+        if self.engine not in _screened:
+            with forks.held_off(), _adding_screen:
+                event.listen(self.engine, "before_cursor_execute", _screen, retval=True)  # a repeat is ignored
+                _screened.add(self.engine)
 
     @contextmanager
     def used_by_journal(self) -> Iterator[None]:
@@ -93,13 +119,30 @@ class LentConnection(Connection):
         if not self.starting:
             super().rollback()
 
+    def _begin_impl(self, transaction: RootTransaction) -> None:
+        if self.screen and not self.for_journal:
+            not_yours()
+        super()._begin_impl(transaction)
+
+    def _commit_impl(self) -> None:
+        if not self.for_journal:
+            not_yours()
+        super()._commit_impl()
+
     def _rollback_impl(self) -> None:
         """On an event loop, the driver would block behind a cancelled statement. The call's failure rolls back."""
         if not self.awaited_as or self.awaited_as.on_its_thread:
             with self.used_by_journal():
+                if self._before_rollback:
+                    self._before_rollback()
                 super()._rollback_impl()
 
     close = not_yours  # it would go back to its pool in mid-transaction
+
+
+def _screen(connection: Connection, cursor: object, statement: str, parameters: Any, *_: object) -> tuple[str, Any]:
+    screen = connection.screen if isinstance(connection, LentConnection) else None
+    return screen(statement, parameters) if screen else (statement, parameters)
 
 
 @cache

@@ -82,7 +82,7 @@ class Deferred:
             self._end()
 
     def send_with(self, statements: Sequence[Statement]) -> list[Any]:
-        """Returns the results of these last ones. After an error the server skips the rest, and the connection stays."""
+        """Returns the results of those given. After an error the server skips the rest, and the connection stays."""
         with self._driver.lock:
             self.statements += statements
             self._queue()

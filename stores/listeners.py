@@ -76,7 +76,9 @@ class Listeners:
     def _find(self, names: tuple[str, ...], theirs: Any, ours: Any) -> None:
         """A listener on a class is on both, and so runs as it is."""
         for name in names:
-            found = [it for it in getattr(theirs, name) if it not in getattr(ours, name)]
+            if not (listeners := getattr(theirs, name)):
+                continue
+            found = [it for it in listeners if it not in getattr(ours, name)]
             if name in ("engine_connect", "checkout"):  # SQLAlchemy's own apply the engine's options
                 found = [it for it in found if not f"{getattr(it, '__module__', '')}".startswith("sqlalchemy.")]
             if found:

@@ -11,7 +11,7 @@ import re
 import select
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from sqlalchemy import Connection, text
@@ -96,11 +96,13 @@ class PostgresSession:
             connection.execution_options(isolation_level=self._level)
         # PostgreSQL cannot list custom settings such as `app.tenant`. If the application's code may have set one when
         # it connected, only connecting again brings that back after a reset.
-        self._may_be_set_up = patches.has_listeners(store.user_engine) or bool(
-            theirs and (patches.connect_arguments(theirs) is None or patches.has_listeners(theirs))
+        if "saga.made_its_own_way" not in (notes := connection.info):
+            notes["saga.made_its_own_way"] = bool(theirs and patches.connect_arguments(theirs) is None)
+        self._may_be_set_up = notes["saga.made_its_own_way"] or any(
+            patches.has_listeners(engine) for engine in (store.user_engine, theirs) if engine
         )
         self._custom_names: set[str] = set()
-        self._driver: Any = connection.connection.dbapi_connection
+        self._driver = cast(Any, connection.connection.dbapi_connection)
         self._deferred = Deferred.of(self._driver)
         self._deferred.has_answered, self._driver.saga_session = False, self
         self._cursor_factory = self._driver.cursor_factory = _screened(self._driver.cursor_factory)
@@ -110,7 +112,7 @@ class PostgresSession:
         return IN_TRANSACTION if found == IDLE and self._deferred.statements else found
 
     def begin(self, connection: Connection, store: Store, idle: float, *, lazily: bool) -> None:
-        """`lazily`, BEGIN may wait for the first statement. The caller must then begin again if it `is_stale`.
+        """`lazily`, BEGIN may wait for the first statement. A dead connection then shows only in that statement.
 
         Behind a pooler it never does. BEGIN is what waits for a server there, which the function must not have to do.
         """
@@ -126,9 +128,9 @@ class PostgresSession:
             self.send_deferred()
 
     @property
-    def is_stale(self) -> bool:
-        """Whether the connection was lost before the server had begun the transaction, as when it died in its pool."""
-        return self._is_lazy and not self._deferred.has_answered and self._driver.closed
+    def is_unconfirmed(self) -> bool:
+        """Whether nothing has yet shown that the connection is alive."""
+        return self._is_lazy and not self._deferred.has_answered
 
     def defer(self, connection: Connection, *statements: str) -> None:
         self._deferred.add(statements)
@@ -208,6 +210,7 @@ class PostgresSession:
 
         def post_and_commit() -> None:
             nonlocal seq
+            patches.replace_commit(self._driver, not_yours)
             self._deferred.add((*_FINISH, _AS_LOGGED_IN, settings, f"SELECT {DURABLE}"))
             self._unanswered = uid, mark
             try:
@@ -221,7 +224,7 @@ class PostgresSession:
                 if not tokens.is_refusal(error):
                     raise
 
-        patches.replace_commit(self._driver, post_and_commit)
+        self._driver.commit = post_and_commit  # through SQLAlchemy, which keeps track of the transaction
         connection.commit()
         return seq
 

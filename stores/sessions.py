@@ -38,7 +38,7 @@ class SqliteSession:
     isolation = "serializable"
     reusable = True
     last_error = None  # the driver does not report it
-    is_stale = may_commit_late = False
+    is_unconfirmed = may_commit_late = False
     has_deferred = False  # there are no round trips to save, so every statement runs at once
     _refused = False
 

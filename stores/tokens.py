@@ -52,7 +52,7 @@ def _dump(value: object) -> bytes | None:
 def _compile(store: Store) -> list[tuple[str, list[str], dict[str, Any]]]:
     owned = fence(bindparam("owner_epoch", type_=Integer), bindparam("owner_write_no", type_=Integer))
     counted = store._count_post.where(*owned).cte("counted")
-    row = select(bindparam("saga"), counted.c.mail, bindparam("token", type_=Text))
+    row: Any = select(bindparam("saga"), counted.c.mail, bindparam("token", type_=Text))
     posted = inbox.insert().from_select(["uid", "seq", "events"], row).returning(inbox.c.seq).cte("posted")
     post = select(func.coalesce(select(posted.c.seq).scalar_subquery(), cast(_RAISE, Integer)))
     # A statement of its own, so that it sees all that was committed before the saga's row was locked.

@@ -11,7 +11,7 @@ from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary, ref
 
-from sqlalchemy import Connection, Engine, RootTransaction, event, exc
+from sqlalchemy import Connection, Engine, RootTransaction, exc
 
 from ..effects.outcomes import describe
 from . import forks, patches, sql_text, sqlalchemy_patches, sqlstates
@@ -19,7 +19,7 @@ from .call_connection import LentConnection
 from .errors import StoreError
 from .fenced_write import InboxRow
 from .listeners import Listeners, MidTransaction
-from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, SqliteSession, not_yours
+from .sessions import ENDED, FAILED, IDLE, IN_TRANSACTION, NOT_YOURS, SqliteSession
 from .store import Store
 
 if TYPE_CHECKING:
@@ -114,10 +114,7 @@ class Transaction:
         connection.info.update(vars(self._driver).pop("saga_info", {}) if hasattr(self._driver, "saga_info") else {})
         self._options, self._info = connection.get_execution_options(), dict(connection.info)
         listeners.attach(connection)
-        for name in ("begin", "commit"):
-            event.listen(connection, name, self._refuse)
-        event.listen(connection, "rollback", self._spare)
-        event.listen(connection, "before_cursor_execute", self._screen, retval=True)
+        connection.lend(self._screen, self._spare)
 
     @staticmethod
     def _adopt_settings(connection: LentConnection, theirs: Engine) -> None:
@@ -137,9 +134,17 @@ class Transaction:
                 self._session.defer(connection, "SAVEPOINT saga_call")
 
     @property
+    def is_unconfirmed(self) -> bool:
+        """Whether the server has yet to answer its BEGIN."""
+        return self.lazy and self.is_open and self._session.is_unconfirmed
+
+    def confirm(self) -> StoreError | None:
+        return self._own(self._session.send_deferred)
+
+    @property
     def is_stale(self) -> bool:
         """Whether its connection turned out to be dead from the start. Nothing ran on it, and `start_over` helps."""
-        return self.lazy and self.is_open and self._session.is_stale
+        return self.is_unconfirmed and self._is_lost()
 
     def start_over(self) -> None:
         """Give up the connection. The next `open` waits until the server has begun the transaction."""
@@ -214,16 +219,12 @@ class Transaction:
     def _status(self) -> int:
         return self._session.status(self._driver)
 
-    def _refuse(self, _: Connection) -> None:
-        if not self._committing:
-            not_yours()
-
-    def _spare(self, _: Connection) -> None:
+    def _spare(self) -> None:
         """A rollback in a marked part, as after a failed ORM flush, skips the driver, and fails only that part."""
         if self._marked and not self._closing and (driver := self._driver):
             patches.skip_next_rollback(driver)
 
-    def _screen(self, _: Connection, cursor: object, statement: str, parameters: Any, *rest: object) -> tuple[str, Any]:
+    def _screen(self, statement: str, parameters: Any) -> tuple[str, Any]:
         """Outside the transaction, a statement would commit without the token, or the token without the rest."""
         if self._committing:
             return statement, parameters
@@ -325,9 +326,7 @@ class Transaction:
             connection = self.connection
             if connection.in_nested_transaction() or not (self._outer and self._outer.is_active):
                 connection.rollback()  # `_spare` keeps this, like the new beginning, from the database
-                event.remove(connection, "begin", self._refuse)
                 self._outer = connection.begin()
-                event.listen(connection, "begin", self._refuse)
             if keep:
                 self._session.defer(connection, "RELEASE saga_call")
             else:

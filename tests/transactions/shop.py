@@ -3,16 +3,15 @@
 import asyncio
 import os
 import signal
-import socket
 import time
 from contextlib import contextmanager
 
 import pytest
 from sqlalchemy import NullPool, create_engine, event, make_url, text
 
+from benchmarks.proxy import Proxy
 from saga import Call, effect
 from tests.settling.world import QUICK, until
-from tests.stores.servers import Proxy
 
 INSERT = text("INSERT INTO entries (name) VALUES (:name)")
 BUMP = text("UPDATE counters SET n = n + 1 WHERE id = :id")
@@ -145,23 +144,4 @@ def once_committed(act):
 class CommitCutter(Proxy):
     """Once armed, it drops the connection that carries the next COMMIT: before the server gets it, or after."""
 
-    cuts, _armed, _doomed = 0, None, None
-
-    def arm(self, lose):
-        self._armed = lose
-
-    def _relay(self, end):
-        try:
-            data = end.recv(1 << 16, socket.MSG_PEEK)
-        except OSError:
-            data = b""
-        if self._armed and b"COMMIT\0" in data:
-            lose, self._armed = self._armed, None
-            self._doomed = end if lose == "request" else self._peers[end]
-        if end is not self._doomed:
-            return super()._relay(end)
-        self.cuts += 1
-        other = self._peers.pop(end)
-        del self._peers[other]
-        end.close()
-        other.close()
+    arm = Proxy.cut_next_commit

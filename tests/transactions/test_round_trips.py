@@ -2,17 +2,15 @@
 
 import datetime
 import itertools
-import socket
 from contextlib import suppress
 
 import pytest
 from sqlalchemy import create_engine, event, exc, text
 from sqlalchemy.orm import Session
 
-from benchmarks import proxy as counting
+from benchmarks.proxy import Proxy
 from saga import Aborted, Call, Coordinator, Rejected, Retry
 from tests.settling.world import until
-from tests.stores.servers import Proxy
 
 from .models import Counter
 from .shop import INSERT, driven_by, run
@@ -80,7 +78,7 @@ def test_the_round_trips_of_three_calls(shop, url, kind, most):
         return min(counts)
 
     sagas = []
-    with counting.Proxy(url) as proxy:
+    with Proxy(url) as proxy:
         for how in most:
             with Coordinator(database(proxy.url, how), tools, background=False) as coordinator:
                 for n, tool in enumerate(tools):
@@ -88,33 +86,12 @@ def test_the_round_trips_of_three_calls(shop, url, kind, most):
     assert sum(shop.counters) == 6 * len(sagas)
 
 
-class Interceptor(Proxy):
-    """Once armed, it keeps the next request that has some bytes, and hangs up on its client but not on the server."""
-
-    wanted = kept = None
-
-    def _relay(self, end):
-        with suppress(OSError):
-            if self.wanted and self.wanted in end.recv(1 << 16, socket.MSG_PEEK):
-                server = self._peers.pop(end)
-                del self._peers[server]
-                self.wanted, self.kept = None, (server, end.recv(1 << 16))
-                return end.close()
-        return super()._relay(end)
-
-    def deliver(self):
-        server, request = self.kept
-        with server:
-            server.sendall(request)
-            assert server.recv(1)
-
-
 @pytest.mark.parametrize("backout", ["compensate", "physical"])
 def test_a_commit_that_arrives_after_its_owner_has_looked_for_it_is_refused(shop, url, world, backout):
     add, charge = shop.tool(undo=True), world.tool("charge", undo=True)
-    with Interceptor(url) as proxy, Coordinator(proxy.url, [add, charge], background=False) as coordinator:
-        shop.after["a"] = lambda _: proxy.deliver() if proxy.kept else setattr(proxy, "wanted", b"COMMIT\0")
-        world.before["undo charge"] = lambda _: proxy.deliver()
+    with Proxy(url) as proxy, Coordinator(proxy.url, [add, charge], background=False) as coordinator:
+        shop.after["a"] = lambda _: proxy.deliver_held() if proxy.cuts else proxy.hold_next(b"COMMIT\0")
+        world.before["undo charge"] = lambda _: proxy.deliver_held()
         saga = coordinator.saga(backout=backout)
         with suppress(Aborted):
             run(saga, [(charge,), (add, "a")])
@@ -132,15 +109,16 @@ def test_a_pooled_connection_that_died_without_a_word_costs_no_attempt(shop, url
         except exc.DBAPIError as error:
             raise Rejected("the database is down") from error
 
+    def runs_no_sql(call: Call, name: str) -> None: ...
+
     once = Retry(attempts=1)
-    tools = [shop.tool(is_async=is_async, retry=once), shop.declare(retry=once)(refuses)]
-    with Interceptor(url) as proxy, Coordinator(database(proxy.url, how), tools, background=False) as coordinator:
+    tools = [shop.tool(is_async=is_async, retry=once), *map(shop.declare(retry=once), (refuses, runs_no_sql))]
+    with Proxy(url) as proxy, Coordinator(database(proxy.url, how), tools, background=False) as coordinator:
         run(coordinator.saga(), [(tools[0], "first")])
-        for tool, name in zip(tools, "ab", strict=True):
-            proxy.wanted = b"set_config('app.tenant'" if how == "listener" else b"saga_guard CURSOR"
+        for tool, name in zip(tools, "abc", strict=True):
+            proxy.hold_next(b"set_config('app.tenant'" if how == "listener" and name != "c" else b"saga_guard CURSOR")
             assert run(coordinator.saga(), [(tool, name)], is_async).state == "committed"
-            assert proxy.wanted is None
-            proxy.kept[0].close()
+        assert proxy.cuts == 3
     assert shop.entries == ["a", "b", "first"]
 
 

@@ -83,7 +83,8 @@ def _refuse(execution: Execution, move: Move, error: NotSent) -> None:
 
 
 def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]) -> Procedure[None]:
-    culprit, outcomes = legs[0], []
+    culprit = legs[0]
+    outcomes: list[Reply] = []
     read_only = culprit.op.read_only
     try:
         for culprit in legs:
@@ -102,6 +103,8 @@ def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]
                     if op.approval.until and culprit.kind == "do" and (lack := approvals.lacks(op, execution.now())):
                         raise Denied(lack)  # it ran out in the queue
                     outcomes.append((yield from _attempt(execution, tx, culprit)))
+                if tx.is_unconfirmed and not read_only and (trouble := (yield Query(tx.confirm, in_transaction=True))):
+                    raise _failure(trouble)  # it ran no SQL, and the commit must not be the first to find out
             except Failure:
                 if not tx.is_stale:  # a connection that had died in its pool costs no attempt
                     raise
