@@ -252,4 +252,4 @@ def can_be_found_again(leg: Leg) -> bool:
     op = leg.op
     if op.read_only:
         return not (leg.accepted or op.labels)  # a caller who resumes knows the result, and does not read again
-    return leg.key_life == math.inf and not leg.accepted and not leg.irreversible and op.business_key is None
+    return leg.key_life == math.inf and not leg.accepted and not leg.irreversible
