@@ -124,7 +124,7 @@ def back_out(execution: Execution, linger: float | None = None) -> Procedure[Non
         if execution.owned:
             yield from settle.settle(execution, linger, discarded_only=True)
             if execution.saga.isolation.has_lock_rows and execution.saga.state == "open":
-                yield from execution.locks.release_locks()
+                yield from execution.locks.release_freed()
 
 
 def _awaited_for_undo(session: Session, effect: str, unwanted: Op) -> BranchState | None:
