@@ -192,11 +192,3 @@ def decode(stored: Any) -> Any:
     if tag == "noted":
         return decode(stored["v"])
     return _COLLECTIONS[tag](decode(stored["v"])) if tag in _COLLECTIONS else _SCALARS[tag][2](stored["v"])
-
-
-def __getattr__(name: str) -> Any:  # MOVING
-    if name not in ("ANY", "Shape", "json_schemas", "same", "store_unfilled", "store_with_classes"):
-        raise AttributeError(name)
-    from . import shapes
-
-    return getattr(shapes, name)
