@@ -46,6 +46,15 @@ class Write(NamedTuple):
         """Whether it is a saga's first write, which is the only one that may add the saga's row."""
         return self.epoch == 1 and self.write_no == 1
 
+    def hindered(self) -> "Write":
+        """What is left of it if its `if_free` is not done."""
+        if self.if_free is None:
+            return self
+        self.if_free.done, lease_end = False, self.if_free.lease_end
+        return (
+            self._replace(if_free=None) if lease_end is None else self._replace(if_free=None, held=True, due=lease_end)
+        )
+
 
 COLUMNS = ", ".join(Write._fields[:11])
 ON_CONFLICT = """

@@ -100,6 +100,8 @@ class PostgresStore(Store):
         try:
             return self._write(writes)
         except psycopg.errors.LockNotAvailable:
+            if any(write.if_free for write in writes):  # a queue that is locked must not hold up a lease
+                return self.write([write.hindered() for write in writes])
             if len(writes) == 1:
                 return {writes[0].uid: HELD_UP}
         half = len(writes) // 2

@@ -74,15 +74,15 @@ def _write(connection: sqlite3.Connection, write: Write) -> int | None:
     work, uid = write.if_free, write.uid
     leaving = connection.execute(_ROWS, (uid,)).fetchall() if work and work.keep is not None else None
     free = work is not None and (leaving == [] or not any(_is_hindered(connection, uid, *it) for it in work.looks))
-    if work and work.lease_end is not None and not free:
-        write = write._replace(held=True, due=work.lease_end)
+    if not free:
+        write, work = write.hindered(), None
     if not (kept := connection.execute(_UPSERT, write[:11]).fetchall()):
         return None
     mail: int = kept[0][0]
     if write.events is not None:
         connection.execute(_REPLACE if write.replaces else _APPEND, (uid, write.seq, write.events))
     if work:
-        work.done = free and all(connection.execute(_TAKE_KEY, (uid, *key)).rowcount for key in work.keys.items())
+        work.done = all(connection.execute(_TAKE_KEY, (uid, *key)).rowcount for key in work.keys.items())
     if work and work.done:
         keep = work.keep or ()
         gone = [

@@ -121,9 +121,10 @@ class Writer:
         finally:
             if inline:
                 self._busy = False
-                with self._lock:
-                    self._changed.notify()
-                self._attend()
+                if self._queue:  # a journal that is queued later finds it not busy
+                    with self._lock:
+                        self._changed.notify()
+                    self._attend()
         self.submit(journal, waiter := _Blocked())
         while not waiter.done.acquire(timeout=1):
             self._attend()  # there may be no thread to try it again

@@ -13,7 +13,7 @@ from saga import Aborted, Busy, Coordinator, StoreError, effect
 from saga._engine.core import lock_waits
 from saga._engine.core.locks import Locks
 from saga.stores import batch, journal, lock_queue
-from saga.stores.if_free import READERS, IfFree
+from saga.stores.if_free import READERS, IfFree, stripes
 from saga.stores.journal import Journal
 from saga.stores.writer import write_all
 from tests.settling.world import on_sqlite, recovered, until
@@ -41,15 +41,12 @@ def test_three_calls_take_as_many_round_trips_with_resources_and_keys_as_without
     with Proxy(postgres_url) as proxy, Coordinator(proxy.url, bank.effects, background=False) as coordinator:
 
         def count(number, plan):
-            def work(n):
-                with coordinator.saga():
-                    for place, tool in enumerate(plan):
-                        tool(f"{number}-{n}-{place}")
-
             counts = []  # the heartbeat can add a write where a call is slow
             for n in range(6):
                 before = proxy.round_trips
-                work(n)
+                with coordinator.saga():
+                    for place, tool in enumerate(plan):
+                        tool(f"{number}-{n}-{place}")
                 counts.append(proxy.round_trips - before)
             return min(counts)
 
@@ -189,6 +186,16 @@ def test_racing_processes_never_share_a_lock(postgres_url, monkeypatch, most_str
 
     with ThreadPoolExecutor(4) as pool:
         assert {sum(lap) for lap in zip(*pool.map(race, range(4)), strict=True)} == {1}
+
+
+def test_a_queue_that_a_stopped_process_has_locked_holds_up_no_write(postgres_url):
+    with Coordinator(postgres_url, background=False) as coordinator:
+        store = coordinator._runtime.store
+        store.prepare()
+        with store.transaction() as stopped:
+            store.serialize(stopped, stripes(["q"]))
+            assert batch_of(store, wanting("write")) == [False]
+            assert store.load("s0").seq == 1
 
 
 def test_only_the_first_waiter_of_each_process_looks_at_a_long_queue(make, monkeypatch):

@@ -316,7 +316,8 @@ class Execution:
     def flush(self) -> Procedure[None]:
         journal = self.journal
         try:
-            yield Flush(journal)
+            if journal.wants_write(self.now()):
+                yield Flush(journal)
         except StoreError as error:
             self.abandon(error)
         if journal.fenced:
