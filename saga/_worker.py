@@ -118,7 +118,9 @@ def recover(runtime: BaseRuntime, drivers: Drivers) -> int:
         if len(claimed) == 1 and not under_way:  # alone, it can run in the caller's thread
             stored, slot = claimed[0]
             slots.give_back(slot)
-            drivers.run(settle.work(Execution.take_over(runtime, stored), _RECOVER_LINGER))
+            execution = Execution.take_over(runtime, stored)
+            execution.slot = slot
+            drivers.run(settle.work(execution, _RECOVER_LINGER))
             continue
         for stored, slot in claimed:
             if not passes.start(stored, slot):
