@@ -61,6 +61,7 @@ _RIVALS = select(_p).where(
 _ahead = _RIVALS.where(_p.c.ticket < select(lock_rows.c.ticket).where(*_OURS).scalar_subquery())
 _first = _ahead.order_by(_p.c.ticket).limit(bindparam("most")).subquery()
 _FRONT = union_all(_LOCK_ROWS.where(*_OURS), select(_first, *_HEAD).join(sagas, sagas.c.uid == _first.c.uid))
+_FIRST = _IN_QUEUE.where(lock_rows.c.ticket > 0).order_by(lock_rows.c.ticket).limit(bindparam("most"))
 _IS_OVER = select(sagas.c.uid).where(sagas.c.uid == _SAGA, ~sagas.c.held, or_(*(sagas.c.state == it for it in SETTLED)))
 _CLEAR = delete(lock_rows).where(lock_rows.c.uid == _SAGA, _IS_OVER.exists()).returning(lock_rows.c.queue)
 _joins: dict[type[Store], Any] = {}
@@ -203,6 +204,18 @@ def with_holders(store: Store, row: LockRow) -> list[LockRow]:
             found = _front(connection, row.uid, row.queue, row.mode, most)
             modes = {it.mode for it in found if it.uid != row.uid}
             if len(found) <= most or len(modes) > 1 or if_free.EXCLUSIVE in modes:
+                return found
+            most *= FRONT
+
+
+def head(store: Store, queue: str, left: str) -> list[LockRow]:
+    """A queue's first writers, with all of a group that holds the lock, unless it has the mode that `left`."""
+    most = FRONT
+    with store.connection() as connection:
+        while True:
+            found = [LockRow(*row) for row in connection.execute(_FIRST, {"queue_name": queue, "most": most})]
+            modes = {it.mode for it in found}
+            if len(found) < most or len(modes) > 1 or modes & {left, if_free.EXCLUSIVE}:
                 return found
             most *= FRONT
 

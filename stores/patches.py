@@ -26,30 +26,6 @@ def refuse_exchanges(connection: Any, refuse: Callable[..., NoReturn]) -> None:
     connection.rollback = lambda: None  # a pool does that at exit, to a connection that was in use
 
 
-def results(connection: Any) -> list[Any]:
-    """Send what is queued on a psycopg connection's `pgconn`, and wait for the results. It ends a pipeline."""
-    from psycopg import generators, pq
-
-    def exchange(wire: Any) -> Exchange:
-        yield from generators.send(wire)
-        found = list((yield from generators.fetch_many(wire)))
-        while wire.pipeline_status and wire.status == pq.ConnStatus.OK:
-            found += yield from generators.fetch_many(wire)
-            if found and found[-1].status == pq.ExecStatus.PIPELINE_SYNC:
-                wire.exit_pipeline_mode()
-                found.pop()
-        return found
-
-    found: list[Any] = connection.wait(exchange(connection.pgconn))
-    return found
-
-
-def error_of(result: Any, encoding: str) -> Exception:
-    from psycopg.errors import error_from_result
-
-    return error_from_result(result, encoding)
-
-
 def replace_commit(connection: Any, refuse: Callable[..., NoReturn]) -> None:
     connection.commit = refuse
 

@@ -1,4 +1,7 @@
-"""Runs statements on one psycopg connection, several to a round trip, with none of a cursor's work."""
+"""Runs statements on one psycopg connection, several to a round trip, with none of a cursor's work.
+
+It waits with psycopg's own generators, which are private, so that `sockets.py` watches these exchanges too.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import psycopg
-from psycopg.pq import ExecStatus
+from psycopg import errors, generators
+from psycopg.pq import ConnStatus, ExecStatus
 
-from . import patches
+from .patches import Exchange
+
+_FAILED = ExecStatus.FATAL_ERROR
 
 
 class Pipeline:
@@ -39,8 +45,20 @@ class Pipeline:
         return [[[it.get_value(r, c) for c in range(it.nfields)] for r in range(it.ntuples)] for it in self._results()]
 
     def _results(self) -> list[Any]:
-        results = patches.results(self.connection)
+        results: list[Any] = self.connection.wait(_exchange(self.connection.pgconn))
         for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                raise patches.error_of(result, self._encoding)
+            if result.status == _FAILED:
+                raise errors.error_from_result(result, self._encoding)
         return results
+
+
+def _exchange(wire: Any) -> Exchange:
+    """Send what is queued, and return the results. It ends a pipeline."""
+    yield from generators.send(wire)
+    found = list((yield from generators.fetch_many(wire)))
+    while wire.pipeline_status and wire.status == ConnStatus.OK:
+        found += yield from generators.fetch_many(wire)
+        if found and found[-1].status == ExecStatus.PIPELINE_SYNC:
+            wire.exit_pipeline_mode()
+            found.pop()
+    return found

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..._rules import isolation
 from ...stores import lock_queue
 from ...stores.lock_queue import LockRow
+from . import hand_over
 from .steps import Procedure, Query
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ def find(execution: Execution) -> Procedure[None]:
     for waiter in execution.runtime.waiters.of(waits.keys() - {me}):
         waiter.suspected = True
         waiter.wake.fire()
+    edges = [edge for found in waits.values() for edge in found]
+    if any(uid == me for _, uid in edges):  # the one to give way may have no owner, and be resting
+        yield from hand_over.make_due(execution, (row for row, _ in edges if row.uid > me))
     paths: dict[str, list[str]] = {me: []}
     frontier = [me]
     for waiting in frontier:

@@ -23,7 +23,7 @@ from ...stores.errors import StoreError
 from ...stores.journal import Journal
 from ...stores.needs import put_off, unfit
 from ...stores.store import Stored
-from . import logs, routing, stamping
+from . import hand_over, logs, routing, stamping
 from .base_runtime import BaseRuntime
 from .loading import view
 from .locks import Locks
@@ -473,6 +473,8 @@ class Execution:
         self.forget()
         if due is None and saga.state in SETTLED and not (self.has_unread or saga.needs_attention):
             self.runtime.variables.settled(saga, self.variables)
+        if saga.enqueued and saga.awaiting_admission and self._locks and self._locks.far_back:
+            yield from hand_over.after_resting(self, self._locks.far_back)
         if due is not None or self.has_unread:
             self.runtime.wake_worker(0.0 if self.has_unread else due or 0.0)
 

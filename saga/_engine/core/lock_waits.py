@@ -15,6 +15,7 @@ from ..._rules.transitions import SETTLED
 from ...stores import lock_queue, stored, torn
 from ...stores.lock_queue import LockRow
 from ...stores.stored import Stored
+from . import hand_over
 from .steps import Pause, Procedure, Query, Signal, WouldBlock, sleep
 from .waiters import Waiter
 
@@ -107,6 +108,7 @@ class _Wait:
             interval = min(max(self.steady() - self._first_since, _LONGEST_PAUSE), _DETECT_EVERY)
             self._detect_at = self.steady() + interval
         if ends:
+            execution.locks.far_back = hand_over.far_back(row, ahead)
             yield from self._give_up(stuck, ahead)
         try:
             if crowd := execution.runtime.waiters.crowd_around(self._waiter):

@@ -19,7 +19,7 @@ from ...effects.values import canonical
 from ...stores import lock_queue
 from ...stores.if_free import READERS, IfFree, Row
 from ...stores.lock_queue import LockRow
-from . import deadlocks, lock_waits
+from . import deadlocks, hand_over, lock_waits
 from .deadlocks import Deadlock as Deadlock
 from .lock_waits import by_queue
 from .steps import Procedure, Query, Signal
@@ -58,6 +58,15 @@ class Locks:
         self._journaled = False  # the journal says that there may be rows, so any later owner removes them
         self._kept: set[Row] | None = None  # it has no other rows
         self._additions = 0  # counts the times at which it may have got more
+        self.far_back: hand_over.FarBack | None = None  # where a call last gave up
+        self._queued = self._inherited()  # the rows that may not have been granted at once
+
+    def _inherited(self) -> set[Row]:
+        saga = self.execution.saga
+        if not saga.isolation.has_lock_rows:
+            return set()
+        requests = {it for op in saga.ops for it in op.lock_requests} | {(it, WRITE) for it in saga.isolation.touches}
+        return {(self.queue(name), mode) for name, mode in requests}
 
     def queue(self, name: str) -> str:
         if name not in self._queues:
@@ -104,6 +113,7 @@ class Locks:
         execution = self.execution
         with execution.lock:
             self._note_rows()
+            self._queued |= {it for it in rows if not it[1].startswith(READ) and it[1] != AWAIT} - {self.for_approval}
         if not self._journaled or execution.journal.has_attached:
             yield from execution.flush()
             self._journaled = True
@@ -207,6 +217,7 @@ class Locks:
             yield from execution.flush()
         if work.done:
             self.unlocked.fire()
+            yield from hand_over.after_leaving(execution, self._queued.intersection(work.drop))
         else:
             yield from self.release_locks()
 
@@ -252,9 +263,11 @@ class Locks:
         if not release.work.done:
             yield Query(partial(self._leave_and_tell, release))
         with self.execution.lock:
+            left = self._queued - (release.work.keep or set())
             if release.additions == self._additions:
-                self._kept = release.work.keep
+                self._kept, self._queued = release.work.keep, self._queued - left
         self.unlocked.fire()
+        yield from hand_over.after_leaving(self.execution, left)
 
     def _leave_and_tell(self, release: _Release) -> None:
         execution, uid = self.execution, self.execution.saga.uid

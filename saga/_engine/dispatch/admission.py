@@ -198,7 +198,7 @@ def _take_locks_then_key(execution: Execution, op: Op) -> Procedure[Admitted]:
 def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
     """One try for an operation that has no caller. It keeps its lock rows between tries, and never aborts."""
     events: list[JournalEvent] = []
-    due = max(op.at, execution.saga.not_before)
+    due, execution.locks.far_back = max(op.at, execution.saga.not_before), None
     try:
         with suppress(Busy):
             admitted = yield from _take_locks_then_key(execution, op)
@@ -217,7 +217,8 @@ def admit_enqueued(execution: Execution, op: Op) -> Procedure[None]:
             leg_event(op.do, {"e": "given_up", "reason": error._why or str(error)}),
         ]
     with execution.lock:
-        op.watched = execution.now()
+        now, place = execution.now(), execution.locks.far_back
+        op.watched = now + place.rest(now - due) if place else now  # its next look counts from then
         if op in execution.saga.awaiting_admission:
             for event in events:
                 execution.record(event)
