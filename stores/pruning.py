@@ -16,6 +16,7 @@ from sqlalchemy import (
     Connection,
     Executable,
     Table,
+    bindparam,
     delete,
     exists,
     func,
@@ -33,6 +34,13 @@ from .writer import retried
 WINDOW = 5000  # sagas that one query looks at
 BATCH = 500  # sagas in one transaction
 BATCH_ROWS = 5000  # rows of history in one transaction, unless a single saga has more
+
+_PRUNED = select(sagas.c.uid).where(sagas.c.id >= bindparam("chat"), sagas.c.id < bindparam("beyond"), sagas.c.pruned)
+_OLDEST_PRUNED = _PRUNED.order_by(sagas.c.updated).limit(1).scalar_subquery()
+_LEFT = union_all(
+    select(literal("label"), chat_labels.c.label).where(chat_labels.c.chat == bindparam("digest")),
+    select(literal("events"), history.c.events).where(history.c.uid == _OLDEST_PRUNED),
+)
 
 
 class Candidate(NamedTuple):
@@ -182,14 +190,8 @@ def left_to_chat(store: Store, chat: str) -> tuple[list[str], list[Event] | None
 
     `chat` is the start of its sagas' ids, and ends in `/`.
     """
-    among = select(sagas.c.uid).where(sagas.c.id >= chat, sagas.c.id < f"{chat[:-1]}0", sagas.c.pruned)
-    oldest = among.order_by(sagas.c.updated).limit(1).scalar_subquery()
-    both = union_all(
-        select(literal("label"), chat_labels.c.label).where(chat_labels.c.chat == _digest(chat)),
-        select(literal("events"), history.c.events).where(history.c.uid == oldest),
-    )
     with store.connection() as connection:
-        rows = connection.execute(both).all()
+        rows = connection.execute(_LEFT, {"chat": chat, "beyond": f"{chat[:-1]}0", "digest": _digest(chat)}).all()
     labels = [text for kind, text in rows if kind == "label"]
     try:
         return labels, [event for kind, text in rows if kind == "events" for event in store.unpack(text)]

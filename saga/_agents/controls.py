@@ -35,7 +35,8 @@ def useful(sagas: TurnSagas) -> set[str]:
     for execution in sagas.everything:
         with execution.lock:
             saga, is_current = execution.saga, execution is current
-            if _withdrawable(saga, is_current=is_current):
+            has_staged = any(op.state == "staged" for op in saga.deferred)
+            if has_staged and (is_current or _withdrawable(saga, is_current=False)):
                 names.add(WITHDRAW)
             has_a_rest = any(not op.void for op in answer_gate.writes(saga))
             if refused_releases.of(saga) or (is_current and has_a_rest and missing_writes.holding_back(saga)):

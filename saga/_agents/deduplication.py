@@ -146,7 +146,7 @@ class Calls:
                 call_id = twin_id
             else:
                 self._drop_a_repeated_batch(session, twins, call_id)
-        prepared = invoke.Prepared(request, not identical)
+        prepared = invoke.Prepared(request, twins)
         return (yield from self._send(session, name, arguments, call_id, recorded, prepared))
 
     def _pass_trial(self) -> Procedure[None]:
@@ -197,7 +197,9 @@ class Calls:
             result = replace(
                 result, text=f'{result.text} (call="{controls.name_of(execution.saga, op)}"){_IN_THE_PLAN}'
             )
-        may_be_second = is_new and not (execution.saga.alone or (prepared and prepared.is_unlike_all))
+        may_be_second = is_new and not (
+            execution.saga.alone or (prepared and not prepared.identical and len(self.sagas.ours) == 1)
+        )
         return self._as_second(result, op) if may_be_second else result
 
     def after_commit(self, result: Result) -> Result:

@@ -18,6 +18,7 @@ from .._rules.transitions import SETTLED
 from ..effects.outcomes import describe
 from ..effects.signatures import Function
 from . import statement
+from .conversation import Changed
 from .deduplication import Calls
 from .statement import Fact, Statement
 
@@ -76,12 +77,12 @@ class Gate:
             )
         for execution in [it for it in sagas.ours if refused_releases.dropping_the_rest(it.saga)]:
             calls.tell_changes((yield from sagas.amend(execution, _drop_the_rest)))
-        return (yield from self._release(text, claims, false))
+            changed = calls.unheard(sagas.everything)
+        return (yield from self._release(text, claims, false, changed))
 
-    def _release(self, text: str, claims: list[str], false: list[str]) -> Procedure[Answer]:
+    def _release(self, text: str, claims: list[str], false: list[str], changed: Changed) -> Procedure[Answer]:
         """The answer, the statement, or both."""
         sagas, why = self.sagas, self._objection
-        changed = self._calls.unheard(sagas.everything)
         ours = [execution.saga for execution in sagas.ours]
         false += answer_gate.unsupported(sorted(self.cut_off), ours, lambda saga, op: True)
         contradicted = why in CONTRADICTS or bool(false or changed)
@@ -124,6 +125,8 @@ class Gate:
         return shortfalls.objection([execution.saga for execution in self.sagas.ours])
 
     def _unsupported(self, claims: list[str]) -> list[str]:
+        if not claims:
+            return []
         claims = [it for it in claims if not any(it in spent.done for spent in self.sagas.spent_earlier)]
         return answer_gate.unsupported(claims, (it.saga for it in self.sagas.everything), self._is_new)
 
@@ -165,7 +168,9 @@ class Gate:
                 events.append({"e": "gated", "why": interception, "t": now})
             if events:
                 additions.append((execution, events))
-        yield from keeping.add(additions)
+        if additions:
+            sagas.version += 1
+            yield from keeping.add(additions)
 
 
 def _drop_the_rest(execution: Execution) -> None:

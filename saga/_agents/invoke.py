@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -61,7 +61,7 @@ class Prepared(NamedTuple):
     """A call that has been validated and named already."""
 
     request: Request
-    is_unlike_all: bool  # no write of the saga has its effect and its arguments
+    identical: Sequence[Op]  # the saga's writes that have its effect and its arguments
 
 
 def invoke(
@@ -82,11 +82,11 @@ def invoke(
         return Result("failed", said + held_back(session))
     op: Op | None = None
     try:
-        request, is_unlike_all = prepared or (None, False)
+        request, identical = prepared or (None, None)
         if request is None or request.uses or contract.approval or execution.runtime.routes:
             request = yield from call.prepare(session, contract, (), arguments_of(session, contract, arguments))
         op, how = yield from call.record_when_free(
-            session, request, partial(_find_or_create, session, request, call_id, arguments, is_unlike_all)
+            session, request, partial(_find_or_create, session, request, call_id, arguments, identical)
         )
         if recorded:
             recorded(op)
@@ -117,10 +117,11 @@ def invoke(
             if is_missing and (refused := refusals.of_call(session, name, arguments, CANCELLED)):
                 execution.record(refused, urgent=True)
         raise
-    with execution.lock:
-        corrects = any(it.op is None and it.is_made_by(op) for it in execution.saga.missing.blocking)
-        if corrects and not (fresh or execution.saga.decided):  # it was replayed by its id, which records nothing
-            execution.record(leg_event(op.do, {"e": "repeated", "call_id": None}), urgent=True)
+    if not fresh:
+        with execution.lock:
+            corrects = any(it.op is None and it.is_made_by(op) for it in execution.saga.missing.blocking)
+            if corrects and not execution.saga.decided:  # it was replayed by its id, which records nothing
+                execution.record(leg_event(op.do, {"e": "repeated", "call_id": None}), urgent=True)
     return result_of(session, handle, repeated=not (fresh or resumed))
 
 
@@ -131,11 +132,13 @@ def _refuse(session: Session, name: str, arguments: Arguments, reason: str) -> P
 
 
 def _find_or_create(
-    session: Session, request: Request, call_id: str | None, arguments: Arguments, is_unlike_all: bool
+    session: Session, request: Request, call_id: str | None, arguments: Arguments, identical: Sequence[Op] | None
 ) -> tuple[Op, str]:
     """The operation, and whether the call is `new`, `repeated`, or `reworded` while that one is in doubt."""
     is_write, how = not request.contract.read_only, "repeated"
-    op = None if is_unlike_all else _replayed(session, request, call_id)
+    for twin in identical or ():
+        session.offer(twin)
+    op = _replayed(session, request, call_id) if identical is None or identical else None
     if op is None:
         named = None if call_id is None else session.execution.saga.gate.call_ids.get(call_id)
         # A paused call may be back with a reviewer's arguments.
@@ -151,12 +154,13 @@ def _find_or_create(
             details: CallDetails = {"call_id": call_id}
             if is_write:
                 details["subject"] = request.contract.subject or list(request.args)[:1]
+            if is_write and isinstance(arguments, relay.Relayed):
                 if added := refusals.added_to(session, request.contract, arguments):
                     details["added"] = added
-                if isinstance(arguments, relay.Relayed) and arguments.filters:
+                if arguments.filters:
                     details["filters"] = arguments.filters
             op, how = requests.create(session, request, details), "new"
-    if is_write:
+    if is_write and identical is None:
         session.offer(op)
     return op, how
 
@@ -255,7 +259,7 @@ def result_of(session: Session, handle: Handle, *, repeated: bool) -> Result:
     state, name, reason = op.state, op.effect, op.do.reason
     if (took_effect := status.took_effect(saga, op)) in _NO_LONGER_KNOWN:
         state, reason = "unknown", reason_of(saga, op)
-    elif answer_gate.is_lapsed_hold(saga, op):
+    elif took_effect is TookEffect.HELD and answer_gate.is_lapsed_hold(saga, op):
         state = "partial"
     if state == "confirmed":
         return _confirmed(session, handle, repeated=repeated, held=took_effect is TookEffect.HELD)
@@ -290,7 +294,7 @@ def _any_staged(session: Session, read: Op) -> Op | None:
 def show(value: Any, limit: int = _TEXT_LIMIT) -> str:
     if value is None:
         return "Done."
-    if expands(value):
+    if type(value) is not str and expands(value):
         return shown(value)
     try:
         text = value if isinstance(value, str) else to_json(value, bytes_mode="base64", fallback=repr).decode()

@@ -16,13 +16,16 @@ class Line:
         self._lock, self._changed = threading.Lock(), Signal()
         self._writes: dict[Hashable, bool] = {}  # by ticket, in order
 
-    def join(self, ticket: Hashable, *, writes: bool = True) -> None:
+    def join(self, ticket: Hashable, *, writes: bool = True) -> bool:
+        """Returns whether others are in the line."""
         with self._lock:
             self._writes[ticket] = writes
+            return len(self._writes) > 1
 
     def leave(self, ticket: Hashable) -> None:
-        with self._lock:
-            if self._writes.pop(ticket, None) is not None:
+        if ticket in self._writes:
+            with self._lock:
+                self._writes.pop(ticket, None)
                 self._changed.fire()
 
     def wait(self, ticket: Hashable) -> Procedure[None]:

@@ -36,8 +36,9 @@ def arguments_for_model(saga: SagaState, op: Op) -> dict[str, Any]:
 def filtered(words: str, *ops: Op) -> str | None:
     """What the model may read of these calls' words. None if a filter on them cannot be applied."""
     ours = filters.get() or {}
-    if any(name not in ours for op in ops for name in op.filters):
-        return None
+    for op in ops:
+        if op.filters and not ours.keys() >= set(op.filters):
+            return None
     for apply in ours.values():
         if (passed := apply(words)) is None:
             return None

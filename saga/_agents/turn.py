@@ -106,8 +106,7 @@ class TurnState:
             self._writing += writes
             self._gate.streamed = self.over = self._paused = False
         try:
-            if writes:
-                self._line.join(ticket)
+            if writes and self._line.join(ticket):
                 yield from self._wait_in_line(ticket)
             call = partial(self._call, name, arguments, None if call_id is None else str(call_id), ticket)
             result = yield from self._in_a_saga(call, writes=writes)

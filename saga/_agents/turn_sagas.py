@@ -43,6 +43,7 @@ class _Past:
         self.labels = set[str]().union(*(it.labels for it in spent))
         self.next_number = max((it.next_number for it in spent), default=0)
         self.is_unfinished = False
+        self.labels_left: frozenset[str] | None = None  # by those that cannot be read, once that has been asked
         for execution in others:
             self.add(execution, counts=False)
 
@@ -63,7 +64,9 @@ class TurnSagas:
         self.foreign: list[Execution] = []  # those of other actors' turns, which this one is told nothing about
         self.lookalikes: list[Execution] = []  # likewise, those of chats that a history with no ids could be of
         self.spent: list[Spent] = []  # the chat's other sagas, of which nothing more can come
-        self.version = 0  # counts the changes to these lists, other than a new saga at the end of `ours`
+        self.version = (
+            0  # counts the changes to these, other than the current saga's and a new one at the end of `ours`
+        )
         self.effects_by_tool: Mapping[str, str] = {}  # the names that the calling model has for effects
         self._outer: TurnSagas | None = None
         self._nested: list[TurnSagas] = []
@@ -104,6 +107,8 @@ class TurnSagas:
     @property
     def last(self) -> Execution | None:
         """The last of `own`."""
+        if self._kept:
+            return self._kept.execution
         prefix = self.prefix
         for execution in reversed(self.ours):
             if execution.saga.id.removeprefix(prefix).isdecimal():
@@ -174,8 +179,8 @@ class TurnSagas:
         self.foreign = [execution for execution in rest if execution not in same_actor]
         self.spent, self._past, self.loaded = spent, None, True
         self.version += before != [*self.ours, *self.earlier, *self.around, *self.foreign]
-        if self._kept and self._kept.execution is not self.undecided:
-            self._kept = None
+        kept, self._kept = self._kept, None
+        self._kept = kept if kept and kept.execution is self.undecided else None
 
     def _find_by(self, history: History) -> Procedure[None]:
         """A call id shows which chat it is. With none, it may be that of someone else who has said the same."""
@@ -227,7 +232,9 @@ class TurnSagas:
         if self._outer:
             shown.update(label for it in self._outer.everything for label in labels.met(it.saga))
         if self.undecided is None:
-            shown |= yield from conversation.labels_left(self.runtime, self.chat, gaps=self._gaps)
+            if past.labels_left is None:
+                past.labels_left = yield from conversation.labels_left(self.runtime, self.chat, gaps=self._gaps)
+            shown |= past.labels_left
         if shown:
             options["shown"] = sorted(shown)
         if taken := max(past.next_number, chats.next_number(last.saga) if last else 0):
@@ -257,7 +264,7 @@ class TurnSagas:
 
         The work is begun again if it went on from memory, and that was out of date.
         """
-        session, trial, may_try = (yield from self._wait(share=True)), None, True
+        session, trial, may_try = self._take_up() or (yield from self._wait(share=True)), None, True
         while True:
             if session is None:
                 session = yield from self._own(may_try=may_try)
@@ -278,6 +285,15 @@ class TurnSagas:
                 raise
             yield from self._release_hold(None)
             return result
+
+    def _take_up(self) -> Session | None:
+        """The way in for a call that follows another at once."""
+        with self.lock:
+            kept = self._kept
+            if kept and not (self._switching or self._users or self._outer or self._is_stale()) and kept.take_up():
+                self._session, self._users = kept.session, 1
+                return kept.session
+            return None
 
     def _tried(self, trial: Trial | None, procedure: Procedure[T]) -> Procedure[T]:
         return procedure if trial is None else self._on_trial(trial, procedure)
@@ -480,7 +496,7 @@ class TurnSagas:
         return kept.session
 
     def _make_current(self, kept: Kept) -> None:
-        self._kept, current, last = kept, kept.execution, self.last
+        current, last, self._kept = kept.execution, self.last, kept
         if last is (self.ours[-1] if self.ours else None) and not (last and last.saga.id == current.saga.id):
             if last and self._past:
                 self._past.add(last)
@@ -499,8 +515,9 @@ class TurnSagas:
             session, self._session, self._switching = self._session, None, True
         try:
             if session and session.execution.owned:
-                with suppress(Aborted, Unsettled):
-                    yield from self._suspend(session, error)
+                yield from self._suspend(session, error)
+        except (Aborted, Unsettled):
+            pass
         finally:
             self._switched()
 

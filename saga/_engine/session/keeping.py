@@ -11,19 +11,17 @@ that has gone silent: see `claiming.py`.
 
 from __future__ import annotations
 
-import asyncio
-import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..._rules.events import Begun, JournalEvent
 from ..._rules.resolution import can_be_found_again
 from ..._rules.state import Leg
 from ..._rules.transitions import SETTLED
+from ...stores.errors import StoreError
 from ...stores.journal import Journal
 from ..core.base_runtime import BaseRuntime
-from ..core.execution import Execution, Ownership
+from ..core.execution import Execution, Ownership, _current_task
 from ..core.steps import Flush, Procedure, Spawn
 from .state import Session
 
@@ -78,13 +76,11 @@ class Trial:
                 step = resume(answer)
             except StopIteration as stop:
                 if is_open:
-                    yield Flush(self.execution.journal)
-                    self._judge(procedure)
+                    yield from self._judge(procedure)
                 return stop.value  # type: ignore[no-any-return]
             try:
                 if is_open and type(step) is not Spawn:
-                    yield Flush(self.execution.journal)
-                    self._judge(procedure)
+                    yield from self._judge(procedure)
                     is_open, answer = False, None if type(step) is Flush else (yield step)
                 else:
                     answer = yield step
@@ -95,7 +91,12 @@ class Trial:
             except BaseException as error:
                 is_open, resume, answer = False, procedure.throw, error
 
-    def _judge(self, procedure: Procedure[Any]) -> None:
+    def _judge(self, procedure: Procedure[Any]) -> Procedure[None]:
+        try:
+            yield Flush(self.execution.journal)
+        except StoreError as error:
+            self.execution.abandon(error)
+            raise
         if not self.passed:
             procedure.close()
             self.execution.abandon()
@@ -286,9 +287,7 @@ class Kept:
 
     def _attend(self) -> None:
         self.execution.variables.capture(None)
-        with suppress(RuntimeError):
-            if task := asyncio.current_task():
-                self.execution.task = weakref.ref(task)
+        self.execution.task = _current_task()
 
 
 def _is_at_rest(execution: Execution) -> bool:

@@ -1,6 +1,7 @@
 """The application's loop around a model: turns that finish, raise, pause, are cancelled, crash and are run again."""
 
 import weakref
+from contextlib import suppress
 from types import SimpleNamespace
 
 from saga import SagaError
@@ -39,7 +40,12 @@ class SimulatedTurn:
 
     def run(self, method, *args, **kwargs):
         getattr(self.turn, method)(*args, **kwargs)
-        return self._process.drive(self._handed.pop(), caller=True)
+        sagas, tally = self.state.turn.sagas, self._process.world.tally
+        before = sagas._kept
+        result = yield from self._process.drive(self._handed.pop(), caller=True)
+        if method == "invoke" and before and sagas._kept:
+            tally["call on a kept saga" if sagas._kept is before else "call after its kept saga was taken"] += 1
+        return result
 
 
 class Conversation(Agent):
@@ -121,13 +127,33 @@ class Conversation(Agent):
         self._earlier[:] = [] if self._forgot else [it for it in self._earlier if it.tag not in unsure]
         self._next_turn()
 
+    def _new_state(self, process):
+        options = {} if self.atomic else {"alone": True}
+        return TurnState(process, f"turn:{self.id}/", self._name, options, self._idle, False)
+
+    def _rival(self):
+        """Another replica takes the turn's saga and suspends it again, whatever the turn is doing just then."""
+        process = self.world.any_process()
+        state = self._new_state(process)
+
+        def visit():
+            with suppress(SagaError):
+                yield from state.sagas.reload()
+                self.world.tally["rival replica"] += state.sagas.undecided is not None
+                yield from state.linger(self._idle)
+
+        def later():
+            yield self.rng.choice((0.0, 0.005, 0.02, 0.2))
+            yield from process.background(visit())
+
+        self.world.stir("%s comes to the turn %s too", process.name, self._name)
+        process.start(later())
+
     def _attend(self):
         world = self.world
         world.stir("%s runs the turn %s", self.process.name, self._name)
         self._results = []
-        options = {} if self.atomic else {"alone": True}
-        state = TurnState(self.process, f"turn:{self.id}/", self._name, options, self._idle, False)
-        turn = SimulatedTurn(self.process, state)
+        turn = SimulatedTurn(self.process, self._new_state(self.process))
         try:
             yield from self._turn(turn)
         except Paused:
@@ -156,6 +182,8 @@ class Conversation(Agent):
         while self._moves:
             if self._moves[0].verb == "pause":
                 yield from self._pause(turn)
+            if self.rng.random() < 0.15:
+                self._rival()
             yield from self._move(turn, self._moves[0])
             del self._moves[0]
             if turn.turn.stream("Working on it."):

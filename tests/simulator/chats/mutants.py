@@ -1,6 +1,6 @@
 """Rules of turns, broken on purpose."""
 
-from saga._agents import controls, deduplication, invoke, nesting, refusals
+from saga._agents import controls, deduplication, invoke, nesting, reading, refusals
 from saga._agents.turn import Answer
 from saga._agents.turn_sagas import TurnSagas
 from saga._engine.session import requests
@@ -120,5 +120,6 @@ MUTANTS = {
     "a-sub-agent-commits": Mutant("sub-agent", _SUB, "finish", _commits),
     "a-sub-agent-hides-its-failures": Mutant("sub-agent", _SUB, "finish", _says_nothing),
     "a-sub-agent-may-raise": Mutant("sub-agent", _SUB, "abort", _at_once),
+    "a-copy-is-always-current": Mutant("gate", (reading,), "_is_current", lambda _: lambda copy, head: bool(copy)),
     "labels-end-with-their-turn": Mutant("labels", (labels,), "met", _returns(frozenset())),
 }
