@@ -1,8 +1,9 @@
-"""A workflow that is put off during a rolling deploy."""
+"""Workflows that are put off: in a rolling deploy, and behind a long queue."""
 
 import pytest
 
 from saga import Busy, Unsettled, workflow
+from saga._engine.session import put_off
 from saga._rules import workflows
 from saga.stores import needs
 from tests.settling.world import until
@@ -61,3 +62,26 @@ def test_it_is_flagged_again_once_the_process_that_it_fits_has_gone(deploy, monk
     monkeypatch.setattr(needs, "_OVERDUE", 0.0)
     until(lambda: new.receipt("s").needs_attention, step=new.recover)
     assert new.recover() == 0 and runs.count("new") == 2
+
+
+def test_one_that_is_put_off_behind_a_long_queue_reads_only_the_holder(make, world, engine, monkeypatch):
+    pack = world.tool("pack", undo=True, writes="shelf", wait=0)
+
+    @workflow
+    def order():
+        pack()
+
+    monkeypatch.setattr("saga._worker._RECOVER_LINGER", 0.0)
+    coordinator = make([pack], workflows=[order])
+    with coordinator.saga("holder") as s:
+        pack()
+        s.suspend(600)
+    with engine.begin() as connection:
+        for _ in range(5):
+            coordinator.enqueue(connection, pack)
+    coordinator.recover()
+    read, view = [], put_off.view
+    monkeypatch.setattr(put_off, "view", lambda stored: read.append(stored.id) or view(stored))
+    with pytest.raises((Unsettled, Busy)):
+        coordinator.saga("s").run(order)
+    assert read == ["holder"]

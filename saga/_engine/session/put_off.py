@@ -15,6 +15,7 @@ from ..._rules import isolation
 from ..._rules.state import Op, SagaState
 from ...stores import lock_queue
 from ...stores.lock_queue import LockRow
+from ...stores.store import Store, Stored
 from ..core.execution import Execution
 from ..core.loading import view
 from ..core.locks import Deadlock
@@ -27,13 +28,14 @@ def declare_waits(execution: Execution, refused: Iterable[Op]) -> Procedure[None
     for name, mode in sorted({request for op in refused for request in isolation.locks_needed(saga, op)}):
         queue: list[LockRow] = yield Query(partial(lock_queue.in_queues, store, [execution.locks.queue(name)]))
         ours = min((row.ticket for row in queue if row.uid == saga.uid and row.mode == mode), default=math.inf)
-        earlier = (row for row in queue if row.uid != saga.uid and row.ticket < ours and isolation.writes(row))
-        ahead, keeping = [row.uid for row in earlier if mode == isolation.WRITE or row.mode != mode], []
-        for uid in ahead:
-            stored = yield Query(partial(store.load, uid, by="uid"))
-            if stored and _keeps(view(stored), name):
-                keeping.append(uid)
-        holders.update(keeping or ahead)
+        earlier = [row for row in queue if row.uid != saga.uid and row.ticket < ours and isolation.writes(row)]
+        earlier.sort(key=lambda row: row.ticket)
+        ahead = [row for row in earlier if mode == isolation.WRITE or row.mode != mode]
+        granted = len(isolation.holders(ahead))
+        # The rest of a long queue waits for the same holders, and a later run meets any that comes to hold it.
+        first, next_up = [row.uid for row in ahead[:granted]], [row.uid for row in ahead[granted:][: lock_queue.FRONT]]
+        keeping = (yield from _keeping(store, first, name)) or (yield from _keeping(store, next_up, name))
+        holders.update(keeping or first + next_up)
     execution.locks.awaiting = Counter(holders)
     try:
         if holders:
@@ -48,6 +50,11 @@ def keep_waits(execution: Execution) -> Procedure[None]:
     if saga.workflow and saga.workflow.pauses and saga.isolation.has_lock_rows:
         rows: list[LockRow] = yield Query(partial(lock_queue.awaited_by, execution.runtime.store, [saga.uid]))
         execution.locks.awaiting = Counter(it.queue for it in rows if it.uid == saga.uid and it.mode == isolation.AWAIT)
+
+
+def _keeping(store: Store, uids: list[str], name: str) -> Procedure[list[str]]:
+    found: list[Stored] = (yield Query(partial(store.load_many, uids))) if uids else []
+    return [stored.uid for stored in found if stored.torn or _keeps(view(stored), name)]
 
 
 def _keeps(saga: SagaState, name: str) -> bool:
