@@ -83,7 +83,7 @@ def kept(saga: SagaState, event: BranchEnded) -> None:
 
 def discarded(saga: SagaState, event: BranchEnded) -> None:
     _discard(saga, saga.branches[event["branch"]])
-    missing_writes.recount_if_stale(saga)
+    missing_writes.after_discards(saga)
 
 
 def retraced(saga: SagaState, event: Retraced) -> None:
@@ -117,6 +117,10 @@ def _discard(saga: SagaState, branch: BranchState) -> None:
     for op in reversed(branch.ops):  # later calls look for the last read that is kept, and must not pass all of these
         for name in op.reads:
             _remove(saga.resources[name].readers, op)
+        for name in (*op.writes, *op.reads):
+            group = op.commutes if name in op.writes else None
+            if group in saga.resources[name].finders:
+                _remove(saga.resources[name].finders[group], op)
         for read in op.tracked_reads:
             _remove(saga.isolation.reads[read.name], read)
 
@@ -140,7 +144,7 @@ def close(saga: SagaState) -> None:
                 f"its branch {branch.path!r} was discarded, and a run from the top went through it without discarding"
                 " it again"
             )
-    missing_writes.recount_if_stale(saga)
+    missing_writes.after_discards(saga)
     if not saga.has_discarded_branches:
         return
     saga.losers.uses = Uses(saga)  # results may have changed since it took them in
@@ -154,12 +158,19 @@ def close(saga: SagaState) -> None:
 
 
 def note_write(op: Op, name: str, resource: Resource) -> None:
-    """Index a write that is not staged. Until a branch has written a resource, no write to it matters here."""
-    if op.branch or resource.in_place:
+    """Index a write that is not staged. One outside any branch matters only if it covers those of branches."""
+    if op.branch or (resource.in_place and _covers(op, name)):
         insort(resource.in_place.setdefault(op.commutes, []), op, key=NUMBER)
     if (held_by := holder(op)) and not op.in_discarded_branch:
         resource.held.setdefault(held_by, []).append(op)
         held_by.locked.add(name)
+
+
+def note_finder(op: Op, group: str | None, resource: Resource) -> None:
+    """Writes that commute never cover each other, so `built_on` names each once, and `uses.py` finds who came later."""
+    if others := [it for it in resource.in_place if it is not None and it != group]:
+        resource.found_before |= dict.fromkeys(others, op.n)
+        insort(resource.finders.setdefault(group, []), op, key=NUMBER)
 
 
 def note_read(op: Op, name: str) -> None:
@@ -174,6 +185,7 @@ def changed(saga: SagaState, op: Op) -> None:
     """A leg has a new state. Late evidence or a verdict can bring back what had been written off."""
     if op.in_discarded_branch:
         saga.losers.unfinished[op] = saga.losers.locking[op] = None
+    op.void_at = (op.void_at or len(saga.ops)) if op.void else None
     if op.written_off and not op.void:
         names, op.written_off = op.written_off, ()
         for name in names:
@@ -200,7 +212,7 @@ def _covers(op: Op, name: str) -> bool:
 
 
 def _latest_writes(saga: SagaState, name: str, commutes: str | None) -> Iterator[Op]:
-    """The writes in place that do not commute with a new call, back to one that covers the rest."""
+    """The writes in place that do not commute with a new call, back to one that covers the rest or was found."""
     if name not in saga.resources:
         return
     covered = -1
@@ -209,9 +221,10 @@ def _latest_writes(saga: SagaState, name: str, commutes: str | None) -> Iterator
         if _covers(op, name):
             covered = op.n
             break
-    for group in saga.resources[name].in_place.keys() - {None, commutes}:
+    resource = saga.resources[name]
+    for group in filter(None, resource.in_place.keys() - {commutes}):
         for op in _in_place(saga, name, group):
-            if op.n < covered:
+            if op.n < max(covered, resource.found_before.get(group, -1)):
                 break
             yield op
 

@@ -77,14 +77,19 @@ class MissingWrites:
     def __init__(self) -> None:
         self.all: list[MissingWrite] = []
         self.blocking: list[MissingWrite] = []  # those that are neither corrected nor excused
-        self.rests_on: set[BranchState | None] = set()  # the branches that have one of them, or a correction
-        self.is_stale = False  # one of those has been discarded
+        self.by_branch: dict[BranchState | None, list[MissingWrite]] = {}  # those that it has, or has corrected
+        self.in_question: list[MissingWrite] = []  # those of the branches that are being discarded
 
     def note_discard(self, branch: BranchState) -> None:
-        self.is_stale |= branch in self.rests_on
+        self.in_question += self.by_branch.pop(branch, ())
+
+    def correct(self, write: MissingWrite, op: Op | None) -> None:
+        write.correction = op
+        if op:
+            self.by_branch.setdefault(op.branch, []).append(write)
 
     def add(self, write: MissingWrite) -> None:
-        self.rests_on.add(write.branch)
+        self.by_branch.setdefault(write.branch, []).append(write)
         self.all.append(write)
         self.blocking.append(write)
 
@@ -93,8 +98,7 @@ class MissingWrites:
         if self.blocking:
             for write in self.blocking:
                 if op.n >= write.since and write.is_corrected_by(op):
-                    write.correction = op
-                    self.rests_on.add(op.branch)
+                    self.correct(write, op)
             self.blocking = [it for it in self.blocking if it.correction is None]
 
     def asked_again(self, op: Op) -> None:
@@ -135,23 +139,25 @@ def excused(saga: SagaState, event: Excused) -> None:
         saga.missing.blocking.remove(write)
 
 
-def recount(saga: SagaState) -> None:
+def recount(saga: SagaState, writes: Sequence[MissingWrite] | None = None) -> None:
     """After a branch is discarded, or a call is withdrawn: what is gone is not missing, and corrects nothing."""
-    missing = saga.missing
-    missing.all = [write for write in missing.all if not _is_discarded(write.branch)]
-    for write in missing.all:
-        if write.correction and not _stands(write.correction):
+    missing, is_uncorrected = saga.missing, False
+    for write in dict.fromkeys(missing.all if writes is None else writes):
+        if _is_discarded(write.branch):
+            for kept in (missing.all, missing.blocking):
+                if write in kept:
+                    kept.remove(write)
+        elif write.correction and not _stands(write.correction):
             later = (op for op in saga.ops[write.since :] if _stands(op))
-            write.correction = next(filter(write.is_corrected_by, later), None)
-            if write.correction:
-                missing.rests_on.add(write.correction.branch)
-    missing.blocking = [write for write in missing.all if not (write.excused or write.correction)]
-    missing.is_stale = False
+            missing.correct(write, next(filter(write.is_corrected_by, later), None))
+            is_uncorrected |= write.correction is None
+    if is_uncorrected:
+        missing.blocking = [write for write in missing.all if not (write.excused or write.correction)]
 
 
-def recount_if_stale(saga: SagaState) -> None:
-    if saga.missing.is_stale:
-        recount(saga)
+def after_discards(saga: SagaState) -> None:
+    writes, saga.missing.in_question = saga.missing.in_question, []
+    recount(saga, writes)
 
 
 def holding_back(saga: SagaState) -> list[MissingWrite]:
@@ -160,10 +166,13 @@ def holding_back(saga: SagaState) -> list[MissingWrite]:
     One does not if the whole plan is later calls of its effect, as when the model takes another flight for one that
     is sold out. Nothing then rests on it, unless resources are declared, which show that the calls are unrelated.
     """
-    if not saga.missing.blocking:
-        return []
-    plan = [op for op in saga.ops if not (op.read_only or op.void or op.in_discarded_branch)]
-    return [write for write in saga.missing.blocking if not (plan and all(may_replace(op, write) for op in plan))]
+    return [write for write in saga.missing.blocking if not _is_replaced(saga, write)]
+
+
+def _is_replaced(saga: SagaState, write: MissingWrite) -> bool:
+    plan = (op for op in reversed(saga.ops) if not (op.read_only or op.void or op.in_discarded_branch))
+    last = next(plan, None)
+    return last is not None and may_replace(last, write) and all(may_replace(op, write) for op in plan)
 
 
 def may_replace(op: Op, write: MissingWrite) -> bool:

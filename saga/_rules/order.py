@@ -58,6 +58,8 @@ def note_access(saga: SagaState, op: Op, writes: Sequence[str], reads: Sequence[
             branches.note_read(op, name)
     for name, mode in _accesses(writes, reads, op.commutes):
         resource = saga.resources.get(name) or saga.resources.setdefault(name, Resource())
+        if resource.in_place:
+            branches.note_finder(op, mode[1], resource)
         if mode[0] == "write":
             resource.writers.append(op)
             resource.lockers.append(op)

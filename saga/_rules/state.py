@@ -114,6 +114,7 @@ class Op:
     ahead_of: tuple[int, ...] = ()  # reads with lower numbers, whose results its caller did not have yet
     built_on: tuple[int, ...] = ()  # the latest writes that it found in resources which branches had written
     peeked_by: tuple[Op, ...] = ()  # for each other scope that has read its value, the first write after that
+    void_at: int | None = None  # in a saga with branches: how many operations there were when it became void
     written_off: tuple[str, ...] = ()  # the resources whose `in_place` has dropped it
     shared_with: tuple[BranchState | None, ...] = ()  # the other scopes that joined it by its business key
     lock_requests: tuple[tuple[str, str], ...] = ()  # the resources that it must lock, each with a mode
@@ -216,19 +217,6 @@ class Op:
 class Resource:
     """The latest calls on one resource. Those in `current` share a `mode`, and need no order among themselves."""
 
-    __slots__ = (
-        "cleared",
-        "current",
-        "held",
-        "in_place",
-        "lockers",
-        "mode",
-        "previous",
-        "readers",
-        "staged",
-        "writers",
-    )
-
     def __init__(self) -> None:
         self.writers: list[Op] = []
         self.lockers: list[Op] = []  # the writers, less some that `isolation.freed` found to need no lock
@@ -236,6 +224,8 @@ class Resource:
         # For `branches.py`, of the writes that are not staged:
         self.held: dict[BranchState, list[Op]] = {}  # by the running branch that has their lock
         self.in_place: dict[str | None, list[Op]] = {}  # by group, in order, from the first that is in a branch
+        self.found_before: dict[str, int] = {}  # by group: the last call that was outside it
+        self.finders: dict[str | None, list[Op]] = {}  # by group: the kept calls since a branch wrote in some group
         self.cleared: tuple[Op, int] | None = None  # a read, and a number up to which none is by its branch's rival
         self.previous: list[int] = []
         self.current: list[int] = []

@@ -18,7 +18,7 @@ class Uses:
     """An index of a saga's operations by what they used. It is a cache, and catches up when it is asked."""
 
     def __init__(self, saga: SagaState) -> None:
-        self._ops = saga.ops
+        self._ops, self._resources = saga.ops, saga.resources
         self._count = 0  # how many of them it has taken in
         self._unanswered: list[Op] = []  # those whose results it has yet to take in
         self._as_argument: dict[int, list[Op]] = {}
@@ -62,6 +62,8 @@ class Uses:
         """
         if write.state in ("failed", "discarded"):
             return
+        if write.commutes is not None and not (write.staged or write.joined):
+            yield from self._outside_its_group(write)
         found = dict.fromkeys(self._built_on.get(write.n, ()))
         for op in (queue := list(found)):
             yield op
@@ -70,6 +72,13 @@ class Uses:
                     if later not in found and not set(write.writes).isdisjoint((*later.writes, *later.reads)):
                         found[later] = None
                         queue.append(later)
+
+    def _outside_its_group(self, write: Op) -> Iterator[Op]:
+        """The calls on a commuting write's resources, while it was in place, that do not commute with it."""
+        for name in write.writes:
+            for group, ops in self._resources[name].finders.items():
+                if group != write.commutes:
+                    yield from _between(ops, write.n + 1, write.void_at or len(self._ops))
 
     def _by_id(self, write: Op) -> Iterator[Op]:
         """The calls that were given an id which only this write can have given them."""
@@ -91,8 +100,12 @@ class Uses:
         assert write.branch
         for first in write.peeked_by:
             ops = first.branch.ops if first.branch else self._ops
-            start, end = (bisect_left(ops, n, key=NUMBER) for n in (first.n, write.branch.discarded_at))
-            yield from (op for op in ops[start:end] if op.branch is first.branch and not op.read_only)
+            made = _between(ops, first.n, write.branch.discarded_at)
+            yield from (op for op in made if op.branch is first.branch and not op.read_only)
+
+
+def _between(ops: list[Op], first: int, end: int) -> list[Op]:
+    return ops[bisect_left(ops, first, key=NUMBER) : bisect_left(ops, end, key=NUMBER)]
 
 
 def _is_kept(op: Op) -> bool:

@@ -302,6 +302,22 @@ def undos_are_in_their_callers_transaction():
 
 
 @case
+def so_are_releases_that_could_go_side_by_side():
+    @effect(writes="inbox:{to}")
+    def send(name: str, to: str) -> None:
+        copy_note(name, f":{to}")
+        sent.append(to)
+
+    sent = []
+    with coordinator("releases", send) as c, transaction.atomic():
+        insert("releases")
+        with c.saga():
+            for to in "abcd":
+                send("releases", to)
+    assert sent == notes("releases") == list("abcd")
+
+
+@case
 def an_interrupted_undo_in_a_transaction_leaves_the_rest_to_workers():
     undone, interruptions = [], [KeyboardInterrupt()]
 

@@ -40,7 +40,7 @@ BODIES = {
     "plain": hold,
     "one resource": lambda n: [get(0), put(n)][1],
     "own resource": lambda n: put(n, n),
-    "commuting": add,
+    "commuting": lambda n: [get(0), add(n)][1],
     "staged": lambda n: mail(0),
     "one key": lambda n: keyed(0),
     "rejected": lambda n: put(-1),
@@ -161,6 +161,22 @@ def test_a_call_uses_every_write_in_its_resource_however_far_back(make, loser):
         get(0)
         for n in {loser, 2}:
             s.branch(f"b{n}").discard()
+
+
+@pytest.mark.parametrize("reads_last", [False, True])
+def test_so_does_a_read_use_each_write_that_commutes_but_only_while_it_is_in_place(make, reads_last):
+    with suppress(Aborted), make(EFFECTS).saga() as s:
+        with s.branch("first") as first:
+            add(1)
+        with s.branch("reader") as reader:
+            get(0)
+            reader.discard()
+        add(2)
+        if reads_last:
+            first.discard()
+        get(0)
+        first.discard()
+    assert s.receipt.state == ("committed" if reads_last else "aborted")
 
 
 def test_a_write_follows_a_value_even_if_the_first_one_to_do_so_is_withdrawn(make):

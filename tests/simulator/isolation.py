@@ -1,5 +1,6 @@
 """What isolation asks beyond A6 to A8: a serial order, no lost update or write skew, turns, releases, and approvals."""
 
+from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 
@@ -32,6 +33,7 @@ class Isolation:
         self.intended = {}  # likewise: when that was
         self.shown = {}  # key -> the arguments that its approver saw
         self.awaited = {}  # each release that has had no answer yet -> its sender, when it went, the interrupts so far
+        self.released = defaultdict(set)  # saga -> the results of the releases that it has sent to the service
 
     def _past_return(self, id):
         return any(record.saga == id and record.released and record.irreversible for record in self.landings)
@@ -60,6 +62,7 @@ class Isolation:
             if is_awaited and other.saga == record.saga and other is not record:
                 self._may_overlap(other, record)
         self.awaited[record] = process, now, interrupts
+        self.released[record.saga].add(record.result)
 
         def answered(reply):
             self.awaited.pop(record, None)
@@ -75,8 +78,7 @@ class Isolation:
         self.require(_class_of(one) == _class_of(other), "overlap", f"{both}, and are of two classes")
         self.require(self._past_return(one.saga), "overlap", f"{both}, before the point of no return")
         for record in (one, other):
-            used = self.ledger.get((record.args.get("needs") or "-").split()[-1])
-            waited = used and used.released and used.saga == record.saga
+            waited = record.args.get("needs") in self.released[record.saga]
             self.require(not waited, "overlap", f"{both}, and {record.key} uses another release's result")
 
     def on_first_send(self, record, attempt):
