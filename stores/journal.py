@@ -192,6 +192,11 @@ class Journal:
             return None if self.fenced else self._sealed
 
     @property
+    def is_released(self) -> bool:
+        """Whether its last acknowledged write gave up the lease."""
+        return bool(self.seq) and not self.until
+
+    @property
     def in_doubt(self) -> bool:
         return self._sealed is not None
 

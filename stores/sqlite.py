@@ -72,6 +72,8 @@ def _configure(path: str, connection: sqlite3.Connection, _: object) -> None:
 def _write(connection: sqlite3.Connection, write: Write) -> int | None:
     """Returns the size of the saga's inbox, or None if the write is refused."""
     work, uid = write.if_free, write.uid
+    if not (write.begins or connection.execute("SELECT 1 FROM saga_sagas WHERE id = ?", (write.id,)).fetchall()):
+        return None
     leaving = connection.execute(_ROWS, (uid,)).fetchall() if work and work.keep is not None else None
     free = work is not None and (leaving == [] or not any(_is_hindered(connection, uid, *it) for it in work.looks))
     if not free:

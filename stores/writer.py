@@ -65,7 +65,9 @@ def write_all(store: Store, journals: Iterable[Journal]) -> list[Journal]:
                 room -= len(write.events or "")
         kept = store.write([write for _, write in batch.values()]) if batch else {}
         for journal, write in batch.values():
-            answer = kept[write.uid] if write.uid in kept else losses.refused(store, write)
+            answer = kept.get(write.uid)
+            if answer is None and not journal.is_released:  # anything may have become of a saga since its release
+                answer = losses.refused(store, write)
             if answer != HELD_UP:
                 journal.acknowledge(answer)
             else:
