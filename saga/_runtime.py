@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -18,7 +18,6 @@ from ._engine.core.overdue import Overdue
 from ._engine.core.steps import Flush, Procedure, Query
 from ._engine.core.waiters import Waiters
 from ._rules.state import SagaState
-from ._shared_reads import SharedReads
 from ._threads import NoThread, start_thread
 from ._worker import Worker
 from .effects.contract import Contract
@@ -27,6 +26,7 @@ from .stores import forks
 from .stores.errors import StoreError
 from .stores.heads import Ask, Head
 from .stores.journal import Journal
+from .stores.shared_reads import SharedReads
 from .stores.store import Store
 from .stores.writer import Writer
 
@@ -56,7 +56,7 @@ class Runtime(BaseRuntime):
     def _start_afresh(self) -> None:
         self.writer = Writer(self.store)
         self.drivers = Drivers(self.writer, self)
-        self._shared_reads = SharedReads(self.store, self.drivers.threads)
+        self._shared_reads = SharedReads(self.store, self._on_a_thread)
         self.worker: Worker | None = None
         self._lock = threading.Lock()
         self._beating = False
@@ -88,6 +88,12 @@ class Runtime(BaseRuntime):
         shared = self._shared_reads
         found: list[Head] | None = yield Query(partial(shared.read, ask), start=partial(shared.start, ask))
         return (yield from super().read_heads(ask)) if found is None else found
+
+    def _on_a_thread(self, work: Callable[[], None]) -> bool:
+        with suppress(NoThread):
+            self.drivers.threads.submit(work)
+            return True
+        return False
 
     def start_flush(self, journal: Journal) -> None:
         self.writer.submit(journal)

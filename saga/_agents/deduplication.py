@@ -17,15 +17,15 @@ from .._rules import answer_gate, status
 from .._rules.answer_gate import SENT_BACK
 from .._rules.fold import leg_event
 from .._rules.state import Op, SagaState
-from ..effects.identity import Identity, Index, same_arguments
+from ..effects.identity import Identity, same_arguments
 from ..effects.operation import OperationState
 from ..effects.outcomes import InvalidCall
 from ..effects.values import without_notes
 from . import controls, conversation, invoke, refusals
 from .arguments import Arguments, arguments_of
 from .conversation import Changed
-from .invoke import Result
-from .lookup import Given, Lookup, Write
+from .invoke import Prepared, Result
+from .lookup import Call, CallIds, Given, Lookup, Write
 from .statement import UNSETTLED_ELSEWHERE
 from .turn_sagas import TurnSagas
 
@@ -33,24 +33,6 @@ from .turn_sagas import TurnSagas
 _IN_THE_PLAN = "\nYour request has been added to the plan. Your answer should tell the user so."
 
 _ABORTED = "the plan had been aborted"
-
-
-class _Call:
-    """Equal to another that has its effect and the same arguments."""
-
-    def __init__(self, request: Request) -> None:
-        self.effect, self.args, self.identity = request.contract.name, request.args, Identity(request.args)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Call) and self.effect == other.effect and self.identity.matches(other.identity)
-
-
-class _Uses:
-    """The calls that have had one call id."""
-
-    def __init__(self, first: _Call) -> None:
-        self.last = first
-        self.before: dict[str, Index[int]] = {}  # by effect
 
 
 class Calls:
@@ -63,11 +45,11 @@ class Calls:
         self._aliases: set[tuple[str | None, str]] = set()  # call ids that were answered from a closed saga, with keys
         self.remembered: set[str] | None = None  # the model's call ids since the prompt, if an adapter knows them
         self._made: set[str] = set()  # the keys of the operations that this object began, which may be in flight
-        self._uses: dict[str, _Uses] = {}  # by call id
+        self._call_ids = CallIds()
         self._last_staged: str | None = None  # the key of the staged call that the model last asked for
         self.returned: set[str] = set()  # staged operations whose own calls have returned to the model
         self.doubts: set[str] = set()  # keys that it last heard of as unknown, though no open saga has them so
-        self._queried: list[_Call] = []  # those that it took for rewordings
+        self._queried: list[Call] = []  # those that it took for rewordings
         self.from_the_start = False  # the model began with no call behind it, and so with no plan
 
     def unheard(self, executions: list[Execution]) -> Changed:
@@ -129,14 +111,14 @@ class Calls:
                 requests.name_resources(session, request)
         except InvalidCall:  # `invoke` says what is wrong
             return (yield from self._send(session, name, arguments, call_id, recorded))
-        call, lookup, sagas = _Call(request), self._lookup, self.sagas
+        call, lookup, sagas = Call(request), self._lookup, self.sagas
         with execution.lock:
             lookup.follow(execution, (self.from_the_start, self.remembered is None), partial(self._matters, execution))
             identical = lookup.identical(name, call.identity)
             candidates = lookup.candidates(name, identical)
         if candidates or lookup.aborted or sagas.lookalikes:
             yield from self._pass_trial()
-        call_id = self._unless_reused(call, call_id)
+        call_id = self._call_ids.unless_reused(call, call_id)
         if candidates or lookup.aborted or sagas.foreign or sagas.lookalikes:
             result = self._from_other_sagas(session, request, call_id, candidates)
             if result := result or self._reworded_in_a_rerun(session, request, call_id, candidates):
@@ -146,7 +128,7 @@ class Calls:
                 call_id = twin_id
             else:
                 self._drop_a_repeated_batch(session, twins, call_id)
-        prepared = invoke.Prepared(request, twins)
+        prepared = Prepared(request, twins)
         return (yield from self._send(session, name, arguments, call_id, recorded, prepared))
 
     def _pass_trial(self) -> Procedure[None]:
@@ -173,8 +155,10 @@ class Calls:
         arguments: Arguments,
         call_id: str | None,
         recorded: Callable[[], None],
-        prepared: invoke.Prepared | None = None,
+        prepared: Prepared | None = None,
     ) -> Procedure[Result]:
+        execution, count = session.execution, len(session.execution.saga.ops)
+
         def placed(op: Op) -> None:
             if op.n >= count:
                 self._made.add(op.key)
@@ -182,7 +166,6 @@ class Calls:
                 self._last_staged = op.key
             recorded()
 
-        execution, count = session.execution, len(session.execution.saga.ops)
         result = yield from invoke.invoke(session, name, arguments, call_id or f"call-{count}", placed, prepared)
         if not isinstance(result.operation, Handle):
             return result
@@ -225,22 +208,6 @@ class Calls:
             return result
         remark = f"This is a second, separate call of {op.effect}: the same one was made before in this request."
         return replace(result, text=f"{result.text}\n{remark}", _remarks=(*result._remarks, remark))
-
-    def _unless_reused(self, call: _Call, call_id: str | None) -> str | None:
-        """A model that comes back to a call under an id that it has since given to another means no replay by it."""
-        if call_id is None:
-            return None
-        uses = self._uses.get(call_id)
-        if uses is None:
-            self._uses[call_id] = _Uses(call)
-            return call_id
-        last, uses.last = uses.last, call
-        if last == call:
-            return call_id
-        before = uses.before.setdefault(last.effect, Index())
-        before.add(len(before.items), last.args)
-        same = uses.before[call.effect].matching(call.identity) if call.effect in uses.before else ()
-        return None if any(True for _ in same) else call_id
 
     def _id_of_untold_twin(self, session: Session, identical: list[Op], call_id: str | None) -> str | None:
         """A turn that is run again gets new call ids from its model, which has not been told what it did before."""
@@ -330,7 +297,7 @@ class Calls:
         if doubtful:
             _block(session, request, invoke.MAY_REPEAT)
             if answer_gate.is_done(doubtful[0].saga, doubtful[1]):
-                self._queried.append(_Call(request))
+                self._queried.append(Call(request))
             return self._not_reworded(*doubtful)
         aborted = [] if is_made_again else [it for it in self._lookup.aborted if not it.saga.alone]
         if aborted and (undone := self.unheard(aborted) or self._as_last_time(aborted, request, call_id)):
@@ -443,13 +410,13 @@ class Calls:
         return any(op in saga.gate.call_ids.get(id, ()) for id in self.remembered or ())
 
     def _query(self, session: Session, request: Request, call_id: str | None) -> None:
-        self._queried.append(_Call(request))
+        self._queried.append(Call(request))
         invoke.maybe_a_repeat(session, request, call_id)
 
     def _insists(self, request: Request) -> bool:
         """Whether the model knows that this very call was taken for a rewording. One that started again does not."""
         effect = request.contract.name
-        if _Call(request) in self._queried:
+        if Call(request) in self._queried:
             return True
         for saga in (execution.saga for execution in reversed(self.sagas.ours)):
             if not SENT_BACK.issuperset(saga.gate.interceptions):

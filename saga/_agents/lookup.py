@@ -5,11 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from .._engine.core.execution import Execution
+from .._engine.session.requests import Request
 from .._rules.state import Op
 from ..effects.identity import Identity, Index
-from .turn_sagas import TurnSagas
+from .known_sagas import KnownSagas
 
 Write = tuple[Execution, Op]
+
+
+class Call:
+    """Equal to another that has its effect and the same arguments."""
+
+    def __init__(self, request: Request) -> None:
+        self.effect, self.args, self.identity = request.contract.name, request.args, Identity(request.args)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and self.effect == other.effect and self.identity.matches(other.identity)
+
+
+class CallIds:
+    """The calls that have had each of a model's ids."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, Call] = {}
+        self._before: dict[tuple[str, str], Index[int]] = {}  # by id and effect
+
+    def unless_reused(self, call: Call, id: str | None) -> str | None:
+        """A model that comes back to a call under an id that it has since given to another means no replay by it."""
+        if id is None:
+            return None
+        last, self._last[id] = self._last.get(id), call
+        if last is None or last == call:
+            return id
+        index = self._before.setdefault((id, last.effect), Index())
+        index.add(len(index.items), last.args)
+        same = self._before.get((id, call.effect), Index()).matching(call.identity)
+        return id if next(same, None) is None else None
 
 
 class Given(dict[str, str]):
@@ -38,7 +69,7 @@ class Lookup:
     when the model is told of the write, and when the write's saga is no longer the current one.
     """
 
-    def __init__(self, sagas: TurnSagas, given: Given) -> None:
+    def __init__(self, sagas: KnownSagas, given: Given) -> None:
         self._sagas, self._given = sagas, given
         self._basis: Hashable = None
         self._start_again()

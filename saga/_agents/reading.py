@@ -61,7 +61,7 @@ def load(
             yield Query(partial(runtime.store.load, stored.id))  # raises
 
     fresh = {it.uid: _read_only(runtime, it) if it.events and not it.torn else None for it in found}
-    executions, left_out, now = [], [], {}
+    executions, left_out, now = [], [], dict[tuple[object, ...], Spent]()
     for head in heads:
         spent = remembered.get(head[:-1])
         execution = fresh[head.uid] if head.uid in fresh else copies.get(head.uid)

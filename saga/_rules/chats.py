@@ -21,6 +21,7 @@ class Spent(NamedTuple):
     actor: str | None
     labels: frozenset[str]
     next_number: int
+    has_calls: bool
     heard_by: frozenset[str | None]  # a turn that heard of it, and is run again, needs all of it
     done: tuple[str, ...]  # the keys of the calls that bear out a claim
 
@@ -41,7 +42,11 @@ def spent(saga: SagaState) -> Spent | None:
         if answer_gate.counts_as_done(saga, op, standing):
             done.append(op.key)
     heard_by = frozenset(saga.gate.heard_by.values())
-    return Spent(saga.actor, labels.met(saga), next_number(saga), heard_by, tuple(done))
+    return Spent(saga.actor, labels.met(saga), next_number(saga), has_calls(saga), heard_by, tuple(done))
+
+
+def has_calls(saga: SagaState) -> bool:
+    return bool(saga.ops or saga.missing.all)
 
 
 def next_number(saga: SagaState) -> int:

@@ -19,7 +19,6 @@ from .._agents.conversation import History as History
 from .._agents.conversation import quoted
 from .._agents.line import Line
 from .._agents.nesting import Serving, SubTurn
-from .._agents.reading import load
 from .._agents.relay import Filters as Filters
 from .._agents.relay import Relayed as Relayed
 from .._agents.relay import filters as filters_in_force
@@ -200,8 +199,7 @@ class AgentRun(ABC):
         if self.joined or not sagas.history or supplied == (own := History.in_prefix(sagas.chat)):
             return
         chat = f"{sagas.chat.removesuffix(f'{own}/')}{supplied}/"
-        found, _, more, gaps = yield from load(sagas.runtime, chat, sagas.prefix)
-        if more or gaps or any(it.saga.ops or it.saga.missing.all for it in found):
+        if (yield from sagas.may_have_calls(chat)):
             sagas.chat, sagas.history = chat, None
         elif has_all_of_it and not sagas.history.call_ids:
             sagas.history = sagas.history._replace(answered=False)

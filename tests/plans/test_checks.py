@@ -637,8 +637,9 @@ def test_an_unrecorded_read_holds_up_only_a_write_that_uses_it(make, uses_it):
         written.append(conditional(call) if uses_it else "plain")
 
     read = effect(lambda: {"version": 1}, name="read", read_only=True, record=False, reads="doc")
-    turn = make([read, write]).turn("chat")
-    turn.invoke("read")
+    coordinator = make([read, write])
+    coordinator.turn("chat", "1").invoke("read")
+    turn = coordinator.turn("chat", "1")  # another object, which never had the result
     assert (turn.invoke("write").state == "confirmed", written) == (not uses_it, [] if uses_it else ["plain"])
 
 

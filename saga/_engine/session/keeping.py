@@ -116,7 +116,7 @@ class Kept:
         self.session, self.execution, self.id = session, session.execution, session.execution.saga.id
         self.is_spoilt = False  # a call has raised, so a new session would differ from this one
         self._steady = self.execution.runtime.store.clock.machine.steady
-        self._is_brief = False
+        self._is_brief = self._has_released = False
         self._idle_since: float | None = None  # while its release waits
         self._suspend = 0.0
         saga = self.execution.saga
@@ -194,7 +194,7 @@ class Kept:
         if execution.may_record:
             execution.record({"e": "released", "suspend": suspend})
             execution.journal.release_lease(execution.saga.abandon_at, None)
-            execution.ownership = Ownership.RELEASED
+            execution.ownership, self._has_released = Ownership.RELEASED, True
 
     def release(self) -> None:
         """If its release is waiting, put it in the next write."""
@@ -272,12 +272,12 @@ class Kept:
         execution = self.execution
         runtime, saga, journal = execution.runtime, execution.saga, execution.journal
         with execution.lock:
-            if not _is_at_rest(execution) or saga.abandon_at is None or execution.now() >= saga.abandon_at:
+            if not (self._has_released and _is_at_rest(execution) and execution.now() < (saga.abandon_at or 0.0)):
                 return None
             if runtime.live.setdefault(saga.uid, execution) is not execution:
                 return None
             journal.held, journal.inbox_checked, execution.ownership = True, execution.now(), Ownership.OWNED
-            trial = Trial(execution, journal.durable)
+            trial, self._has_released = Trial(execution, journal.durable), False
             if runtime.release_after:
                 self._make_brief()
             execution.record({"e": "attended", "brief": True} if self._is_brief else {"e": "attended"})

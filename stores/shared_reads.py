@@ -6,11 +6,9 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
-from ._threads import NoThread, Threads
-from .stores.heads import Ask, Head
-from .stores.store import Store
+from .heads import Ask, Head
+from .store import Store
 
 Answer = list[Head] | None  # None if the shared statement failed. Each caller then reads, and retries, by itself
 
@@ -26,8 +24,9 @@ class _Blocked:
 class SharedReads:
     """A read is never answered by a statement that began before it was asked."""
 
-    def __init__(self, store: Store, threads: Threads) -> None:
-        self._store, self._threads = store, threads
+    def __init__(self, store: Store, on_a_thread: Callable[[Callable[[], None]], bool]) -> None:
+        """`on_a_thread` starts some work, or returns False if there is no thread for it."""
+        self._store, self._on_a_thread = store, on_a_thread
         self._lock = threading.Lock()
         self._queue: list[tuple[Ask, _Blocked | asyncio.Future[Answer]]] = []
         self._busy = False
@@ -59,21 +58,19 @@ class SharedReads:
             self._busy = bool(self._queue)
             if not self._busy:
                 return
-        try:
-            self._threads.submit(partial(self._drain, self._store.heads.read))
-        except NoThread:
-            self._drain(None)
+        if not self._on_a_thread(self._drain):
+            self._drain(reads=False)
 
-    def _drain(self, read: Callable[[list[Ask]], list[list[Head]]] | None) -> None:
+    def _drain(self, *, reads: bool = True) -> None:
         while True:
             with self._lock:
                 batch, self._queue, self._busy = self._queue, [], bool(self._queue)
             if not batch:
                 return
             answers: list[Answer] = [None] * len(batch)
-            if read:
+            if reads:
                 with suppress(Exception):
-                    answers = [*read([ask for ask, _ in batch])]
+                    answers = [*self._store.heads.read([ask for ask, _ in batch])]
             loops: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Answer], Answer]]] = {}
             for (_, waiter), answer in zip(batch, answers, strict=True):
                 if isinstance(waiter, _Blocked):
