@@ -10,6 +10,8 @@ from unittest.mock import patch
 import pytest
 
 from saga import Aborted, Call, Rejected, Unsettled, effect
+from saga._engine.core.execution import Execution
+from saga._engine.dispatch import settle
 from saga._rules import planner
 from tests.settling.world import on_sqlite, raises, recovered, states, until
 
@@ -76,6 +78,22 @@ def test_their_intents_share_a_write_up_to_the_limit(make, world):
     found = groups(make(world.effects), lambda s: [send(n) for n in range(20)])
     assert found == [[0], list(range(1, 17)), [17, 18, 19]]
     assert sorted(row["data"] for row in world.rows("landed")) == list(range(20))
+
+
+@on_sqlite
+def test_for_an_async_caller_an_outcome_shares_a_write_with_the_next_intent(make, monkeypatch):
+    @effect(writes="inbox:{n}")
+    async def send(n: int) -> None: ...
+
+    async def plan():
+        async with coordinator.saga():
+            await send(1), await send(2)
+            return writes_of(coordinator)
+
+    monkeypatch.setattr(settle, "_QUICK", 60)
+    coordinator = make([send])
+    monkeypatch.setattr(Execution, "tick", lambda *_: False)  # or a heartbeat could make a write
+    assert len(asyncio.run(plan())) == 3
 
 
 @on_sqlite

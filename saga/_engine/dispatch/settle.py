@@ -20,7 +20,7 @@ from ...stores.clock import Deadline
 from ...stores.errors import StoreError
 from ..core import django_transactions, routing
 from ..core.execution import Execution, LeaseLost
-from ..core.steps import Procedure, Query, Spawn, WouldBlock
+from ..core.steps import Pause, Procedure, Query, Signal, Spawn, WouldBlock
 from . import call_inputs, side_by_side
 from .perform import perform
 
@@ -29,6 +29,7 @@ log = logging.getLogger("saga")
 
 _LISTENER = "its on_event"  # it shares a worker as an effect does, under a name that none can have
 _RELEASE_LOCKS_EVERY = 0.1
+_QUICK = 0.005  # seconds for which releases are left to themselves, so that quick ones share their writes
 LINGER = 0.05  # seconds for which a worker waits on a move, rather than release the lease and claim it again
 
 
@@ -73,12 +74,9 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
             yield Query(spent.close, in_transaction=True)
             execution.physical = None
             continue
-        if agenda.side_by_side and len(tasks) > 1:
-            yield from side_by_side.start(execution, [_task(execution, task, linger) for task in tasks])
-            continue
-        for task in tasks:
-            yield Spawn(_task(execution, task, linger), alone)
-        if not tasks:
+        if tasks:
+            yield from _start(execution, tasks, linger, alone=alone, together=agenda.side_by_side and len(tasks) > 1)
+        else:
             if not waiting:
                 return
             if execution.runtime.on_event and (execution.saga.flags or execution.saga.approvals):
@@ -151,7 +149,21 @@ def _due_moves(
     return moves, until
 
 
-def _task(execution: Execution, moves: list[Move], linger: float | None) -> Procedure[None]:
+def _start(
+    execution: Execution, tasks: list[list[Move]], linger: float | None, *, alone: bool, together: bool
+) -> Procedure[None]:
+    all_ended = Signal()
+    procedures = [_task(execution, moves, linger, all_ended) for moves in tasks]
+    if together:
+        yield from side_by_side.start(execution, procedures)
+    else:
+        for procedure in procedures:
+            yield Spawn(procedure, alone)
+    if execution.tasks and execution.saga.state == "committing":
+        yield Pause(_QUICK, all_ended, 0)
+
+
+def _task(execution: Execution, moves: list[Move], linger: float | None, all_ended: Signal) -> Procedure[None]:
     try:
         if execution.saga.isolation.has_lock_rows:
             yield from _release_finished_locks(execution, soon=_writes_first(execution, moves[0]))
@@ -166,6 +178,8 @@ def _task(execution: Execution, moves: list[Move], linger: float | None) -> Proc
             execution.tasks -= 1
             for move in moves:
                 execution.busy.discard(move.leg)
+            if not execution.tasks:
+                all_ended.fire()
             execution.changed.fire()
 
 
