@@ -20,7 +20,6 @@ class Journal:
     __slots__ = (
         "_ahead",
         "_applied",
-        "_attached",
         "_buffer",
         "_clock",
         "_met",
@@ -30,6 +29,7 @@ class Journal:
         "_sealed_events",
         "_sealed_to",
         "appended",
+        "attached",
         "due",
         "durable",
         "epoch",
@@ -81,7 +81,7 @@ class Journal:
         self._sealed: Write | None = None
         self._sealed_events: list[Event] = []
         self._sealed_to, self._resent = 0, False
-        self._attached: tuple[IfFree, ...] = ()  # each needs a write
+        self.attached: tuple[IfFree, ...] = ()  # each needs a write
         self._ahead: Sequence[Event] = ()  # may have been written as the next row, and have not all been recorded
         self.foreseen: Sequence[Event] = ()  # those, if they were, and nothing else has been recorded since
         self._met = 0  # how many of them have been
@@ -115,14 +115,14 @@ class Journal:
         if self.foreseen:
             self._take_back()
         self.appended += 1
-        if not (self._attached and self._attached[-1].absorb(work)):
+        if not (self.attached and self.attached[-1].absorb(work)):
             work.after = self.appended
-            self._attached += (work,)
-        return self._attached[-1]
+            self.attached += (work,)
+        return self.attached[-1]
 
     @property
     def has_attached(self) -> bool:
-        return bool(self._attached or (self._sealed and self._sealed.if_free))
+        return bool(self.attached or (self._sealed and self._sealed.if_free))
 
     def applied(self, seq: int, row: list[Event]) -> None:
         """Have the next write refused unless this inbox row is still there. The caller holds `lock`."""
@@ -172,11 +172,11 @@ class Journal:
         with self.lock:
             self._resent = self._sealed is not None
             if self._sealed is None and self.wants_write(now):
-                work, self._attached = self._attached[0] if self._attached else None, self._attached[1:]
-                events, held, due, needs = self._buffer, self.held or bool(self._attached), self.due, self.needs
+                work, self.attached = self.attached[0] if self.attached else None, self.attached[1:]
+                events, held, due, needs = self._buffer, self.held or bool(self.attached), self.due, self.needs
                 if held:
                     due = self.lease_time(now) + self.lease if self._ageing(now) else self.until
-                if work and work.release and self.held and not self._attached:
+                if work and work.release and self.held and not self.attached:
                     held, work.lease_end, (due, needs) = False, due, work.release
                 if work and work.foreseen and work.after == self.appended:
                     work.row = pack(work.foreseen)
@@ -188,7 +188,7 @@ class Journal:
                     now, self.write_no, self.seq + (row is not None), row, self._applied or None, replaces, work,
                 )  # fmt: skip
                 self._sealed_events, self._buffer, self._applied = events, [], {}
-                self._sealed_to = self.appended - len(self._attached)
+                self._sealed_to = self.appended - len(self.attached)
             return None if self.fenced else self._sealed
 
     @property
@@ -203,7 +203,7 @@ class Journal:
     @property
     def needs_another_write(self) -> bool:
         """Before the next write is sealed: whether that one cannot have all that was appended."""
-        return self._sealed is not None or len(self._attached) > 1
+        return self._sealed is not None or len(self.attached) > 1
 
     def acknowledge(self, inbox_size: int | None) -> None:
         """Take the database's answer to the sealed write: the size of the inbox, or None if it was fenced out."""

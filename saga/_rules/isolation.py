@@ -131,8 +131,13 @@ def _unfinished(saga: SagaState, op: Op) -> bool:
 
 
 def is_out_of_the_way(saga: SagaState, op: Op) -> bool:
-    """Whether a call that needs its locks only while it runs has answered with an error, and is left to a person."""
+    """Whether a call is left to a person, and needs its locks again only if that person retries it.
+
+    That is an enqueued one that had no effect, or one that needs them only while it runs, and answered with an error.
+    """
     leg = op.do
+    if saga.enqueued and leg.state == "failed":
+        return leg in saga.flags
     is_left = op.mutex and leg.state == "unknown" and leg in saga.flags
     return is_left and leg.raw and not (leg.forced or leg.in_flight)
 

@@ -165,7 +165,7 @@ class Process(Runtime):
             return
         at, execution = self.stage.script.reach(WRITE), self.live.get(journal.uid)
         self._may_crash("before", at)
-        words = filter(None, (_in_words(execution.saga, event) for event in journal.unwritten())) if execution else ()
+        words = _what_is_written(execution.saga, journal) if execution else ()
         self.stage.log(f"{at}: {', '.join(words) or ('still owned' if journal.held else 'released')}")
         if self._inline:
             self.writer.flush(journal)
@@ -314,6 +314,15 @@ def in_a_loop() -> bool:
 
 
 _SAID = {NO_REPLY: "unknown", "not_sent": "not sent", UNVERIFIED: "to be verified"}
+
+
+def _what_is_written(saga: SagaState, journal: Journal) -> list[str]:
+    words = [_in_words(saga, event) for event in journal.unwritten()]
+    for work in journal.attached:
+        tables = {"keys": work.keys, "places": work.add or work.deletes}
+        words += [_TABLES[table] for table, is_changed in tables.items() if is_changed]
+        words += [_in_words(saga, event) for event in work.foreseen]
+    return list(filter(None, words))
 
 
 def _in_words(saga: SagaState, event: JournalEvent) -> str | None:

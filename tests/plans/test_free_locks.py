@@ -40,17 +40,18 @@ def test_three_calls_take_as_many_round_trips_with_resources_and_keys_as_without
     plans = [*([tool] * 3 for tool in tools), [look, tools[1], tools[3]]]
     with Proxy(postgres_url) as proxy, Coordinator(proxy.url, bank.effects, background=False) as coordinator:
 
-        def count(number, plan):
+        def count(number, plan, **options):
             counts = []  # the heartbeat can add a write where a call is slow
             for n in range(6):
                 before = proxy.round_trips
-                with coordinator.saga():
+                with coordinator.saga(**options):
                     for place, tool in enumerate(plan):
                         tool(f"{number}-{n}-{place}")
                 counts.append(proxy.round_trips - before)
             return min(counts)
 
         assert [count(*it) for it in enumerate(plans)] == [4, 4, 4, 4, 6]
+        assert count("touches", [tools[1]] * 3, touches=["account:a", "account:b"]) == 5
         assert rows(coordinator) == 0
 
 

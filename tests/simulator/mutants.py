@@ -8,7 +8,7 @@ from saga._engine.core.execution import Execution
 from saga._engine.core.locks import Locks
 from saga._engine.dispatch import attempts, business_keys, read_tracking, settle
 from saga._engine.session import lifecycle
-from saga._rules import approvals, branches, evidence, isolation, order, planner, resolution, write_skew
+from saga._rules import approvals, branches, evidence, isolation, order, planner, resolution, uses, write_skew
 from saga._rules.state import Leg, SagaState
 from saga.effects.contract import Contract
 from saga.stores import sqlite
@@ -170,7 +170,7 @@ MUTANTS = {
     "readers-do-not-wait": Mutant("early commit", (planner,), "_ready", _ready_without("reads")),
     "aborts-do-not-cascade": Mutant("A6", (isolation,), "notices", _forgets_backouts),
     "discarded-branches-may-be-used": Mutant("A6", (branches,), "users_of_discarded", _returns(())),
-    "branches-build-on-nothing": Mutant("A6", (branches,), "built_on", lambda _: lambda *args: set()),
+    "branches-build-on-nothing": Mutant("A6", (uses.Uses,), "_finders", _returns(())),
     "writers-do-not-queue": Mutant("A7", (isolation,), "ahead_of", _returns([])),
     "any-groups-commute": Mutant("A7", (isolation,), "ahead_of", _any_groups_commute),
     "locks-go-before-the-undo": Mutant("A7", (settle,), "_release_finished_locks", _unlocks_while("aborting")),

@@ -63,7 +63,7 @@ class Locks:
 
     def _inherited(self) -> set[Row]:
         saga = self.execution.saga
-        if not saga.isolation.has_lock_rows:
+        if saga.epoch == 1 or not saga.isolation.has_lock_rows:
             return set()
         requests = {it for op in saga.ops for it in op.lock_requests} | {(it, WRITE) for it in saga.isolation.touches}
         return {(self.queue(name), mode) for name, mode in requests}

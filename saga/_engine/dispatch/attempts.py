@@ -54,10 +54,8 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
     try:
         if action is None:
             raise Denied(f"{contract.name} no longer has its {leg.kind}")
-        if leg.op.uses:
-            yield from lock_late_resources(execution, leg)
-        if leg.op.mutex and leg.forgiven:  # it may have given up its locks before a person asked for this attempt
-            yield from execution.locks.acquire(leg.op, action.wait)
+        if leg.op.uses or leg.op.lock_requests:
+            yield from lock_for_attempt(execution, leg, action)
         if leg.kind == "undo" and len(leg.op.do.attempts) > 1:
             for attempt in list(execution.runtime.running):
                 attempt.hold_back(leg)
@@ -259,7 +257,14 @@ def probe(execution: Execution, contract: Contract, leg: Leg) -> Procedure[None]
     _record_outcome(execution, leg, outcome_event(leg, origin, outcome), None, result)
 
 
-def lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:
+def lock_for_attempt(execution: Execution, leg: Leg, action: Action) -> Procedure[None]:
+    """Take the locks that a call could not take at its admission, or gave up before a person asked for this attempt."""
+    yield from _lock_late_resources(execution, leg)
+    if (leg.op.mutex and leg.forgiven) or (execution.saga.enqueued and leg.kind == "do" and leg.op.lock_requests):
+        yield from execution.locks.acquire(leg.op, action.wait)
+
+
+def _lock_late_resources(execution: Execution, leg: Leg) -> Procedure[None]:
     """Lock resources named from refs, without waiting. On `Busy` the lock row stays, and the send is retried."""
     op, saga = leg.op, execution.saga
     if leg.kind != "do" or not (op.named_late and op.writes) or any(it.open and not it.atomic for it in leg.attempts):

@@ -88,7 +88,7 @@ def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]
     read_only = culprit.op.read_only
     try:
         for culprit in legs:
-            yield from attempts.lock_late_resources(execution, culprit)
+            yield from attempts.lock_for_attempt(execution, culprit, execution.runtime.contracts[culprit.op.effect].do)
         culprit = legs[0]
         if not read_only:
             yield from execution.flush_and_check_lease()
