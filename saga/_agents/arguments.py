@@ -22,6 +22,8 @@ def parse(session: Session, name: str, arguments: Arguments) -> Mapping[str, Any
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         raise requests.invalid(session, name, f"its arguments are not valid JSON ({error})") from None
+    if type(parsed) is dict:
+        return parsed
     parsed = _unquoted(parsed)
     if not (parsed is None or isinstance(parsed, (dict, Mapping))):
         raise requests.invalid(session, name, "its arguments must be a JSON object")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -235,11 +234,16 @@ def not_reworded(saga: SagaState, earlier: Op, news: str) -> Result:
 
 def _confirmed(session: Session, handle: Handle, *, repeated: bool, held: bool) -> Result:
     saga, op = session.execution.saga, handle.op
-    value, before, after, ran, text = None, [], [], False, "Done. Its result could not be kept."
-    with suppress(SagaError):
+    before, after = [], []
+    try:
         value, ran = handle.value, op.read_only or not (repeated or op.joined)
-    with suppress(SagaError):
+    except SagaError:
+        value, ran = None, False
+    try:
         text = show(handle.for_model)
+    except SagaError:
+        text = "Done. Its result could not be kept."
+    else:
         if not op.read_only and (passed := relay.filtered(text, op)) != text:
             text = f"Done. {NOT_SHOWN}" if passed is None else passed
     if repeated and not op.read_only:

@@ -109,7 +109,8 @@ class TurnSagas(KnownSagas):
             except BaseException as error:
                 yield from self._release_hold(error)
                 raise
-            yield from self._release_hold(None)
+            if not self._set_down(session):
+                yield from self._release_hold(None)
             return result
 
     def _take_up(self) -> Session | None:
@@ -120,6 +121,16 @@ class TurnSagas(KnownSagas):
                 self._session, self._users = kept.session, 1
                 return kept.session
             return None
+
+    def _set_down(self, session: Session) -> bool:
+        """The way out for the last call in flight, if its release can wait."""
+        with self.lock:
+            kept = self._kept if self._users == 1 and self._session is session and not self._switching else None
+            if not (kept and kept.wait(self.idle)):
+                return False
+            self._session, self._users = None, 0
+            self._changed.fire()
+            return True
 
     def _tried(self, trial: Trial | None, procedure: Procedure[T]) -> Procedure[T]:
         return procedure if trial is None else self._on_trial(trial, procedure)
@@ -139,7 +150,7 @@ class TurnSagas(KnownSagas):
             if session.execution.unflushed:
                 with self.lock:  # if no other call is in flight, the release goes in the same write
                     kept = self._kept if self._users == 1 and self._session is session else None
-                    if kept and kept.set_down(self.idle):
+                    if kept and kept.suspend(self.idle):
                         self._session = None
                 yield from kept.flush() if kept else session.execution.flush()
             return result
@@ -272,7 +283,7 @@ class TurnSagas(KnownSagas):
         """Whether a call must read the chat first."""
         if not self.loaded or self._others().is_unfinished:
             return True
-        last = self.last
+        last = self._kept.execution if self._kept else self.last
         if last is None:
             return bool(self.ours) or self.runtime.store.clock.machine.steady() >= self._fresh_until
         return last.saga.decided and (self.atomic or answer_gate.is_unfinished(last.saga))
@@ -340,11 +351,10 @@ class TurnSagas(KnownSagas):
             self._switched()
 
     def _suspend(self, session: Session, error: BaseException | None) -> Procedure[None]:
-        if not (self._kept and self._kept.set_down(self.idle)):
-            self._kept, session.suspend = None, self.idle
-            yield from lifecycle.leave(session, error)
-        elif not session.execution.owned:
-            yield from lifecycle.guarded(session.execution, self._kept.flush())
+        if self._kept and self._kept.suspend(self.idle):
+            return lifecycle.guarded(session.execution, self._kept.flush())
+        self._kept, session.suspend = None, self.idle
+        return lifecycle.leave(session, error)
 
     def decide(self, executions: list[Execution], abort_because: str | None) -> Procedure[None]:
         """Commit or abort these sagas. One that another process owns is left to that process."""

@@ -135,7 +135,7 @@ def is_done(saga: SagaState, op: Op) -> bool:
 
 
 def counts_as_done(saga: SagaState, op: Op, standing: str) -> bool:
-    return standing in ("confirmed", "left") and not is_lapsed_hold(saga, op)
+    return standing == "confirmed" or (standing == "left" and not is_lapsed_hold(saga, op))
 
 
 def unsupported(

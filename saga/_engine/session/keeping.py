@@ -140,30 +140,39 @@ class Kept:
         self._wrote_after = self._looked = self._steady()
         self.execution.runtime.kept[self.execution.saga.uid] = self
 
-    def set_down(self, suspend: float) -> bool:
-        """No call is in flight. False if the saga is not quiet. Otherwise flush it, unless it is still owned."""
+    def suspend(self, seconds: float) -> bool:
+        """No call is in flight. Put the release in the next write, and return True, unless the saga is not quiet."""
+        with self.execution.lock:
+            if not self._is_quiet():
+                return False
+            self._ops, self.execution.task = len(self.execution.saga.ops), None
+            self._release(seconds)
+            return True
+
+    def wait(self, seconds: float) -> bool:
+        """As `suspend`, but the release waits for the heartbeat. False if it must not."""
         execution = self.execution
         saga = execution.saga
         with execution.lock:
-            if self.is_spoilt or not self._is_quiet():
+            if not self._is_brief or execution.unflushed or saga.gate.wanted or execution.runtime.lacks_heartbeat:
                 return False
-            may_wait = not (execution.unflushed or saga.gate.wanted or execution.runtime.lacks_heartbeat)
             for op in saga.ops[self._ops :]:
-                if op.joined or op.unresolved or op.discarded or (saga.alone and not op.read_only):
+                if not may_be_cut_short(op.do):
                     return False
-                may_wait = may_wait and may_be_cut_short(op.do)
-            self._ops, self._suspend, execution.task = len(saga.ops), suspend, None
-            if may_wait and self._is_brief and self._is_recent(now := self._steady()):
-                self._idle_since = now
-            else:
-                self._release(suspend)
+            if not (self._is_quiet() and self._is_recent(now := self._steady())):
+                return False
+            self._ops, self._suspend, self._idle_since, execution.task = len(saga.ops), seconds, now, None
             return True
 
     def _is_quiet(self) -> bool:
         execution = self.execution
         saga, runtime = execution.saga, execution.runtime
+        for op in saga.ops[self._ops :]:
+            if op.joined or op.unresolved or op.discarded or (saga.alone and not op.read_only):
+                return False
         return execution.may_record and not (
-            saga.decided
+            self.is_spoilt
+            or saga.decided
             or saga.abort_reason
             or saga.open
             or saga.awaiting_admission

@@ -32,13 +32,9 @@ def _only_valid_calls(real):
 
 
 def _only_in_its_own_turn(real):
-    def not_reworded(calls, session, request, call_id):
-        earlier = calls.sagas.earlier
-        calls.sagas.earlier = [it for it in earlier if any(op.args == request.args for op in it.saga.ops)]
-        try:
-            return real(calls, session, request, call_id)
-        finally:
-            calls.sagas.earlier = earlier
+    def not_reworded(calls, session, request, call_id, candidates):
+        kept = [(it, op) for it, op in candidates if it not in calls.sagas.earlier or op.args == request.args]
+        return real(calls, session, request, call_id, kept)
 
     return not_reworded
 
