@@ -37,11 +37,11 @@ def declare(settings: Settings, service: Client) -> dict[str, Effect[..., Any]]:
     def undo(call: Call, result: str) -> str:
         return send(call, "undo", keyed=True)
 
-    @effect(idempotent=True, retry=_RETRY)
+    @effect(idempotent=True, writes="{subject}", retry=_RETRY)
     def charge(call: Call, subject: str) -> str:
         return send(call, "do", keyed="key" not in settings.lies)
 
-    @effect(retry=_RETRY)
+    @effect(writes="{subject}", retry=_RETRY)
     def ship(call: Call, subject: str) -> str | Pending:
         return send(call, "do", tagged=True)
 
@@ -57,15 +57,15 @@ def declare(settings: Settings, service: Client) -> dict[str, Effect[..., Any]]:
     async def book(call: Call, result: str) -> str:
         return await asyncio.to_thread(send, call, "confirm", keyed=True)
 
-    @effect(idempotent=True, key="{subject}", retry=_RETRY)
+    @effect(idempotent=True, key="{subject}", writes="{subject}", retry=_RETRY)
     def coupon(call: Call, subject: str) -> str:
         return send(call, "do", keyed=True)
 
-    @effect(open_world=True, retry=_RETRY)
+    @effect(open_world=True, writes="{subject}", retry=_RETRY)
     def email(call: Call, subject: str) -> str | Pending:
         return send(call, "do", tagged=True)
 
-    @effect(open_world=True, idempotent=True, retry=_RETRY)
+    @effect(open_world=True, idempotent=True, writes="{subject}", retry=_RETRY)
     async def notify(call: Call, subject: str) -> str:
         return await asyncio.to_thread(send, call, "do", keyed=True)
 
