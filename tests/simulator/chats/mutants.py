@@ -1,11 +1,11 @@
 """Rules of turns, broken on purpose."""
 
-from saga._agents import controls, deduplication, invoke, nesting, reading, refusals
+from saga._agents import controls, deduplication, invoke, nesting, refusals
 from saga._agents.turn import Answer
 from saga._agents.turn_sagas import TurnSagas
 from saga._engine.session import requests
 from saga._engine.session.state import Session
-from saga._rules import answer_gate, labels, missing_writes, refused_releases, shortfalls, staged_by_model
+from saga._rules import answer_gate, chats, labels, missing_writes, refused_releases, shortfalls, staged_by_model
 from saga._rules.missing_writes import MissingWrite
 
 from ..mutants import Mutant, _at_once, _returns
@@ -116,6 +116,6 @@ MUTANTS = {
     "a-sub-agent-commits": Mutant("sub-agent", _SUB, "finish", _commits),
     "a-sub-agent-hides-its-failures": Mutant("sub-agent", _SUB, "finish", _says_nothing),
     "a-sub-agent-may-raise": Mutant("sub-agent", _SUB, "abort", _at_once),
-    "a-copy-is-always-current": Mutant("gate", (reading,), "_is_current", lambda _: lambda copy, head: bool(copy)),
+    "any-settled-saga-is-spent": Mutant("A1", (chats,), "spent", _returns(chats.Spent(None, set(), 0, True, (), ()))),
     "labels-end-with-their-turn": Mutant("labels", (labels,), "met", _returns(frozenset())),
 }
