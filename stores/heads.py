@@ -79,7 +79,7 @@ class Heads:
         from .pipeline import Pipeline
 
         line = Pipeline(connection, {"settings": _SETTINGS, "read": self._text})
-        _, answers = line.run(("settings",), ("read", json.dumps(values).encode()))
+        answers = line.run(("settings",), ("read", json.dumps(values).encode()), rows_of=1)
         return [(found and found.decode(), json.loads(rows.decode(errors="replace"))) for found, rows in answers]
 
     def _from_sqlite(self, connection: Any, values: list[tuple[Any, ...]]) -> list[tuple[str | None, Any]]:

@@ -25,8 +25,8 @@ class Pipeline:
         self._statements = {name: text.encode(self._encoding) for name, text in statements.items()}
         self._prepared: set[str] = set()
 
-    def run(self, *calls: tuple[Any, ...]) -> list[list[list[Any]]]:
-        """Each call is a statement's name and its parameters. Returns each one's rows. All values are bytes."""
+    def run(self, *calls: tuple[Any, ...], rows_of: int = 0) -> list[list[Any]]:
+        """Each call is a statement's name and its parameters. Returns the rows of one. All values are bytes."""
         wire = self.connection.pgconn
         for name, *_ in calls:
             if self.prepares and name not in self._prepared:
@@ -42,7 +42,9 @@ class Pipeline:
                 wire.send_query_params(self._statements[name], parameters)
         if piped:
             wire.pipeline_sync()
-        return [[[it.get_value(r, c) for c in range(it.nfields)] for r in range(it.ntuples)] for it in self._results()]
+        result = self._results()[rows_of]
+        value, columns = result.get_value, range(result.nfields)
+        return [[value(row, column) for column in columns] for row in range(result.ntuples)]
 
     def _results(self) -> list[Any]:
         results: list[Any] = self.connection.wait(_exchange(self.connection.pgconn))

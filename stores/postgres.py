@@ -113,7 +113,7 @@ class PostgresStore(Store):
             asked = time.monotonic()
             rows = self._send(line, writes)
             if not rows:  # each saga has another owner, or the schema has changed
-                found = line.run(("version",))[0][0][0]
+                found = line.run(("version",))[0][0]
                 migrate.require_current(found and found.decode())
         except psycopg.errors.LockNotAvailable:
             raise
@@ -136,11 +136,12 @@ class PostgresStore(Store):
         if not any(write.if_free for write in writes):
             rows.sort(key=_ID)
             checks = any(write.applied or write.replaces for write in writes)
-            return line.run(("checking" if checks else "plain", self._json(rows)))[0]
+            return line.run(("checking" if checks else "plain", self._json(rows)))
         given, stripes = batch.with_locks(writes, rows, self._escape)
         rows.sort(key=_ID)
         try:
-            return line.run(("begin",), ("lock", self._json(given), stripes.encode()), ("with locks",), ("commit",))[2]
+            lock = "lock", self._json(given), stripes.encode()
+            return line.run(("begin",), lock, ("with locks",), ("commit",), rows_of=2)
         except psycopg.errors.LockNotAvailable:
             line.run(("rollback",))
             raise

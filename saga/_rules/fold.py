@@ -180,7 +180,9 @@ def _released(saga: SagaState, event: Released) -> None:
 
 def _called(saga: SagaState, event: Called) -> None:
     n = len(saga.ops)
-    op = Op(n, f"{saga.uid}-{saga.epoch}-{n}", event["t"], event["effect"], event["args"], event["traits"], event["after"])
+    op = Op(
+        n, f"{saga.uid}-{saga.epoch}-{n}", event["t"], event["effect"], event["args"], event["traits"], event["after"]
+    )
     saga.ops.append(op)
     saga.effects.add(op.effect)
     if saga.unattended:

@@ -1,8 +1,12 @@
-"""What is known about one saga. Only `fold.apply` changes it."""
+"""What is known about one saga. Only `fold.apply` changes it.
+
+These classes have slots, since Python is slow to read an attribute that has a default on its class.
+"""
 
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +16,7 @@ from .answer_gate import GateState
 from .approvals import ApprovalState
 from .branches import BranchState, Losers, changed
 from .elapsed import Moment
-from .events import AboutLeg, Called, KeyOwner, Marks
+from .events import AboutLeg, KeyOwner, Marks
 from .evidence import Attempt
 from .isolation import Isolation, Read
 from .labels import Labels
@@ -26,49 +30,49 @@ if TYPE_CHECKING:
 
 
 SUFFIX: dict[LegKind, str] = {"do": "", "undo": "-undo", "confirm": "-confirm"}
+_NO_APPROVAL = ApprovalState()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Leg:
-    """One outside call of an operation: `do`, `undo` or `confirm`. Class attributes are the initial values."""
+    """One outside call of an operation: `do`, `undo` or `confirm`."""
 
+    op: Op
+    kind: LegKind
+    attempts: list[Attempt] = field(default_factory=list)
     state: LegState = "staged"
     reason: str | None = None
-    raw = False  # its last answer was our reading of a reply or an error, not the application's own word
+    raw: bool = False  # its last answer was our reading of a reply or an error, not the application's own word
     failure: FailureKind = "not_sent"  # what the caller is told, if it fails
-    revision = 0  # counts changes, so that a move planned before one is not made after it
-    first_sent = 0.0  # moved back if the journal's clock is
+    revision: int = 0  # counts changes, so that a move planned before one is not made after it
+    first_sent: float = 0.0  # moved back if the journal's clock is
     first_moment: Moment | None = None  # when that was, by every clock
-    absent_from = 0.0  # when to ask again, after an `Absent` that a steady clock showed to be early
+    absent_from: float = 0.0  # when to ask again, after an `Absent` that a steady clock showed to be early
     waited_on: frozenset[str] = frozenset()  # the steady clocks that showed so
-    changed = 0.0  # when an attempt or a probe last ended
-    replied = 0.0  # when an attempt last ended
-    probed = 0.0  # when the last probe began
-    not_before = 0.0  # from `retry_after`
-    key_life = 0.0  # the least that any open attempt was sent under
+    changed: float = 0.0  # when an attempt or a probe last ended
+    replied: float = 0.0  # when an attempt last ended
+    probed: float = 0.0  # when the last probe began
+    not_before: float = 0.0  # from `retry_after`
+    key_life: float = 0.0  # the least that any open attempt was sent under
     settles_within: float | None = None  # the most that any open attempt was sent under
     accepted: Literal["unverified", "pending"] | None = None
     handle: Any = None
     value: Any = None  # the stored result, or an unverified reply
     cut: str | None = None  # why `value` is not the whole result
     for_model: tuple[Any, ...] = ()  # the stored part of it that a model may see, if that is not all of it
-    probes = 0  # since the last attempt
-    misses = 0  # probes in a row that could not settle anything
-    forgiven = 0  # attempts before a person's last retry
-    forced = False  # a person asked for one more attempt, safe or not
-    waived = False
-    passed_over = False  # it was waived by the rules, and not by a person
+    probes: int = 0  # since the last attempt
+    misses: int = 0  # probes in a row that could not settle anything
+    forgiven: int = 0  # attempts before a person's last retry
+    forced: bool = False  # a person asked for one more attempt, safe or not
+    waived: bool = False
+    passed_over: bool = False  # it was waived by the rules, and not by a person
     disputed_by: frozenset[str] = frozenset()  # "audit" or "person", until a verdict
-    dismissed = False  # a person has waived what an audit found, so it is not audited again
-    was_partial = False
-    keeps_part = False  # it is being retried after part of it happened, so it cannot end as `failed`
-    exceeds_undo = False  # more of it may have landed than its undo takes back
-    paused = False  # its tool stopped to ask a person, so it is sent again only by its caller
+    dismissed: bool = False  # a person has waived what an audit found, so it is not audited again
+    was_partial: bool = False
+    keeps_part: bool = False  # it is being retried after part of it happened, so it cannot end as `failed`
+    exceeds_undo: bool = False  # more of it may have landed than its undo takes back
+    paused: bool = False  # its tool stopped to ask a person, so it is sent again only by its caller
     group: tuple[Leg, ...] = ()  # the releases that share its database transaction, itself among them
-
-    def __init__(self, op: Op, kind: LegKind) -> None:
-        self.op: Op = op
-        self.kind: LegKind = kind
-        self.attempts: list[Attempt] = []
 
     @property
     def key(self) -> str:
@@ -99,18 +103,31 @@ class Leg:
         return self.kind == "confirm" or (self.kind == "do" and self.op.irreversible)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Op:
-    """One operation. Class attributes are the initial values."""
+    """One operation."""
 
-    staged = False  # it waits, or waited, for the commit
-    admitted = True  # False until its business key, its preview and its locks are dealt with
-    discarded = False
-    withdrawn = False
-    withdrawn_at = 0  # how many operations the saga had then
-    orphaned = False  # discarded because its caller vanished while it awaited admission
-    rolled_back = False
+    n: int
+    key: str
+    at: float
+    effect: str
+    args: dict[str, Any]
+    traits: str
+    after: list[int]
+    read_only: bool = field(init=False)
+    undoable: bool = field(init=False)
+    open_world: bool = field(init=False)
+    irreversible: bool = field(init=False)
+    do: Leg = field(init=False)
+    staged: bool = False  # it waits, or waited, for the commit
+    admitted: bool = True  # False until its business key, its preview and its locks are dealt with
+    discarded: bool = False
+    withdrawn: bool = False
+    withdrawn_at: int = 0  # how many operations the saga had then
+    orphaned: bool = False  # discarded because its caller vanished while it awaited admission
+    rolled_back: bool = False
     branch: BranchState | None = None
-    in_discarded_branch = False
+    in_discarded_branch: bool = False
     ahead_of: tuple[int, ...] = ()  # reads with lower numbers, whose results its caller did not have yet
     built_on: tuple[int, ...] = ()  # the latest writes that it found in resources which branches had written
     peeked_by: tuple[Op, ...] = ()  # for each other scope that has read its value, the first write after that
@@ -121,13 +138,13 @@ class Op:
     tracked_reads: tuple[Read, ...] = ()
     labels: frozenset[str] = frozenset()  # on its result
     inherited: frozenset[str] = frozenset()  # from its predecessors in the DAG
-    approval = ApprovalState()
+    approval: ApprovalState = _NO_APPROVAL
     approved_at: tuple[Moment, float] | None = None  # when it was last approved, and for how many seconds
-    told = False  # the caller knows that it failed
-    unresolved = False  # the caller left without its final outcome, so an identical call joins it
-    by_model = False
+    told: bool = False  # the caller knows that it failed
+    unresolved: bool = False  # the caller left without its final outcome, so an identical call joins it
+    by_model: bool = False
     task: str | None = None
-    by_worker = False  # a worker's run of a workflow made the call, so no caller waits for it
+    by_worker: bool = False  # a worker's run of a workflow made the call, so no caller waits for it
     subject: tuple[str, ...] = ()  # the arguments that say what a model's write is about
     added: tuple[str, ...] = ()  # those whose values that model did not give
     filters: tuple[str, ...] = ()  # the names of what its agent has that could filter the result
@@ -137,36 +154,30 @@ class Op:
     filled: dict[str, Any] | None = None  # the arguments, once their refs are filled in
     business_key: str | None = None
     joined: str | None = None  # the key of the operation, in another saga, whose result this one shares
-    owner_settled = False  # it has heard the last from that saga
-    watched = 0.0  # when this process last polled that operation; not journaled
+    owner_settled: bool = False  # it has heard the last from that saga
+    watched: float = 0.0  # when this process last polled that operation; not journaled
     writes: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     commutes: str | None = None
-    mutex = False  # its resources only keep other calls from running beside it
+    mutex: bool = False  # its resources only keep other calls from running beside it
     destination: dict[str, Any] | None = None  # which service it is for, as its contract put that
     before: Any = None
-    has_before = False
+    has_before: bool = False
     preview: Any = None
-    has_preview = False
-    preview_assumed = False  # a check relied on it while a ref was not filled in, so it is compared at release
-    named_late = False  # its resources were named from refs that were not filled in
+    has_preview: bool = False
+    preview_assumed: bool = False  # a check relied on it while a ref was not filled in, so it is compared at release
+    named_late: bool = False  # its resources were named from refs that were not filled in
     late_writes: tuple[str, ...] = ()  # those of `writes` that were named from a ref or a result, after the call
-    lost_locks = False  # it landed after it had been backed out as failed, so others may have written since
+    lost_locks: bool = False  # it landed after it had been backed out as failed, so others may have written since
     marks: Marks | None = None  # which of its values are sensitive
-    again = False  # it reads anew what an earlier operation read and did not record
+    again: bool = False  # it reads anew what an earlier operation read and did not record
     undo: Leg | None = None
     confirm: Leg | None = None
 
-    def __init__(self, n: int, key: str, event: Called) -> None:
-        self.n = n
-        self.key = key
-        self.at = event["t"]
-        self.effect = event["effect"]
-        self.args = event["args"]
-        self.traits = traits = event["traits"]
+    def __post_init__(self) -> None:
+        traits = self.traits
         self.read_only, self.undoable, self.open_world = "r" in traits, "u" in traits, "o" in traits
         self.irreversible = not (self.read_only or "p" in traits) and (not self.undoable or self.open_world)
-        self.after = event["after"]
         self.do = Leg(self, "do")
 
     @property
@@ -242,79 +253,81 @@ class Resource:
         return mode == self.mode and mode != ("write", None)
 
 
-class SagaState:
-    """Class attributes are the initial values. Dicts to None are ordered sets."""
+class _WithCaches:
+    """It gives `cached_property` a `__dict__`."""
 
+
+@dataclass(slots=True, eq=False, repr=False)
+class SagaState(_WithCaches):
+    """Dicts to None are ordered sets."""
+
+    id: str
+    uid: str
     state: SagaPhase = "open"
     reason: str | None = None  # why it aborts
-    epoch = 1
+    epoch: int = 1
     scope: str | None = None
     actor: str | None = None
     context: Any = None
-    resume_within = 60.0
-    backout = "compensate"
+    resume_within: float = 60.0
+    backout: str = "compensate"
     profile: tuple[str, ...] = ()  # the safety profiles that each of its effects must meet
-    has_discarded_branches = False
+    has_discarded_branches: bool = False
     checks: tuple[str, ...] = ()  # the names of the checks that its callers' coordinators had
-    checked = False  # they have passed, under this owner
+    checked: bool = False  # they have passed, under this owner
     abort_reason: str | None = None  # why it must abort, as soon as it can
-    enqueued = False  # the application committed it, so no failure aborts it
-    alone = False  # it is one write of a turn that is not all-or-nothing
-    numbered_from = 0  # a model knows an operation by this and its `n`
+    enqueued: bool = False  # the application committed it, so no failure aborts it
+    alone: bool = False  # it is one write of a turn that is not all-or-nothing
+    numbered_from: int = 0  # a model knows an operation by this and its `n`
     in_transaction: Op | None = None  # with physical backout: the first write of the transaction, while that is open
     abandon_at: float | None = None  # while it is open with no caller
-    suspended = False
+    suspended: bool = False
     deadline: float | None = None  # set once the commit is requested
     needs: str | None = None  # while it is parked: the name of the code that an owner lacked
     unfit: str | None = None  # why, if that owner had code of that name
     workflow: WorkflowState | None = None
-    not_before = 0.0
+    not_before: float = 0.0
     destination: dict[str, Any] | None = None  # of its transactional calls, if it is a workflow
-    unattended = False  # its owner is a worker
-    own_from = sys.maxsize  # the first operation that this process recorded; not journaled
+    unattended: bool = False  # its owner is a worker
+    own_from: int = sys.maxsize  # the first operation that this process recorded; not journaled
     misfits: tuple[object, dict[Op, str]] | None = None  # a cache for `parking.py`
-    inbox_read = 0  # rows of the inbox that are in the history
-    announced = 0
+    inbox_read: int = 0  # rows of the inbox that are in the history
+    announced: int = 0
     # Set once its history is gone: by key, the operations that own a business key.
     pruned: dict[str, KeyOwner] | None = None
-    torn = False  # part of its history is lost, so it has no operations: see `torn.py`
-    closed = False  # a person has closed it since
+    torn: bool = False  # part of its history is lost, so it has no operations: see `torn.py`
+    closed: bool = False  # a person has closed it since
     remains: tuple[Any, ...] = ()  # the events that were left, with None at each gap
     trace: str | None = None  # the W3C traceparent of its first span
-    updated = 0.0
+    updated: float = 0.0
     walk: Walk | None = None  # the order of release or undo, derived when first needed
-
-    def __init__(self, id: str, uid: str) -> None:
-        self.id = id
-        self.uid = uid
-        self.ops: list[Op] = []
-        self.effects: set[str] = set()
-        self.open: dict[Leg, None] = {}
-        self.awaiting_admission: dict[Op, None] = {}
-        self.deferred: list[Op] = []  # staged operations and holds: the work of the commit
-        self.holds: list[Op] = []
-        self.joins: dict[Op, None] = {}  # joiners whose owner has not committed
-        self.commit_blockers: dict[Op, None] = {}  # partial, or failed without the caller knowing
-        self.no_return: dict[Leg, None] = {}  # irreversible releases that may have landed
-        self.flags: dict[Leg, str] = {}
-        self.disputes: dict[Leg, str] = {}
-        self.doubted: set[Leg] = set()  # disputed, and the last word is that it did not happen
-        self.resources: dict[str, Resource] = {}
-        self.business_keys: dict[str, Op] = {}
-        self.news: list[str] = []
-        self.branches: list[BranchState] = []
-        self.approvals: list[Op] = []  # the operations that need approval
-        self.isolation = Isolation()
-        self.missing = MissingWrites()
-        self.labels = Labels()
-        self.gate = GateState()
-        self.privacy = Privacy()
+    ops: list[Op] = field(default_factory=list)
+    effects: set[str] = field(default_factory=set)
+    open: dict[Leg, None] = field(default_factory=dict)
+    awaiting_admission: dict[Op, None] = field(default_factory=dict)
+    deferred: list[Op] = field(default_factory=list)  # staged operations and holds: the work of the commit
+    holds: list[Op] = field(default_factory=list)
+    joins: dict[Op, None] = field(default_factory=dict)  # joiners whose owner has not committed
+    commit_blockers: dict[Op, None] = field(default_factory=dict)  # partial, or failed without the caller knowing
+    no_return: dict[Leg, None] = field(default_factory=dict)  # irreversible releases that may have landed
+    flags: dict[Leg, str] = field(default_factory=dict)
+    disputes: dict[Leg, str] = field(default_factory=dict)
+    doubted: set[Leg] = field(default_factory=set)  # disputed, and the last word is that it did not happen
+    resources: dict[str, Resource] = field(default_factory=dict)
+    business_keys: dict[str, Op] = field(default_factory=dict)
+    news: list[str] = field(default_factory=list)
+    branches: list[BranchState] = field(default_factory=list)
+    approvals: list[Op] = field(default_factory=list)  # the operations that need approval
+    isolation: Isolation = field(default_factory=Isolation)
+    missing: MissingWrites = field(default_factory=MissingWrites)
+    labels: Labels = field(default_factory=Labels)
+    gate: GateState = field(default_factory=GateState)
+    privacy: Privacy = field(default_factory=Privacy)
 
     @cached_property
     def decision(self) -> Leg:
         """A placeholder leg for the moves that lead up to the commit decision and belong to no call."""
-        event: Called = {"e": "called", "t": self.updated, "effect": "", "args": {}, "traits": "r", "after": []}
-        return Op(-1, self.uid, event).do
+        return Op(-1, self.uid, self.updated, "", {}, "r", []).do
 
     @cached_property
     def losers(self) -> Losers:

@@ -14,7 +14,7 @@ A committed saga leaves no rows, so as it unlocks a resource it hands what it re
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from . import isolation
@@ -28,8 +28,8 @@ DECIDED = READ + "!"
 MAYBE = READ + "?"
 
 
-def _kept(saga: SagaState) -> Iterator[Op]:
-    return (op for op in saga.ops if not (op.void or op.joined or op.in_discarded_branch))
+def _kept(saga: SagaState) -> list[Op]:
+    return [op for op in saga.ops if (op.reads or op.writes) and not (op.void or op.joined or op.in_discarded_branch)]
 
 
 def read(saga: SagaState) -> set[str]:
@@ -66,8 +66,10 @@ def stale(saga: SagaState) -> dict[str, str]:
 
     Reading again makes up for that, unless a write was made in between.
     """
+    found: dict[str, str] = {}
+    if not any(it.stale for reads in saga.isolation.reads.values() for it in reads):
+        return found
     writes = [op for op in _kept(saga) if op.writes]
-    found = {}
     for name in _exposed(saga):
         reads = [it for it in saga.isolation.reads.get(name, ()) if not (it.op.void or it.op.in_discarded_branch)]
         for missed in reads:

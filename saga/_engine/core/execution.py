@@ -68,19 +68,6 @@ def _current_task() -> weakref.ref[asyncio.Task[Any]] | None:
 
 
 class Execution:
-    ownership = _OWNED
-    failure: Exception | None = None  # why it was abandoned, if its caller is to be told
-    unattended = False  # no caller waits on it, and whoever marked it so will release it
-    found_decided = False  # an earlier owner had asked for the commit or the abort
-    found_needs: str | None = None  # what its row said when it was claimed
-    has_unread = False
-    _locks: Locks | None = None
-    physical: SagaTransaction | None = None  # the saga's one transaction, with physical backout
-    ahead: Sequence[str | None] = ()  # with routes, once the lease is released: the effects of its coming moves
-    slot: Slot | None = None  # in a worker's pass
-    tasks = 0  # how many tasks `settle` has in flight
-    must_flush = 0  # how many events must be durable before anyone acts on them
-
     def __init__(
         self, runtime: BaseRuntime, saga: SagaState, journal: Journal, variables: SagaVariables | None = None
     ) -> None:
@@ -92,6 +79,20 @@ class Execution:
         self.now = runtime.store.now
         self.task = _current_task()  # its caller's, if that is on an event loop
         self.changed = Signal()
+        self.ownership = _OWNED
+        self.failure: Exception | None = None  # why it was abandoned, if its caller is to be told
+        self.unattended = False  # no caller waits on it, and whoever marked it so will release it
+        self.found_decided = False  # an earlier owner had asked for the commit or the abort
+        self.found_needs: str | None = None  # what its row said when it was claimed
+        self.has_unread = False
+        self._locks: Locks | None = None
+        self.physical: SagaTransaction | None = None  # the saga's one transaction, with physical backout
+        self.ahead: Sequence[
+            str | None
+        ] = ()  # with routes, once the lease is released: the effects of its coming moves
+        self.slot: Slot | None = None  # in a worker's pass
+        self.tasks = 0  # how many tasks `settle` has in flight
+        self.must_flush = 0  # how many events must be durable before anyone acts on them
         self.busy: set[Leg] = set()
         self.values: dict[Leg, Any] = {}  # results as their tools returned them
         self.causes: dict[Leg, BaseException] = {}
@@ -471,6 +472,8 @@ class Execution:
             self.abandon_after(error)
             raise
         self.forget()
+        if saga.state in SETTLED:
+            self._locks = None  # the two refer to each other, which would leave the saga to the garbage collector
         if due is None and saga.state in SETTLED and not (self.has_unread or saga.needs_attention):
             self.runtime.variables.settled(saga, self.variables)
         if saga.enqueued and saga.awaiting_admission and self._locks and self._locks.far_back:
