@@ -57,13 +57,15 @@ class Write(NamedTuple):
 
 
 COLUMNS = ", ".join(Write._fields[:11])
-ON_CONFLICT = """
-ON CONFLICT (id) DO UPDATE SET
+# `s` is the saga's row, and `excluded` is the write.
+CHANGES = """
     state = excluded.state, needs_attention = excluded.needs_attention, held = excluded.held,
     updated = excluded.updated, write_no = excluded.write_no,
     due = CASE WHEN NOT excluded.held AND s.mail > excluded.mail THEN excluded.updated ELSE excluded.due END,
     needs = CASE WHEN s.mail > excluded.mail THEN NULL ELSE excluded.needs END
-WHERE s.uid = excluded.uid AND s.epoch = excluded.epoch AND excluded.write_no - s.write_no IN (0, 1)
+"""
+FENCE = """s.uid = excluded.uid AND s.epoch = excluded.epoch AND excluded.write_no - s.write_no IN (0, 1)
     AND s.mail >= excluded.mail
     AND (s.held OR CASE WHEN excluded.write_no = s.write_no THEN NOT excluded.held ELSE s.mail = excluded.mail END)
 """
+ON_CONFLICT = f"ON CONFLICT (id) DO UPDATE SET {CHANGES} WHERE {FENCE}"

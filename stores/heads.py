@@ -78,7 +78,7 @@ class Heads:
     def _from_postgres(self, connection: Any, values: list[tuple[Any, ...]]) -> list[tuple[str | None, Any]]:
         from .pipeline import Pipeline
 
-        line = Pipeline(connection, {"settings": _SETTINGS, "read": self._text})
+        line = Pipeline(connection, {"settings": _SETTINGS, "read": self._text}.__getitem__)
         answers = line.run(("settings",), ("read", json.dumps(values).encode()), rows_of=1)
         return [(found and found.decode(), json.loads(rows.decode(errors="replace"))) for found, rows in answers]
 

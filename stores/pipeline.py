@@ -5,7 +5,7 @@ It waits with psycopg's own generators, which are private, so that `sockets.py` 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import psycopg
@@ -20,9 +20,9 @@ _FAILED = ExecStatus.FATAL_ERROR
 class Pipeline:
     prepares = False
 
-    def __init__(self, connection: psycopg.Connection[Any], statements: Mapping[str, str]) -> None:
-        self.connection, self._encoding = connection, connection.info.encoding
-        self._statements = {name: text.encode(self._encoding) for name, text in statements.items()}
+    def __init__(self, connection: psycopg.Connection[Any], statement: Callable[[str], str]) -> None:
+        """`statement` gives the text that has a name."""
+        self.connection, self._encoding, self._statement = connection, connection.info.encoding, statement
         self._prepared: set[str] = set()
 
     def run(self, *calls: tuple[Any, ...], rows_of: int = 0) -> list[list[Any]]:
@@ -30,7 +30,7 @@ class Pipeline:
         wire = self.connection.pgconn
         for name, *_ in calls:
             if self.prepares and name not in self._prepared:
-                wire.send_prepare(name.encode(), self._statements[name])
+                wire.send_prepare(name.encode(), self._statement(name).encode(self._encoding))
                 self._results()
                 self._prepared.add(name)
         if piped := len(calls) > 1:
@@ -39,7 +39,7 @@ class Pipeline:
             if self.prepares:
                 wire.send_query_prepared(name.encode(), parameters)
             else:
-                wire.send_query_params(self._statements[name], parameters)
+                wire.send_query_params(self._statement(name).encode(self._encoding), parameters)
         if piped:
             wire.pipeline_sync()
         result = self._results()[rows_of]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -72,8 +73,7 @@ class PostgresStore(Store):
             for t in metadata.tables.values()
         }
         names["version"] = self.compile(STORED_VERSION)[0].replace("%%", "%")  # libpq takes % as it is
-        self._statements = {name: text.format(**names) for name, text in batch.STATEMENTS.items()}
-        self._statements |= {"version": f"SELECT ({names['version']})", "rollback": "ROLLBACK"}
+        self._statement = cache(lambda name: batch.statement(name).format(**names))
 
     def _adopt(self, connection: psycopg.Connection[Any], _: object) -> None:
         sockets.adopt(connection)
@@ -132,16 +132,21 @@ class PostgresStore(Store):
 
     def _send(self, line: Pipeline, writes: Sequence[Write]) -> list[list[Any]]:
         """Sagas' rows are locked in order of id, and after the stripes."""
+        first = writes[0]
+        if len(writes) == 1 and not (first.begins or first.applied or first.replaces or first.if_free):
+            values = list(self._row(first).values())[: batch.FIELDS]
+            return line.run(("one", *[None if it is None else str(it).encode(self._codec) for it in values]))
         rows = [self._row(write) for write in writes]
+        checks = " checks" * any(write.applied or write.replaces for write in writes)
         if not any(write.if_free for write in writes):
-            rows.sort(key=_ID)
-            checks = any(write.applied or write.replaces for write in writes)
-            return line.run(("checking" if checks else "plain", self._json(rows)))
-        given, stripes = batch.with_locks(writes, rows, self._escape)
+            return line.run(("many" + checks, self._json(sorted(rows, key=_ID))))
+        name, given, stripes = batch.with_locks(writes, rows, self._escape)
         rows.sort(key=_ID)
+        calls = ("lock", self._json(given), stripes.encode()), (name + checks,)
+        if line.prepares:  # its session is our own, and reads committed rows
+            return line.run(*calls, rows_of=1)
         try:
-            lock = "lock", self._json(given), stripes.encode()
-            return line.run(("begin",), lock, ("with locks",), ("commit",), rows_of=2)
+            return line.run(("begin",), *calls, ("commit",), rows_of=2)
         except psycopg.errors.LockNotAvailable:
             line.run(("rollback",))
             raise
@@ -166,9 +171,12 @@ class PostgresStore(Store):
         connection: Any = self._pooled.driver_connection
         self._pooled.detach()
         connection.autocommit = True
-        self._line = line = Pipeline(connection, self._statements)
+        self._line = line = Pipeline(connection, self._statement)
         if not is_pooled(connection):  # the plans can be kept
             connection.execute("SET enable_seqscan = off; SET jit = off")  # they must stay right as the tables grow
+            connection.execute(
+                "SET default_transaction_isolation = 'read committed'; SET plan_cache_mode = force_generic_plan"
+            )
             line.prepares = True
         return line
 
