@@ -23,6 +23,8 @@ def confine(label: str = "secret") -> Callable[[Plan], None]:
     def check(plan: Plan) -> None:
         for op in plan.operations:
             assert isinstance(op, Handle)
+            if op.execution is not plan._execution:
+                continue  # an earlier write of its turn, which may still wait for approval, and is checked by itself
             if op.open_world and label in op.op.inherited and not (op.approved_by or op.op.joined):
                 raise Rejected(f"{op.effect} is open-world, comes after a result labelled {label}, and is not approved")
 

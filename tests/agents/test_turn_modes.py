@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from saga import Coordinator, InvalidCall, Pending, Rejected, effect
+from saga.checks import confine
 from tests.agents.test_turn_gaps import answered, landed
 from tests.settling.children import Children
 from tests.settling.world import World, on_sqlite, raises
@@ -49,6 +50,16 @@ def test_a_check_sees_the_whole_turn_before_a_write_that_stands_alone_is_sent(ma
     assert "over the cap" in results[1].text
     assert turn.finish("All three are refunded.").withheld
     assert landed(world) == [("refund", 60), ("refund", 40)]
+
+
+@on_sqlite
+def test_a_confined_write_that_waits_for_approval_stops_no_later_write_that_stands_alone(make, world):
+    world.tool("look", read_only=True, labels="secret")
+    world.tool("mail", open_world=True, approval=True)
+    world.tool("note", undo=True)
+    turn = make(world.effects, checks=[confine()]).turn("chat", atomic=False)
+    assert [turn.invoke(name).state for name in ("look", "mail", "note")] == ["confirmed", "staged", "confirmed"]
+    assert [name for name, _ in landed(world) if name != "look"] == ["note"]
 
 
 @on_sqlite
