@@ -63,7 +63,8 @@ class Coordinator:
     `scope`, `actor` and `context`. With `background=False`, nothing is recovered until `recover()` is called.
     `routes` maps a Temporal task queue to the effects whose calls only its workers make. `codec` encrypts what is
     journaled, and `telemetry` is a `saga.otel.OpenTelemetry`. `max_transactions` is how many transactional effects
-    run at once in a process; others queue. `around_call` gives a context manager to enter around each tool.
+    run at once in a process; others queue. `around_call` gives a context manager to enter around each tool. With
+    `side_by_side=False`, a saga's releases and undos never overlap, as tools that share a connection need.
 
     The awaited form of a method has an `a` before its name, as in `areceipt`.
     """
@@ -79,6 +80,7 @@ class Coordinator:
         lease: Duration = 30,
         background: bool = True,
         max_transactions: int = slots.DEFAULT_LIMIT,
+        side_by_side: bool = True,
         deps: Callable[..., Any] | None = None,
         around_call: Callable[[Call], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None,
         on_event: Callable[[Event], Any] | None = None,
@@ -103,7 +105,7 @@ class Coordinator:
         )
         self._runtime.slots = slots.Slots(self._runtime.store, max_transactions)
         self._runtime.store.rows = Rows(codec)
-        self._runtime.around_call = around_call
+        self._runtime.around_call, self._runtime.side_by_side = around_call, side_by_side
         self._runtime.workflows, self._runtime.run_workflow = register_workflows(workflows), _workflows.for_worker
         self._runtime.variables = KeptVariables(self._runtime.contracts.values(), shared=True)
         self._runtime.add_checks(map(check, [checks] if callable(checks) else checks))

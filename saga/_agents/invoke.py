@@ -20,6 +20,7 @@ from .._rules import answer_gate, missing_writes, order, status
 from .._rules.events import CallDetails
 from .._rules.fold import leg_event
 from .._rules.redactor import Redactor
+from .._rules.resolution import can_be_found_again
 from .._rules.state import Op, SagaState
 from .._rules.status import TookEffect
 from .._rules.transitions import OPEN
@@ -211,7 +212,8 @@ def _refuse_rewording(session: Session, earlier: Op, request: Request) -> Proced
     handle = Handle(session.execution, earlier)
     maybe_a_repeat(session, request)
     yield from session.execution.read_inbox()  # a report or a verdict may have settled it
-    if earlier.state not in OPEN:
+    was_cut_off = earlier.heard is None and can_be_found_again(earlier.do)  # its owner died, so nobody has asked yet
+    if earlier.state not in OPEN or was_cut_off:
         handle = yield from call.run_operation(session, earlier, fresh=False)
     return not_reworded(session.execution.saga, earlier, result_of(session, handle, repeated=False).text)
 

@@ -29,9 +29,6 @@ from .known_sagas import KnownSagas
 T = TypeVar("T")
 
 
-_FRESH = 0.05  # seconds for which the reading behind a turn's news also serves its first call
-
-
 class TurnSagas(KnownSagas):
     def __init__(self, runtime: BaseRuntime, chat: str, name: str, options: SagaOptions, idle: float) -> None:
         super().__init__(runtime, chat, name, options | {"resume_within": idle})
@@ -41,7 +38,6 @@ class TurnSagas(KnownSagas):
         self._users, self._switching = 0, False
         self._kept: Kept | None = None
         self.trial: Trial | None = None  # while a call goes on from memory, and no other can join it
-        self._fresh_until = 0.0
         self._process = os.getpid()
 
     @property
@@ -70,7 +66,6 @@ class TurnSagas(KnownSagas):
             done = [execution for execution in left if status.stands_alone(execution.saga)]
             yield from self.decide(done, None)
             yield from self.decide([it for it in left if it not in done], "the conversation went on without its answer")
-            self._fresh_until = self.runtime.store.clock.machine.steady() + _FRESH
 
     def _enter(self) -> Procedure[Session]:
         self._unload_outer()
@@ -284,8 +279,8 @@ class TurnSagas(KnownSagas):
         if not self.loaded or self._others().is_unfinished:
             return True
         last = self._kept.execution if self._kept else self.last
-        if last is None:
-            return bool(self.ours) or self.runtime.store.clock.machine.steady() >= self._fresh_until
+        if last is None:  # another turn may have acted since this one's news
+            return True
         return last.saga.decided and (self.atomic or answer_gate.is_unfinished(last.saga))
 
     def _take(self, *, may_try: bool) -> Procedure[Session]:

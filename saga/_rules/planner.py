@@ -250,15 +250,17 @@ def _release(saga: SagaState, contracts: Mapping[str, Contract], busy: Collectio
         if first.kind == "do" and contracts[first.op.effect].transactional:
             start.group = tuple(takewhile(partial(_shares_transaction, saga, contracts, rank), walk.ahead()))
         elif is_past_return and first.op.writes and len(walk.ready[rank]) > 1:
-            together = list(islice(walk.side_by_side(partial(_may_overlap, saga, contracts)), PARALLEL))
+            together = list(islice(walk.side_by_side(partial(_may_overlap, saga, contracts, first.op)), PARALLEL))
             if len(together) > 1 and together[0] is first:
                 agenda.starts += [move(saga, "send", leg) for leg in together[1:]]
                 agenda.side_by_side, walk.together = True, [leg.op for leg in together]
         return
 
 
-def _may_overlap(saga: SagaState, contracts: Mapping[str, Contract], leg: Leg) -> bool:
-    return not (contracts[leg.op.effect].transactional or _would_overtake(saga, leg))
+def _may_overlap(saga: SagaState, contracts: Mapping[str, Contract], first: Op, leg: Leg) -> bool:
+    """A model cannot declare an order, so its calls of other effects wait, in case this one is refused."""
+    is_next_step = (first.by_model or leg.op.by_model) and leg.op.effect != first.effect
+    return not (is_next_step or contracts[leg.op.effect].transactional or _would_overtake(saga, leg))
 
 
 def _would_overtake(saga: SagaState, leg: Leg) -> bool:

@@ -14,7 +14,7 @@ from saga import Busy, Coordinator, Pending, Rejected
 from saga._agents import turn_sagas
 from saga._engine.session import keeping
 from tests.settling.children import Children
-from tests.settling.world import World, on_sqlite, recovered, until
+from tests.settling.world import World, on_sqlite, raises, recovered, until
 
 from .test_turns import Awaited, either_way
 
@@ -140,12 +140,29 @@ def test_calls_side_by_side_keep_their_order_when_the_first_must_begin_again(rep
 
 
 def test_two_replicas_that_both_begin_the_turn_send_its_call_once(replica, world, monkeypatch):
-    monkeypatch.setattr(turn_sagas, "_FRESH", HOUR)
+    monkeypatch.setattr(turn_sagas.TurnSagas, "_is_stale", lambda sagas: not sagas.loaded)  # as if at one moment
     turns = replica()[1], replica()[1]
     for turn in turns:
         turn.news()
     assert [turn.invoke("credit", {"data": 1}, "call-1").state for turn in turns] == ["confirmed"] * 2
     assert world.requests == ["credit"]
+
+
+def test_a_first_call_knows_what_another_turn_has_done_since_the_news(replica, world):
+    (_, first), (_, second) = replica("1"), replica("2")
+    first.news()
+    world.after["credit"] = raises(TimeoutError())
+    assert second.invoke("credit", {"data": 1}).state == "unknown"
+    first.invoke("credit", {"data": 1})
+    assert world.requests == ["credit"]
+
+
+def test_nothing_is_released_after_a_report_that_came_while_an_outcome_waited(replica, world, never_in_a_hurry):
+    (_, turn), (other, _) = replica(), replica()
+    turn.invoke("book")
+    other.report(turn.invoke("seat").operation.key, Rejected("it was declined"))
+    assert turn.finish("Done.").feedback
+    assert "book" not in world.requests
 
 
 def killed_after(url, world, name):
@@ -170,6 +187,18 @@ def test_a_replica_goes_on_at_once_after_a_kill_between_calls(url, replica, worl
         assert turn.invoke(name, {"data": n}, f"call-{n}").state != "failed"
     assert answered(turn) == "Done."
     assert landed(world) == [(name, n) for n in range(3)]
+
+
+@on_sqlite
+def test_a_new_call_after_a_kill_is_told_the_outcome_that_was_waiting(url, replica, world, monkeypatch):
+    monkeypatch.setattr(keeping, "SILENCE", 0.1)
+    with Children() as children:
+        assert children.run(killed_after, url, world, "seat") == -signal.SIGKILL
+    _, turn = replica()
+    assert "seat-id" in turn.invoke("seat", {"data": 2}).text
+    assert turn.invoke("seat", {"data": 2}).state == "confirmed"
+    assert answered(turn) == "Done."
+    assert landed(world) == [("seat", n) for n in range(3)]
 
 
 @on_sqlite

@@ -73,6 +73,33 @@ def test_releases_on_disjoint_resources_are_in_flight_together(make, world, call
     assert (world.ledger[0], sorted(world.ledger[1:])) == ("pay", ["a", "b", "c"])
 
 
+def test_with_side_by_side_off_releases_and_undos_stay_on_the_callers_thread(make, world):
+    tools = [world.tool(name, writes=name) for name in "abc"] + [world.tool(name, undo=True) for name in "xy"]
+    threads = []
+    world.before |= dict.fromkeys([*"abc", "undo x", "undo y"], lambda call: threads.append(threading.get_ident()))
+    coordinator = make(world.effects, side_by_side=False)
+    assert groups(coordinator, lambda s: [tool() for tool in tools[:3]]) == [[0], [1], [2]]
+    with suppress(KeyError), coordinator.saga() as s:
+        for tool in tools[3:]:
+            with s.branch(tool.name):
+                tool()
+        raise KeyError
+    assert threads == [threading.get_ident()] * 5
+
+
+@on_sqlite
+def test_a_models_call_of_another_effect_waits_in_case_the_one_before_is_refused(make, world):
+    for name in ("book", "sms", "mail"):
+        world.tool(name, open_world=name != "book", writes=name)
+    world.before["sms"] = raises(Rejected("no such number"))
+    turn = make(world.effects).turn("chat")
+    for name in ("book", "sms", "mail"):
+        turn.invoke(name)
+    turn.finish("Done.")
+    assert world.ledger == ["book"]
+
+
+@on_sqlite
 def test_their_intents_share_a_write_up_to_the_limit(make, world):
     send = world.tool("send", writes="inbox:{data}")
     found = groups(make(world.effects), lambda s: [send(n) for n in range(20)])

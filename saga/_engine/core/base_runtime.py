@@ -52,6 +52,7 @@ class BaseRuntime(JournalAccess):
     pauses: tuple[type[BaseException], ...] = ()  # what agent frameworks raise in a tool to wait for a person
     telemetry: Telemetry | None = None
     around_call: Callable[[Call], Any] | None = None  # gives a context manager, sync or async
+    side_by_side = True  # a saga's releases and undos may overlap
     polls_inbox = True  # False where every inbox row is posted by this process, which notifies the owner
     lacks_heartbeat = False  # its thread could not be started, so no lease is being renewed
     release_after = 0.0  # seconds for which a turn may put off a release. It needs a heartbeat that runs by itself

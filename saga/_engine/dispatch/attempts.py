@@ -12,7 +12,7 @@ from ..._rules import approvals, isolation, write_skew
 from ..._rules.events import Outcome, Reply, Sent
 from ..._rules.fold import leg_event, outcome_event
 from ..._rules.resolution import Move, can_be_found_again, key_alive, overtakes_until
-from ..._rules.state import Leg
+from ..._rules.state import Leg, SagaState
 from ..._rules.transitions import NO_REPLY, UNVERIFIED, LegKind, OutcomeKind
 from ...effects import envelopes, names
 from ...effects.call import Call
@@ -77,7 +77,7 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
         rests_on_key = leg.in_doubt and not leg.forced
         rests_on_approval = leg.op.approval.until and leg.kind == "do" and not leg.in_doubt
         execution.record(with_terms(intent, action))
-        move.revision = leg.revision
+        move.revision, disputes = leg.revision, len(execution.saga.disputes)
 
     try:
         if needs_intent(contract, action):
@@ -91,10 +91,15 @@ def _send(execution: Execution, contract: Contract, move: Move) -> Procedure[Non
         reply(execution, leg, call.attempt, {"is": "denied", "reason": lack})
         return
     key_expired = rests_on_key and not key_alive(leg, action, stamping.now_after(execution, intent))
-    if key_expired or not move.stands(execution.saga):
+    if key_expired or is_called_off(execution.saga, move, disputes):
         reply(execution, leg, call.attempt, {"is": "not_sent", "reason": leg.reason or "it was called off"})
         return
     yield from _attempt(execution, contract, action, leg, call)
+
+
+def is_called_off(saga: SagaState, move: Move, disputes: int) -> bool:
+    """After its intent's write, which shows what was posted. A new dispute may abort the saga before this release."""
+    return not move.stands(saga) or (len(saga.disputes) > disputes and move.leg.is_release)
 
 
 def needs_intent(contract: Contract, action: Action) -> bool:

@@ -46,7 +46,8 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
             if discarded_only:
                 agenda.starts = [start for start in agenda.starts if start.leg.op.in_discarded_branch]
                 agenda.open = [it for it in agenda.open if it[0].op.in_discarded_branch]
-            if agenda.side_by_side and django_transactions.open_here():  # they need this thread's connection
+            # Inside Django's `atomic()`, they need this thread's connection.
+            if agenda.side_by_side and (not execution.runtime.side_by_side or django_transactions.open_here()):
                 del agenda.starts[1:]
             seen = execution.changed.count
             spent = execution.physical if execution.saga.state != "open" else None
@@ -93,7 +94,8 @@ def settle(execution: Execution, linger: float | None = None, *, discarded_only:
 def _as_tasks(execution: Execution, agenda: Agenda, moves: list[Move]) -> list[list[Move]]:
     """Undos overlap, and so do some releases. Other moves run one at a time, and so stay on the caller's thread."""
     if execution.saga.backing_out:
-        return [[move] for move in moves[: max(PARALLEL - execution.tasks, 0)]]
+        most = PARALLEL if execution.runtime.side_by_side else 1
+        return [[move] for move in moves[: max(most - execution.tasks, 0)]]
     if execution.tasks:
         return []
     if agenda.side_by_side and len(releases := [[move] for move in moves if move in agenda.starts]) > 1:

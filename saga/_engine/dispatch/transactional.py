@@ -85,14 +85,14 @@ def _refuse(execution: Execution, move: Move, error: NotSent) -> None:
 def _send(execution: Execution, tx: SagaTransaction, move: Move, legs: list[Leg]) -> Procedure[None]:
     culprit = legs[0]
     outcomes: list[Reply] = []
-    read_only = culprit.op.read_only
+    read_only, disputes = culprit.op.read_only, len(execution.saga.disputes)
     try:
         for culprit in legs:
             yield from attempts.lock_for_attempt(execution, culprit, execution.runtime.contracts[culprit.op.effect].do)
         culprit = legs[0]
         if not read_only:
             yield from execution.flush_and_check_lease()
-        if not move.stands(execution.saga):
+        if attempts.is_called_off(execution.saga, move, disputes):
             raise NotSent("it was called off")
         tx.lazy = True
         while not outcomes:
