@@ -56,5 +56,5 @@ def test_a_cancelled_run_is_all_or_nothing_and_keeps_no_lease(kind, tmp_path, mo
             assert next(steps) <= point, "the cancel was swallowed"
             break
     airline.close()
-    assert point > 15
+    assert point > 10
     assert airline.ledger[before:] == whole

@@ -187,7 +187,7 @@ def test_a_call_that_joins_nothing_reads_and_writes_no_join(coordinator, club):
     store.prepare()
     event.listen(store.engines[0], "before_cursor_execute", lambda *it: statements.append(it[2].split()[2]))
     club.run(coordinator, "owner", 7)
-    assert statements == ["saga_keys"]
+    assert statements == []
 
 
 def standing(coordinator, id):

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from saga import Coordinator, Diverged, effect
+from saga._engine.dispatch import admission
 
 from .children import Children
 
@@ -37,7 +38,10 @@ def die_while_taking_the_business_key(url):
             pass
         os.kill(os.getpid(), signal.SIGKILL)
 
-    coordinator._runtime.store.take_key = die
+    def as_if_contended(*_):
+        yield from ()
+
+    admission._take_if_free, coordinator._runtime.store.take_key = as_if_contended, die
     asyncio.run(order(coordinator, *effects, "A"))
 
 

@@ -65,8 +65,8 @@ def test_a_history_that_lost_rows_under_a_live_owner_is_not_acted_on_and_blocks_
     ]
     coordinator = make(tools)
     store = coordinator._runtime.store
-    # PostgreSQL refuses a write to a saga whose row is gone, so its owner sends nothing more.
-    refused = lost == "all of it" and url.startswith("postgresql")
+    # A store refuses a write to a saga whose row is gone, so its owner sends nothing more.
+    refused = lost == "all of it"
     with pytest.raises(StoreError, match="lost part") if refused else nullcontext(), coordinator.saga("torn") as s:
         first()
         with store.connection() as connection:
