@@ -17,11 +17,8 @@ _QUEUE_LOCKS = 0x5A6A_0002
 _MOST_STRIPES = 256  # the server has room for only so many locks. In place of more, all queues are locked at once
 _SOME, _ALL = -1, -2
 
-_TYPES = {
-    "id": "text", "uid": "text", "epoch": "int", "state": "text", "needs_attention": "bool", "held": "bool",
-    "due": "float8", "needs": "text", "mail": "int", "updated": "float8", "write_no": "int", "seq": "int",
-    "events": "text",
-}
+_IN_ORDER = "text text int text bool bool float8 text int float8 int int text"
+_TYPES = dict(zip(Write._fields, _IN_ORDER.split(), strict=False))
 FIELDS = len(_TYPES)  # the first so many of a `Write` are the parameters of `one`
 _WRITES = ", ".join(map(" ".join, _TYPES.items())) + ", applied jsonb, replaces bool"
 _ROWS = "r(uid text, queue text, mode text)"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..effects.contract import Contract
@@ -51,7 +51,9 @@ def foreseen(
     futures += [{"deadline": math.inf}] if not saga.decided else []
     futures += [{"state": "aborting"}] if saga.can_abort else []
     for changes in futures:
-        then = replace(saga, **changes, misfits=None, unfit=None)
+        then = copy.copy(saga)
+        for name, value in {**changes, "misfits": None, "unfit": None}.items():
+            setattr(then, name, value)
         if found := reason(then, contracts, known, checks):
             return found
     return None
