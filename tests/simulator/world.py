@@ -165,6 +165,9 @@ class World:
         before, self.states[write.id] = self.states.get(write.id), write.state
         if write.events:
             self.log("journal of %s, epoch %s: %s", write.id, write.epoch, write.events)
+        if write.if_free and write.if_free.done and write.if_free.row:
+            self.log("journal of %s, written ahead: %s", write.id, write.if_free.row)
+        self.tally["row that was written ahead and replaced"] += write.replaces
         if write.state != before:
             self.stir("%s is %s", write.id, write.state)
         if '"lapsed"' in (write.events or ""):

@@ -31,7 +31,7 @@ def _forgets_the_time(real):
 
 
 def _never_tried(real):
-    return lambda names, token: real(names, "another")
+    return lambda names, token, now: real(names, "another", now)
 
 
 MUTANTS = {
