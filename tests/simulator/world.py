@@ -76,6 +76,9 @@ class WatchedStore(SqliteStore):
         for write in writes:
             if write.uid in kept:
                 self.world.written(write)
+                self.world.tally["row that was written ahead and replaced"] += write.replaces
+                if write.if_free and write.if_free.done and write.if_free.row:
+                    self.world.log("journal of %s, written ahead: %s", write.id, write.if_free.row)
         if self.loses_reply:
             raise ReplyLost
         return kept
@@ -165,9 +168,6 @@ class World:
         before, self.states[write.id] = self.states.get(write.id), write.state
         if write.events:
             self.log("journal of %s, epoch %s: %s", write.id, write.epoch, write.events)
-        if write.if_free and write.if_free.done and write.if_free.row:
-            self.log("journal of %s, written ahead: %s", write.id, write.if_free.row)
-        self.tally["row that was written ahead and replaced"] += write.replaces
         if write.state != before:
             self.stir("%s is %s", write.id, write.state)
         if '"lapsed"' in (write.events or ""):
