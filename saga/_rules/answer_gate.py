@@ -75,6 +75,8 @@ def standing(saga: SagaState, op: Op) -> str:
             return "open"
         case TookEffect.NO if saga.state == "committing" and op.do in saga.flags:
             return "open"  # its release failed, and a person may send it again
+        case TookEffect.YES if saga.alone and op.owner_settled:
+            pass  # it joined what is done for good, and has no plan to fall with
         case _ if op.state == "confirmed" and saga.backing_out:
             return "left" if saga.state == "aborted" or not op.undoable else "open"
         case TookEffect.UNDO_IN_DOUBT | TookEffect.PARTLY_UNDONE if op.state == "confirmed":

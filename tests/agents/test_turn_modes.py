@@ -63,6 +63,18 @@ def test_a_confined_write_that_waits_for_approval_stops_no_later_write_that_stan
 
 
 @on_sqlite
+def test_a_write_that_stands_alone_and_joins_a_finished_call_is_not_news_if_a_check_refuses(make, world):
+    refund = world.tool("refund", key="refund", approval=lambda call: call.saga_id != "first")
+    coordinator = make(world.effects, checks=[lambda plan: plan.id == "first"])
+    with coordinator.saga("first"):
+        refund()
+    turn = coordinator.turn("chat", atomic=False)
+    assert turn.invoke("refund").state == "confirmed"
+    assert turn.finish("It is refunded.").feedback is None
+    assert world.ledger == ["refund"]
+
+
+@on_sqlite
 @pytest.mark.parametrize("own_read", [False, True])
 def test_a_write_that_stands_alone_is_not_told_as_done_while_a_read_can_still_undo_it(make, world, own_read):
     world.tool("stock", undo=True, writes="stock")
