@@ -202,18 +202,28 @@ def notices(saga: SagaState, kept: set[LockRequest]) -> dict[str, Overwritten]:
     """For each resource that a saga has written and no longer needs, what its readers must be told."""
     told: dict[str, Overwritten] = {}
     for name in saga.resources.keys() - {name for name, mode in kept if mode != READ}:
-        # A reader may have seen the intent of a discarded call, if that was written ahead.
-        if sent := [op for op in saga.resources[name].writers if op.do.attempts or (op.discarded and not op.staged)]:
-            ops = [op for op in sent if op.do.attempts and op.do.state != "failed"]
+        if sent := [op for op in saga.resources[name].writers if op.do.attempts]:
+            ops = [op for op in sent if op.do.state != "failed"]
             told[name] = {
                 "e": "overwritten",
                 "resource": name,
                 "by": saga.id,
                 "standing": [op.key for op in ops if not op.void],
                 "aborted": [op.key for op in ops if saga.backing_out or op.in_discarded_branch],
-                "failed": [op.key for op in sent if op.do.state == "failed" or not op.do.attempts],
+                "failed": [op.key for op in sent if op.do.state == "failed"],
             }
     return told
+
+
+def never_sent(reader: SagaState, writer: SagaState) -> list[Overwritten]:
+    """Notices for intents that a reader saw, and that were only written ahead. Their settled saga sends none."""
+    unsent = {op.key for op in writer.ops if not op.do.attempts}
+    seen = ((read.name, sorted(unsent & read.rests_on.keys())) for read in live_reads(reader))
+    return [
+        {"e": "overwritten", "resource": name, "by": writer.id, "standing": [], "aborted": [], "failed": keys}
+        for name, keys in seen
+        if keys
+    ]
 
 
 def read_began(saga: SagaState, op: Op, progress: dict[str, list[str]], *, isolated: bool) -> None:

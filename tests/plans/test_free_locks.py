@@ -92,6 +92,25 @@ def test_an_intent_that_was_written_ahead_is_replaced_if_the_saga_aborts_first(m
     assert [it.state for it in coordinator.receipt("order").operations] == ["discarded"]
 
 
+def test_a_reader_that_saw_an_intent_which_was_replaced_does_not_wait_for_it(make, bank, monkeypatch):
+    get, _ = bank.tools(wait=5)
+    pay, answer = bank.tool("pay", undo=True, writes=A), Locks.answer
+    ours, theirs = make(bank.effects), make(bank.effects)
+
+    def then_interrupt(locks, work):
+        yield from answer(locks, work)
+        monkeypatch.setattr(Locks, "answer", answer)
+        beside(hold, theirs, "reader", (get, "a")).result(30)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal, "_FORESEEN_WITHIN", 300.0)
+    monkeypatch.setattr(Locks, "answer", then_interrupt)
+    with ours.saga("writer"), pytest.raises(KeyboardInterrupt):
+        pay()
+    assert [it["seen"] != {} for it in ours._runtime.store.load("reader").events if it["e"] == "read"] == [True]
+    assert (theirs.commit("reader").state, landed(bank)) == ("committed", [])
+
+
 def test_an_intent_that_waits_for_slow_deps_is_taken_back_meanwhile(make, bank, monkeypatch):
     monkeypatch.setattr(journal, "_FORESEEN_WITHIN", 0.0)
     pay = bank.tool("pay", undo=True, writes=A)

@@ -1,6 +1,7 @@
 """What isolation asks beyond A6 to A8: a serial order, no lost update or write skew, turns, releases, and approvals."""
 
 from collections import defaultdict
+from functools import wraps
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 
@@ -64,6 +65,7 @@ class Isolation:
         self.awaited[record] = process, now, interrupts
         self.released[record.saga].add(record.result)
 
+        @wraps(answer)
         def answered(reply):
             self.awaited.pop(record, None)
             answer(reply)

@@ -22,6 +22,7 @@ from saga import (
     Pending,
     Rejected,
     Retry,
+    Unresolved,
     Unsettled,
     effect,
     workflow,
@@ -422,6 +423,35 @@ def test_two_that_are_put_off_for_each_other_are_a_deadlock(make, world):
     recovered(coordinator, "older", "committed")
     assert "deadlock" in coordinator.receipt("younger").reason
     assert (world.of("older"), world.of("younger")) == (["take", "take"], ["take", "undo take"])
+
+
+@on_sqlite
+def test_one_that_waits_for_a_joined_call_whose_saga_is_put_off_behind_it_is_in_a_deadlock(make, world):
+    take, runs = world.tool("take", undo=True, writes="stock", wait=0), []
+    pay = world.tool("pay", undo=True, key="pay", wait=0)
+    world.after["pay"] = lambda call: Partial({"id": "half"})
+
+    @workflow
+    def older():
+        with suppress(Unresolved):
+            pay()
+        runs.append(1)
+        if len(runs) == 1:
+            raise KeyboardInterrupt
+        take()
+
+    @workflow
+    def younger():
+        take()
+        pay()
+
+    coordinator = make(world.effects, workflows=[older, younger])
+    with pytest.raises(KeyboardInterrupt):
+        coordinator.saga("older").run(older)
+    with pytest.raises(Unsettled):
+        coordinator.saga("younger").run(younger)
+    recovered(coordinator, "younger", "aborted")
+    assert "deadlock" in coordinator.receipt("younger").reason
 
 
 @on_sqlite

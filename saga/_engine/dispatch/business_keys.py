@@ -21,6 +21,7 @@ from ...stores.store import Stored
 from ..core.execution import Execution
 from ..core.loading import view
 from ..core.lock_waits import is_idle
+from ..core.locks import Deadlock
 from ..core.steps import Flush, Procedure, Query, WouldBlock, sleep
 
 _GONE: Reply = {"is": "rejected", "reason": "the operation that it joined is no longer in the journal"}
@@ -207,3 +208,20 @@ def watch(execution: Execution, op: Op) -> Procedure[None]:
         op.watched = execution.now()
         if op in execution.saga.joins and (outcome := mirror(op, theirs, op.joined) if theirs else _GONE):
             execution.record(outcome_event(op.do, {"via": "owner"}, outcome), urgent=True)
+    saga = execution.saga
+    if saga.workflow and saga.workflow.phase != "running" and saga.isolation.has_lock_rows and not saga.decided:
+        yield from _wait_between_runs(execution, op)
+
+
+def _wait_between_runs(execution: Execution, op: Op) -> Procedure[None]:
+    """No caller is there to say that the saga waits for the owner, which may be waiting for one of its locks."""
+    assert op.joined
+    locks, owner = execution.locks, uid_of(op.joined)
+    if op.do not in execution.saga.open:
+        del locks.awaiting[owner]
+        return
+    locks.awaiting[owner] = 1
+    try:
+        yield from locks.declare_waits([owner])
+    except Deadlock as deadlock:
+        execution.begin_abort(str(deadlock))

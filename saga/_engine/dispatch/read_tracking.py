@@ -69,7 +69,7 @@ def end(execution: Execution, op: Op) -> Procedure[None]:
 
 def await_others(execution: Execution) -> Procedure[None]:
     """At commit, poll once the sagas whose writes it read or whose operations it joined."""
-    saga, locks = execution.saga, execution.locks
+    saga, locks, store = execution.saga, execution.locks, execution.runtime.store
     with execution.lock:
         unfinished = {read.op: None for read in isolation.live_reads(saga) if read.open and read.op.do not in saga.open}
     for op in unfinished:
@@ -85,10 +85,14 @@ def await_others(execution: Execution) -> Procedure[None]:
     except Deadlock as deadlock:
         reason = str(deadlock)
     if writers:
-        states = yield Query(partial(lock_queue.states, execution.runtime.store, writers))
+        states = yield Query(partial(lock_queue.states, store, writers))
         for uid, state in states.items():
             if state in ("aborting", "aborted"):
                 reason = isolation.undermined(*writers[uid])
+            elif state == "committed" and (stored := (yield Query(partial(store.load, uid, by="uid")))):
+                with execution.lock:
+                    for notice in isolation.never_sent(saga, view(stored)):
+                        execution.record(notice)
     saga.decision.op.watched = execution.now()
     if reason:
         execution.begin_abort(reason)

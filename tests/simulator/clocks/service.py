@@ -1,5 +1,7 @@
 """The plain service, with more faults where a wrong time does harm."""
 
+from inspect import unwrap
+
 from .. import service
 from ..contracts import KEY_LIFE
 
@@ -35,5 +37,6 @@ class Service(service.Service):
         faults.level, faults.left = level, left
 
     def _exchange(self, record, answer):
-        if not (answer in self._slow and self._slow[answer].dead):
+        process = self._slow.get(unwrap(answer))
+        if not (process and process.dead):
             super()._exchange(record, answer)
