@@ -2,7 +2,7 @@
 
 from copy import copy
 
-from saga import Diverged, SagaError, StoreError, Unresolved
+from saga import Conflict, Diverged, SagaError, StoreError, Unresolved
 from saga._engine.core.steps import Pause, Signal
 from saga._engine.session import branches, call, lifecycle
 from saga.effects.outcomes import Failure
@@ -280,6 +280,9 @@ class Caller:
                     elif isinstance(error, Failure):
                         notes.calls = {key: it for key, it in notes.calls.items() if key[1] != tag}
                         world.checks.on_failure(operation.key)
+                earlier = session.execution.saga.business_keys.get(tag)
+                if isinstance(error, Conflict) and earlier in session.unmatched and earlier.branch is session.branch:
+                    notes.calls[path, tag] = step  # it is told of its first run's call, which a resume keeps
                 if _fatal(error) or not (tries_left or step.optional):
                     raise
             else:
