@@ -169,8 +169,10 @@ def test_a_cancelled_caller_leaves_it_to_a_worker(make, world):
 def left_half_done(make, world, flow, *args):
     """Its caller is interrupted in `ship`."""
     world.before["ship"] = raises(KeyboardInterrupt(), times=1)
+    coordinator = make(world.effects, workflows=[flow])
     with pytest.raises(KeyboardInterrupt):
-        make(world.effects, workflows=[flow]).saga("s").run(flow, *args)
+        coordinator.saga("s").run(flow, *args)
+    until(lambda: not coordinator._runtime.store.load("s").held)  # another thread releases it
     return world.requests
 
 
