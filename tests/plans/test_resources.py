@@ -393,6 +393,8 @@ def test_a_deadlock_in_the_queues_aborts_its_youngest_saga(make, bank, last):
     coordinator, ids = make(bank.effects), ["old", "middle", "young"]
     for id, account in zip(ids, "abc", strict=True):
         hold(coordinator, id, (put, account, 1))
+        began = coordinator._runtime.store.now()
+        until(lambda began=began: coordinator._runtime.store.now() > began + 0.001)  # its clock can stand still
     ends = {}
     for n in sorted(range(3), key=lambda n: n == last):
         ends[ids[n]] = beside(go_on, make(bank.effects), ids[n], (put, "bca"[n], 2))

@@ -192,7 +192,9 @@ MUTANTS = {
     "readers-are-overlooked": Mutant(
         "lost update", (sqlite,), "_READER", lambda real: real.replace("LIMIT 1", "LIMIT 0")
     ),
-    "intents-are-not-taken-back": Mutant("error", (sqlite,), "_REPLACE", lambda real: real.replace("REPLACE", "IGNORE")),
+    "intents-are-not-taken-back": Mutant(
+        "error", (sqlite,), "_REPLACE", lambda real: real.replace("REPLACE", "IGNORE")
+    ),
     "interrupted-owners-keep-their-lease": Mutant("progress", (settle,), "owning", lambda _: lambda _, work: work),
     "a-release-can-be-interrupted": Mutant("locks", (execution,), "regardless", lambda _: lambda make, *_: make()),
     "approval-is-not-needed": Mutant("approval", (approvals,), "lacks", _returns(None)),
