@@ -99,8 +99,8 @@ def test_round_trips_in_a_framework(kind, mode, postgres_url, tmp_path):
         with closing(airline_for(kind, guarded=True).open(tmp_path, mode, proxy.url)) as airline:
             airline.add(step, undo=lambda call: None, idempotent=True)
             agent = airline.agent()
-            assert min(proxy.count(ask, runs=1, warm_up=0) for _ in range(8)) == 7  # a heartbeat can add one
-        assert len(airline.ledger) == 24
+            assert min(proxy.count(ask, runs=1, warm_up=0) for _ in range(5)) == 7  # a heartbeat can add one
+        assert len(airline.ledger) == 15
 
 
 @on_sqlite
